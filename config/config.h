@@ -1,0 +1,81 @@
+/* The settings of a process, and where each came from. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { HVD_INTERCEPT_ROUTE, HVD_INTERCEPT_WATCH, HVD_INTERCEPT_OFF } HvdInterceptChoice;
+typedef enum { HVD_BUFFERS_AUTO, HVD_BUFFERS_HOST } HvdBuffersChoice;
+typedef enum { HVD_ALGORITHM_AUTO, HVD_ALGORITHM_RING, HVD_ALGORITHM_BUTTERFLY } HvdAlgorithmChoice;
+typedef enum { HVD_COMPRESSION_NONE, HVD_COMPRESSION_FP16, HVD_COMPRESSION_BF16 } HvdCompressionChoice;
+typedef enum { HVD_KERNEL_AUTO, HVD_KERNEL_AVX512, HVD_KERNEL_AVX2, HVD_KERNEL_PORTABLE } HvdKernelChoice;
+
+/* Sizes are bytes and times are nanoseconds. A deadline is a time where 0 means never. */
+typedef enum {
+    HVD_KIND_CHOICE,
+    HVD_KIND_SWITCH,
+    HVD_KIND_COUNT,
+    HVD_KIND_SIZE,
+    HVD_KIND_TIME,
+    HVD_KIND_DEADLINE,
+    HVD_KIND_PATH
+} HvdKeyKind;
+
+typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
+
+#define HVD_FIELD_CHOICE(name) int64_t name
+#define HVD_FIELD_SWITCH(name) int64_t name
+#define HVD_FIELD_COUNT(name) int64_t name
+#define HVD_FIELD_SIZE(name) int64_t name
+#define HVD_FIELD_TIME(name) int64_t name
+#define HVD_FIELD_DEADLINE(name) int64_t name
+#define HVD_FIELD_PATH(name) char name[PATH_MAX]
+
+typedef struct {
+#define KEY(section, name, kind, ...) HVD_FIELD_##kind(section##_##name);
+#include "config/keys.def"
+#undef KEY
+} HvdConfig;
+
+enum {
+#define KEY(section, name, ...) HVD_KEY_##section##_##name,
+#include "config/keys.def"
+#undef KEY
+    HVD_KEY_COUNT
+};
+
+typedef struct {
+    const char *section, *name;
+    HvdKeyKind kind;
+    HvdKeyScope scope;
+    const char *fallback, *choices;
+    int64_t minimum, maximum;
+    const char *help;
+    size_t offset;
+} HvdKey;
+
+extern const HvdKey hvd_keys[HVD_KEY_COUNT];
+
+enum { HVD_ORIGIN_MAX = 512 };
+typedef char HvdOrigins[HVD_KEY_COUNT][HVD_ORIGIN_MAX];
+
+typedef struct {
+    const char *job_file; /* NULL: $HVDSHIM_CONFIG, else ./hvdshim.ini */
+    HvdOrigins *origins;  /* optional: receives "file:line", a variable's name or "default" */
+    void (*complain)(void *context, bool is_error, const char *message);
+    void *context;
+} HvdConfigRequest;
+
+void hvd_config_defaults(HvdConfig *config);
+
+/* Applies every layer and reports every problem. Returns false if any of them was an error. */
+bool hvd_config_load(HvdConfig *config, const HvdConfigRequest *request);
+
+/* The JOB keys as plain numbers, to be sent from rank 0 to the others. */
+void hvd_config_export(const HvdConfig *config, int64_t values[HVD_KEY_COUNT]);
+void hvd_config_import(HvdConfig *config, const int64_t values[HVD_KEY_COUNT]);
+
+/* HVDSHIM_<SECTION>_<KEY> */
+void hvd_key_variable(const HvdKey *key, char *out, size_t size);

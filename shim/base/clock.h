@@ -1,0 +1,26 @@
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+/* Times are nanoseconds throughout. */
+#define HVD_MICROSECOND INT64_C(1000)
+#define HVD_MILLISECOND INT64_C(1000000)
+#define HVD_SECOND INT64_C(1000000000)
+
+static inline int64_t hvd_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * HVD_SECOND + now.tv_nsec;
+}
+
+static inline struct timespec hvd_timespec(int64_t time)
+{
+    return (struct timespec){time / HVD_SECOND, time % HVD_SECOND};
+}
+
+static inline double hvd_seconds(int64_t time)
+{
+    return (double)time / HVD_SECOND;
+}

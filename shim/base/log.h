@@ -1,0 +1,18 @@
+/* Messages on standard error. Each is one write, so ranks do not interleave, and none allocates. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* In the order of the choices of [log] level. */
+typedef enum { HVD_TRACE, HVD_DEBUG, HVD_INFO, HVD_WARNING, HVD_ERROR, HVD_FATAL } HvdLogLevel;
+
+/* Call before any thread of ours starts. A negative rank is left out of messages. */
+void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank);
+
+bool hvd_log_enabled(HvdLogLevel level);
+
+__attribute__((format(printf, 2, 3))) void hvd_log(HvdLogLevel level, const char *format, ...);
+
+/* calloc that logs its failure. */
+void *hvd_allocate(size_t count, size_t size);

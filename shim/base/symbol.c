@@ -1,0 +1,76 @@
+#include "shim/base/symbol.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    int skip;
+    char path[PATH_MAX];
+} Cursor;
+
+static int copy_path(struct dl_phdr_info *info, size_t size, void *data)
+{
+    (void)size;
+    Cursor *cursor = data;
+    if (cursor->skip-- > 0)
+        return 0;
+    snprintf(cursor->path, sizeof cursor->path, "%s", info->dlpi_name);
+    return 1;
+}
+
+/* One library at a time, because dlopen inside the callback could deadlock with another thread's. */
+static bool library_at(int index, Cursor *cursor)
+{
+    cursor->skip = index;
+    return dl_iterate_phdr(copy_path, cursor) != 0;
+}
+
+static bool is_ours(const void *symbol)
+{
+    static const char anchor = 0;
+    Dl_info ours, theirs;
+    return dladdr(&anchor, &ours) && dladdr(symbol, &theirs) && ours.dli_fbase == theirs.dli_fbase;
+}
+
+static void *search_libraries(const char *name)
+{
+    Cursor cursor;
+    void *symbol = NULL;
+    for (int i = 0; !symbol && library_at(i, &cursor); i++) {
+        void *library = cursor.path[0] ? dlopen(cursor.path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        if (!library)
+            continue;
+        symbol = dlsym(library, name);
+        if (symbol && is_ours(symbol))
+            symbol = NULL;
+        /* A library that we point into stays open, so that it cannot be unloaded. */
+        if (!symbol)
+            dlclose(library);
+    }
+    dlerror(); /* the program must not find our misses there */
+    return symbol;
+}
+
+void *hvd_symbol_next(const char *name)
+{
+    void *symbol = dlsym(RTLD_NEXT, name);
+    return symbol ? symbol : search_libraries(name);
+}
+
+void *hvd_symbol_find(const char *name)
+{
+    void *symbol = dlsym(RTLD_DEFAULT, name);
+    return symbol ? symbol : search_libraries(name);
+}
+
+bool hvd_library_loaded(const char *prefix)
+{
+    Cursor cursor;
+    for (int i = 0; library_at(i, &cursor); i++)
+        if (!strncmp(basename(cursor.path), prefix, strlen(prefix)))
+            return true;
+    return false;
+}

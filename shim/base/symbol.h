@@ -1,0 +1,14 @@
+/* Finding what the program has loaded, without loading anything. Python loads extensions RTLD_LOCAL, where
+ * RTLD_NEXT and RTLD_DEFAULT do not look, so both searches go on to every loaded library. */
+#pragma once
+
+#include <stdbool.h>
+
+/* The definition that ours hides, or NULL. */
+void *hvd_symbol_next(const char *name);
+
+/* The definition that the program uses, or NULL. For data that is the executable's copy, if it has one. */
+void *hvd_symbol_find(const char *name);
+
+/* Whether the file name of a loaded library starts with `prefix`. */
+bool hvd_library_loaded(const char *prefix);
