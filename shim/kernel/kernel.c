@@ -1,0 +1,94 @@
+#include "shim/kernel/kernel.h"
+
+/* A program may flush denormals or change the rounding on one rank, or in one thread. Kernels run in the
+ * default mode, so that the result does not depend on who computed it. */
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+
+enum { DEFAULT_MODE = 0x1f80, STICKY_FLAGS = 0x3f };
+
+static uint64_t get_mode(void)
+{
+    return _mm_getcsr();
+}
+
+static void set_mode(uint64_t mode)
+{
+    _mm_setcsr((unsigned)mode);
+}
+#elif defined(__aarch64__)
+enum { DEFAULT_MODE = 0, STICKY_FLAGS = 0 };
+
+static uint64_t get_mode(void)
+{
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static void set_mode(uint64_t mode)
+{
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+}
+#else
+#error "hvdshim builds for x86-64 and arm64"
+#endif
+
+static bool is_default(uint64_t mode)
+{
+    return (mode & ~(uint64_t)STICKY_FLAGS) == DEFAULT_MODE;
+}
+
+static uint64_t enter_default_mode(void)
+{
+    uint64_t mode = get_mode();
+    if (!is_default(mode))
+        set_mode(DEFAULT_MODE);
+    return mode;
+}
+
+static void restore_mode(uint64_t mode)
+{
+    if (!is_default(mode))
+        set_mode(mode);
+}
+
+const HvdKernels *hvd_kernels_select(HvdKernelChoice limit)
+{
+#if defined(__x86_64__)
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    __builtin_cpu_init();
+    if (limit <= HVD_KERNEL_AVX512 && __builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
+        return &hvd_kernels_avx512;
+    if (limit <= HVD_KERNEL_AVX2 && __builtin_cpu_supports("avx2") &&
+        __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C))
+        return &hvd_kernels_avx2;
+#endif
+    (void)limit;
+    return &hvd_kernels_portable;
+}
+
+void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const HvdReduction *reduction)
+{
+    uint64_t mode = enter_default_mode();
+    kernels->reduce[type][op](reduction);
+    restore_mode(mode);
+}
+
+void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,
+                       size_t count)
+{
+    uint64_t mode = enter_default_mode();
+    kernels->narrow[half == HVD_BF16](halves, floats, count);
+    restore_mode(mode);
+}
+
+void hvd_kernel_widen(const HvdKernels *kernels, HvdType half, void *floats, const void *halves, size_t count)
+{
+    uint64_t mode = enter_default_mode();
+    kernels->widen[half == HVD_BF16](floats, halves, count);
+    restore_mode(mode);
+}

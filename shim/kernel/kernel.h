@@ -1,0 +1,34 @@
+/* Arithmetic on arrays, at any alignment. Every instruction set gives the same bits. */
+#pragma once
+
+#include "config/config.h"
+#include "shim/kernel/types.h"
+
+typedef struct {
+    void *out, *copy; /* both get the result; `copy` may be NULL; each may be one of the sources */
+    const void *const *sources;
+    int source_count;
+    size_t count;
+} HvdReduction;
+
+typedef struct {
+    const char *name;
+    void (*reduce[HVD_TYPE_COUNT][HVD_OP_COUNT])(const HvdReduction *reduction);
+    void (*narrow[2])(void *halves, const void *floats, size_t count); /* fp16, bf16 */
+    void (*widen[2])(void *floats, const void *halves, size_t count);
+} HvdKernels;
+
+extern const HvdKernels hvd_kernels_portable, hvd_kernels_avx2, hvd_kernels_avx512;
+
+/* The widest set that the processor has and `limit` allows. */
+const HvdKernels *hvd_kernels_select(HvdKernelChoice limit);
+
+/* Combines the sources from left to right. 16-bit floats are combined in fp32 and rounded once. Integers
+ * wrap, and min and max keep a NaN. */
+void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const HvdReduction *reduction);
+
+/* Between fp32 and a 16-bit float type, rounding to nearest even. */
+void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,
+                       size_t count);
+void hvd_kernel_widen(const HvdKernels *kernels, HvdType half, void *floats, const void *halves,
+                      size_t count);

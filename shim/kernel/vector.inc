@@ -1,0 +1,160 @@
+/* The kernels, written once with the compiler's vector types. A file that includes this defines VECTOR_BYTES,
+ * KERNELS (the table's identifier), KERNELS_NAME and, if the hardware converts fp16, FROM_F16 and TO_F16. */
+#include "shim/kernel/kernel.h"
+
+#include <string.h>
+
+#include "shim/kernel/half.inc"
+
+#define SUM(a, b) ((a) + (b))
+#define PRODUCT(a, b) ((a) * (b))
+#define LEAST(a, b) BLEND(((b) < (a)) | ((b) != (b)), b, a)
+#define GREATEST(a, b) BLEND(((b) > (a)) | ((b) != (b)), b, a)
+#define SCALAR_LEAST(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
+#define SCALAR_GREATEST(a, b) ((b) > (a) || (b) != (b) ? (b) : (a))
+#define SAME(value) (value)
+
+/* Reduces `bytes` at a time while that many remain. Stored is the type in memory, Wide the one computed in.
+ */
+#define SWEEP(sources_, Stored, Wide, widen, narrow, combine, bytes)                   \
+    for (size_t step = (bytes); step && at + step <= end; at += step) {                \
+        Stored item = {0};                                                             \
+        memcpy(&item, first + at, step);                                               \
+        Wide total = widen(item);                                                      \
+        for (int s = 1; s < (sources_); s++) {                                         \
+            memcpy(&item, (s == 1 ? second : (const char *)r->sources[s]) + at, step); \
+            Wide next = widen(item);                                                   \
+            total = combine(total, next);                                              \
+        }                                                                              \
+        item = narrow(total);                                                          \
+        memcpy(out + at, &item, step);                                                 \
+        if (copy)                                                                      \
+            memcpy(copy + at, &item, step);                                            \
+    }
+
+/* Copies in locals, because any store through a char pointer could change *r. */
+#define PROLOGUE(Element)                                                 \
+    char *out = r->out, *copy = r->copy;                                  \
+    const int sources = r->source_count;                                  \
+    const char *first = r->sources[0], *second = r->sources[sources > 1]; \
+    size_t at = 0, end = r->count * sizeof(Element)
+
+/* Two sources is the common case, and is worth a loop of its own. */
+#define NATIVE(name, Element, combine)                                     \
+    static void name(const HvdReduction *r)                                \
+    {                                                                      \
+        typedef Element Many __attribute__((vector_size(VECTOR_BYTES)));   \
+        typedef Element One __attribute__((vector_size(sizeof(Element)))); \
+        PROLOGUE(Element);                                                 \
+        if (sources == 2)                                                  \
+            SWEEP(2, Many, Many, SAME, SAME, combine, sizeof(Many))        \
+        SWEEP(sources, Many, Many, SAME, SAME, combine, sizeof(Many))      \
+        SWEEP(sources, One, One, SAME, SAME, combine, sizeof(One))         \
+    }
+
+#define HALF(name, format, combine)                                                         \
+    static void name(const HvdReduction *r)                                                 \
+    {                                                                                       \
+        PROLOGUE(uint16_t);                                                                 \
+        SWEEP(sources, Halves, Floats, from_##format, to_##format, combine, sizeof(Halves)) \
+        SWEEP(sources, Halves, Floats, from_##format, to_##format, combine, end - at)       \
+    }
+
+#define SCALAR(name, Element, combine)                                         \
+    static void name(const HvdReduction *r)                                    \
+    {                                                                          \
+        PROLOGUE(Element);                                                     \
+        SWEEP(sources, Element, Element, SAME, SAME, combine, sizeof(Element)) \
+    }
+
+#define ARITHMETIC(KIND, name, type) KIND(name##_sum, type, SUM) KIND(name##_product, type, PRODUCT)
+#define ORDER(KIND, name, type) KIND(name##_min, type, LEAST) KIND(name##_max, type, GREATEST)
+
+/* Unsigned arithmetic gives the wrapped signed result too. */
+#define INTEGERS(bits)                          \
+    ARITHMETIC(NATIVE, u##bits, uint##bits##_t) \
+    ORDER(NATIVE, u##bits, uint##bits##_t)      \
+    ORDER(NATIVE, i##bits, int##bits##_t)
+
+INTEGERS(8)
+INTEGERS(16)
+INTEGERS(32)
+INTEGERS(64)
+ARITHMETIC(NATIVE, f32, float)
+ORDER(NATIVE, f32, float)
+ARITHMETIC(NATIVE, f64, double)
+ORDER(NATIVE, f64, double)
+ARITHMETIC(HALF, f16, f16)
+ORDER(HALF, f16, f16)
+ARITHMETIC(HALF, bf16, bf16)
+ORDER(HALF, bf16, bf16)
+ARITHMETIC(SCALAR, long_double, long double)
+SCALAR(long_double_min, long double, SCALAR_LEAST)
+SCALAR(long_double_max, long double, SCALAR_GREATEST)
+SCALAR(c64_product, float _Complex, PRODUCT)
+SCALAR(c128_product, double _Complex, PRODUCT)
+ARITHMETIC(SCALAR, long_complex, long double _Complex)
+
+#define SUM_OF_PAIRS(name, real_sum)        \
+    static void name(const HvdReduction *r) \
+    {                                       \
+        HvdReduction reals = *r;            \
+        reals.count *= 2;                   \
+        real_sum(&reals);                   \
+    }
+
+SUM_OF_PAIRS(c64_sum, f32_sum)
+SUM_OF_PAIRS(c128_sum, f64_sum)
+
+#define CONVERT_LANES(From, To, convert, lanes)                                                          \
+    {                                                                                                    \
+        From item = {0};                                                                                 \
+        memcpy(&item, (const char *)in + at * (sizeof(From) / LANES), (lanes) * (sizeof(From) / LANES)); \
+        To result = convert(item);                                                                       \
+        memcpy((char *)out + at * (sizeof(To) / LANES), &result, (lanes) * (sizeof(To) / LANES));        \
+    }
+
+#define CONVERT(name, From, To, convert)                      \
+    static void name(void *out, const void *in, size_t count) \
+    {                                                         \
+        size_t at = 0;                                        \
+        for (; at + LANES <= count; at += LANES)              \
+            CONVERT_LANES(From, To, convert, LANES)           \
+        if (at < count)                                       \
+            CONVERT_LANES(From, To, convert, count - at)      \
+    }
+
+CONVERT(narrow_f16, Floats, Halves, to_f16)
+CONVERT(narrow_bf16, Floats, Halves, to_bf16)
+CONVERT(widen_f16, Halves, Floats, from_f16)
+CONVERT(widen_bf16, Halves, Floats, from_bf16)
+
+#define ROW(arithmetic, order)                                           \
+    {                                                                    \
+        arithmetic##_sum, arithmetic##_product, order##_min, order##_max \
+    }
+
+const HvdKernels KERNELS = {
+    .name = KERNELS_NAME,
+    .reduce =
+        {
+            [HVD_I8] = ROW(u8, i8),
+            [HVD_U8] = ROW(u8, u8),
+            [HVD_I16] = ROW(u16, i16),
+            [HVD_U16] = ROW(u16, u16),
+            [HVD_I32] = ROW(u32, i32),
+            [HVD_U32] = ROW(u32, u32),
+            [HVD_I64] = ROW(u64, i64),
+            [HVD_U64] = ROW(u64, u64),
+            [HVD_F16] = ROW(f16, f16),
+            [HVD_BF16] = ROW(bf16, bf16),
+            [HVD_F32] = ROW(f32, f32),
+            [HVD_F64] = ROW(f64, f64),
+            [HVD_LONG_DOUBLE] = ROW(long_double, long_double),
+            [HVD_C64] = {c64_sum, c64_product},
+            [HVD_C128] = {c128_sum, c128_product},
+            [HVD_LONG_COMPLEX] = {long_complex_sum, long_complex_product},
+        },
+    .narrow = {narrow_f16, narrow_bf16},
+    .widen = {widen_f16, widen_bf16},
+};
