@@ -1,0 +1,51 @@
+# `make` builds the library and the command, and installs nothing. See the README for the other targets.
+
+BUILD ?= build
+CFLAGS ?= -O2 -g
+# inih is linked statically. Where no libinih.a is packaged, give INIH=path/to/ini.c and CPPFLAGS=-Ipath/to.
+INIH ?= -l:libinih.a
+
+WARNINGS = -Wall -Wextra -Wshadow -Wstrict-prototypes $(WERROR)
+COMMON = -std=c11 -D_GNU_SOURCE $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE)
+# No fused multiply-add: every kernel must give the same bits.
+PRODUCT = $(COMMON) -I. -fPIC -fvisibility=hidden -ffp-contract=off -pthread
+
+CONFIG = $(wildcard config/*.c)
+SHIM = $(wildcard shim/*/*.c)
+ifeq ($(filter x86_64%,$(shell $(CC) -dumpmachine)),)
+SHIM := $(filter-out shim/kernel/avx%,$(SHIM))
+endif
+objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
+
+.PHONY: all clean
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
+
+$(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(wildcard intercept/*/*.c)) intercept/exports.map
+	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--version-script=intercept/exports.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
+
+$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(wildcard launch/*.c))
+	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
+
+AVX2 = -mavx2 -mf16c
+AVX512 = -mavx512f -mavx512bw -mavx512dq -mavx512vl
+$(BUILD)/obj/shim/kernel/avx2.o: PRODUCT += $(AVX2)
+$(BUILD)/obj/shim/kernel/avx512.o: PRODUCT += $(AVX512)
+
+$(BUILD)/obj/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	$(CC) $(PRODUCT) -MMD -MP -c -o $@ $<
+
+$(BUILD)/obj/config/reader.o: | have-inih
+.PHONY: have-inih
+have-inih:
+	@echo '#include <ini.h>' | $(CC) $(CPPFLAGS) -E - >/dev/null 2>&1 || { \
+	    echo 'inih is missing: install libinih-dev, or run `make demo` or `make test`, which do that.' >&2; exit 1; }
+
+clean:
+	rm -rf $(BUILD)
+
+-include bench/rules.mk tests/rules.mk
+-include $(wildcard $(BUILD)/obj/*/*.d $(BUILD)/obj/*/*/*.d)

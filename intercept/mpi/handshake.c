@@ -1,0 +1,91 @@
+/* Finds out whether every rank runs the shim.
+ *
+ * A rank without it runs the program's own calls meanwhile. Any collective of ours could match one of those,
+ * and any ordinary tag could match MPI_ANY_TAG. Open MPI keeps negative tags for itself and never matches
+ * them to MPI_ANY_TAG, so we borrow one that it does not use, with its argument checks off for the moment. */
+#include "intercept/mpi/internal.h"
+#include "shim/base/clock.h"
+#include "shim/base/log.h"
+#include "shim/base/version.h"
+
+#include <sched.h>
+
+enum { UNUSED_TAG = -5 };
+
+typedef enum { HEARD, SILENT, REFUSED } Answer;
+
+static bool await(MpiHandle *request, int64_t deadline)
+{
+    for (int64_t start = hvd_now(), now = start; now < deadline; now = hvd_now()) {
+        int done = 0;
+        HVD_MPI(Test, request, &done, NULL);
+        if (done)
+            return true;
+        if (now - start < 20 * HVD_MILLISECOND)
+            sched_yield();
+        else
+            nanosleep(&(struct timespec){0, 100 * HVD_MICROSECOND}, NULL);
+    }
+    return false;
+}
+
+static Answer exchange(int to, int from, int64_t deadline)
+{
+    static const int mine = HVD_PROTOCOL;
+    static int theirs;
+    MpiHandle receiving = NULL, sending = NULL;
+    if (hvd_ompi.Irecv(&theirs, 1, hvd_ompi.integer, from, UNUSED_TAG, hvd_ompi.world, &receiving) !=
+        OMPI_SUCCESS)
+        return REFUSED;
+    HVD_MPI(Isend, &mine, 1, hvd_ompi.integer, to, UNUSED_TAG, hvd_ompi.world, &sending);
+    if (!await(&receiving, deadline))
+        return SILENT;
+    if (theirs != mine) {
+        hvd_log(HVD_FATAL, "rank %d has another version of libhvdshim.so; install the same one on every host",
+                from);
+        hvd_mpi_abort();
+    }
+    /* A send that cannot end is to a silent rank, which its successor reports. */
+    await(&sending, deadline);
+    return HEARD;
+}
+
+/* A dissemination barrier. In its first step each rank hears from the one before it, so a rank without the
+ * shim is named by its successor. The later steps hold the others back until that one has stopped the job. */
+static bool barrier(HvdIdentity identity, int64_t timeout)
+{
+    int64_t start = hvd_now();
+    int size = identity.size;
+    for (int distance = 1; distance < size; distance *= 2) {
+        int from = (identity.rank - distance + size) % size;
+        Answer answer =
+            exchange((identity.rank + distance) % size, from, start + (distance == 1 ? 1 : 3) * timeout);
+        if (answer == REFUSED)
+            return false;
+        if (answer == SILENT) {
+            hvd_log(
+                HVD_FATAL,
+                "rank %d has not answered in %.1f s: %s not preloaded, or starts MPI from Fortran. Every "
+                "rank "
+                "needs the shim, so use `mpirun -x LD_PRELOAD=...` with a path that exists on every host. If "
+                "the network is only slow, raise start_timeout in [launch]",
+                from, hvd_seconds(hvd_now() - start), distance == 1 ? "it is" : "it or another rank is");
+            hvd_mpi_abort();
+        }
+    }
+    return true;
+}
+
+bool hvd_mpi_handshake(HvdIdentity identity, int64_t timeout)
+{
+    bool *checks = hvd_ompi.checks_arguments, checked = *checks;
+    MpiHandle handler = NULL;
+    HVD_MPI(Comm_get_errhandler, hvd_ompi.world, &handler);
+    HVD_MPI(Comm_set_errhandler, hvd_ompi.world, hvd_ompi.errors_return);
+    *checks = false;
+    bool carried = barrier(identity, timeout);
+    *checks = checked;
+    HVD_MPI(Comm_set_errhandler, hvd_ompi.world, handler);
+    HVD_MPI(Errhandler_free, &handler);
+    return carried;
+}

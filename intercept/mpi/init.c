@@ -1,0 +1,236 @@
+/* MPI_Init: the ranks find each other, take rank 0's settings, and decide together whether to route. */
+#include "intercept/mpi/internal.h"
+#include "shim/base/log.h"
+#include "shim/base/symbol.h"
+#include "shim/base/version.h"
+#include "shim/transport/mpi_wire.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum { EXIT_BAD_SETTINGS = 2, NOT_RAISED = -1 };
+
+HvdMpiJob hvd_mpi_job;
+
+static MpiHandle carrier;
+static bool settings_valid;
+static int level_asked = NOT_RAISED; /* what the program is told, if MPI was started at a higher level */
+
+HVD_DECLARE_REAL(MPI_Init);
+HVD_DECLARE_REAL(MPI_Init_thread);
+HVD_DECLARE_REAL(MPI_Query_thread);
+
+typedef struct {
+    int host, settings_valid, has_threads, takes_gpu_memory;
+    uint32_t complaints;
+} RankFacts;
+
+static bool takes_gpu_memory(void)
+{
+    int (*cuda)(void) = hvd_symbol_find("MPIX_Query_cuda_support");
+    /* Open MPI 4.1 answers for how it was built, so also ask whether it found a driver. UCX needs no such
+     * build. */
+    return (cuda && cuda() && hvd_library_loaded("libcuda.so")) || hvd_library_loaded("libuct_cuda") ||
+           hvd_library_loaded("libuct_rocm") || hvd_library_loaded("libamdhip64");
+}
+
+/* The lowest rank on this host. Hosts are told apart as MPI does it: containers may share a name or a boot
+ * id. */
+static int host_of(int rank)
+{
+    MpiHandle neighbours = NULL;
+    HVD_MPI(Comm_split_type, carrier, OMPI_COMM_TYPE_SHARED, rank, hvd_ompi.info_null, &neighbours);
+    HVD_MPI(Bcast, &rank, 1, hvd_ompi.integer, 0, neighbours);
+    HVD_MPI(Comm_free, &neighbours);
+    return rank;
+}
+
+/* Returns what holds for the whole job, and fills in the hosts. */
+static RankFacts compare_notes(HvdIdentity identity)
+{
+    int level = 0;
+    HVD_MPI(Query_thread, &level);
+    RankFacts mine = {host_of(identity.rank), settings_valid, level == OMPI_THREAD_MULTIPLE,
+                      takes_gpu_memory(), hvd_session_complaints_hash()};
+    RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = mine;
+    hvd_mpi_job.hosts = hvd_allocate((size_t)identity.size, sizeof(int));
+    if (!all || !hvd_mpi_job.hosts)
+        hvd_mpi_abort();
+    HVD_MPI(Allgather, &mine, sizeof mine, hvd_ompi.byte, all, sizeof mine, hvd_ompi.byte, carrier);
+    bool said_already = false;
+    for (int rank = 0; rank < identity.size; rank++) {
+        hvd_mpi_job.hosts[rank] = all[rank].host;
+        hvd_session.report.hosts += all[rank].host == rank;
+        job.settings_valid &= all[rank].settings_valid;
+        job.has_threads &= all[rank].has_threads;
+        job.takes_gpu_memory |= all[rank].takes_gpu_memory;
+        said_already |= rank < identity.rank && all[rank].complaints == mine.complaints;
+    }
+    free(all);
+    if (!said_already) {
+        const HvdConfig *config = &hvd_session.config;
+        hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps,
+                          identity.rank ? identity.rank : -1);
+        hvd_session_complain(true);
+    }
+    return job;
+}
+
+static void share_settings(void)
+{
+    int64_t values[HVD_KEY_COUNT];
+    hvd_config_export(&hvd_session.config, values);
+    HVD_MPI(Bcast, values, sizeof values, hvd_ompi.byte, 0, carrier);
+    hvd_config_import(&hvd_session.config, values);
+}
+
+static void start_engine(void)
+{
+    hvd_mpi_types_setup();
+    hvd_mpi_comms_setup();
+    hvd_session.engine = hvd_engine_create(&hvd_session.config, hvd_mpi_wire_nudge);
+    if (!hvd_session.engine || hvd_mpi_wire_setup(carrier) != HVD_OK ||
+        hvd_group_settle(hvd_mpi_group(hvd_ompi.world)) != HVD_OK)
+        hvd_mpi_abort();
+}
+
+static int on_finalize(MpiHandle comm, int key, void *value, void *state)
+{
+    (void)comm, (void)key, (void)value, (void)state;
+    hvd_session_end();
+    free(hvd_mpi_job.hosts);
+    hvd_mpi_job.hosts = NULL;
+    return hvd_ompi.Comm_free(&carrier);
+}
+
+static void choose_mode(const RankFacts *job, bool speaks)
+{
+    const HvdConfig *config = &hvd_session.config;
+    hvd_mpi_job.watching = config->intercept_mpi == HVD_INTERCEPT_WATCH;
+    hvd_mpi_job.can_defer = job->has_threads;
+    if (config->intercept_mpi != HVD_INTERCEPT_ROUTE) {
+        hvd_mpi_job.idle_reason = HVD_PASS_SETTING;
+    } else if (job->takes_gpu_memory && config->intercept_mpi_buffers == HVD_BUFFERS_AUTO) {
+        hvd_mpi_job.idle_reason = HVD_PASS_GPU;
+        if (speaks)
+            hvd_log(HVD_WARNING,
+                    "this MPI accepts GPU memory, so allreduces pass through; if the program gives "
+                    "it none, set mpi_buffers = host in [intercept]");
+    } else {
+        start_engine();
+        if (speaks)
+            hvd_log(HVD_INFO,
+                    "version " HVD_VERSION " routes %s allreduces of %s; ranks: %d, hosts: %d, kernel: %s",
+                    job->has_threads ? "the" : "only the blocking", hvd_ompi.version,
+                    hvd_session.report.ranks, hvd_session.report.hosts, hvd_session.report.kernel);
+    }
+}
+
+/* With nothing to intercept, not even bad settings may stop the program. */
+static void stand_aside(HvdIdentity identity)
+{
+    if (identity.rank == 0)
+        hvd_session_complain(false);
+    hvd_session_begin(identity);
+    if (identity.rank == 0)
+        hvd_log(HVD_INFO, "allreduces pass through: Open MPI 4.1 and 5.0 are routed, and this is \"%s\"",
+                hvd_ompi.version);
+}
+
+static void join_job(void)
+{
+    HvdIdentity identity = {0};
+    const HvdConfig *config = &hvd_session.config;
+    HVD_MPI(Comm_rank, hvd_ompi.world, &identity.rank);
+    HVD_MPI(Comm_size, hvd_ompi.world, &identity.size);
+    if (!hvd_mpi_handshake(identity, config->launch_start_timeout)) {
+        if (identity.rank == 0)
+            hvd_log(HVD_WARNING,
+                    "allreduces pass through: this Open MPI was built --with-mpi-param-check=always");
+        stand_aside(identity);
+        return;
+    }
+    HVD_MPI(Comm_dup, hvd_ompi.world, &carrier);
+    HVD_MPI(Comm_set_errhandler, carrier, hvd_ompi.errors_return);
+    RankFacts job = compare_notes(identity);
+    if (!job.settings_valid) {
+        hvd_ompi.Finalize();
+        exit(EXIT_BAD_SETTINGS);
+    }
+    share_settings();
+    hvd_session_begin(identity);
+    /* MPI_Finalize deletes this attribute first, whichever language calls it, and after those that the
+     * program sets there, whose callbacks may still reduce. */
+    HVD_MPI(Comm_set_attr, hvd_ompi.self, hvd_mpi_attribute_key(on_finalize), NULL);
+    choose_mode(&job, identity.rank == 0);
+}
+
+/* The level that Open MPI gives a plain MPI_Init. */
+static int default_level(void)
+{
+    static const char *const names[] = {"SINGLE", "FUNNELED", "SERIALIZED"};
+    const char *text = getenv("OMPI_MPI_THREAD_LEVEL");
+    for (int level = OMPI_THREAD_SINGLE; level < OMPI_THREAD_MULTIPLE; level++)
+        if (!text || text[0] == '0' + level || strcasestr(text, names[level]))
+            return level;
+    return OMPI_THREAD_MULTIPLE;
+}
+
+HVD_EXPORT int MPI_Init(int *argc, char ***argv);
+HVD_EXPORT int MPI_Init_thread(int *argc, char ***argv, int required, int *provided);
+
+/* `provided` is NULL for MPI_Init. */
+static int start_real(int *argc, char ***argv, int required, int *provided)
+{
+    return provided ? HVD_REAL(MPI_Init_thread)(argc, argv, required, provided)
+                    : HVD_REAL(MPI_Init)(argc, argv);
+}
+
+static int start(int *argc, char ***argv, int required, int *provided)
+{
+    /* Again: a second call, or a library under us that builds one of the two functions on the other. */
+    static atomic_flag started = ATOMIC_FLAG_INIT;
+    if (atomic_flag_test_and_set(&started))
+        return start_real(argc, argv, required, provided);
+
+    const HvdConfig *config = &hvd_session.config;
+    bool known = hvd_ompi_resolve();
+    hvd_session.report.library = hvd_ompi.version;
+    settings_valid = hvd_session_load();
+    bool raise = known && config->intercept_mpi == HVD_INTERCEPT_ROUTE && config->intercept_mpi_threads &&
+                 required >= OMPI_THREAD_SINGLE && required < OMPI_THREAD_MULTIPLE;
+    int granted = required;
+    int error = raise ? start_real(argc, argv, OMPI_THREAD_MULTIPLE, &granted)
+                      : start_real(argc, argv, required, provided);
+    if (error != OMPI_SUCCESS)
+        return error;
+    if (raise)
+        level_asked = MIN(required, granted);
+    if (raise && provided)
+        *provided = level_asked;
+    if (known)
+        join_job();
+    else
+        stand_aside(hvd_identity_from_launcher());
+    return OMPI_SUCCESS;
+}
+
+int MPI_Init(int *argc, char ***argv)
+{
+    return start(argc, argv, default_level(), NULL);
+}
+
+int MPI_Init_thread(int *argc, char ***argv, int required, int *provided)
+{
+    return provided ? start(argc, argv, required, provided)
+                    : HVD_REAL(MPI_Init_thread)(argc, argv, required, NULL);
+}
+
+HVD_EXPORT int MPI_Query_thread(int *provided)
+{
+    int error = HVD_REAL(MPI_Query_thread)(provided);
+    if (error == OMPI_SUCCESS && level_asked != NOT_RAISED)
+        *provided = level_asked;
+    return error;
+}

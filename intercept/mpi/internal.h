@@ -1,0 +1,54 @@
+/* What the files of the MPI interceptor share. */
+#pragma once
+
+#include "shim/base/ompi.h"
+#include "shim/lifecycle/session.h"
+
+/* Defines an entry point that the library exports. */
+#define HVD_EXPORT __attribute__((visibility("default")))
+
+/* The function that the program would have called without the shim. Used inside the exported `name`. */
+#define HVD_REAL(name) ((__typeof__(&name))hvd_mpi_real(&real_##name, #name))
+#define HVD_DECLARE_REAL(name) static void *_Atomic real_##name
+
+void *hvd_mpi_resolve(void *_Atomic *cache, const char *name);
+
+static inline void *hvd_mpi_real(void *_Atomic *cache, const char *name)
+{
+    void *function = atomic_load_explicit(cache, memory_order_relaxed);
+    return function ? function : hvd_mpi_resolve(cache, name);
+}
+
+/* Set inside MPI_Init, alike on all ranks. */
+typedef struct {
+    HvdPassReason idle_reason; /* why nothing is routed, while hvd_session.engine is NULL */
+    bool watching;
+    bool can_defer; /* every rank has MPI_THREAD_MULTIPLE */
+    int *hosts;     /* for each rank of MPI_COMM_WORLD */
+} HvdMpiJob;
+
+extern HvdMpiJob hvd_mpi_job;
+
+/* Stops every rank. The cause has been logged. Returning an error instead would let a program that ignores
+ * error codes train on a wrong gradient. */
+_Noreturn void hvd_mpi_abort(void);
+
+/* handshake.c: returns once every rank is known to run this shim, and otherwise stops the job. False, on
+ * every rank, if this MPI cannot carry the handshake. */
+bool hvd_mpi_handshake(HvdIdentity identity, int64_t timeout);
+
+/* types.c */
+void hvd_mpi_types_setup(void);
+bool hvd_mpi_translate(MpiHandle type, MpiHandle op, HvdTensor *tensor, HvdPassReason *why);
+
+/* comms.c. The group for a communicator, opened on first use, or NULL if it cannot have one. */
+void hvd_mpi_comms_setup(void);
+HvdGroup *hvd_mpi_group(MpiHandle comm);
+
+/* An MPI attribute that is not inherited, and calls `on_delete` when its communicator goes. */
+int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete);
+
+void hvd_mpi_check(int error, const char *call);
+
+/* For calls of our own that only a broken MPI fails. */
+#define HVD_MPI(function, ...) hvd_mpi_check(hvd_ompi.function(__VA_ARGS__), #function)

@@ -1,0 +1,47 @@
+/* A few bytes that travel with the data and are merged with it. They catch ranks that disagree, and carry a
+ * vote at no cost in messages. */
+#pragma once
+
+#include "shim/collective/tensor.h"
+
+#include <stdint.h>
+
+typedef struct {
+    uint64_t key;   /* a hash of the count, type and operation of every tensor in the collective */
+    uint64_t count; /* with `type`, `op` and `fused`: the first tensor, for messages */
+    uint32_t least; /* merged by minimum */
+    uint8_t type, op;
+    bool fused;
+    bool veto; /* merged by or */
+} HvdHeader;
+
+/* Extends a header, which starts as zeros, by one tensor. */
+static inline void hvd_header_add(HvdHeader *header, const HvdTensor *tensor)
+{
+    if (header->key) {
+        header->fused = true;
+    } else {
+        header->count = tensor->count;
+        header->type = (uint8_t)tensor->type;
+        header->op = (uint8_t)tensor->op;
+    }
+    uint64_t key =
+        (header->key + (tensor->count << 8 | tensor->type << 2 | tensor->op) + 1) * 0x9e3779b97f4a7c15U;
+    header->key = key ^ key >> 29;
+}
+
+/* "4096 x f32, sum" */
+void hvd_header_describe(const HvdHeader *header, char *out, size_t size);
+
+void hvd_header_report_mismatch(const HvdHeader *mine, const HvdHeader *theirs, int their_id);
+
+static inline HvdStatus hvd_header_merge(HvdHeader *mine, const HvdHeader *theirs, int their_id)
+{
+    if (mine->key != theirs->key) {
+        hvd_header_report_mismatch(mine, theirs, their_id);
+        return HVD_FAILED;
+    }
+    mine->least = theirs->least < mine->least ? theirs->least : mine->least;
+    mine->veto |= theirs->veto;
+    return HVD_OK;
+}

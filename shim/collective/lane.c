@@ -1,0 +1,194 @@
+#include "shim/collective/lane.h"
+#include "shim/base/log.h"
+
+#include <sys/mman.h>
+
+static unsigned exchange_count(const HvdLayout *layout)
+{
+    return hvd_layout_wired(layout) && layout->member_index == 0 ? layout->window : 0;
+}
+
+static size_t own_board_bytes(const HvdLayout *layout)
+{
+    return layout->member_count == 1 ? hvd_board_shared_bytes(layout) : 0;
+}
+
+static size_t private_bytes(const HvdLayout *layout)
+{
+    return own_board_bytes(layout) + hvd_board_private_bytes(layout) +
+           exchange_count(layout) * (hvd_exchange_footprint(layout) + sizeof(HvdExchange));
+}
+
+size_t hvd_lane_footprint(const HvdLayout *layout)
+{
+    return private_bytes(layout) +
+           (hvd_board_shared_bytes(layout) - own_board_bytes(layout)) / (size_t)layout->member_count;
+}
+
+HvdStatus hvd_lane_init(HvdLane *lane, const HvdLayout *layout, char *shared, HvdWire *wire,
+                        int first_channel)
+{
+    /* Mapped rather than allocated, so that it is aligned, and is zero without being touched. */
+    char *memory =
+        mmap(NULL, private_bytes(layout), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        hvd_log(HVD_FATAL, "out of memory (%zu bytes of buffers wanted)", private_bytes(layout));
+        return HVD_FAILED;
+    }
+    *lane = (HvdLane){.layout = layout, .memory = memory};
+    char *rest = memory + own_board_bytes(layout);
+    hvd_board_init(&lane->board, layout, shared ? shared : memory, rest);
+    rest += hvd_board_private_bytes(layout);
+    size_t count = exchange_count(layout), each = hvd_exchange_footprint(layout);
+    lane->exchanges = count ? (HvdExchange *)(rest + count * each) : NULL;
+    for (size_t i = 0; i < count; i++)
+        hvd_exchange_init(&lane->exchanges[i], layout, wire, first_channel + (int)i, rest + i * each);
+    return HVD_OK;
+}
+
+void hvd_lane_destroy(HvdLane *lane)
+{
+    if (lane->memory)
+        munmap(lane->memory, private_bytes(lane->layout));
+    lane->memory = NULL;
+}
+
+void hvd_lane_start(HvdLane *lane, HvdTensor *tensors, const HvdHeader *header, const HvdOpening *guess)
+{
+    lane->opener = lane->posted + 1;
+    lane->cursor = (HvdCursor){tensors, 0};
+    lane->header = *header;
+    lane->guess = guess;
+}
+
+HvdOpening hvd_lane_opening(const HvdLayout *layout, HvdTensor *tensors)
+{
+    HvdOpening opening = {0};
+    HvdCursor cursor = {tensors, 0};
+    for (; cursor.tensor && opening.count < HVD_OPENING_SLICES; opening.count++) {
+        HvdSlice slice;
+        hvd_slice_cut(layout, &cursor, opening.count == 0, &slice);
+        opening.shapes[opening.count] = slice.shape;
+    }
+    return opening;
+}
+
+static size_t seat(const HvdLane *lane, uint64_t number)
+{
+    return number & (lane->layout->window - 1);
+}
+
+static bool has_more(const HvdLane *lane)
+{
+    uint64_t begun = lane->posted + 1 - lane->opener;
+    return lane->cursor.tensor || begun < (lane->guess ? lane->guess->count : 1);
+}
+
+static bool try_post(HvdLane *lane)
+{
+    uint64_t number = lane->posted + 1, index = number - lane->opener;
+    if (number > lane->collected + lane->layout->window || !has_more(lane))
+        return false;
+    if (lane->guess && index >= lane->guess->count && lane->collected < lane->opener)
+        return false;
+    HvdFlight *flight = &lane->flights[seat(lane, number)];
+    if (lane->guess && !lane->cursor.tensor)
+        flight->slice = (HvdSlice){.shape = lane->guess->shapes[index]};
+    else
+        hvd_slice_cut(lane->layout, &lane->cursor, index == 0, &flight->slice);
+    flight->header = lane->header;
+    hvd_board_post(&lane->board, number, &flight->slice, &flight->header);
+    lane->posted = number;
+    return true;
+}
+
+/* Takes in what is known of the other ranks' headers, before anything of this slice is written out. */
+static void heed(HvdLane *lane, uint64_t number, HvdFlight *flight)
+{
+    if (number == lane->opener)
+        lane->header = flight->header;
+    if (lane->header.veto)
+        flight->slice.start.tensor = lane->cursor.tensor = NULL;
+}
+
+static HvdStatus try_reduce(HvdLane *lane, bool *moved)
+{
+    uint64_t number = lane->reduced + 1;
+    if (number > lane->posted || hvd_board_missing(&lane->board, number, HVD_POSTED) >= 0)
+        return HVD_OK;
+    HvdFlight *flight = &lane->flights[seat(lane, number)];
+    if (number == lane->opener && hvd_board_merge_headers(&lane->board, number, &flight->header) != HVD_OK)
+        return HVD_FAILED;
+    heed(lane, number, flight);
+    hvd_board_reduce(&lane->board, number, &flight->slice);
+    lane->reduced = number;
+    *moved = true;
+    return HVD_OK;
+}
+
+static HvdStatus try_exchange(HvdLane *lane, bool *moved)
+{
+    uint64_t next = lane->launched + 1;
+    if (next <= lane->reduced && hvd_board_missing(&lane->board, next, HVD_REDUCED) < 0) {
+        HvdFlight *flight = &lane->flights[seat(lane, next)];
+        hvd_exchange_start(&lane->exchanges[seat(lane, next)], flight->slice.shape,
+                           hvd_board_sum(&lane->board, next), &flight->header);
+        flight->exchanging = *moved = true;
+        lane->launched = next;
+    }
+    for (uint64_t number = lane->collected + 1; number <= lane->launched; number++) {
+        HvdFlight *flight = &lane->flights[seat(lane, number)];
+        HvdExchange *exchange = &lane->exchanges[seat(lane, number)];
+        HvdStatus status = flight->exchanging ? hvd_exchange_progress(exchange, moved) : HVD_PENDING;
+        if (status == HVD_FAILED)
+            return status;
+        if (status == HVD_OK) {
+            flight->exchanging = false;
+            hvd_board_publish(&lane->board, number, &flight->header);
+        } else if (exchange->broken && number == lane->collected + 1) {
+            hvd_log(HVD_FATAL, "a transfer with rank %d failed; it has died, or the network has",
+                    lane->layout->ids[hvd_exchange_awaited(exchange)]);
+            return HVD_FAILED;
+        }
+    }
+    return HVD_OK;
+}
+
+static bool try_collect(HvdLane *lane)
+{
+    uint64_t number = lane->collected + 1;
+    HvdFlight *flight = &lane->flights[seat(lane, number)];
+    if (number > lane->reduced ||
+        hvd_board_awaited(&lane->board, number, &flight->slice, &flight->header) >= 0)
+        return false;
+    heed(lane, number, flight);
+    hvd_board_collect(&lane->board, number, &flight->slice);
+    lane->collected = number;
+    return true;
+}
+
+HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved)
+{
+    *moved |= try_post(lane);
+    if (try_reduce(lane, moved) != HVD_OK || (lane->exchanges && try_exchange(lane, moved) != HVD_OK))
+        return HVD_FAILED;
+    *moved |= try_collect(lane);
+    return lane->collected == lane->posted && !has_more(lane) ? HVD_OK : HVD_PENDING;
+}
+
+int hvd_lane_awaited(const HvdLane *lane)
+{
+    uint64_t number = lane->collected + 1;
+    const HvdFlight *flight = &lane->flights[seat(lane, number)];
+    HvdHeader unused;
+    int member = -1;
+    if (number > lane->reduced)
+        member = hvd_board_missing(&lane->board, number, HVD_POSTED);
+    else if (!lane->exchanges)
+        member = hvd_board_awaited(&lane->board, number, &flight->slice, &unused);
+    else if (number > lane->launched)
+        member = hvd_board_missing(&lane->board, number, HVD_REDUCED);
+    else if (flight->exchanging)
+        return hvd_exchange_awaited(&lane->exchanges[seat(lane, number)]);
+    return member < 0 ? -1 : lane->layout->members[member];
+}

@@ -1,0 +1,84 @@
+#include "shim/collective/layout.h"
+#include "shim/base/log.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#define KIB ((size_t)1024)
+
+/* Just under the 64 KiB up to which Open MPI's TCP transport sends without a rendezvous. */
+#define MESSAGE_BYTES (60 * KIB)
+
+static void find_teams(HvdLayout *layout, bool by_host, int rank, int size, const int *hosts)
+{
+    for (int r = 0; r < size; r++) {
+        int team = by_host ? 0 : layout->team_count;
+        while (team < layout->team_count && hosts[layout->leaders[team]] != hosts[r])
+            team++;
+        if (team == layout->team_count)
+            layout->leaders[layout->team_count++] = r;
+        if (r == rank) {
+            layout->team_index = team;
+            layout->member_index = layout->member_count;
+        }
+        if (r == rank || (by_host && hosts[r] == hosts[rank]))
+            layout->members[layout->member_count++] = r;
+    }
+}
+
+static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config)
+{
+    size_t teams = (size_t)layout->team_count;
+    if (kind == HVD_LAYOUT_LEAN) {
+        layout->slice_bytes = 32 * KIB;
+        layout->window = 1;
+    } else if (teams == 1) {
+        /* Two slices in flight stay in the L2 cache. */
+        layout->slice_bytes = layout->member_count <= 8 ? 128 * KIB : 256 * KIB;
+        layout->window = 2;
+    } else {
+        layout->slice_bytes = MIN(teams * MESSAGE_BYTES, 1024 * KIB);
+        layout->window = layout->slice_bytes <= 256 * KIB ? HVD_WIDEST_WINDOW : 4;
+    }
+
+    /* Between two teams, doubling moves no more bytes than the ring, in half the steps. */
+    layout->doubling_bytes = MIN(teams == 2 ? MESSAGE_BYTES : 16 * KIB, layout->slice_bytes);
+    layout->ring_bytes = MAX(teams * 16 * KIB, layout->doubling_bytes + 1);
+    if (teams == 1 || config->engine_algorithm == HVD_ALGORITHM_BUTTERFLY)
+        layout->ring_bytes = SIZE_MAX;
+    else if (config->engine_algorithm == HVD_ALGORITHM_RING)
+        layout->ring_bytes = 0;
+}
+
+bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,
+                     const int *hosts, const int *ids)
+{
+    static const HvdType compressed[] = {[HVD_COMPRESSION_NONE] = HVD_F32,
+                                         [HVD_COMPRESSION_FP16] = HVD_F16,
+                                         [HVD_COMPRESSION_BF16] = HVD_BF16};
+    *layout = (HvdLayout){
+        .kernels = hvd_kernels_select((HvdKernelChoice)config->engine_kernel),
+        .ids = ids,
+        .members = hvd_allocate(2 * (size_t)size, sizeof(int)),
+    };
+    if (!layout->members)
+        return false;
+    layout->leaders = layout->members + size;
+
+    bool one_host = true;
+    for (int r = 1; r < size; r++)
+        one_host &= hosts[r] == hosts[0];
+    bool shares = kind == HVD_LAYOUT_CONFIGURED && config->engine_shared_memory;
+    find_teams(layout, shares && (one_host || config->engine_hierarchical), rank, size, hosts);
+    choose_sizes(layout, kind, config);
+    /* Falling back from shared memory must not cost precision. */
+    layout->fp32_sums_as =
+        one_host && config->engine_shared_memory ? HVD_F32 : compressed[config->engine_compression];
+    return true;
+}
+
+void hvd_layout_destroy(HvdLayout *layout)
+{
+    free(layout->members);
+    layout->members = layout->leaders = NULL;
+}

@@ -1,0 +1,37 @@
+/* Where the ranks of a group are, and the sizes and algorithms that follow from it. */
+#pragma once
+
+#include "shim/kernel/kernel.h"
+
+/* Ranks that share memory form a team. Its first rank, the leader, speaks for it on the wire. Without shared
+ * memory every rank is a team. Ranks are numbered as in the group. */
+typedef struct {
+    const HvdKernels *kernels;
+    const int *ids;                           /* what messages call each rank */
+    int *members, member_count, member_index; /* this rank's team */
+    int *leaders, team_count, team_index;
+
+    /* The same on every rank. */
+    size_t slice_bytes;
+    unsigned window;       /* slices in flight; a power of two */
+    size_t ring_bytes;     /* tensors from this size on take the ring */
+    size_t doubling_bytes; /* other slices up to this size are exchanged whole */
+    HvdType fp32_sums_as;  /* the type of an fp32 sum on the wire */
+} HvdLayout;
+
+enum { HVD_WIDEST_WINDOW = 8 };
+
+typedef enum {
+    HVD_LAYOUT_CONFIGURED,
+    HVD_LAYOUT_LEAN, /* no shared memory and the smallest buffers: what every group can fall back on */
+} HvdLayoutKind;
+
+/* `hosts` has a number for each rank, equal for the ranks of one host. Returns false if memory ran out. */
+bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,
+                     const int *hosts, const int *ids);
+void hvd_layout_destroy(HvdLayout *layout);
+
+static inline bool hvd_layout_wired(const HvdLayout *layout)
+{
+    return layout->team_count > 1;
+}

@@ -1,0 +1,196 @@
+/* The engine's entry points, and how a caller waits in them. */
+#include "shim/base/clock.h"
+#include "shim/base/log.h"
+#include "shim/engine/internal.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A peer that is running answers within these spins. After them the wait is worth a system call. */
+enum { QUICK_SPINS = 64 };
+/* Yielding sooner would give away a whole time slice whenever the core is shared with a busy thread. */
+#define YIELD_AFTER (100 * HVD_MICROSECOND)
+
+typedef struct {
+    int spins;
+    int64_t since;
+} Patience;
+
+/* Returns the time, or 0 while the wait is too young for that to matter. */
+static int64_t idle(const HvdEngine *engine, Patience *patience)
+{
+    if (patience->spins < QUICK_SPINS) {
+        patience->spins++;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#else
+        __asm__ volatile("yield");
+#endif
+        return 0;
+    }
+    if (engine->nudge)
+        engine->nudge();
+    int64_t now = hvd_now();
+    if (!patience->since)
+        patience->since = now;
+    else if (now - patience->since > YIELD_AFTER)
+        sched_yield();
+    return now;
+}
+
+HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void))
+{
+    HvdEngine *engine = hvd_allocate(1, sizeof *engine);
+    if (!engine)
+        return NULL;
+    engine->config = config;
+    engine->nudge = nudge;
+    pthread_mutex_init(&engine->inbox_lock, NULL);
+    pthread_mutex_init(&engine->drive_lock, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&engine->wake, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    return engine;
+}
+
+static bool never(void *context)
+{
+    (void)context;
+    return false;
+}
+
+void hvd_engine_destroy(HvdEngine *engine)
+{
+    hvd_engine_work_until(engine, never, NULL);
+    hvd_progress_stop(engine);
+    pthread_cond_destroy(&engine->wake);
+    pthread_mutex_destroy(&engine->drive_lock);
+    pthread_mutex_destroy(&engine->inbox_lock);
+    free(engine);
+}
+
+HvdTotals hvd_engine_totals(HvdEngine *engine)
+{
+    return (HvdTotals){engine->tensors, engine->bytes, engine->collectives, engine->agreements,
+                       engine->cache_hits};
+}
+
+bool hvd_engine_busy(HvdEngine *engine)
+{
+    return atomic_load(&engine->undone) != 0;
+}
+
+void hvd_engine_poll(HvdEngine *engine)
+{
+    int64_t due = 0;
+    atomic_fetch_add(&engine->helpers, 1);
+    while (hvd_progress_drive(engine, true, &due) && hvd_engine_busy(engine))
+        continue;
+    atomic_fetch_sub(&engine->helpers, 1);
+}
+
+/* Drives until `finished`, or until no tensor is left if `while_busy`. Returns whether it finished. */
+static bool help(HvdEngine *engine, bool while_busy, bool (*finished)(void *context), void *context)
+{
+    Patience patience = {0};
+    bool done = false;
+    int64_t due = 0;
+    atomic_fetch_add(&engine->helpers, 1);
+    while (!done && (!while_busy || hvd_engine_busy(engine))) {
+        size_t undone = atomic_load(&engine->undone);
+        bool moved = hvd_progress_drive(engine, true, &due);
+        if (moved)
+            patience = (Patience){0};
+        /* Asking can be as slow as a step, so ask when a tensor has ended or there is nothing else to do. */
+        if (atomic_load(&engine->undone) != undone || (!moved && idle(engine, &patience)) || !while_busy)
+            done = finished(context);
+    }
+    atomic_fetch_sub(&engine->helpers, 1);
+    return done;
+}
+
+bool hvd_engine_work_until(HvdEngine *engine, bool (*finished)(void *context), void *context)
+{
+    return finished(context) || help(engine, true, finished, context);
+}
+
+HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire)
+{
+    HvdGroup *group = hvd_group_create(engine, members, wire);
+    if (group)
+        hvd_progress_adopt(group);
+    return group;
+}
+
+static bool is_settled(void *group)
+{
+    return atomic_load_explicit(&((HvdGroup *)group)->state, memory_order_acquire) >= HVD_GROUP_READY;
+}
+
+HvdStatus hvd_group_settle(HvdGroup *group)
+{
+    if (!is_settled(group))
+        help(group->engine, false, is_settled, group);
+    return group->state == HVD_GROUP_READY ? HVD_OK : HVD_FAILED;
+}
+
+void hvd_group_close(HvdGroup *group)
+{
+    hvd_progress_release(group);
+}
+
+static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
+{
+    HvdEngine *engine = group->engine;
+    HvdHeader header = {0};
+    hvd_header_add(&header, tensor);
+    tensor->next_packed = NULL;
+    hvd_lane_start(&group->blocking, tensor, &header, NULL);
+    Patience patience = {0};
+    HvdStall stall = {0};
+    for (;;) {
+        bool moved = false;
+        HvdStatus status = hvd_lane_progress(&group->blocking, &moved);
+        if (status != HVD_PENDING)
+            return status;
+        if (moved) {
+            patience = (Patience){0};
+            stall.since = 0;
+            continue;
+        }
+        int64_t now = idle(engine, &patience);
+        /* The peer that we wait for may itself be waiting for something that we posted. */
+        if (now && hvd_engine_busy(engine))
+            hvd_engine_poll(engine);
+        if (now && hvd_stall_check(group, &group->blocking, &stall, now) != HVD_OK)
+            return HVD_FAILED;
+    }
+}
+
+HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor)
+{
+    HvdStatus status = hvd_group_settle(group);
+    if (status != HVD_OK)
+        return status;
+    if (group->lean)
+        return HVD_DECLINED;
+    if (group->size > 1)
+        status = run_blocking(group, tensor);
+    else if (tensor->output != tensor->input)
+        memcpy(tensor->output, tensor->input, hvd_tensor_bytes(tensor));
+    if (status == HVD_OK)
+        hvd_count_collective(group->engine, 1, hvd_tensor_bytes(tensor));
+    return status;
+}
+
+HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor)
+{
+    tensor->group = group;
+    if (group->size > 1)
+        return hvd_progress_submit(group->engine, tensor);
+    tensor->done(tensor, hvd_allreduce(group, tensor));
+    return HVD_OK;
+}

@@ -1,0 +1,56 @@
+/* The engine: all that an interceptor needs in order to run allreduces. It knows no framework's handles. */
+#pragma once
+
+#include "config/config.h"
+#include "shim/collective/tensor.h"
+#include "shim/transport/wire.h"
+
+typedef struct HvdEngine HvdEngine;
+typedef struct HvdGroup HvdGroup;
+
+typedef struct {
+    int rank, size;
+    const int *hosts; /* a number for each rank, equal for the ranks of one host */
+    const int *ids;   /* what messages call each rank */
+} HvdMembers;
+
+typedef struct {
+    uint64_t tensors, bytes, collectives;
+    uint64_t agreements, cache_hits; /* rounds of agreement, and how many of them the cache foresaw */
+} HvdTotals;
+
+/* `config` must outlive the engine, and its JOB keys must be equal on all ranks. `nudge` is called while a
+ * thread waits in the engine, for a library that is owed progress in every blocking call. */
+HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void));
+
+/* Finishes what was posted, and closes the groups that are still open. */
+void hvd_engine_destroy(HvdEngine *engine);
+
+HvdTotals hvd_engine_totals(HvdEngine *engine);
+
+/* Collective, but returns at once: the group forms while it is used. Copies `members` and takes over `wire`.
+ * Returns NULL on failure. */
+HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
+
+/* Waits until the group has formed. There is no need to. */
+HvdStatus hvd_group_settle(HvdGroup *group);
+
+/* Returns at once. Tensors that were posted still complete. */
+void hvd_group_close(HvdGroup *group);
+
+/* Every rank of a group must make the same calls of each of these two, in the same order, from one thread at
+ * a time. The two kinds never match each other. Counts are above 0. After HVD_FAILED the job cannot go on. */
+HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor);
+
+/* Never waits for a peer. `tensor->done` is called even if the caller never comes back, because a thread of
+ * the engine makes progress. So the wire must be safe to use from that thread. */
+HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor);
+
+/* Whether some posted tensor is not done. */
+bool hvd_engine_busy(HvdEngine *engine);
+
+/* Sends off what was posted without waiting for more, and does the work that needs no waiting. */
+void hvd_engine_poll(HvdEngine *engine);
+
+/* Works on posted tensors until `finished` returns true, and then returns true, or until none is left. */
+bool hvd_engine_work_until(HvdEngine *engine, bool (*finished)(void *context), void *context);

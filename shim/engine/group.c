@@ -1,0 +1,194 @@
+/* How a group forms, without ever blocking: the ranks exchange cards, attach to their leader's segment, and
+ * vote on whether all of them could. If one could not, or lacks room, all take the lean layout. */
+#include "shim/base/log.h"
+#include "shim/engine/internal.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+enum {
+    BLOCKING_CHANNELS = 0,
+    FUSION_CHANNELS = HVD_WIDEST_WINDOW,
+    VOTE_CHANNEL = 2 * HVD_WIDEST_WINDOW,
+    PAGE = 4096,
+};
+
+_Static_assert(VOTE_CHANNEL < (int)HVD_WIRE_CHANNELS, "the lanes fit the wire's channels");
+
+/* A segment holds a flag for each member that has left, and a board for each of the two lanes. */
+static size_t board_offset(const HvdLayout *layout, size_t lane)
+{
+    return roundup((size_t)layout->member_count, PAGE) + lane * hvd_board_shared_bytes(layout);
+}
+
+static _Atomic bool *departures(const HvdGroup *group)
+{
+    return (_Atomic bool *)group->segment.base;
+}
+
+static bool reserve(HvdGroup *group)
+{
+    HvdEngine *engine = group->engine;
+    size_t wanted = 2 * hvd_lane_footprint(&group->layout), before = atomic_load(&engine->reserved);
+    while (before + wanted <= (size_t)engine->config->engine_memory_limit) {
+        if (atomic_compare_exchange_weak(&engine->reserved, &before, before + wanted)) {
+            group->reserved = wanted;
+            return true;
+        }
+    }
+    if (!atomic_flag_test_and_set(&engine->warned_of_memory))
+        hvd_log(
+            HVD_WARNING,
+            "a communicator needs %zu KiB of buffers, and %zu KiB are in use, so it will be slower; raise "
+            "memory_limit in [engine]",
+            wanted / 1024, before / 1024);
+    return false;
+}
+
+static void release_memory(HvdGroup *group)
+{
+    if (group->segment.base)
+        atomic_store(&departures(group)[group->layout.member_index], true);
+    hvd_segment_withdraw(&group->card.offer);
+    hvd_segment_detach(&group->segment);
+    atomic_fetch_sub(&group->engine->reserved, group->reserved);
+    group->reserved = 0;
+}
+
+/* Takes the result of a segment function. */
+static bool shared(HvdGroup *group, const char *problem)
+{
+    if (problem && !atomic_flag_test_and_set(&group->engine->warned_of_sharing))
+        hvd_log(HVD_WARNING, "no shared memory, so allreduces will be slower: %s", problem);
+    return !problem;
+}
+
+static bool init_layout(HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind)
+{
+    return hvd_layout_init(layout, kind, group->engine->config, group->rank, group->size, group->hosts,
+                           group->ids);
+}
+
+static HvdStatus greet(HvdGroup *group)
+{
+    const HvdLayout *layout = &group->layout;
+    if (!init_layout(group, &group->layout, HVD_LAYOUT_CONFIGURED) ||
+        !init_layout(group, &group->lean_layout, HVD_LAYOUT_LEAN))
+        return HVD_FAILED;
+    group->card.pid = getpid();
+    group->card.has_room = reserve(group);
+    if (group->card.has_room && layout->member_count > 1 && layout->member_index == 0)
+        shared(group, hvd_segment_offer(&group->card.offer, board_offset(layout, 2)));
+    return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card);
+}
+
+HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire)
+{
+    size_t size = (size_t)members->size;
+    HvdGroup *group = hvd_allocate(1, sizeof *group + size * (sizeof(HvdCard) + 2 * sizeof(int)));
+    if (!group) {
+        wire->ops->destroy(wire);
+        return NULL;
+    }
+    group->engine = engine;
+    group->wire = wire;
+    group->rank = members->rank;
+    group->size = members->size;
+    group->cards = (HvdCard *)(group + 1);
+    group->ids = memcpy(group->cards + size, members->ids, size * sizeof(int));
+    group->hosts = memcpy(group->ids + size, members->hosts, size * sizeof(int));
+    group->fusion.cache.capacity = (size_t)engine->config->fusion_cache_capacity;
+    group->state = size == 1 ? HVD_GROUP_READY : HVD_GROUP_GREETING;
+    if (size > 1 && greet(group) != HVD_OK) {
+        hvd_log(HVD_FATAL, "cannot set up a communicator of %zu ranks", size);
+        hvd_group_destroy(group);
+        return NULL;
+    }
+    return group;
+}
+
+static HvdStatus open_lanes(HvdGroup *group, bool lean)
+{
+    hvd_segment_withdraw(&group->card.offer);
+    group->lean = lean;
+    if (lean)
+        release_memory(group);
+    const HvdLayout *layout = lean ? &group->lean_layout : &group->layout;
+    char *base = group->segment.base;
+    if (!lean && hvd_lane_init(&group->blocking, layout, base ? base + board_offset(layout, 0) : NULL,
+                               group->wire, BLOCKING_CHANNELS) != HVD_OK)
+        return HVD_FAILED;
+    if (hvd_lane_init(&group->fusion.lane, layout, base ? base + board_offset(layout, 1) : NULL, group->wire,
+                      FUSION_CHANNELS) != HVD_OK)
+        return HVD_FAILED;
+    hvd_log(HVD_DEBUG,
+            "a communicator of %d ranks: %d share memory here, %d use the network, slices of %zu KiB",
+            group->size, layout->member_count, hvd_layout_wired(layout) ? layout->team_count : 0,
+            layout->slice_bytes / 1024);
+    atomic_store_explicit(&group->state, HVD_GROUP_READY, memory_order_release);
+    return HVD_OK;
+}
+
+static HvdStatus read_cards(HvdGroup *group)
+{
+    const HvdLayout *layout = &group->layout;
+    for (int rank = 0; rank < group->size; rank++)
+        if (!group->cards[rank].has_room)
+            return open_lanes(group, true);
+    if (layout->team_count == group->size)
+        return open_lanes(group, false);
+
+    const HvdSegmentOffer *offer = &group->cards[layout->members[0]].offer;
+    bool attached = layout->member_count == 1 ||
+                    shared(group, hvd_segment_attach(&group->segment, offer, board_offset(layout, 2)));
+    if (hvd_lane_init(&group->fusion.lane, &group->lean_layout, NULL, group->wire, VOTE_CHANNEL) != HVD_OK)
+        return HVD_FAILED;
+    hvd_lane_start(&group->fusion.lane, NULL, &(HvdHeader){.veto = !attached}, NULL);
+    group->state = HVD_GROUP_VOTING;
+    return HVD_PENDING;
+}
+
+HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
+{
+    if (group->state == HVD_GROUP_GREETING) {
+        HvdStatus status = group->wire->ops->greeted(group->wire);
+        if (status == HVD_FAILED)
+            hvd_log(HVD_FATAL, "cannot reach the other ranks of a new communicator");
+        *moved |= status == HVD_OK;
+        return status == HVD_OK ? read_cards(group) : status;
+    }
+    HvdLane *vote = &group->fusion.lane;
+    HvdStatus status = hvd_lane_progress(vote, moved);
+    if (status != HVD_OK)
+        return status;
+    hvd_lane_destroy(vote);
+    return open_lanes(group, vote->header.veto);
+}
+
+bool hvd_group_peer_gone(const HvdGroup *group, int rank)
+{
+    const HvdLayout *layout = &group->layout;
+    /* The segment shows that a pid means the same process here as there. */
+    for (int member = 0;
+         group->state == HVD_GROUP_READY && group->segment.base && member < layout->member_count; member++)
+        if (layout->members[member] == rank)
+            return atomic_load(&departures(group)[member]) ||
+                   (kill(group->cards[rank].pid, 0) != 0 && errno == ESRCH);
+    return false;
+}
+
+void hvd_group_destroy(HvdGroup *group)
+{
+    hvd_cache_destroy(&group->fusion.cache);
+    hvd_lane_destroy(&group->fusion.lane);
+    hvd_lane_destroy(&group->blocking);
+    release_memory(group);
+    hvd_layout_destroy(&group->lean_layout);
+    hvd_layout_destroy(&group->layout);
+    group->wire->ops->destroy(group->wire);
+    free(group);
+}

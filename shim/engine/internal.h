@@ -1,0 +1,119 @@
+/* What the files of the engine share. */
+#pragma once
+
+#include "shim/collective/lane.h"
+#include "shim/engine/cache.h"
+#include "shim/engine/engine.h"
+#include "shim/transport/segment.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* Tensors in the order of posting. */
+typedef struct {
+    HvdTensor *head, *tail;
+    size_t count, bytes;
+    int64_t since; /* when the oldest was posted, or earlier */
+} HvdQueue;
+
+struct HvdEngine {
+    const HvdConfig *config;
+    void (*nudge)(void);
+    _Atomic uint64_t tensors, bytes, collectives, agreements, cache_hits;
+    _Atomic size_t reserved; /* against [engine] memory_limit */
+    _Atomic size_t undone;   /* posted tensors */
+    _Atomic int helpers;     /* callers that are doing the progress thread's work */
+    atomic_flag warned_of_memory, warned_of_sharing;
+
+    /* Posting takes only this lock, so it never waits for a reduction. */
+    pthread_mutex_t inbox_lock;
+    HvdQueue inbox;
+    _Atomic bool has_mail;
+    pthread_cond_t wake;
+    pthread_t thread;
+    bool started, parked, urgent, stopping;
+    int64_t last_post;
+
+    /* Held to advance any group, except for its blocking lane. Taken before inbox_lock. */
+    pthread_mutex_t drive_lock;
+    HvdGroup *groups, *active;
+};
+
+/* What a rank tells the others when a group forms. */
+typedef struct {
+    HvdSegmentOffer offer;
+    int32_t pid, has_room;
+} HvdCard;
+
+typedef enum { HVD_GROUP_GREETING, HVD_GROUP_VOTING, HVD_GROUP_READY, HVD_GROUP_BROKEN } HvdGroupState;
+
+/* How long a lane has stood still. Starts as zeros, and is zeroed whenever the lane moves. */
+typedef struct {
+    int64_t since, next_check;
+    bool warned;
+} HvdStall;
+
+typedef enum { HVD_FUSION_IDLE, HVD_FUSION_AGREEING, HVD_FUSION_REDUCING } HvdFusionPhase;
+
+typedef struct {
+    HvdLane lane;
+    HvdFusionPhase phase;
+    HvdQueue backlog;
+    size_t agreed;  /* how many of the backlog every rank is known to have */
+    size_t running; /* how many of it are in the lane */
+    HvdCache cache;
+    HvdStall stall;
+} HvdFusion;
+
+struct HvdGroup {
+    HvdEngine *engine;
+    HvdWire *wire;
+    int rank, size;
+    int *ids, *hosts;
+    _Atomic HvdGroupState state;
+    HvdCard card, *cards;
+    HvdLayout layout, lean_layout;
+    HvdSegment segment;
+    size_t reserved;
+    bool lean; /* fell back on lean_layout */
+
+    /* Blocking calls need no agreement, so they have their own lane, which only their caller touches. */
+    HvdLane blocking;
+    HvdFusion fusion;
+
+    HvdGroup *next, **link, *next_active;
+    bool is_active, closing;
+};
+
+/* group.c */
+HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
+HvdStatus hvd_group_form(HvdGroup *group, bool *moved);
+void hvd_group_destroy(HvdGroup *group);
+bool hvd_group_peer_gone(const HvdGroup *group, int rank);
+
+/* fusion.c. Returns HVD_OK when the backlog is empty. Sets *due if nothing will happen before that time. */
+HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t *due);
+void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status);
+
+/* stall.c. Call while `lane` (NULL for the greeting) does not move. */
+HvdStatus hvd_stall_check(const HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now);
+
+/* progress.c. Advances every active group once. Returns whether any moved, and sets *due to the time before
+ * which none can, or to 0. */
+bool hvd_progress_drive(HvdEngine *engine, bool hurry, int64_t *due);
+void hvd_progress_adopt(HvdGroup *group);
+void hvd_progress_release(HvdGroup *group);
+HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor);
+void hvd_progress_stop(HvdEngine *engine);
+
+static inline void hvd_count(_Atomic uint64_t *counter, uint64_t amount)
+{
+    atomic_fetch_add_explicit(counter, amount, memory_order_relaxed);
+}
+
+static inline void hvd_count_collective(HvdEngine *engine, size_t tensors, size_t bytes)
+{
+    hvd_count(&engine->tensors, tensors);
+    hvd_count(&engine->bytes, bytes);
+    hvd_count(&engine->collectives, 1);
+}

@@ -1,0 +1,49 @@
+/* Ends or reports a wait that makes no progress. */
+#include "shim/base/clock.h"
+#include "shim/base/log.h"
+#include "shim/engine/internal.h"
+
+#include <stdio.h>
+
+#define CHECK_INTERVAL (50 * HVD_MILLISECOND)
+
+static void describe(const HvdGroup *group, const HvdLane *lane, int rank, int64_t waited, char *out,
+                     size_t size)
+{
+    char call[128] = "the first on its communicator", who[32] = "another rank";
+    if (lane && group->state == HVD_GROUP_READY)
+        hvd_header_describe(&lane->header, call, sizeof call);
+    if (rank >= 0)
+        snprintf(who, sizeof who, "rank %d", group->ids[rank]);
+    snprintf(out, size, "an allreduce (%s) has waited %.1f s for %s", call, hvd_seconds(waited), who);
+}
+
+HvdStatus hvd_stall_check(const HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
+{
+    if (!stall->since)
+        *stall = (HvdStall){.since = now, .next_check = now + CHECK_INTERVAL};
+    if (now < stall->next_check)
+        return HVD_OK;
+    stall->next_check = now + CHECK_INTERVAL;
+
+    const HvdConfig *config = group->engine->config;
+    int64_t waited = now - stall->since;
+    int rank = lane ? hvd_lane_awaited(lane) : -1;
+    char text[256];
+    describe(group, lane, rank, waited, text, sizeof text);
+    /* A peer may do its part and leave between our two looks, so look at the lane again after seeing it gone.
+     */
+    if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_lane_awaited(lane) == rank) {
+        hvd_log(HVD_FATAL, "%s, which has exited or freed the communicator", text);
+        return HVD_FAILED;
+    }
+    if (config->stall_abort_after && waited >= config->stall_abort_after) {
+        hvd_log(HVD_FATAL, "%s; stopping, as abort_after in [stall] asks", text);
+        return HVD_FAILED;
+    }
+    if (config->stall_warn_after && waited >= config->stall_warn_after && !stall->warned) {
+        hvd_log(HVD_WARNING, "%s", text);
+        stall->warned = true;
+    }
+    return HVD_OK;
+}

@@ -1,0 +1,101 @@
+#include "shim/lifecycle/session.h"
+#include "shim/base/log.h"
+#include "shim/kernel/kernel.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MOST_COMPLAINTS = 8 };
+
+HvdSession hvd_session;
+
+static struct {
+    bool is_error;
+    char text[2 * HVD_ORIGIN_MAX];
+} complaints[MOST_COMPLAINTS];
+static int complaint_count;
+
+static pid_t reporter; /* rank 0, until it has reported; not a child that it forked */
+static char report_path[PATH_MAX];
+
+static void keep_complaint(void *context, bool is_error, const char *message)
+{
+    (void)context;
+    if (complaint_count < MOST_COMPLAINTS)
+        complaint_count++;
+    else if (!is_error || complaints[MOST_COMPLAINTS - 1].is_error)
+        return;
+    complaints[complaint_count - 1].is_error = is_error;
+    snprintf(complaints[complaint_count - 1].text, sizeof complaints[0].text, "%s", message);
+}
+
+static void configure_log(int rank)
+{
+    hvd_log_configure((HvdLogLevel)hvd_session.config.log_level, hvd_session.config.log_timestamps, rank);
+}
+
+bool hvd_session_load(void)
+{
+    bool valid = hvd_config_load(&hvd_session.config, &(HvdConfigRequest){.complain = keep_complaint});
+    configure_log(-1);
+    /* Now, while the framework has no threads that could be reading the environment. */
+    hvd_identity_publish(hvd_identity_from_launcher());
+    return valid;
+}
+
+void hvd_session_complain(bool fatal)
+{
+    for (int i = 0; i < complaint_count; i++)
+        hvd_log(fatal && complaints[i].is_error ? HVD_FATAL : HVD_WARNING, "%s", complaints[i].text);
+}
+
+uint32_t hvd_session_complaints_hash(void)
+{
+    uint32_t hash = 0;
+    for (int i = 0; i < complaint_count; i++)
+        for (const char *c = complaints[i].text; *c; c++)
+            hash = (hash * 31 + (unsigned char)*c) | 1U << 31;
+    return hash;
+}
+
+void hvd_session_begin(HvdIdentity identity)
+{
+    const HvdConfig *config = &hvd_session.config;
+    configure_log(identity.rank);
+    hvd_identity_publish(identity);
+    hvd_session.report.ranks = identity.size;
+    hvd_session.report.kernel = hvd_kernels_select((HvdKernelChoice)config->engine_kernel)->name;
+    if (identity.rank != 0)
+        return;
+    reporter = getpid();
+    if (!config->report_file[0])
+        return;
+    if (hvd_identity_expand_path(identity, config->report_file, report_path, sizeof report_path)) {
+        hvd_report_prepare(report_path);
+    } else {
+        hvd_log(HVD_WARNING, "there will be no report: its path is longer than %d bytes", PATH_MAX - 1);
+        report_path[0] = '\0';
+    }
+}
+
+__attribute__((destructor)) static void report_once(void)
+{
+    if (!reporter || reporter != getpid())
+        return;
+    reporter = 0;
+    if (hvd_session.engine)
+        hvd_session.report.routed = hvd_engine_totals(hvd_session.engine);
+    hvd_report_log(&hvd_session.report);
+    if (report_path[0])
+        hvd_report_write(&hvd_session.report, report_path);
+}
+
+void hvd_session_end(void)
+{
+    report_once();
+    HvdEngine *engine = hvd_session.engine;
+    hvd_session.engine = NULL;
+    if (engine)
+        hvd_engine_destroy(engine);
+}

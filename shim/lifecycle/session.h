@@ -1,0 +1,37 @@
+/* The shim's life in a process. It begins when an interceptor first sees its framework start, and not when
+ * the library loads, so a process with nothing to intercept runs none of our code. */
+#pragma once
+
+#include "shim/base/identity.h"
+#include "shim/observe/report.h"
+
+typedef struct {
+    HvdConfig config;
+    HvdEngine *engine; /* NULL unless calls are routed */
+    HvdReport report;
+} HvdSession;
+
+extern HvdSession hvd_session;
+
+/* Reads the settings, and keeps what is wrong with them for hvd_session_complain. False if there are errors.
+ */
+bool hvd_session_load(void);
+
+/* Separate from loading, so that one rank can speak for many. Errors are printed as warnings if not `fatal`.
+ */
+void hvd_session_complain(bool fatal);
+
+/* A number that is equal on ranks with the same complaints, and 0 if there are none. */
+uint32_t hvd_session_complaints_hash(void);
+
+/* Call once the rank is certain. */
+void hvd_session_begin(HvdIdentity identity);
+
+/* Finishes posted work, ends the engine and writes the report. If the program never gets here, the report is
+ * written when it exits. */
+void hvd_session_end(void);
+
+static inline void hvd_session_passed(HvdPassReason reason)
+{
+    atomic_fetch_add_explicit(&hvd_session.report.passed[reason], 1, memory_order_relaxed);
+}

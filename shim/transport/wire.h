@@ -1,0 +1,31 @@
+/* Messages between the ranks of one group. No operation waits. Messages from one rank on one channel arrive
+ * in order, and different threads may use different channels at once. */
+#pragma once
+
+#include "shim/base/status.h"
+
+#include <stddef.h>
+
+enum { HVD_WIRE_CHANNELS = 32 };
+
+typedef struct HvdWire HvdWire;
+
+/* An operation in progress. NULL once it has ended. */
+typedef void *HvdTransfer;
+
+/* Failures are left for the caller to log: only it knows whether one follows from another. */
+typedef struct {
+    /* Gathers `size` bytes from every rank into `all`. It comes first, and must end before any send. */
+    HvdStatus (*greet)(HvdWire *wire, const void *mine, void *all, size_t size);
+    HvdStatus (*greeted)(HvdWire *wire);
+    HvdStatus (*send)(HvdWire *wire, int peer, int channel, const void *data, size_t size,
+                      HvdTransfer *transfer);
+    HvdStatus (*receive)(HvdWire *wire, int peer, int channel, void *data, size_t capacity,
+                         HvdTransfer *transfer);
+    HvdStatus (*test)(HvdWire *wire, HvdTransfer *transfer);
+    void (*destroy)(HvdWire *wire);
+} HvdWireOps;
+
+struct HvdWire {
+    const HvdWireOps *ops;
+};
