@@ -39,7 +39,8 @@ static void blocking(const Case *c)
 static void nonblocking(const Case *c)
 {
     for (int i = 0; i < c->calls; i++)
-        MPI_Iallreduce(MPI_IN_PLACE, c->values + (size_t)i * (size_t)c->count, c->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD, &c->requests[i]);
+        MPI_Iallreduce(MPI_IN_PLACE, c->values + (size_t)i * (size_t)c->count, c->count, MPI_FLOAT, MPI_SUM,
+                       MPI_COMM_WORLD, &c->requests[i]);
     MPI_Waitall(c->calls, c->requests, MPI_STATUSES_IGNORE);
 }
 

@@ -57,7 +57,8 @@ static uint8_t *read_idx(const char *folder, const char *set, const char *kind, 
     snprintf(path, sizeof path, "%s/%s-%s-ubyte.gz", folder, set, kind);
     uint8_t *data = allocate((size_t)bytes, 1);
     gzFile file = gzopen(path, "rb");
-    if (!file || gzread(file, data, (unsigned)header) != header || gzread(file, data, (unsigned)bytes) != bytes)
+    if (!file || gzread(file, data, (unsigned)header) != header ||
+        gzread(file, data, (unsigned)bytes) != bytes)
         die("cannot read", path);
     gzclose(file);
     return data;
@@ -65,7 +66,8 @@ static uint8_t *read_idx(const char *folder, const char *set, const char *kind, 
 
 static Dataset load(const char *folder, const char *set, int count)
 {
-    Dataset data = {read_idx(folder, set, "images-idx3", 16, count * PIXELS), read_idx(folder, set, "labels-idx1", 8, count)};
+    Dataset data = {read_idx(folder, set, "images-idx3", 16, count * PIXELS),
+                    read_idx(folder, set, "labels-idx1", 8, count)};
     for (int i = 0; i < count; i++)
         if (data.labels[i] >= CLASSES)
             die("a label is out of range in", folder);
@@ -80,7 +82,12 @@ static void build_network(void)
     }
     for (int l = 0; l < LAYERS; l++) {
         size_t outputs = (size_t)widths[l + 1], weights = (size_t)widths[l] * outputs;
-        layers[l] = (Layer){widths[l], widths[l + 1], allocate(weights, sizeof(float)), allocate(outputs, sizeof(float)), allocate(weights, sizeof(float)), allocate(outputs, sizeof(float))};
+        layers[l] = (Layer){widths[l],
+                            widths[l + 1],
+                            allocate(weights, sizeof(float)),
+                            allocate(outputs, sizeof(float)),
+                            allocate(weights, sizeof(float)),
+                            allocate(outputs, sizeof(float))};
         for (size_t i = 0; i < weights; i++)
             layers[l].weights[i] = sqrtf(6.0F / (float)widths[l]) * ((float)random_number() * 0x1p-31F - 1);
     }
@@ -128,7 +135,8 @@ static void forward(const Dataset *data, const int *indices, int samples)
             memcpy(row(activations[l + 1], s, out), layers[l].biases, (size_t)out * sizeof(float));
         for (int i = 0; i < in; i++)
             for (int a = active_samples(activations[l] + i, in, samples, active); a--;)
-                add_scaled(row(activations[l + 1], active[a], out), row(layers[l].weights, i, out), row(activations[l], active[a], in)[i], out);
+                add_scaled(row(activations[l + 1], active[a], out), row(layers[l].weights, i, out),
+                           row(activations[l], active[a], in)[i], out);
         for (int i = 0; l + 1 < LAYERS && i < samples * out; i++)
             activations[l + 1][i] = activations[l + 1][i] > 0 ? activations[l + 1][i] : 0;
     }
@@ -187,8 +195,10 @@ static double train_step(const Dataset *data, const int *batch, float rate)
     for (int l = LAYERS - 1; l >= 0; l--) {
         const Layer *layer = &layers[l];
         backward(l, samples);
-        MPI_Iallreduce(MPI_IN_PLACE, layer->bias_gradients, layer->outputs, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD, request++);
-        MPI_Iallreduce(MPI_IN_PLACE, layer->weight_gradients, layer->inputs * layer->outputs, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD, request++);
+        MPI_Iallreduce(MPI_IN_PLACE, layer->bias_gradients, layer->outputs, MPI_FLOAT, MPI_SUM,
+                       MPI_COMM_WORLD, request++);
+        MPI_Iallreduce(MPI_IN_PLACE, layer->weight_gradients, layer->inputs * layer->outputs, MPI_FLOAT,
+                       MPI_SUM, MPI_COMM_WORLD, request++);
     }
     MPI_Waitall(2 * LAYERS, requests, MPI_STATUSES_IGNORE);
     for (const Layer *layer = layers; layer < layers + LAYERS; layer++) {

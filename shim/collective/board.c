@@ -1,7 +1,6 @@
 #include "shim/collective/board.h"
 
 #include <stdatomic.h>
-#include <string.h>
 #include <sys/param.h>
 
 enum {
@@ -111,15 +110,15 @@ void hvd_board_post(HvdBoard *board, uint64_t number, const HvdSlice *slice, con
     HvdCursor cursor = slice->start;
     char *mine = slot(board, number, me);
     if (is_whole(layout, slice)) {
-        hvd_slice_pack(&cursor, whole_slot(board, number, me, bytes), bytes);
+        hvd_slice_pack(board->layout, &cursor, whole_slot(board, number, me, bytes), bytes);
     } else if (hvd_slice_direct(slice)) {
         /* Nobody else reads this member's own part. */
         Part own = part_of(layout, slice, me);
         size_t after = own.first + own.bytes;
-        memcpy(mine, hvd_slice_input(slice), own.first);
-        memcpy(mine + after, hvd_slice_input(slice) + after, bytes - after);
+        layout->kernels->copy(mine, hvd_slice_input(slice), own.first);
+        layout->kernels->copy(mine + after, hvd_slice_input(slice) + after, bytes - after);
     } else {
-        hvd_slice_pack(&cursor, mine, bytes);
+        hvd_slice_pack(board->layout, &cursor, mine, bytes);
     }
     Notice *own = notice(board, number, me);
     own->header = *header;
@@ -143,7 +142,8 @@ HvdStatus hvd_board_merge_headers(const HvdBoard *board, uint64_t number, HvdHea
     const HvdLayout *layout = board->layout;
     const Notice *row = notice(board, number, 0);
     for (int member = 0; member < layout->member_count; member++)
-        if (hvd_header_merge(header, &row[member].header, layout->ids[layout->members[member]]) != HVD_OK)
+        if (member != layout->member_index &&
+            hvd_header_merge(header, &row[member].header, layout->ids[layout->members[member]]) != HVD_OK)
             return HVD_FAILED;
     return HVD_OK;
 }
@@ -160,10 +160,13 @@ static void reduce_whole(HvdBoard *board, uint64_t number, const HvdSlice *slice
     size_t bytes = slice->shape.bytes;
     for (int member = 0; member < board->layout->member_count; member++)
         board->sources[member] = whole_slot(board, number, member, bytes);
+    /* The peers have taken the lines of this member's slot by now, and its input is still at hand. */
+    if (!slice->packed)
+        board->sources[board->layout->member_index] = hvd_slice_input(slice);
     reduce_sources(board, slice, bytes, slice->packed ? board->scratch : hvd_slice_output(slice), NULL);
     HvdCursor cursor = slice->start;
     if (slice->packed)
-        hvd_slice_unpack(&cursor, board->scratch, bytes);
+        hvd_slice_unpack(board->layout, &cursor, board->scratch, bytes);
 }
 
 static void reduce_part(HvdBoard *board, uint64_t number, const HvdSlice *slice)
@@ -181,7 +184,7 @@ static void reduce_part(HvdBoard *board, uint64_t number, const HvdSlice *slice)
     if (layout->member_count > 1)
         reduce_sources(board, slice, own.bytes, out, copy);
     else if (board->sources[me] != out)
-        memcpy(out, board->sources[me], own.bytes);
+        layout->kernels->copy(out, board->sources[me], own.bytes);
     atomic_store_explicit(&notice(board, number, me)->reduced, number, memory_order_release);
 }
 
@@ -221,14 +224,15 @@ void hvd_board_collect(HvdBoard *board, uint64_t number, const HvdSlice *slice)
     const HvdLayout *layout = board->layout;
     HvdCursor cursor = slice->start;
     if (hvd_layout_wired(layout)) {
-        hvd_slice_unpack(&cursor, hvd_board_sum(board, number), slice->shape.bytes);
+        hvd_slice_unpack(board->layout, &cursor, hvd_board_sum(board, number), slice->shape.bytes);
     } else if (!is_whole(layout, slice)) {
         for (int member = 0; member < layout->member_count; member++) {
             Part part = part_of(layout, slice, member);
             if (member == layout->member_index && hvd_slice_direct(slice))
                 cursor.offset += part.bytes; /* written when it was reduced */
             else
-                hvd_slice_unpack(&cursor, home(board, number, member) + part.first, part.bytes);
+                hvd_slice_unpack(board->layout, &cursor, home(board, number, member) + part.first,
+                                 part.bytes);
         }
     }
 }

@@ -1,6 +1,5 @@
 #include "shim/collective/slice.h"
 
-#include <string.h>
 #include <sys/param.h>
 
 enum { ALONE = HVD_TYPE_COUNT * HVD_OP_COUNT };
@@ -69,20 +68,20 @@ void hvd_slice_cut(const HvdLayout *layout, HvdCursor *cursor, bool opening, Hvd
     *cursor = end;
 }
 
-void hvd_slice_pack(HvdCursor *cursor, char *to, size_t bytes)
+void hvd_slice_pack(const HvdLayout *layout, HvdCursor *cursor, char *to, size_t bytes)
 {
     for (size_t done = 0, step; done < bytes && cursor->tensor; done += step) {
         step = MIN(bytes - done, hvd_tensor_bytes(cursor->tensor) - cursor->offset);
-        memcpy(to + done, (const char *)cursor->tensor->input + cursor->offset, step);
+        layout->kernels->copy(to + done, (const char *)cursor->tensor->input + cursor->offset, step);
         advance(cursor, step);
     }
 }
 
-void hvd_slice_unpack(HvdCursor *cursor, const char *from, size_t bytes)
+void hvd_slice_unpack(const HvdLayout *layout, HvdCursor *cursor, const char *from, size_t bytes)
 {
     for (size_t done = 0, step; done < bytes && cursor->tensor; done += step) {
         step = MIN(bytes - done, hvd_tensor_bytes(cursor->tensor) - cursor->offset);
-        memcpy((char *)cursor->tensor->output + cursor->offset, from + done, step);
+        layout->kernels->copy((char *)cursor->tensor->output + cursor->offset, from + done, step);
         advance(cursor, step);
     }
 }

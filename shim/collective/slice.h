@@ -35,8 +35,8 @@ HvdTensor *hvd_slice_arrange(const HvdLayout *layout, HvdTensor *first, size_t c
 void hvd_slice_cut(const HvdLayout *layout, HvdCursor *cursor, bool opening, HvdSlice *slice);
 
 /* Copy from inputs and to outputs, and move the cursor. */
-void hvd_slice_pack(HvdCursor *cursor, char *to, size_t bytes);
-void hvd_slice_unpack(HvdCursor *cursor, const char *from, size_t bytes);
+void hvd_slice_pack(const HvdLayout *layout, HvdCursor *cursor, char *to, size_t bytes);
+void hvd_slice_unpack(const HvdLayout *layout, HvdCursor *cursor, const char *from, size_t bytes);
 
 /* Whether the slice is one run of the caller's memory, which can be used where it lies. */
 static inline bool hvd_slice_direct(const HvdSlice *slice)

@@ -54,17 +54,27 @@ static void restore_mode(uint64_t mode)
         set_mode(mode);
 }
 
+#if defined(__x86_64__)
+/* Remembered, because cpuid traps in a virtual machine. */
+static bool has_f16c(void)
+{
+    static _Atomic unsigned features;
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    if (!features && __get_cpuid(1, &eax, &ebx, &ecx, &edx))
+        features = ecx;
+    return features & bit_F16C;
+}
+#endif
+
 const HvdKernels *hvd_kernels_select(HvdKernelChoice limit)
 {
 #if defined(__x86_64__)
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     __builtin_cpu_init();
     if (limit <= HVD_KERNEL_AVX512 && __builtin_cpu_supports("avx512f") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
         return &hvd_kernels_avx512;
-    if (limit <= HVD_KERNEL_AVX2 && __builtin_cpu_supports("avx2") &&
-        __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C))
+    if (limit <= HVD_KERNEL_AVX2 && __builtin_cpu_supports("avx2") && has_f16c())
         return &hvd_kernels_avx2;
 #endif
     (void)limit;

@@ -14,6 +14,8 @@ typedef struct {
 typedef struct {
     const char *name;
     void (*reduce[HVD_TYPE_COUNT][HVD_OP_COUNT])(const HvdReduction *reduction);
+    /* memcpy's string instructions are slower on lines that another core holds. */
+    void (*copy)(void *to, const void *from, size_t bytes);
     void (*narrow[2])(void *halves, const void *floats, size_t count); /* fp16, bf16 */
     void (*widen[2])(void *floats, const void *halves, size_t count);
 } HvdKernels;

@@ -6,6 +6,8 @@
 
 #include "shim/kernel/half.inc"
 
+enum { LINE = 64, AHEAD = 1024 };
+
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
 #define LEAST(a, b) BLEND(((b) < (a)) | ((b) != (b)), b, a)
@@ -106,6 +108,22 @@ ARITHMETIC(SCALAR, long_complex, long double _Complex)
 SUM_OF_PAIRS(c64_sum, f32_sum)
 SUM_OF_PAIRS(c128_sum, f64_sum)
 
+static void copy_bytes(void *to, const void *from, size_t bytes)
+{
+    size_t at = 0;
+    for (; at + LINE <= bytes; at += LINE) {
+        __builtin_prefetch((const char *)from + at + AHEAD);
+#pragma GCC unroll 4
+        for (size_t part = 0; part < LINE; part += sizeof(Bits)) {
+            Bits item;
+            memcpy(&item, (const char *)from + at + part, sizeof item);
+            memcpy((char *)to + at + part, &item, sizeof item);
+        }
+    }
+    if (at < bytes)
+        memcpy((char *)to + at, (const char *)from + at, bytes - at);
+}
+
 #define CONVERT_LANES(From, To, convert, lanes)                                                          \
     {                                                                                                    \
         From item = {0};                                                                                 \
@@ -155,6 +173,7 @@ const HvdKernels KERNELS = {
             [HVD_C128] = {c128_sum, c128_product},
             [HVD_LONG_COMPLEX] = {long_complex_sum, long_complex_product},
         },
+    .copy = copy_bytes,
     .narrow = {narrow_f16, narrow_bf16},
     .widen = {widen_f16, widen_bf16},
 };
