@@ -1,0 +1,118 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from harness import LOCAL_MPI, MPIRUN, ROOT, execute
+
+BUILD = Path(os.environ.get("HVD_TEST_BUILD", ROOT / "build"))
+LIBRARY = BUILD / "libhvdshim.so"
+TESTHOSTS = ROOT / "scripts/testhosts"
+MPI5 = BUILD / "tools/openmpi5"
+
+
+def unavailable(why):
+    if os.environ.get("CI"):
+        pytest.fail(why)
+    pytest.skip(why)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+    report: dict
+
+
+class Sandbox:
+    """A working directory, and an environment with none of this machine's settings."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {
+            name: value for name, value in os.environ.items() if not name.startswith(("HVDSHIM_", "HOROVOD_"))
+        }
+        self.env.update(
+            LOCAL_MPI, XDG_CONFIG_HOME=str(folder / "user"), _HVDSHIM_SYSTEM_CONFIG=str(folder / "etc.ini")
+        )
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        path.chmod(0o644)
+        return path
+
+    def run(self, *command, env=None, ok=True, timeout=120):
+        report = self.folder / "report.json"
+        report.unlink(missing_ok=True)
+        done = execute([str(word) for word in command], {**self.env, **(env or {})}, timeout, self.folder)
+        assert (done.returncode == 0) == ok, (
+            f"status {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-5000:]}"
+        )
+        return Outcome(
+            done.returncode,
+            done.stdout,
+            done.stderr,
+            json.loads(report.read_text()) if report.exists() else None,
+        )
+
+    def need_namespaces(self):
+        done = execute([str(TESTHOSTS), "1", "true"], self.env, 30)
+        if done.returncode:
+            unavailable(f"cannot make test hosts: {done.stderr}")
+
+
+def shim(preload=LIBRARY, **settings):
+    """mpirun's flags for a preloaded program that writes its report."""
+    variables = {
+        f"HVDSHIM_{name.upper()}": value for name, value in {"report_file": "report.json", **settings}.items()
+    }
+    return [
+        flag
+        for name, value in {"LD_PRELOAD": preload, **variables}.items()
+        for flag in ("-x", f"{name}={value}")
+    ]
+
+
+class OpenMpi:
+    def __init__(self, sandbox, major):
+        self.sandbox, self.major = sandbox, major
+        self.launcher = [MPIRUN] if major == 4 else [MPI5 / "bin/mpirun", "--map-by", ":OVERSUBSCRIBE"]
+        if not shutil.which(self.launcher[0]):
+            unavailable(f"Open MPI {major} is not installed")
+
+    def program(self, name, build=BUILD):
+        return build / f"tests/openmpi{self.major}" / name
+
+    def run(self, ranks, *arguments, **options):
+        """`ranks` is a number, or a list with the number on each test host."""
+        if isinstance(ranks, int):
+            return self.sandbox.run(*self.launcher, "-np", ranks, *arguments, **options)
+        self.sandbox.need_namespaces()
+        hosts = ",".join(f"host{index}:{count}" for index, count in enumerate(ranks, 1))
+        where = ["-H", hosts, "--mca", "mpi_yield_when_idle", "1", "-np", sum(ranks)]
+        return self.sandbox.run(TESTHOSTS, len(ranks), *self.launcher, *where, *arguments, **options)
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    return Sandbox(tmp_path)
+
+
+@pytest.fixture(params=[4, 5], ids=["ompi4", "ompi5"])
+def mpi(request, sandbox):
+    return OpenMpi(sandbox, request.param)
+
+
+@pytest.fixture
+def mpi4(sandbox):
+    return OpenMpi(sandbox, 4)
+
+
+@pytest.fixture
+def mpi5(sandbox):
+    return OpenMpi(sandbox, 5)

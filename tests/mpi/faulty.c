@@ -1,0 +1,48 @@
+/* A job whose last rank goes wrong: faulty FAULT blocking|nonblocking COUNT */
+#include "tests/mpi/check.h"
+
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+static float values[1 << 21];
+
+static void reduce(const char *style, int count, MPI_Datatype type, MPI_Op op)
+{
+    MPI_Request request;
+    if (!strcmp(style, "blocking")) {
+        MPI_Allreduce(MPI_IN_PLACE, values, count, type, op, MPI_COMM_WORLD);
+        return;
+    }
+    MPI_Iallreduce(MPI_IN_PLACE, values, count, type, op, MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+int main(int argc, char **argv)
+{
+    int rank, size;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    REQUIRE(argc == 4);
+    const char *fault = rank == size - 1 ? argv[1] : "", *style = argv[2];
+    int count = (int)strtol(argv[3], NULL, 10);
+    /* Enough for the cache to expect one more. */
+    for (int i = 0; i < 5; i++)
+        reduce(style, count, MPI_FLOAT, MPI_SUM);
+
+    if (!strcmp(fault, "slow"))
+        sleep(1);
+    while (!strcmp(fault, "stuck"))
+        pause();
+    if (!strcmp(fault, "killed"))
+        raise(SIGKILL);
+    if (strcmp(fault, "leaves") != 0) {
+        reduce(style, strcmp(fault, "count") ? count : COUNT_OF(values),
+               strcmp(fault, "type") ? MPI_FLOAT : MPI_INT, strcmp(fault, "op") ? MPI_SUM : MPI_MAX);
+        printf("finished\n");
+        fflush(stdout);
+    }
+    MPI_Finalize();
+    return 0;
+}

@@ -1,0 +1,76 @@
+# Test builds. Sanitized and cross builds are this Makefile again, with another BUILD.
+
+TOOLS = $(BUILD)/tools
+MPI5 = $(abspath $(TOOLS))/openmpi5
+ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c,$(SHIM))
+KERNELS = $(filter shim/kernel/%,$(SHIM))
+UNIT = $(addprefix $(BUILD)/tests/test_,config kernel schedule engine)
+MPI_PROGRAMS = fuzz legal faulty
+
+$(BUILD)/tests/test_config: $(call objects,$(CONFIG))
+$(BUILD)/tests/test_kernel: $(call objects,$(KERNELS) tests/unit/kernel_checks.c tests/unit/wide_kernels.c)
+$(BUILD)/tests/test_schedule: $(call objects,shim/collective/ring.c shim/collective/butterfly.c)
+$(BUILD)/tests/test_engine: $(call objects,$(ENGINE) tests/unit/cluster.c)
+$(BUILD)/obj/tests/unit/wide_kernels.o: PRODUCT += -Wno-psabi -O0
+
+$(BUILD)/tests/test_%: $(BUILD)/obj/tests/unit/test_%.o
+	@mkdir -p $(@D)
+	$(CC) $(PRODUCT) -o $@ $^ $(INIH) -lcmocka -lm
+
+$(BUILD)/tests/kernel_main: $(call objects,$(KERNELS) tests/unit/kernel_checks.c tests/unit/kernel_main.c)
+	@mkdir -p $(@D)
+	$(CC) $(PRODUCT) -static -o $@ $^ -lm
+
+MPI_TEST = -I. $(COMMON) -pthread -o $@ $< -lm
+
+$(BUILD)/tests/openmpi4/%: tests/mpi/%.c tests/mpi/check.h tests/random.h
+	@mkdir -p $(@D)
+	$(MPICC) $(MPI_TEST)
+
+$(BUILD)/tests/openmpi5/%: tests/mpi/%.c tests/mpi/check.h tests/random.h
+	@mkdir -p $(@D)
+	$(CC) -isystem $(MPI5)/include $(MPI_TEST) -L$(MPI5)/lib -Wl,-rpath,$(MPI5)/lib -lmpi
+
+# GCC takes MPICH's MPI_STATUSES_IGNORE for an empty array.
+$(BUILD)/tests/mpich/%: tests/mpi/%.c tests/mpi/check.h tests/random.h
+	@mkdir -p $(@D)
+	mpicc.mpich $(MPI_TEST) -Wno-stringop-overflow
+
+$(BUILD)/tests/openmpi4/fortran: tests/mpi/fortran.f90
+	@mkdir -p $(@D)
+	mpif90.openmpi -o $@ $<
+
+$(BUILD)/tests/mpich/fortran: tests/mpi/fortran.f90
+	@mkdir -p $(@D)
+	mpif90.mpich -o $@ $<
+
+$(BUILD)/tests/libuct_cuda.so: tests/mpi/gpu_driver.c
+	@mkdir -p $(@D)
+	$(CC) -shared -fPIC -o $@ $<
+
+.PHONY: test lint test-tools test-programs plain-programs asan-programs tsan-programs arm64-programs
+test-programs:
+	@$(MAKE) WERROR=-Werror plain-programs
+	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/asan CFLAGS='-O1 -g' \
+	    SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all' asan-programs
+	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread tsan-programs
+	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 CC=aarch64-linux-gnu-gcc arm64-programs
+
+plain-programs: all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/tests/libuct_cuda.so \
+    $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
+    $(addprefix $(BUILD)/tests/mpich/,fuzz fortran) \
+    $(if $(wildcard $(MPI5)/bin/mpirun),$(addprefix $(BUILD)/tests/openmpi5/,$(MPI_PROGRAMS)))
+asan-programs: all $(UNIT) $(addprefix $(BUILD)/tests/openmpi4/,fuzz legal)
+tsan-programs: $(BUILD)/tests/test_engine
+arm64-programs: $(BUILD)/tests/kernel_main $(call objects,$(SHIM) $(wildcard intercept/*/*.c))
+
+test-tools:
+	@scripts/install-packages test
+	@scripts/install-test-tools $(TOOLS)
+
+test: test-tools
+	@$(MAKE) --no-print-directory -s -j$$(nproc) test-programs
+	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest $(ARGS)
+
+lint: test-tools
+	PATH="$(abspath $(TOOLS))/venv/bin:$$PATH" MPICC=$(MPICC) scripts/lint

@@ -1,0 +1,154 @@
+"""Legal programs, ours and other people's, run preloaded."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import BUILD, LIBRARY, MPI5, ROOT, TESTHOSTS, shim
+
+ALLREDUCE = BUILD / "bench/allreduce"
+
+
+@pytest.mark.parametrize("ranks", [3, [1, 2]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "routed"),
+    [
+        ("receive_before_wait", 1),
+        ("send_after_post", 1),
+        ("communicators_in_opposite_order", 2),
+        ("receive_during_allreduce", 1),
+        ("free_while_pending", 1),
+        ("reuse_handles", 300),
+        ("inside_finalize", 2),
+        ("fork_a_worker", 4),
+        ("identity", 0),
+        ("errors_come_from_mpi", 0),
+    ],
+)
+def test_legal(mpi, ranks, name, routed):
+    outcome = mpi.run(ranks, *shim(), mpi.program("legal"), name, timeout=60)
+    assert outcome.report["routed"] == routed
+    assert "hvdshim" not in outcome.err
+
+
+def test_what_passes_through(mpi):
+    report = mpi.run(3, *shim(), mpi.program("legal"), "not_for_the_engine").report
+    assert report["passed_through_by_reason"] == {"communicator": 1, "type": 2, "operation": 1, "empty": 1}
+    assert (report["schema"], report["ranks"], report["routed"], report["passed_through"]) == (1, 3, 0, 5)
+
+
+def test_spawned_ranks_pass_through(mpi4):
+    outcome = mpi4.run(2, *shim(), mpi4.program("legal"), "spawn", env={"OMPI_MCA_btl": "self,tcp"})
+    assert outcome.report["passed_through_by_reason"] == {"communicator": 1}
+
+
+def test_fp16(mpi5):
+    assert mpi5.run(3, *shim(), mpi5.program("legal"), "half_precision").report["routed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("ranks", "compression", "expected"),
+    [
+        ([2, 2], "none", "exact"),
+        ([2, 2], "fp16", "rounded"),
+        ([2, 2], "bf16", "rounded"),
+        (4, "bf16", "exact"),
+    ],
+)
+def test_compression_is_for_the_network_only(mpi4, ranks, compression, expected):
+    outcome = mpi4.run(ranks, *shim(engine_compression=compression), mpi4.program("legal"), "precision")
+    assert outcome.out.strip() == expected
+
+
+@pytest.mark.parametrize("ranks", [2, [1, 1]], ids=str)
+def test_a_repeated_step_is_fused_and_cached(mpi4, ranks):
+    report = mpi4.run(ranks, *shim(fusion_cycle_time="10s"), ALLREDUCE, "100x1024").report
+    assert report["routed"] == 100 * report["collectives"] > 0
+    assert report["cache_hits"] == report["agreements"] - 3
+
+
+def test_eight_ranks_on_two_cores(mpi4):
+    pin = ["--bind-to", "none", *shim(), "taskset", "-c", "0,1"]
+    assert mpi4.run(8, *pin, ALLREDUCE, 4, 1 << 22, "100x1024").report["routed"] > 1000
+
+
+def test_message_larger_than_dev_shm(mpi4, sandbox):
+    sandbox.need_namespaces()
+    outcome = sandbox.run(
+        TESTHOSTS, 1, *mpi4.launcher, "-np", 2, *shim(log_level="debug"), ALLREDUCE, 128 << 20
+    )
+    assert "2 share memory here" in outcome.err
+    assert outcome.report["passed_through"] == 0 < outcome.report["routed"]
+
+
+def test_beyond_the_memory_limit(mpi):
+    outcome = mpi.run(3, *shim(engine_memory_limit="4MiB"), mpi.program("legal"), "many_communicators")
+    assert "raise memory_limit" in outcome.err
+    assert outcome.report["passed_through_by_reason"] == {"memory": 18}
+    assert outcome.report["routed"] == 22
+
+
+def test_without_shared_memory(mpi4, sandbox):
+    sandbox.need_namespaces()
+    hidden = ["unshare", "--user", "--map-current-user", "--pid", "--fork", "--mount-proc"]
+    outcome = mpi4.run(2, *shim(), *hidden, mpi4.program("legal"), "basic", env={"OMPI_MCA_btl": "self,tcp"})
+    assert "no shared memory" in outcome.err
+    assert (outcome.report["routed"], outcome.report["passed_through"]) == (1, 1)
+
+
+def test_gpu_memory_on_one_rank_makes_all_pass_through(mpi4):
+    program = [mpi4.program("legal"), "basic"]
+    gpu_rank = [":", "-np", 1, *shim(f"{LIBRARY}:{BUILD}/tests/libuct_cuda.so"), *program]
+    outcome = mpi4.run(1, *shim(), *program, *gpu_rank)
+    assert outcome.report["passed_through_by_reason"] == {"gpu": 2}
+    assert "mpi_buffers = host" in outcome.err
+    assert mpi4.run(1, *shim(intercept_mpi_buffers="host"), *program, *gpu_rank).report["routed"] == 2
+
+
+def test_mpi4py(mpi):
+    env = {"MPI4PY_MPIABI": "openmpi", "LD_LIBRARY_PATH": str(MPI5 / "lib") if mpi.major == 5 else ""}
+    script = [sys.executable, "-m", "mpi4py", ROOT / "tests/mpi/late.py", f"Open MPI v{mpi.major}"]
+    assert mpi.run(3, *shim(), *script, env=env).report["routed"] == 101
+
+
+def test_hpcc(mpi4, sandbox):
+    shutil.copy(next(Path("/usr/share/doc/hpcc").rglob("*hpccinf.txt")), sandbox.folder / "hpccinf.txt")
+    assert mpi4.run(4, *shim(), "hpcc", timeout=400).report["routed"] > 100
+    results = (sandbox.folder / "hpccoutf.txt").read_text()
+    assert "Success=1" in results
+    assert "FAILED" not in results
+    assert set(re.findall(r"RandomAccess\w*_Errors=(\d+)", results)) == {"0"}
+
+
+def test_trainer_learns_the_same_model(mpi4):
+    stock, preloaded = (mpi4.run(2, *flags, BUILD / "bench/train", 1) for flags in ([], shim()))
+    results = [re.findall(r"(?:loss|accuracy) (\S+)", outcome.out) for outcome in (stock, preloaded)]
+    assert results[0] == results[1]
+    assert float(results[1][-1]) > 80
+    assert preloaded.report["routed"] == 1875 * 6 + 2
+
+
+def test_fortran_on_open_mpi(mpi4):
+    outcome = mpi4.run(2, *shim(), mpi4.program("fortran"))
+    assert (outcome.out.split(), outcome.err) == (["ok", "ok"], "")
+
+
+def run_mpich(sandbox, program, *arguments, **env):
+    sandbox.need_namespaces()  # its launcher listens on every interface
+    env = {"LD_PRELOAD": str(LIBRARY), "HVDSHIM_REPORT_FILE": "report.json", "UCX_TLS": "self,sm", **env}
+    return sandbox.run(
+        TESTHOSTS, 1, "mpirun.mpich", "-np", 2, BUILD / "tests/mpich" / program, *arguments, env=env
+    )
+
+
+def test_fortran_on_mpich(sandbox):
+    assert run_mpich(sandbox, "fortran").out.split() == ["ok", "ok"]
+
+
+def test_mpich_passes_through_even_with_bad_settings(sandbox):
+    outcome = run_mpich(sandbox, "fuzz", 1, 1, 200, 1, HVDSHIM_FUSION_THRESHOLD="much")
+    routable, other, _ = outcome.out.split()
+    assert outcome.report["passed_through_by_reason"] == {"library": int(routable) + int(other)}
+    assert outcome.report["ranks"] == 2

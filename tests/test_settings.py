@@ -1,0 +1,151 @@
+"""Settings, from `hvdshim config` to a running job."""
+
+import json
+import os
+import re
+
+import pytest
+from conftest import BUILD, LIBRARY, ROOT, shim
+
+COMMAND = BUILD / "hvdshim"
+
+
+def settings(sandbox, *arguments, **env):
+    out = sandbox.run(COMMAND, "config", *arguments, env=env).out
+    return {
+        name: (value, origin) for name, value, origin in re.findall(r"^(\w+) = (.*?) +# (.*)$", out, re.M)
+    }
+
+
+def test_layers(sandbox):
+    assert settings(sandbox)["threshold"] == ("64MiB", "default")
+    for number, name in enumerate(["etc.ini", "user/hvdshim.ini", "hvdshim.ini"], 1):
+        sandbox.write(name, f"[fusion]\nthreshold = {number}KiB\n")
+        value, origin = settings(sandbox)["threshold"]
+        assert value == f"{number}KiB"
+        assert origin.endswith(f"/{name}:2")
+    sandbox.write("a.ini", "")
+    sandbox.write("b.ini", "[fusion]\nthreshold = 5KiB")
+    assert settings(sandbox, HVDSHIM_CONFIG="a.ini")["threshold"][0] == "2KiB"
+    assert settings(sandbox, "--config", "b.ini", HVDSHIM_CONFIG="a.ini")["threshold"][0] == "5KiB"
+    horovod = {"HOROVOD_FUSION_THRESHOLD": "6144", "HOROVOD_CYCLE_TIME": "2.5"}
+    assert settings(sandbox, **horovod)["threshold"] == ("6KiB", "HOROVOD_FUSION_THRESHOLD")
+    assert settings(sandbox, **horovod)["cycle_time"][0] == "2500us"
+    assert settings(sandbox, **horovod, HVDSHIM_FUSION_THRESHOLD="7k")["threshold"][0] == "7KiB"
+
+
+def test_output_reads_back(sandbox):
+    env = {"HVDSHIM_REPORT_FILE": 'a "b" ; %r', "HVDSHIM_FUSION_THRESHOLD": "8 MB"}
+    before = settings(sandbox, **env)
+    sandbox.write("hvdshim.ini", sandbox.run(COMMAND, "config", env=env).out)
+    assert [value for value, _ in settings(sandbox).values()] == [value for value, _ in before.values()]
+
+
+def test_unknown_key_is_only_a_warning_in_the_clusters_file(sandbox):
+    sandbox.write("etc.ini", "[fusion]\nfuture = 1\n")
+    assert "warning: " in sandbox.run(COMMAND, "config").err
+    sandbox.write("user/hvdshim.ini", "[fusion]\nfuture = 1\n")
+    assert "user/hvdshim.ini:2: unknown key" in sandbox.run(COMMAND, "config", ok=False).err
+
+
+@pytest.mark.parametrize("flaw", ["writable by everyone", "belongs to another user"])
+def test_found_file_must_be_the_users_own(sandbox, flaw):
+    path = sandbox.write("hvdshim.ini", "[fusion]\nthreshold = 1KiB\n")
+    if "writable" in flaw:
+        path.chmod(0o666)
+    elif os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        pytest.skip("only root can give a file away")
+    assert flaw in sandbox.run(COMMAND, "config").err
+    assert settings(sandbox)["threshold"][0] == "64MiB"
+    assert settings(sandbox, HVDSHIM_CONFIG="hvdshim.ini")["threshold"][0] == "1KiB"
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"HVDSHIM_CONFIG": "gone.ini"}, "gone.ini: cannot open it"),
+        ({"HVDSHIM_CONFIG": "/dev/zero"}, "larger than 1 MiB"),
+        ({"HVDSHIM_FUSION_TRESHOLD": "1"}, "did you mean HVDSHIM_FUSION_THRESHOLD?"),
+    ],
+)
+def test_errors(sandbox, env, message):
+    assert message in sandbox.run(COMMAND, "config", env=env, ok=False).err
+
+
+def test_reference_page_is_current(sandbox):
+    assert sandbox.run(COMMAND, "config", "--reference").out == (ROOT / "docs/settings.md").read_text()
+
+
+def test_wrong_key_stops_the_job_once(mpi, sandbox):
+    sandbox.write("hvdshim.ini", "[fusion]\ntreshold = 1MiB\n")
+    outcome = mpi.run(3, *shim(), mpi.program("legal"), "precision", ok=False)
+    assert (
+        outcome.err.count('hvdshim.ini:2: unknown key "treshold" in [fusion]; did you mean "threshold"?') == 1
+    )
+    assert outcome.out == ""
+
+
+def test_wrong_value_on_one_rank_stops_all(mpi4):
+    program = [mpi4.program("legal"), "precision"]
+    outcome = mpi4.run(1, *shim(), *program, ":", "-np", 1, *shim(log_level="loud"), *program, ok=False)
+    assert 'rank 1: HVDSHIM_LOG_LEVEL: bad value "loud"' in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "routed", "passed"),
+    [
+        ({}, {"intercept_mpi": "off", "engine_shared_memory": "off"}, 2, {}),
+        ({"intercept_mpi": "off"}, {}, 0, {"setting": 2}),
+        ({"intercept_mpi": "watch"}, {}, 0, {"setting": 2}),
+        ({}, {"intercept_mpi_threads": "off"}, 1, {"thread_level": 1}),
+    ],
+)
+def test_ranks_with_different_settings_decide_alike(mpi4, first, second, routed, passed):
+    # The second rank asks for threads itself where its own settings would not have raised the level.
+    threads = ["-x", "OMPI_MPI_THREAD_LEVEL=3"] if "intercept_mpi" in second else []
+    program = [mpi4.program("legal"), "basic"]
+    report = mpi4.run(1, *shim(**first), *program, ":", "-np", 1, *shim(**second), *threads, *program).report
+    assert (report["routed"], report["passed_through_by_reason"]) == (routed, passed)
+
+
+def test_watch_times_calls(mpi4):
+    report = mpi4.run(2, *shim(intercept_mpi="watch"), mpi4.program("faulty"), "slow", "blocking", 1).report
+    assert report["watched_microseconds"] > 0 == report["routed"]
+
+
+def test_report_path_and_log(mpi4, sandbox):
+    flags = shim(report_file="out/%j/r%r%%.json", log_level="info", log_timestamps="on")
+    outcome = mpi4.run(2, *flags, mpi4.program("legal"), "basic", env={"LSB_JOBID": "77"})
+    assert [path.name for path in (sandbox.folder / "out/77").iterdir()] == ["r0%.json"]
+    assert json.loads((sandbox.folder / "out/77/r0%.json").read_text())["routed_bytes"] == 8
+    assert re.search(r"^\d{4}-\S+Z hvdshim: rank 0: routed 2 allreduces", outcome.err, re.M)
+
+
+def test_unwritable_report_does_not_stop_the_job(mpi4):
+    outcome = mpi4.run(2, *shim(report_file="/proc/none/r.json"), mpi4.program("legal"), "basic")
+    assert "cannot write the report to /proc/none/r.json" in outcome.err
+
+
+def test_harmless_with_nothing_to_intercept(sandbox):
+    sandbox.write("hvdshim.ini", "not a setting\n")
+    env = {"LD_PRELOAD": str(LIBRARY), "HVDSHIM_REPORT_FILE": "report.json", "OMPI_COMM_WORLD_RANK": "0"}
+    stock, preloaded = (sandbox.run("cat", "/proc/self/maps", "/proc/self/status", env=e) for e in ({}, env))
+    before, after = (set(re.findall(r"/\S+\.so\S*", outcome.out)) for outcome in (stock, preloaded))
+    assert after - before == {str(LIBRARY.resolve())}
+    assert "Threads:\t1\n" in preloaded.out
+    assert (preloaded.err, preloaded.report) == ("", None)
+
+
+def test_library_needs_and_exports_little(sandbox):
+    needed = re.findall(r"NEEDED.*\[(.*?)\.so", sandbox.run("readelf", "-d", LIBRARY).out)
+    assert {"libc"} <= set(needed) <= {"libc", "libm"}
+    exported = sandbox.run("nm", "-D", "--defined-only", "--format=just-symbols", LIBRARY).out.split()
+    assert "MPI_Allreduce" in exported
+    assert all(
+        re.fullmatch(
+            "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|Request_get_status)", name
+        )
+        for name in exported
+    )

@@ -1,0 +1,24 @@
+"""The CMocka programs, in each build."""
+
+import platform
+
+import pytest
+from conftest import BUILD
+
+
+@pytest.mark.parametrize("build", [".", "asan"])
+@pytest.mark.parametrize("name", ["config", "kernel", "schedule", "engine"])
+def test_cmocka(sandbox, build, name):
+    outcome = sandbox.run(BUILD / build / "tests" / f"test_{name}", timeout=400)
+    assert "PASSED" in outcome.out + outcome.err
+
+
+def test_engine_under_tsan(sandbox):
+    # GCC 12's TSan cannot cope with the address randomisation of newer kernels.
+    outcome = sandbox.run("setarch", platform.machine(), "-R", BUILD / "tsan/tests/test_engine", timeout=600)
+    assert "PASSED" in outcome.out + outcome.err
+    assert "ThreadSanitizer" not in outcome.err
+
+
+def test_kernels_on_emulated_arm64(sandbox):
+    assert sandbox.run("qemu-aarch64", BUILD / "arm64/tests/kernel_main", timeout=300).out == "portable: ok\n"

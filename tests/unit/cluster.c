@@ -1,0 +1,218 @@
+#include "tests/unit/cluster.h"
+#include "shim/transport/segment.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A send ends only when it has been received, which is the least that a wire promises. */
+typedef struct Message {
+    struct Message *next;
+    int from, to, channel;
+    void *data;
+    size_t size;
+    bool is_send;
+    _Atomic HvdStatus status;
+} Message;
+
+typedef struct {
+    HvdWire base;
+    int rank;
+    void *all;
+    size_t card_size;
+} Wire;
+
+static Cluster *current;
+static void (*current_body)(Rank *);
+static pthread_barrier_t barrier;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Message *unmatched;
+static char cards[CLUSTER_MOST * 64];
+static _Atomic int greetings, attach_failures, segment_count;
+static void *segments[CLUSTER_MOST];
+
+const char *hvd_segment_offer(HvdSegmentOffer *offer, size_t size)
+{
+    int index = segment_count++;
+    segments[index] = memset(aligned_alloc(128, size), 0, size);
+    *offer = (HvdSegmentOffer){.cookie = 1, .fd = index};
+    return NULL;
+}
+
+const char *hvd_segment_attach(HvdSegment *segment, const HvdSegmentOffer *offer, size_t size)
+{
+    if (attach_failures-- > 0)
+        return "refused by the test";
+    *segment = (HvdSegment){segments[offer->fd], size};
+    return NULL;
+}
+
+void hvd_segment_withdraw(HvdSegmentOffer *offer)
+{
+    offer->cookie = 0;
+}
+
+void hvd_segment_detach(HvdSegment *segment)
+{
+    *segment = (HvdSegment){0};
+}
+
+static HvdStatus greet(HvdWire *base, const void *mine, void *all, size_t size)
+{
+    Wire *wire = (Wire *)base;
+    wire->all = all;
+    wire->card_size = size;
+    memcpy(cards + (size_t)wire->rank * size, mine, size);
+    greetings++;
+    return HVD_OK;
+}
+
+static HvdStatus greeted(HvdWire *base)
+{
+    Wire *wire = (Wire *)base;
+    if (greetings < (int)strlen(current->hosts))
+        return HVD_PENDING;
+    memcpy(wire->all, cards, strlen(current->hosts) * wire->card_size);
+    return HVD_OK;
+}
+
+static HvdStatus offer(Message wanted, HvdTransfer *transfer)
+{
+    Message *message = *transfer = memcpy(malloc(sizeof wanted), &wanted, sizeof wanted), **link = &unmatched;
+    pthread_mutex_lock(&lock);
+    while (*link && ((*link)->is_send == wanted.is_send || (*link)->from != wanted.from ||
+                     (*link)->to != wanted.to || (*link)->channel != wanted.channel))
+        link = &(*link)->next;
+    Message *other = *link;
+    *link = other ? other->next : message;
+    if (other) {
+        Message *sent = wanted.is_send ? message : other, *received = wanted.is_send ? other : message;
+        bool fits = sent->size <= received->size;
+        memcpy(received->data, sent->data, fits ? sent->size : 0);
+        current->messages++;
+        current->message_bytes += sent->size;
+        sent->status = HVD_OK;
+        received->status = fits ? HVD_OK : HVD_FAILED;
+    }
+    pthread_mutex_unlock(&lock);
+    return HVD_OK;
+}
+
+static HvdStatus send_to(HvdWire *wire, int peer, int channel, const void *data, size_t size,
+                         HvdTransfer *transfer)
+{
+    return offer((Message){NULL, ((Wire *)wire)->rank, peer, channel, (void *)data, size, true, HVD_PENDING},
+                 transfer);
+}
+
+static HvdStatus receive(HvdWire *wire, int peer, int channel, void *data, size_t size, HvdTransfer *transfer)
+{
+    return offer((Message){NULL, peer, ((Wire *)wire)->rank, channel, data, size, false, HVD_PENDING},
+                 transfer);
+}
+
+static HvdStatus test(HvdWire *wire, HvdTransfer *transfer)
+{
+    (void)wire;
+    HvdStatus status = ((Message *)*transfer)->status;
+    if (status != HVD_PENDING) {
+        free(*transfer);
+        *transfer = NULL;
+    }
+    return status;
+}
+
+static void destroy(HvdWire *wire)
+{
+    free(wire);
+}
+
+static void nudge(void)
+{
+    sched_yield();
+}
+
+static void *run_rank(void *argument)
+{
+    static const HvdWireOps ops = {greet, greeted, send_to, receive, test, destroy};
+    Rank *rank = argument;
+    int hosts[CLUSTER_MOST], ids[CLUSTER_MOST];
+    for (int r = 0; r < rank->size; r++) {
+        hosts[r] = (unsigned char)current->hosts[r];
+        ids[r] = r;
+    }
+    Wire *wire = malloc(sizeof *wire);
+    *wire = (Wire){.base = {&ops}, .rank = rank->rank};
+    rank->engine = hvd_engine_create(&current->config, nudge);
+    rank->group =
+        hvd_group_open(rank->engine, &(HvdMembers){rank->rank, rank->size, hosts, ids}, &wire->base);
+    current_body(rank);
+    rank->totals = hvd_engine_totals(rank->engine);
+    hvd_engine_destroy(rank->engine);
+    return NULL;
+}
+
+void cluster_init(Cluster *cluster, const char *hosts)
+{
+    memset(cluster, 0, sizeof *cluster);
+    hvd_config_defaults(&cluster->config);
+    cluster->hosts = hosts;
+}
+
+void cluster_run(Cluster *cluster, void (*body)(Rank *rank))
+{
+    int size = (int)strlen(cluster->hosts);
+    pthread_t threads[CLUSTER_MOST];
+    current = cluster;
+    current_body = body;
+    greetings = 0;
+    attach_failures = cluster->cannot_attach;
+    cluster->messages = cluster->message_bytes = 0;
+    pthread_barrier_init(&barrier, NULL, (unsigned)size);
+    for (int r = 0; r < size; r++) {
+        cluster->ranks[r] = (Rank){.cluster = cluster, .rank = r, .size = size};
+        pthread_create(&threads[r], NULL, run_rank, &cluster->ranks[r]);
+    }
+    for (int r = 0; r < size; r++)
+        pthread_join(threads[r], NULL);
+    pthread_barrier_destroy(&barrier);
+    while (segment_count)
+        free(segments[--segment_count]);
+}
+
+static void on_done(HvdTensor *tensor, HvdStatus status)
+{
+    Rank *rank = ((Posted *)tensor)->rank;
+    rank->failed += status != HVD_OK;
+    rank->done++;
+}
+
+void rank_post(Rank *rank, Posted *posted, HvdTensor tensor)
+{
+    *posted = (Posted){tensor, rank};
+    posted->tensor.done = on_done;
+    rank->mistakes += hvd_allreduce_post(rank->group, &posted->tensor) != HVD_OK;
+}
+
+typedef struct {
+    Rank *rank;
+    int count;
+} Goal;
+
+static bool reached(void *goal)
+{
+    return ((Goal *)goal)->rank->done >= ((Goal *)goal)->count;
+}
+
+void rank_wait(Rank *rank, int count)
+{
+    hvd_engine_work_until(rank->engine, reached, &(Goal){rank, count});
+    rank->mistakes += rank->done < count;
+}
+
+void rank_meet(Rank *rank)
+{
+    (void)rank;
+    pthread_barrier_wait(&barrier);
+}

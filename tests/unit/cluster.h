@@ -1,0 +1,46 @@
+/* A job inside one process: each rank is a thread with its own engine. The wire and the segments are doubles
+ * on the heap, so that the sanitizers see every access that ranks share. */
+#pragma once
+
+#include "shim/engine/engine.h"
+
+#include <stdatomic.h>
+
+enum { CLUSTER_MOST = 9 };
+
+typedef struct Cluster Cluster;
+
+typedef struct {
+    Cluster *cluster;
+    int rank, size;
+    HvdEngine *engine;
+    HvdGroup *group;
+    _Atomic int done, failed; /* posted tensors */
+    /* Results. CMocka's assertions work in the main thread only. */
+    int mistakes;
+    uint64_t digest;
+    HvdTotals totals;
+} Rank;
+
+struct Cluster {
+    HvdConfig config;
+    const char *hosts; /* a letter for each rank: "aab" */
+    int cannot_attach; /* this many attempts to attach a segment fail */
+    int variant;       /* for the test's own use */
+    Rank ranks[CLUSTER_MOST];
+    size_t messages, message_bytes;
+};
+
+void cluster_init(Cluster *cluster, const char *hosts);
+void cluster_run(Cluster *cluster, void (*body)(Rank *rank));
+
+typedef struct {
+    HvdTensor tensor;
+    Rank *rank;
+} Posted;
+
+void rank_post(Rank *rank, Posted *posted, HvdTensor tensor);
+/* Until `count` tensors have ended since the start. */
+void rank_wait(Rank *rank, int count);
+/* Until all ranks are here, without calling the engine. */
+void rank_meet(Rank *rank);

@@ -1,0 +1,345 @@
+#include "shim/base/clock.h"
+#include "shim/kernel/kernel.h"
+#include "tests/random.h"
+#include "tests/unit/cluster.h"
+#include "tests/unit/unit.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static Cluster cluster;
+
+static HvdTensor sum_of(void *values, size_t count, HvdType type)
+{
+    return (HvdTensor){.input = values, .output = values, .count = count, .type = type, .op = HVD_SUM};
+}
+
+/* Also that every rank got the same bits. Returns their digest. */
+static uint64_t run(void (*body)(Rank *))
+{
+    cluster_run(&cluster, body);
+    for (int r = 0; cluster.hosts[r]; r++) {
+        assert_int_equal(cluster.ranks[r].mistakes + cluster.ranks[r].failed, 0);
+        assert_int_equal(cluster.ranks[r].digest, cluster.ranks[0].digest);
+    }
+    return cluster.ranks[0].digest;
+}
+
+static float input_value(int rank, int tensor, size_t index)
+{
+    return (float)random_fraction(&(uint64_t){(index * 64 + (size_t)tensor) * 16 + (size_t)rank});
+}
+
+static float *make_input(const Rank *rank, int tensor, size_t count)
+{
+    float *values = malloc(count * sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = input_value(rank->rank, tensor, i);
+    return values;
+}
+
+static void check_output(Rank *rank, int tensor, const float *values, size_t count, HvdOp op)
+{
+    double tolerance = rank->cluster->config.engine_compression && op == HVD_SUM ? 0.1 : 1e-5;
+    for (size_t i = 0; i < count; i += 1 + i % 7) {
+        double expected = input_value(0, tensor, i);
+        for (int r = 1; r < rank->size; r++)
+            expected = op == HVD_SUM ? expected + input_value(r, tensor, i)
+                                     : fmax(expected, input_value(r, tensor, i));
+        rank->mistakes += !(fabs(values[i] - expected) <= tolerance);
+    }
+    rank->digest = digest_of(rank->digest, values, count * sizeof *values);
+}
+
+enum { BLOCKING, WAIT_AT_END, WAIT_AT_RANDOM, NEVER_HELP };
+
+/* Sizes on both sides of every limit: inline, whole, packed, doubling, ring and one slice. */
+static const size_t mixed_counts[] = {1,     8,     9,    500,    2048, 2049, 3,     8192,  8193,
+                                      4000,  4000,  4000, 4000,   4000, 4000, 15360, 15361, 77,
+                                      32768, 32769, 2,    300007, 5,    4096, 4097};
+enum { MIXED = COUNT_OF(mixed_counts) };
+
+static void reduce_mixed(Rank *rank)
+{
+    int style = rank->cluster->variant;
+    uint64_t timing = (uint64_t)rank->rank;
+    Posted posted[MIXED];
+    HvdTensor tensors[MIXED];
+    for (int t = 0; t < MIXED; t++) {
+        tensors[t] = sum_of(make_input(rank, t, mixed_counts[t]), mixed_counts[t], HVD_F32);
+        tensors[t].op = t % 5 == 4 ? HVD_MAX : HVD_SUM;
+        if (t % 2)
+            tensors[t].output = malloc(hvd_tensor_bytes(&tensors[t]));
+    }
+    for (int t = 0; t < MIXED; t++) {
+        if (style == BLOCKING)
+            rank->mistakes += hvd_allreduce(rank->group, &tensors[t]) != HVD_OK;
+        else
+            rank_post(rank, &posted[t], tensors[t]);
+        if (style == WAIT_AT_RANDOM && !random_below(&timing, 4))
+            rank_wait(rank, 1 + random_below(&timing, t + 1));
+    }
+    while (style == NEVER_HELP && rank->done < MIXED)
+        usleep(200);
+    rank_wait(rank, style == BLOCKING ? 0 : MIXED);
+    for (int t = 0; t < MIXED; t++) {
+        check_output(rank, t, tensors[t].output, tensors[t].count, tensors[t].op);
+        if (t % 2)
+            free((void *)tensors[t].input);
+        free(tensors[t].output);
+    }
+}
+
+static void same_bits_however_batched(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *hosts;
+        HvdAlgorithmChoice algorithm;
+        HvdCompressionChoice compression;
+    } cases[] = {
+        {"a", 0, 0},
+        {"aa", 0, 0},
+        {"aaa", 0, 0},
+        {"aaaaaaaaa", 0, 0},
+        {"ab", 0, 0},
+        {"abc", 0, 0},
+        {"abab", 0, 0},
+        {"abbcbc", 0, 0},
+        {"abcde", 0, 0},
+        {"abca", HVD_ALGORITHM_RING, 0},
+        {"abcde", HVD_ALGORITHM_BUTTERFLY, 0},
+        {"aabc", 0, HVD_COMPRESSION_BF16},
+        {"abcde", 0, HVD_COMPRESSION_FP16},
+    };
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        cluster_init(&cluster, cases[c].hosts);
+        cluster.config.engine_algorithm = cases[c].algorithm;
+        cluster.config.engine_compression = cases[c].compression;
+        uint64_t digest = run(reduce_mixed);
+        for (cluster.variant = WAIT_AT_END; cluster.variant <= NEVER_HELP; cluster.variant++) {
+            cluster.config.fusion_threshold = cluster.variant == NEVER_HELP ? 40000 : 64 << 20;
+            assert_int_equal(run(reduce_mixed), digest);
+            assert_int_equal(cluster.ranks[0].totals.tensors, MIXED);
+        }
+    }
+}
+
+enum { STEPS = 12, PER_STEP = 10, ODD_STEP = 8 };
+
+/* In one step the last rank holds fewer tensors than foreseen, and in a later one all ranks hold other ones.
+ */
+static void repeat_a_step(Rank *rank)
+{
+    for (int step = 0, total = 0; step < STEPS; step++) {
+        size_t count = (size_t)rank->cluster->variant + (step == STEPS - 1);
+        Posted posted[PER_STEP];
+        for (int t = 0; t < PER_STEP; t++) {
+            rank_post(rank, &posted[t], sum_of(make_input(rank, t + step, count), count, HVD_F32));
+            if (++total == ODD_STEP * PER_STEP + 3 && rank->rank == rank->size - 1)
+                rank_wait(rank, total);
+        }
+        rank_wait(rank, total);
+        for (int t = 0; t < PER_STEP; t++) {
+            check_output(rank, t + step, posted[t].tensor.output, count, HVD_SUM);
+            free(posted[t].tensor.output);
+        }
+    }
+}
+
+static void cache_saves_messages_and_survives_wrong_guesses(void **state)
+{
+    (void)state;
+    static const char *const layouts[] = {"aa", "aaa", "ab", "aabcc"};
+    static const int counts[] = {16, 3000, 40000};
+    for (size_t i = 0; i < COUNT_OF(layouts) * COUNT_OF(counts); i++) {
+        cluster_init(&cluster, layouts[i / COUNT_OF(counts)]);
+        cluster.variant = counts[i % COUNT_OF(counts)];
+        cluster.config.fusion_cycle_time = 10 * HVD_SECOND;
+        uint64_t digest = run(repeat_a_step);
+        size_t messages = cluster.messages;
+        assert_true(cluster.ranks[0].totals.cache_hits >= ODD_STEP - 3);
+        assert_int_equal(cluster.ranks[0].totals.collectives, STEPS + 1);
+        cluster.config.fusion_cache_capacity = 0;
+        assert_int_equal(run(repeat_a_step), digest);
+        assert_int_equal(cluster.ranks[0].totals.cache_hits, 0);
+        if (strchr(cluster.hosts, 'b') && cluster.variant == 16)
+            assert_true(messages < cluster.messages);
+    }
+}
+
+static void threshold_bounds_a_collective(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aa");
+    cluster.variant = 16;
+    cluster.config.fusion_threshold = 0;
+    run(repeat_a_step);
+    assert_int_equal(cluster.ranks[0].totals.collectives, STEPS * PER_STEP);
+    cluster.config.fusion_threshold = 140;
+    run(repeat_a_step);
+    assert_true(cluster.ranks[0].totals.collectives >= STEPS * PER_STEP / 2);
+}
+
+/* One rank gives 2^11 and four give 1. Adding them one at a time in 16 bits would lose every 1. */
+static void reduce_halves(Rank *rank)
+{
+    enum { COUNT = 100000 };
+    HvdType type = (HvdType)rank->cluster->variant;
+    float big = type == HVD_F16 ? 2048 : 256, *floats = malloc(COUNT * sizeof *floats);
+    uint16_t *halves = malloc(COUNT * sizeof *halves);
+    for (int i = 0; i < COUNT; i++)
+        floats[i] = i % rank->size == rank->rank ? big : 1;
+    hvd_kernel_narrow(&hvd_kernels_portable, type, halves, floats, COUNT);
+    HvdTensor tensor = type == HVD_F32 ? sum_of(floats, COUNT, type) : sum_of(halves, COUNT, type);
+    rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_OK;
+    if (type != HVD_F32)
+        hvd_kernel_widen(&hvd_kernels_portable, type, floats, halves, COUNT);
+    for (int i = 0; i < COUNT; i++)
+        rank->mistakes += floats[i] != big + 4;
+    free(halves);
+    free(floats);
+}
+
+static void halves_are_summed_in_fp32(void **state)
+{
+    (void)state;
+    for (int i = 0; i < 4; i++) {
+        cluster_init(&cluster, i % 2 ? "aaaaa" : "abcde");
+        cluster.variant = i / 2 ? HVD_F16 : HVD_BF16;
+        run(reduce_halves);
+    }
+    cluster_init(&cluster, "abcde");
+    cluster.variant = HVD_F32;
+    run(reduce_halves);
+    size_t plain = cluster.message_bytes;
+    assert_in_range(plain, 2 * 4 * 400000, 2 * 4 * 400000 + 1000);
+    cluster.config.engine_compression = HVD_COMPRESSION_BF16;
+    run(reduce_halves);
+    assert_in_range(cluster.message_bytes, plain / 2, plain / 2 + 1000);
+}
+
+static void one_rank_per_host_uses_the_wire(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aaabb");
+    cluster.variant = HVD_F32;
+    run(reduce_halves);
+    assert_in_range(cluster.message_bytes, 2 * 400000, 2 * 400000 + 1000);
+    cluster.config.engine_hierarchical = false;
+    run(reduce_halves);
+    assert_in_range(cluster.message_bytes, 2 * 4 * 400000, 2 * 4 * 400000 + 1000);
+}
+
+static void reduce_lean(Rank *rank)
+{
+    float value = 1;
+    HvdTensor tensor = sum_of(&value, 1, HVD_F32);
+    reduce_mixed(rank);
+    rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_DECLINED || value != 1;
+}
+
+static void all_fall_back_together(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aabb");
+    cluster.variant = WAIT_AT_RANDOM;
+    cluster.cannot_attach = 1;
+    run(reduce_lean);
+    /* Only the leaders need more than this. */
+    cluster.cannot_attach = 0;
+    cluster.config.engine_memory_limit = 5 << 20;
+    run(reduce_lean);
+}
+
+static void close_early(Rank *rank)
+{
+    float value = 1;
+    Posted posted;
+    if (rank->rank != 0)
+        rank_meet(rank);
+    rank_post(rank, &posted, sum_of(&value, 1, HVD_F32));
+    hvd_group_close(rank->group);
+    if (rank->rank == 0)
+        rank_meet(rank);
+    rank_wait(rank, 1);
+    rank->mistakes += value != (float)rank->size;
+}
+
+static void posting_and_closing_wait_for_nobody(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aab");
+    run(close_early);
+}
+
+static void disagree(Rank *rank)
+{
+    float values[2] = {1, 1};
+    HvdTensor tensor = sum_of(values, 1, rank->rank ? HVD_I32 : HVD_F32);
+    Posted posted;
+    rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_FAILED;
+    rank_post(rank, &posted, sum_of(values, 1 + (size_t)rank->rank, HVD_F32));
+    rank_wait(rank, 1);
+    rank->mistakes += --rank->failed != 0 || values[0] != 1;
+}
+
+static void disagreement_fails_and_writes_nothing(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aa");
+    run(disagree);
+    cluster_init(&cluster, "ab");
+    run(disagree);
+}
+
+#ifndef __SANITIZE_THREAD__
+/* All but the end of the output is one small file mapped again and again, so this needs little memory. */
+static void reduce_huge(Rank *rank)
+{
+    const size_t piece = 1 << 22, bulk = (size_t)1 << 32, count = bulk + 5;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, fd = memfd_create("sink", 0);
+    unsigned char *input = mmap(NULL, count, PROT_READ | PROT_WRITE, flags, -1, 0);
+    unsigned char *output = mmap(NULL, count, PROT_READ | PROT_WRITE, flags, -1, 0);
+    rank->mistakes += ftruncate(fd, (off_t)piece) != 0;
+    for (size_t at = 0; at < bulk; at += piece)
+        rank->mistakes +=
+            mmap(output + at, piece, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED;
+    input[bulk - 1] = 3;
+    input[count - 1] = (unsigned char)(10 + rank->rank);
+    HvdTensor tensor = {.input = input, .output = output, .count = count, .type = HVD_U8};
+    rank->mistakes +=
+        hvd_allreduce(rank->group, &tensor) != HVD_OK || output[bulk - 1] != 6 || output[count - 1] != 21;
+    munmap(output, count);
+    munmap(input, count);
+    close(fd);
+}
+
+static void counts_beyond_32_bits(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aa");
+    run(reduce_huge);
+}
+#endif
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(same_bits_however_batched),
+        cmocka_unit_test(cache_saves_messages_and_survives_wrong_guesses),
+        cmocka_unit_test(threshold_bounds_a_collective),
+        cmocka_unit_test(halves_are_summed_in_fp32),
+        cmocka_unit_test(one_rank_per_host_uses_the_wire),
+        cmocka_unit_test(all_fall_back_together),
+        cmocka_unit_test(posting_and_closing_wait_for_nobody),
+        cmocka_unit_test(disagreement_fails_and_writes_nothing),
+#ifndef __SANITIZE_THREAD__
+        cmocka_unit_test(counts_beyond_32_bits),
+#endif
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
