@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MPIRUN = "mpirun.openmpi" if shutil.which("mpirun.openmpi") else "mpirun"
 MEASURE = re.compile(r"^(time|memory) (\S+) (\d[\d.]*(?:[eE][-+]?\d+)?)$", re.MULTILINE)
 
-# Keeps a job on this machine's loopback, in Open MPI 4.1 and 5.0.
+# Keeps a job on this machine's loopback.
 LOCAL_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -33,7 +33,6 @@ LOCAL_MPI = {
     "OMPI_MCA_btl": "self,vader",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_btl_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
 }
 

@@ -26,7 +26,7 @@ KIB, MIB = 2**10, 2**20
 TESTHOSTS = str(ROOT / "scripts/testhosts")
 TWO_RANKS = [MPIRUN, "-np", "2"]
 TWO_HOSTS = [TESTHOSTS, "2", MPIRUN, "-H", "host1,host2"]
-# Neither test host knows that it shares its cores with the other. Without the flag, stock would spin them away.
+# The test hosts do not know that they share cores. Unless told to yield, stock would spin them away.
 SLOW_LINK = [
     TESTHOSTS,
     "--rate",

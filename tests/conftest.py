@@ -81,7 +81,9 @@ def shim(preload=LIBRARY, **settings):
 class OpenMpi:
     def __init__(self, sandbox, major):
         self.sandbox, self.major = sandbox, major
-        self.launcher = [MPIRUN] if major == 4 else [MPI5 / "bin/mpirun", "--map-by", ":OVERSUBSCRIBE"]
+        if major == 5:
+            del sandbox.env["OMPI_MCA_rmaps_base_oversubscribe"]  # it would fill the first host only
+        self.launcher = [MPIRUN] if major == 4 else [MPI5 / "bin/mpirun"]
         if not shutil.which(self.launcher[0]):
             unavailable(f"Open MPI {major} is not installed")
 
@@ -90,9 +92,12 @@ class OpenMpi:
 
     def run(self, ranks, *arguments, **options):
         """`ranks` is a number, or a list with the number on each test host."""
-        if isinstance(ranks, int):
+        if isinstance(ranks, int) and self.major == 4:
             return self.sandbox.run(*self.launcher, "-np", ranks, *arguments, **options)
         self.sandbox.need_namespaces()
+        if isinstance(ranks, int):  # Open MPI 5 refuses loopback while it sees another interface
+            where = ["--map-by", ":OVERSUBSCRIBE", "-np", ranks]
+            return self.sandbox.run(TESTHOSTS, 1, *self.launcher, *where, *arguments, **options)
         hosts = ",".join(f"host{index}:{count}" for index, count in enumerate(ranks, 1))
         where = ["-H", hosts, "--mca", "mpi_yield_when_idle", "1", "-np", sum(ranks)]
         return self.sandbox.run(TESTHOSTS, len(ranks), *self.launcher, *where, *arguments, **options)

@@ -5,6 +5,8 @@ import re
 import pytest
 from conftest import TESTHOSTS, shim
 
+# Open MPI 5 gives the first program's -x to all.
+UNLOADED = ["env", "-u", "LD_PRELOAD"]
 STYLES = pytest.mark.parametrize("style", ["blocking", "nonblocking"])
 PLACES = pytest.mark.parametrize("ranks", [2, [1, 1], [1, 2]], ids=str)
 
@@ -13,7 +15,7 @@ PLACES = pytest.mark.parametrize("ranks", [2, [1, 1], [1, 2]], ids=str)
 def test_only_some_ranks_preloaded(mpi, bare):
     words = []
     for rank in range(4):
-        flags = [] if rank == bare else shim(launch_start_timeout="2s")
+        flags = UNLOADED if rank == bare else shim(launch_start_timeout="2s")
         words += [":", "-np", 1, *flags, mpi.program("faulty"), "none", "nonblocking", 1]
     outcome = mpi.run(1, *words[3:], ok=False, timeout=60)
     assert re.search(rf"rank {bare} has not answered in .* it is not preloaded", outcome.err)
@@ -22,7 +24,9 @@ def test_only_some_ranks_preloaded(mpi, bare):
 
 def test_a_rank_without_the_shim_receives_nothing_of_ours(mpi):
     program = [mpi.program("legal"), "receive_anything"]
-    outcome = mpi.run(1, *shim(launch_start_timeout="1s"), *program, ":", "-np", 1, *program, ok=False)
+    outcome = mpi.run(
+        1, *shim(launch_start_timeout="1s"), *program, ":", "-np", 1, *UNLOADED, *program, ok=False
+    )
     assert "rank 1 has not answered" in outcome.err
     assert "received" not in outcome.out
 

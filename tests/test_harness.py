@@ -10,7 +10,10 @@ COMPARE = [sys.executable, ROOT / "bench/compare.py", "--library", LIBRARY]
 
 
 def test_alternates_and_pairs(sandbox):
-    script = 'if [ -n "$LD_PRELOAD" ]; then echo shim >>log; echo time step 1; else echo stock >>log; echo time step 3; fi'
+    script = """
+        if [ -n "$LD_PRELOAD" ]; then echo shim >>log; echo time step 1
+        else echo stock >>log; echo time step 3; fi
+    """
     outcome = sandbox.run(*COMPARE, "--runs", 2, "--json", "out/r.json", "sh", "-c", script)
     assert (sandbox.folder / "log").read_text().split() == ["stock", "shim", "shim", "stock"]
     assert "3.00 to 3.00" in outcome.out

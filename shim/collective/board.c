@@ -102,6 +102,12 @@ static char *home(const HvdBoard *board, uint64_t number, int member)
     return slot(board, number, hvd_layout_wired(board->layout) || last ? 0 : member + 1);
 }
 
+/* A rank that is alone on its host needs no slot: the wire can work in the caller's output. */
+static bool works_in_output(const HvdLayout *layout, const HvdSlice *slice)
+{
+    return layout->member_count == 1 && hvd_slice_direct(slice) && !slice->tentative;
+}
+
 void hvd_board_post(HvdBoard *board, uint64_t number, const HvdSlice *slice, const HvdHeader *header)
 {
     const HvdLayout *layout = board->layout;
@@ -181,6 +187,8 @@ static void reduce_part(HvdBoard *board, uint64_t number, const HvdSlice *slice)
         board->sources[me] = hvd_slice_input(slice) + own.first;
         copy = hvd_layout_wired(layout) ? NULL : hvd_slice_output(slice) + own.first;
     }
+    if (works_in_output(layout, slice))
+        out = hvd_slice_output(slice);
     if (layout->member_count > 1)
         reduce_sources(board, slice, own.bytes, out, copy);
     else if (board->sources[me] != out)
@@ -196,9 +204,9 @@ void hvd_board_reduce(HvdBoard *board, uint64_t number, const HvdSlice *slice)
         reduce_whole(board, number, slice);
 }
 
-char *hvd_board_sum(const HvdBoard *board, uint64_t number)
+char *hvd_board_sum(const HvdBoard *board, uint64_t number, const HvdSlice *slice)
 {
-    return slot(board, number, 0);
+    return works_in_output(board->layout, slice) ? hvd_slice_output(slice) : slot(board, number, 0);
 }
 
 void hvd_board_publish(HvdBoard *board, uint64_t number, const HvdHeader *header)
@@ -224,7 +232,8 @@ void hvd_board_collect(HvdBoard *board, uint64_t number, const HvdSlice *slice)
     const HvdLayout *layout = board->layout;
     HvdCursor cursor = slice->start;
     if (hvd_layout_wired(layout)) {
-        hvd_slice_unpack(board->layout, &cursor, hvd_board_sum(board, number), slice->shape.bytes);
+        if (!works_in_output(layout, slice))
+            hvd_slice_unpack(layout, &cursor, slot(board, number, 0), slice->shape.bytes);
     } else if (!is_whole(layout, slice)) {
         for (int member = 0; member < layout->member_count; member++) {
             Part part = part_of(layout, slice, member);

@@ -42,7 +42,7 @@ HvdStatus hvd_board_merge_headers(const HvdBoard *board, uint64_t number, HvdHea
 void hvd_board_reduce(HvdBoard *board, uint64_t number, const HvdSlice *slice);
 
 /* For the leader, after every member's HVD_REDUCED: the team's sum, to be replaced by the group's. */
-char *hvd_board_sum(const HvdBoard *board, uint64_t number);
+char *hvd_board_sum(const HvdBoard *board, uint64_t number, const HvdSlice *slice);
 void hvd_board_publish(HvdBoard *board, uint64_t number, const HvdHeader *header);
 
 /* The index of the member that keeps the result from being ready, or -1. With a wire, a ready result comes

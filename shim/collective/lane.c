@@ -89,13 +89,15 @@ static bool try_post(HvdLane *lane)
     uint64_t number = lane->posted + 1, index = number - lane->opener;
     if (number > lane->collected + lane->layout->window || !has_more(lane))
         return false;
-    if (lane->guess && index >= lane->guess->count && lane->collected < lane->opener)
+    bool tentative = lane->guess && lane->collected < lane->opener;
+    if (tentative && index >= lane->guess->count)
         return false;
     HvdFlight *flight = &lane->flights[seat(lane, number)];
     if (lane->guess && !lane->cursor.tensor)
         flight->slice = (HvdSlice){.shape = lane->guess->shapes[index]};
     else
         hvd_slice_cut(lane->layout, &lane->cursor, index == 0, &flight->slice);
+    flight->slice.tentative = tentative;
     flight->header = lane->header;
     hvd_board_post(&lane->board, number, &flight->slice, &flight->header);
     lane->posted = number;
@@ -132,7 +134,7 @@ static HvdStatus try_exchange(HvdLane *lane, bool *moved)
     if (next <= lane->reduced && hvd_board_missing(&lane->board, next, HVD_REDUCED) < 0) {
         HvdFlight *flight = &lane->flights[seat(lane, next)];
         hvd_exchange_start(&lane->exchanges[seat(lane, next)], flight->slice.shape,
-                           hvd_board_sum(&lane->board, next), &flight->header);
+                           hvd_board_sum(&lane->board, next, &flight->slice), &flight->header);
         flight->exchanging = *moved = true;
         lane->launched = next;
     }

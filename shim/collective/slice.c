@@ -15,7 +15,11 @@ static int kind_of(const HvdLayout *layout, const HvdTensor *tensor)
 
 HvdTensor *hvd_slice_arrange(const HvdLayout *layout, HvdTensor *first, size_t count)
 {
-    HvdTensor *heads[ALONE + 1], *tails[ALONE + 1] = {0};
+    if (count == 1) {
+        first->next_packed = NULL;
+        return first;
+    }
+    HvdTensor *heads[ALONE + 1] = {0}, *tails[ALONE + 1] = {0};
     for (HvdTensor *tensor = first; count--; tensor = tensor->next_posted) {
         int kind = kind_of(layout, tensor);
         *(tails[kind] ? &tails[kind]->next_packed : &heads[kind]) = tensor;
@@ -64,7 +68,7 @@ void hvd_slice_cut(const HvdLayout *layout, HvdCursor *cursor, bool opening, Hvd
     if (opening && route != HVD_BY_DOUBLING && hvd_layout_wired(layout))
         return;
     *slice = (HvdSlice){
-        {(uint32_t)bytes, (uint8_t)first->type, (uint8_t)first->op, (uint8_t)route}, *cursor, packed};
+        {(uint32_t)bytes, (uint8_t)first->type, (uint8_t)first->op, (uint8_t)route}, *cursor, packed, false};
     *cursor = end;
 }
 

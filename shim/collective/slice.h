@@ -26,6 +26,7 @@ typedef struct {
     HvdShape shape;
     HvdCursor start; /* no tensor: this rank has no data for the slice, or its result is to be dropped */
     bool packed;
+    bool tentative; /* its result may yet be dropped */
 } HvdSlice;
 
 /* Links `count` posted tensors by next_packed, with those that can share a slice side by side. */
