@@ -74,6 +74,12 @@ def test_dead_rank_that_the_launcher_overlooks(mpi4, style):
     assert "for rank 1, which has exited" in outcome.err
 
 
+@PLACES
+def test_call_that_is_never_waited_for_does_not_hold_up_the_end(mpi4, ranks):
+    outcome = mpi4.run(ranks, *shim(), mpi4.program("faulty"), "forgets", "nonblocking", 10, timeout=60)
+    assert "without having waited for 1 nonblocking" in outcome.err
+
+
 def test_killed_job_leaves_nothing(mpi4, sandbox):
     """Every rank gets SIGKILL. Open MPI's own files are kept out of the picture by using TCP."""
     sandbox.need_namespaces()

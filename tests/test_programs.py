@@ -24,6 +24,9 @@ ALLREDUCE = BUILD / "bench/allreduce"
         ("inside_finalize", 2),
         ("fork_a_worker", 4),
         ("identity", 0),
+        ("last_rank_makes_progress", 100),
+        ("during_idup", 2),
+        ("inside_comm_free", 20),
         ("errors_come_from_mpi", 0),
     ],
 )

@@ -145,7 +145,8 @@ def test_library_needs_and_exports_little(sandbox):
     assert "MPI_Allreduce" in exported
     assert all(
         re.fullmatch(
-            "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|Request_get_status)", name
+            "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|Request_get_status|Comm_(free|disconnect|idup))",
+            name,
         )
         for name in exported
     )

@@ -29,7 +29,7 @@ static HvdGroup *admit(HvdTensor *tensor, int count, MpiHandle type, MpiHandle o
     if (tensor->input == OMPI_IN_PLACE)
         tensor->input = tensor->output;
     *why = HVD_PASS_COMMUNICATOR;
-    return hvd_mpi_group(comm);
+    return hvd_mpi_group(comm, !tensor->done);
 }
 
 HVD_EXPORT int MPI_Allreduce(const void *input, void *output, int count, MpiHandle type, MpiHandle op,

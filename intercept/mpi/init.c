@@ -91,7 +91,7 @@ static void start_engine(void)
     hvd_mpi_comms_setup();
     hvd_session.engine = hvd_engine_create(&hvd_session.config, hvd_mpi_wire_nudge);
     if (!hvd_session.engine || hvd_mpi_wire_setup(carrier) != HVD_OK ||
-        hvd_group_settle(hvd_mpi_group(hvd_ompi.world)) != HVD_OK)
+        hvd_group_settle(hvd_mpi_group(hvd_ompi.world, true)) != HVD_OK)
         hvd_mpi_abort();
 }
 

@@ -43,7 +43,7 @@ bool hvd_mpi_translate(MpiHandle type, MpiHandle op, HvdTensor *tensor, HvdPassR
 
 /* comms.c. The group for a communicator, opened on first use, or NULL if it cannot have one. */
 void hvd_mpi_comms_setup(void);
-HvdGroup *hvd_mpi_group(MpiHandle comm);
+HvdGroup *hvd_mpi_group(MpiHandle comm, bool blocking);
 
 /* An MPI attribute that is not inherited, and calls `on_delete` when its communicator goes. */
 int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete);

@@ -34,7 +34,6 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
 #define HVD_OMPI_FUNCTIONS(X)                                                                      \
     X(Abort, MpiHandle, int)                                                                       \
     X(Allgather, const void *, int, MpiHandle, void *, int, MpiHandle, MpiHandle)                  \
-    X(Allreduce, const void *, void *, int, MpiHandle, MpiHandle, MpiHandle)                       \
     X(Bcast, void *, int, MpiHandle, int, MpiHandle)                                               \
     X(Comm_create_keyval, MpiAttributeCopy *, MpiAttributeDelete *, int *, void *)                 \
     X(Comm_dup, MpiHandle, MpiHandle *)                                                            \

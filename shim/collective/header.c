@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 void hvd_header_describe(const HvdHeader *header, char *out, size_t size)
 {
@@ -21,6 +22,7 @@ void hvd_header_report_mismatch(const HvdHeader *mine, const HvdHeader *theirs, 
     hvd_log(
         HVD_FATAL,
         "ranks disagree on an allreduce: this one has (%s) and rank %d has (%s); every rank must pass the "
-        "same counts, types and operations, in the same order",
-        ours, their_id, other);
+        "same counts, types and operations, in the same order%s",
+        ours, their_id, other,
+        strcmp(ours, other) ? "" : ". A later call differs; set threshold = 0 in [fusion] to see it");
 }

@@ -39,6 +39,18 @@ static int64_t idle(const HvdEngine *engine, Patience *patience)
     return now;
 }
 
+/* A rank that always comes last never waits, and a loop of allreduces may be all that it calls while a peer
+ * needs one of its other requests to advance. Nudging in every call would cost a third of a small one. */
+static void nudge_now_and_then(HvdGroup *group)
+{
+    struct timespec tick;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &tick);
+    if (!group->engine->nudge || (++group->calls % 32 && tick.tv_nsec == group->nudged_at))
+        return;
+    group->nudged_at = tick.tv_nsec;
+    group->engine->nudge();
+}
+
 HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void))
 {
     HvdEngine *engine = hvd_allocate(1, sizeof *engine);
@@ -56,16 +68,12 @@ HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void))
     return engine;
 }
 
-static bool never(void *context)
-{
-    (void)context;
-    return false;
-}
-
 void hvd_engine_destroy(HvdEngine *engine)
 {
-    hvd_engine_work_until(engine, never, NULL);
     hvd_progress_stop(engine);
+    if (hvd_engine_busy(engine))
+        hvd_log(HVD_WARNING, "the program ends without having waited for %zu nonblocking allreduces",
+                (size_t)engine->undone);
     pthread_cond_destroy(&engine->wake);
     pthread_mutex_destroy(&engine->drive_lock);
     pthread_mutex_destroy(&engine->inbox_lock);
@@ -183,14 +191,18 @@ HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor)
         memcpy(tensor->output, tensor->input, hvd_tensor_bytes(tensor));
     if (status == HVD_OK)
         hvd_count_collective(group->engine, 1, hvd_tensor_bytes(tensor));
+    nudge_now_and_then(group);
     return status;
 }
 
 HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor)
 {
     tensor->group = group;
-    if (group->size > 1)
-        return hvd_progress_submit(group->engine, tensor);
-    tensor->done(tensor, hvd_allreduce(group, tensor));
-    return HVD_OK;
+    if (group->size == 1) {
+        tensor->done(tensor, hvd_allreduce(group, tensor));
+        return HVD_OK;
+    }
+    if (!hvd_engine_busy(group->engine))
+        nudge_now_and_then(group);
+    return hvd_progress_submit(group->engine, tensor);
 }

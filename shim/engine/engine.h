@@ -20,10 +20,12 @@ typedef struct {
 } HvdTotals;
 
 /* `config` must outlive the engine, and its JOB keys must be equal on all ranks. `nudge` is called while a
- * thread waits in the engine, for a library that is owed progress in every blocking call. */
+ * thread waits in the engine, and now and then besides, for a library that is owed progress in every blocking
+ * call. */
 HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void));
 
-/* Finishes what was posted, and closes the groups that are still open. */
+/* Closes the groups that are still open. Tensors that are not done never will be: their memory may be gone.
+ */
 void hvd_engine_destroy(HvdEngine *engine);
 
 HvdTotals hvd_engine_totals(HvdEngine *engine);

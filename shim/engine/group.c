@@ -49,10 +49,15 @@ static bool reserve(HvdGroup *group)
     return false;
 }
 
-static void release_memory(HvdGroup *group)
+void hvd_group_depart(HvdGroup *group)
 {
     if (group->segment.base)
         atomic_store(&departures(group)[group->layout.member_index], true);
+}
+
+static void release_memory(HvdGroup *group)
+{
+    hvd_group_depart(group);
     hvd_segment_withdraw(&group->card.offer);
     hvd_segment_detach(&group->segment);
     atomic_fetch_sub(&group->engine->reserved, group->reserved);

@@ -33,6 +33,7 @@ struct HvdEngine {
     pthread_t thread;
     bool started, parked, urgent, stopping;
     int64_t last_post;
+    size_t fresh_bytes; /* posted since the engine was idle, or the thread was woken for a full buffer */
 
     /* Held to advance any group, except for its blocking lane. Taken before inbox_lock. */
     pthread_mutex_t drive_lock;
@@ -76,6 +77,8 @@ struct HvdGroup {
     HvdSegment segment;
     size_t reserved;
     bool lean; /* fell back on lean_layout */
+    unsigned calls;
+    long nudged_at;
 
     /* Blocking calls need no agreement, so they have their own lane, which only their caller touches. */
     HvdLane blocking;
@@ -89,6 +92,7 @@ struct HvdGroup {
 HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
 HvdStatus hvd_group_form(HvdGroup *group, bool *moved);
 void hvd_group_destroy(HvdGroup *group);
+void hvd_group_depart(HvdGroup *group);
 bool hvd_group_peer_gone(const HvdGroup *group, int rank);
 
 /* fusion.c. Returns HVD_OK when the backlog is empty. Sets *due if nothing will happen before that time. */

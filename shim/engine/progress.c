@@ -208,9 +208,13 @@ HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor)
         if (!engine->inbox.count)
             engine->inbox.since = engine->last_post = hvd_now();
         enqueue(&engine->inbox, tensor);
-        atomic_fetch_add(&engine->undone, 1);
+        if (!atomic_fetch_add(&engine->undone, 1))
+            engine->fresh_bytes = 0;
+        engine->fresh_bytes += hvd_tensor_bytes(tensor);
         atomic_store_explicit(&engine->has_mail, true, memory_order_relaxed);
-        bool full = engine->inbox.bytes >= (size_t)engine->config->fusion_threshold;
+        bool full = engine->fresh_bytes >= (size_t)engine->config->fusion_threshold;
+        if (full)
+            engine->fresh_bytes = 0;
         wake = !engine->urgent && (engine->parked || full);
         engine->urgent |= wake;
     }
@@ -228,6 +232,12 @@ void hvd_progress_stop(HvdEngine *engine)
     pthread_cond_signal(&engine->wake);
     if (engine->started)
         pthread_join(engine->thread, NULL);
-    while (engine->groups)
-        discard(engine->groups);
+    for (HvdGroup *group = engine->groups, *next; group; group = next) {
+        next = group->next;
+        /* The wire may still be writing into the buffers of an active group, so those are never freed. */
+        if (group->is_active)
+            hvd_group_depart(group);
+        else
+            discard(group);
+    }
 }

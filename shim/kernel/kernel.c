@@ -6,16 +6,21 @@
 #include <cpuid.h>
 #include <xmmintrin.h>
 
-enum { DEFAULT_MODE = 0x1f80, STICKY_FLAGS = 0x3f };
+/* The x87 control word, for long double, above MXCSR. */
+enum { DEFAULT_MODE = 0x37f << 16 | 0x1f80, STICKY_FLAGS = 0x3f };
 
 static uint64_t get_mode(void)
 {
-    return _mm_getcsr();
+    uint16_t x87;
+    __asm__ volatile("fnstcw %0" : "=m"(x87));
+    return (uint64_t)x87 << 16 | (uint16_t)_mm_getcsr();
 }
 
 static void set_mode(uint64_t mode)
 {
-    _mm_setcsr((unsigned)mode);
+    uint16_t x87 = (uint16_t)(mode >> 16);
+    __asm__ volatile("fldcw %0" : : "m"(x87));
+    _mm_setcsr((_mm_getcsr() & ~0xffffU) | (uint16_t)mode);
 }
 #elif defined(__aarch64__)
 enum { DEFAULT_MODE = 0, STICKY_FLAGS = 0 };

@@ -71,12 +71,11 @@ void hvd_session_begin(HvdIdentity identity)
     reporter = getpid();
     if (!config->report_file[0])
         return;
-    if (hvd_identity_expand_path(identity, config->report_file, report_path, sizeof report_path)) {
-        hvd_report_prepare(report_path);
-    } else {
+    bool fits = hvd_identity_expand_path(identity, config->report_file, report_path, sizeof report_path);
+    if (!fits)
         hvd_log(HVD_WARNING, "there will be no report: its path is longer than %d bytes", PATH_MAX - 1);
+    if (!fits || !hvd_report_prepare(report_path))
         report_path[0] = '\0';
-    }
 }
 
 __attribute__((destructor)) static void report_once(void)

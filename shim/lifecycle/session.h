@@ -27,7 +27,7 @@ uint32_t hvd_session_complaints_hash(void);
 /* Call once the rank is certain. */
 void hvd_session_begin(HvdIdentity identity);
 
-/* Finishes posted work, ends the engine and writes the report. If the program never gets here, the report is
+/* Writes the report and ends the engine. If the program never gets here, the report is
  * written when it exits. */
 void hvd_session_end(void);
 

@@ -80,21 +80,26 @@ static void warn(const char *path)
     hvd_log(HVD_WARNING, "cannot write the report to %s: %s", path, strerror(errno));
 }
 
-void hvd_report_prepare(const char *path)
+bool hvd_report_prepare(const char *path)
 {
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s", path);
     char *last = strrchr(folder, '/');
     if (!last || access(path, W_OK) == 0)
-        return;
+        return true;
     last[1] = '\0';
     for (char *slash = strchr(folder + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(folder, 0777);
+        if (access(folder, F_OK) != 0 && mkdir(folder, 0777) != 0 && errno != EEXIST) {
+            warn(path);
+            return false;
+        }
         *slash = '/';
     }
-    if (access(folder, W_OK) != 0)
+    bool writable = access(folder, W_OK) == 0;
+    if (!writable)
         warn(path);
+    return writable;
 }
 
 void hvd_report_write(const HvdReport *report, const char *path)

@@ -27,8 +27,9 @@ typedef struct {
     _Atomic int64_t watched_time;
 } HvdReport;
 
-/* Makes the file's folders and warns now if it cannot be written, rather than after the training. */
-void hvd_report_prepare(const char *path);
+/* Makes the file's folders. If it cannot be written, warns now rather than after the training, and returns
+ * false. */
+bool hvd_report_prepare(const char *path);
 
 void hvd_report_write(const HvdReport *report, const char *path);
 

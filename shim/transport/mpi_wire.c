@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     HvdWire base;
     MpiHandle comm;
+    bool greet_blocking;
     int size, address;
     HvdTransfer greeting;
     char *cards; /* every rank's address and greeting, and then our own */
@@ -85,6 +86,9 @@ static HvdStatus wire_greet(HvdWire *base, const void *mine, void *all, size_t s
     char *own = wire->cards + (size_t)wire->size * card;
     memcpy(own, &wire->address, sizeof wire->address);
     memcpy(own + sizeof wire->address, mine, size);
+    if (wire->greet_blocking)
+        return status_of(hvd_ompi.Allgather(own, (int)card, hvd_ompi.byte, wire->cards, (int)card,
+                                            hvd_ompi.byte, wire->comm));
     return status_of(hvd_ompi.Iallgather(own, (int)card, hvd_ompi.byte, wire->cards, (int)card, hvd_ompi.byte,
                                          wire->comm, &wire->greeting));
 }
@@ -92,7 +96,7 @@ static HvdStatus wire_greet(HvdWire *base, const void *mine, void *all, size_t s
 static HvdStatus wire_greeted(HvdWire *base)
 {
     MpiWire *wire = (MpiWire *)base;
-    HvdStatus status = wire_test(base, &wire->greeting);
+    HvdStatus status = wire->greet_blocking ? HVD_OK : wire_test(base, &wire->greeting);
     size_t size = wire->greeting_size;
     for (int i = 0; status == HVD_OK && i < wire->size; i++) {
         const char *card = wire->cards + (size_t)i * (sizeof wire->address + size);
@@ -129,14 +133,18 @@ static void wire_destroy(HvdWire *base)
     free(wire);
 }
 
-HvdWire *hvd_mpi_wire_create(MpiHandle comm, const int *world_ranks, int size)
+HvdWire *hvd_mpi_wire_create(MpiHandle comm, bool greet_blocking, const int *world_ranks, int size)
 {
     static const HvdWireOps ops = {wire_greet,   wire_greeted, wire_send,
                                    wire_receive, wire_test,    wire_destroy};
     MpiWire *wire = hvd_allocate(1, sizeof *wire + (size_t)size * sizeof(Peer));
     if (!wire)
         return NULL;
-    *wire = (MpiWire){.base = {&ops}, .comm = comm, .size = size, .address = claim_address()};
+    *wire = (MpiWire){.base = {&ops},
+                      .comm = comm,
+                      .greet_blocking = greet_blocking,
+                      .size = size,
+                      .address = claim_address()};
     if (wire->address < 0) {
         hvd_log(HVD_FATAL, "more than %d communicators with allreduces are open at once; free some",
                 address_count);

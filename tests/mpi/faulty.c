@@ -37,7 +37,10 @@ int main(int argc, char **argv)
         pause();
     if (!strcmp(fault, "killed"))
         raise(SIGKILL);
-    if (strcmp(fault, "leaves") != 0) {
+    MPI_Request forgotten;
+    if (!strcmp(fault, "forgets"))
+        MPI_Iallreduce(MPI_IN_PLACE, values, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &forgotten);
+    if (strcmp(fault, "leaves") != 0 && strcmp(argv[1], "forgets") != 0) {
         reduce(style, strcmp(fault, "count") ? count : COUNT_OF(values),
                strcmp(fault, "type") ? MPI_FLOAT : MPI_INT, strcmp(fault, "op") ? MPI_SUM : MPI_MAX);
         printf("finished\n");

@@ -118,6 +118,72 @@ static void receive_during_allreduce(void)
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
+/* Rank 0 always comes last, so it never waits, and calls nothing else that could advance its receive. */
+static void until_sent(int nonblocking)
+{
+    MPI_Request transfer = MPI_REQUEST_NULL, request;
+    if (rank == 0)
+        MPI_Irecv(NULL, 0, MPI_INT, 1, 0, MPI_COMM_WORLD, &transfer);
+
+    for (int round = 0, sent = 0; round < 50; round++) {
+        int value = 1;
+        if (rank == 1 && round == 5)
+            MPI_Issend(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, &transfer);
+        if (rank == 1 && round >= 5)
+            MPI_Test(&transfer, &sent, MPI_STATUS_IGNORE);
+        REQUIRE(rank != 1 || sent || round < 49);
+        usleep(rank == 0 ? 5000 : 0);
+        if (!nonblocking) {
+            count_ranks(MPI_COMM_WORLD, size);
+            continue;
+        }
+        post(&value, MPI_COMM_WORLD, &request);
+        usleep(rank == 0 ? 5000 : 0);
+        finish(&value, &request);
+    }
+    MPI_Wait(&transfer, MPI_STATUS_IGNORE);
+}
+
+static void last_rank_makes_progress(void)
+{
+    until_sent(0);
+    until_sent(1);
+}
+
+static void during_idup(void)
+{
+    MPI_Comm parent = fresh_comm(), copy;
+    MPI_Request request;
+    MPI_Comm_idup(parent, &copy, &request);
+    for (int i = 0, done = 0; rank == 0 && i < 100 && usleep(500) == 0; i++)
+        MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    count_ranks(parent, size);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    count_ranks(copy, size);
+}
+
+static int reduce_on_delete(MPI_Comm comm, int key, void *value, void *state)
+{
+    (void)key, (void)value, (void)state;
+    count_ranks(comm, size);
+    return MPI_SUCCESS;
+}
+
+static void inside_comm_free(void)
+{
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, reduce_on_delete, &key, NULL);
+    for (int i = 0; i < 10; i++) {
+        MPI_Comm comm = fresh_comm();
+        MPI_Comm_set_attr(comm, key, NULL);
+        count_ranks(comm, size);
+        MPI_Comm_free(&comm);
+        MPI_Comm_dup(MPI_COMM_SELF, &comm);
+        count_ranks(comm, 1);
+        MPI_Comm_free(&comm);
+    }
+}
+
 static void free_while_pending(void)
 {
     int value;
@@ -312,6 +378,9 @@ int main(int argc, char **argv)
         CASE(inside_finalize),
         CASE(fork_a_worker),
         CASE(identity),
+        CASE(last_rank_makes_progress),
+        CASE(during_idup),
+        CASE(inside_comm_free),
         CASE(receive_anything),
         CASE(precision),
         CASE(half_precision),

@@ -159,9 +159,12 @@ const char *check_nan_and_rounding_mode(const HvdKernels *kernels)
     }
     fesetround(FE_UPWARD);
     hvd_kernel_reduce(kernels, HVD_F32, HVD_SUM, &reduction);
+    long double one = 1, speck = 0x1p-200L;
+    hvd_kernel_reduce(kernels, HVD_LONG_DOUBLE, HVD_SUM,
+                      &(HvdReduction){&one, NULL, (const void *[]){&one, &speck}, 2, 1});
     volatile float tiny = b[2], own_sum = 1 + tiny;
     fesetround(FE_TONEAREST);
-    if (out[2] != 1)
+    if (out[2] != 1 || one != 1)
         return "the program's rounding mode changed a sum";
     return own_sum > 1 ? NULL : "the program's rounding mode was not restored";
 }

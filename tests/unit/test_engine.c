@@ -184,7 +184,31 @@ static void threshold_bounds_a_collective(void **state)
     assert_true(cluster.ranks[0].totals.collectives >= STEPS * PER_STEP / 2);
 }
 
-/* One rank gives 2^11 and four give 1. Adding them one at a time in 16 bits would lose every 1. */
+/* The first two tensors leave the inbox before the third fills the buffer. */
+static void fill_the_buffer(Rank *rank)
+{
+    float values[3][100] = {0};
+    Posted posted[3];
+    for (int t = 0; t < 3; t++) {
+        rank_post(rank, &posted[t], sum_of(values[t], 100, HVD_F32));
+        usleep(20000);
+    }
+    while (!rank->done)
+        usleep(200);
+    rank_wait(rank, 3);
+}
+
+static void a_full_buffer_needs_no_timer(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "aa");
+    cluster.config.fusion_threshold = 1000;
+    cluster.config.fusion_cycle_time = 3600 * HVD_SECOND;
+    run(fill_the_buffer);
+}
+
+/* One rank gives a large power of two and four give 1. Adding them one at a time in 16 bits would lose
+ * every 1. */
 static void reduce_halves(Rank *rank)
 {
     enum { COUNT = 100000 };
@@ -332,6 +356,7 @@ int main(void)
         cmocka_unit_test(same_bits_however_batched),
         cmocka_unit_test(cache_saves_messages_and_survives_wrong_guesses),
         cmocka_unit_test(threshold_bounds_a_collective),
+        cmocka_unit_test(a_full_buffer_needs_no_timer),
         cmocka_unit_test(halves_are_summed_in_fp32),
         cmocka_unit_test(one_rank_per_host_uses_the_wire),
         cmocka_unit_test(all_fall_back_together),
