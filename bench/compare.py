@@ -20,10 +20,10 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 def setting(text: str) -> tuple[str, str]:
-    match = re.fullmatch(r"(\w+)\.(\w+)=(.*)", text)
+    match = re.fullmatch(r"(\w+)\.([\w-]+)=(.*)", text)
     if not match:
         raise argparse.ArgumentTypeError("expected SECTION.KEY=VALUE")
-    return f"HVDSHIM_{match[1]}_{match[2]}".upper(), match[3]
+    return f"HVDSHIM_{match[1]}_{match[2]}".upper().replace("-", "_"), match[3]
 
 
 def main() -> None:

@@ -23,7 +23,10 @@ def main() -> None:
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--data", nargs=1, default=[], help="the folder with Fashion-MNIST's four .gz files")
     args = parser.parse_args()
-    print("Training three times stock and three times with LD_PRELOAD=libhvdshim.so ...\n", flush=True)
+    print(
+        "Training three times stock and three times with LD_PRELOAD=libhvdshim.so; about a minute.\n",
+        flush=True,
+    )
     result = compare_training(args.build, 3, args.data)
     print(result.table())
     print(f"Test accuracy: {result.checked['stock'][0]}% stock, {result.checked['shim'][0]}% preloaded.")

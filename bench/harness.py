@@ -23,7 +23,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 MPIRUN = "mpirun.openmpi" if shutil.which("mpirun.openmpi") else "mpirun"
-MEASURE = re.compile(r"^(time|memory) (\S+) (\d[\d.]*(?:[eE][-+]?\d+)?)$", re.MULTILINE)
+MEASURE = re.compile(r"^(time|memory) (\S+) (\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)$", re.MULTILINE)
 
 # Keeps a job on this machine's loopback.
 LOCAL_MPI = {
@@ -122,6 +122,7 @@ class Comparison:
     title: str
     command: list[str]
     settings: dict[str, str]
+    pairs: int
     rows: list[Row] = field(default_factory=list)
     checked: dict[str, list[str]] = field(default_factory=dict)
     report: dict[str, Any] | None = None
@@ -136,7 +137,8 @@ class Comparison:
     def routing(self) -> str:
         if self.report is None:
             return (
-                "The shim wrote no report here: it found nothing to intercept, or rank 0 ran on another host."
+                "The shim wrote no report, so both sides may have run stock. It found nothing to intercept,\n"
+                "did not reach the ranks (mpirun in a script), or rank 0 ran on a host with other files."
             )
         template = "Routed {routed} allreduces in {collectives} collectives; {passed_through} passed through."
         return template.format(**self.report)
@@ -147,7 +149,8 @@ class Comparison:
         body = [
             "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
         ]
-        return "\n".join([self.title, *body, self.routing()])
+        title = f"{self.title} (medians of {self.pairs} pairs of runs, and of their ratios)"
+        return "\n".join([title, *body, self.routing()])
 
     def as_json(self) -> dict[str, Any]:
         rows = [
@@ -194,7 +197,7 @@ class Harness:
             )
         if "libhvdshim" in self.env.get("LD_PRELOAD", "") or any("libhvdshim" in word for word in command):
             raise HarnessError("the shim is preloaded already, so there would be no stock run; leave it out")
-        result = Comparison(title, list(command), dict(settings or {}))
+        result = Comparison(title, list(command), dict(settings or {}), self.runs)
         for pair in range(self.runs):
             # Each side goes first in every other pair, so that a drift of the machine favours neither.
             for side in ("stock", "shim")[:: -1 if pair % 2 else 1]:

@@ -82,7 +82,7 @@ static void unknown_key(Loader *loader, const char *section, const char *name)
         snprintf(hint, sizeof hint, "did you mean [%s]?", heading.best);
     else if (sibling.best[0] && (!home || sibling.distance <= stranger.distance))
         snprintf(hint, sizeof hint, "did you mean \"%s\"?", sibling.best);
-    else if (home)
+    else if (home && (*siblings || !*section))
         snprintf(hint, sizeof hint, "did you mean \"%s\" in [%s]?", stranger.best, home);
     else
         snprintf(hint, sizeof hint, "the %s are %s", *siblings ? "keys" : "sections",

@@ -54,7 +54,7 @@ static int print_reference(void)
                    "|\n|---|---|---|---|---|\n",
                    key->section);
         printf("| `%s`, `%s` | %s | %s | %s | %s |\n", key->name, variable, accepted,
-               *key->fallback ? key->fallback : "none", key->scope == HVD_SCOPE_JOB ? "job" : "rank",
+               *key->fallback ? key->fallback : "(not set)", key->scope == HVD_SCOPE_JOB ? "job" : "rank",
                key->help);
     }
     return 0;
