@@ -85,12 +85,7 @@ class Suite:
 
     def hosts(self) -> list[Comparison]:
         cases: list[int | str] = ["1000x1024", "1x8", 4, KIB, 64 * KIB, MIB, 16 * MIB]
-        return [
-            self.allreduce("Two hosts, 1 rank each, link not limited", TWO_HOSTS, cases),
-            self.allreduce(
-                "With message_size = 512KiB", TWO_HOSTS, cases[-3:], {"HVDSHIM_ENGINE_MESSAGE_SIZE": "512KiB"}
-            ),
-        ]
+        return [self.allreduce("Two hosts, 1 rank each, link not limited", TWO_HOSTS, cases)]
 
     def gigabit(self) -> list[Comparison]:
         title = "Two hosts, 2 ranks each, 1 Gbit/s (the wire needs 134 ms)"

@@ -48,8 +48,6 @@ def test_under_asan_and_ubsan(mpi4, ranks):
         {"engine_hierarchical": "off"},
         {"engine_algorithm": "ring"},
         {"engine_algorithm": "butterfly"},
-        {"engine_message_size": "4097"},
-        {"engine_message_size": "512KiB"},
     ],
     ids=str,
 )

@@ -6,6 +6,10 @@
 
 #define KIB ((size_t)1024)
 
+/* Just under the 64 KiB up to which Open MPI's TCP transport sends without a rendezvous. On a full link, the
+ * rendezvous would queue behind the data and leave gaps. */
+#define MESSAGE_BYTES (60 * KIB)
+
 static void find_teams(HvdLayout *layout, bool by_host, int rank, int size, const int *hosts)
 {
     for (int r = 0; r < size; r++) {
@@ -26,8 +30,6 @@ static void find_teams(HvdLayout *layout, bool by_host, int rank, int size, cons
 static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config)
 {
     size_t teams = (size_t)layout->team_count;
-    /* Whole cache lines, and so whole elements. */
-    size_t message = (size_t)config->engine_message_size / 64 * 64;
     if (kind == HVD_LAYOUT_LEAN) {
         layout->slice_bytes = 32 * KIB;
         layout->window = 1;
@@ -36,12 +38,12 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
         layout->slice_bytes = layout->member_count <= 8 ? 128 * KIB : 256 * KIB;
         layout->window = 2;
     } else {
-        layout->slice_bytes = MIN(teams * message, 1024 * KIB);
-        layout->window = message > 64 * KIB ? 2 : layout->slice_bytes > 256 * KIB ? 4 : HVD_WIDEST_WINDOW;
+        layout->slice_bytes = MIN(teams * MESSAGE_BYTES, 1024 * KIB);
+        layout->window = layout->slice_bytes <= 256 * KIB ? HVD_WIDEST_WINDOW : 4;
     }
 
     /* Between two teams, doubling moves no more bytes than the ring, in half the steps. */
-    layout->doubling_bytes = MIN(teams == 2 ? message : 16 * KIB, layout->slice_bytes);
+    layout->doubling_bytes = MIN(teams == 2 ? MESSAGE_BYTES : 16 * KIB, layout->slice_bytes);
     layout->ring_bytes = MAX(teams * 16 * KIB, layout->doubling_bytes + 1);
     if (teams == 1 || config->engine_algorithm == HVD_ALGORITHM_BUTTERFLY)
         layout->ring_bytes = SIZE_MAX;
