@@ -1,9 +1,7 @@
 """Legal programs, ours and other people's, run preloaded."""
 
 import re
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from conftest import BUILD, LIBRARY, MPI5, ROOT, TESTHOSTS, shim
@@ -117,7 +115,11 @@ def test_mpi4py(mpi):
 
 
 def test_hpcc(mpi4, sandbox):
-    shutil.copy(next(Path("/usr/share/doc/hpcc").rglob("*hpccinf.txt")), sandbox.folder / "hpccinf.txt")
+    # One value to a line, after two lines of title: a 1000 x 1000 system in blocks of 80, on a 2 x 2 grid.
+    values = (
+        "title title HPL.out 8 1 1000 1 80 0 1 2 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 # 0 1200 0 40"
+    )
+    sandbox.write("hpccinf.txt", values.replace(" ", "\n") + "\n")
     assert mpi4.run(4, *shim(), "hpcc", timeout=400).report["routed"] > 100
     results = (sandbox.folder / "hpccoutf.txt").read_text()
     assert "Success=1" in results
