@@ -68,12 +68,8 @@ static RankFacts compare_notes(HvdIdentity identity)
         said_already |= rank < identity.rank && all[rank].complaints == mine.complaints;
     }
     free(all);
-    if (!said_already) {
-        const HvdConfig *config = &hvd_session.config;
-        hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps,
-                          identity.rank ? identity.rank : -1);
-        hvd_session_complain(true);
-    }
+    if (!said_already)
+        hvd_session_complain(identity.rank, true);
     return job;
 }
 
@@ -131,7 +127,7 @@ static void choose_mode(const RankFacts *job, bool speaks)
 static void stand_aside(HvdIdentity identity)
 {
     if (identity.rank == 0)
-        hvd_session_complain(false);
+        hvd_session_complain(0, false);
     hvd_session_begin(identity);
     if (identity.rank == 0)
         hvd_log(HVD_INFO, "allreduces pass through: Open MPI 4.1 and 5.0 are routed, and this is \"%s\"",
@@ -160,8 +156,8 @@ static void join_job(void)
     }
     share_settings();
     hvd_session_begin(identity);
-    /* MPI_Finalize deletes this attribute first, whichever language calls it, and after those that the
-     * program sets there, whose callbacks may still reduce. */
+    /* MPI_Finalize starts with MPI_COMM_SELF's attributes, whichever language calls it. This one is the
+     * oldest, so it goes after the program's, whose callbacks may still reduce. */
     HVD_MPI(Comm_set_attr, hvd_ompi.self, hvd_mpi_attribute_key(on_finalize), NULL);
     choose_mode(&job, identity.rank == 0);
 }

@@ -21,11 +21,6 @@ void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank)
         snprintf(rank_label, sizeof rank_label, "rank %d: ", rank);
 }
 
-bool hvd_log_enabled(HvdLogLevel level)
-{
-    return level >= least_level;
-}
-
 static void format_time(char *out, size_t size)
 {
     struct timespec now;
@@ -37,7 +32,7 @@ static void format_time(char *out, size_t size)
 
 void hvd_log(HvdLogLevel level, const char *format, ...)
 {
-    if (!hvd_log_enabled(level))
+    if (level < least_level)
         return;
     int saved_errno = errno;
     char stamp[48] = "", line[2048];

@@ -10,8 +10,6 @@ typedef enum { HVD_TRACE, HVD_DEBUG, HVD_INFO, HVD_WARNING, HVD_ERROR, HVD_FATAL
 /* Call before any thread of ours starts. A negative rank is left out of messages. */
 void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank);
 
-bool hvd_log_enabled(HvdLogLevel level);
-
 __attribute__((format(printf, 2, 3))) void hvd_log(HvdLogLevel level, const char *format, ...);
 
 /* calloc that logs its failure. */

@@ -40,7 +40,7 @@ static int64_t idle(const HvdEngine *engine, Patience *patience)
 }
 
 /* A rank that always comes last never waits, and a loop of allreduces may be all that it calls while a peer
- * needs one of its other requests to advance. Nudging in every call would cost a third of a small one. */
+ * needs one of its other requests to advance. Nudging in every call would slow the small ones. */
 static void nudge_now_and_then(HvdGroup *group)
 {
     struct timespec tick;
@@ -143,11 +143,6 @@ HvdStatus hvd_group_settle(HvdGroup *group)
     if (!is_settled(group))
         help(group->engine, false, is_settled, group);
     return group->state == HVD_GROUP_READY ? HVD_OK : HVD_FAILED;
-}
-
-void hvd_group_close(HvdGroup *group)
-{
-    hvd_progress_release(group);
 }
 
 static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)

@@ -30,8 +30,8 @@ void hvd_engine_destroy(HvdEngine *engine);
 
 HvdTotals hvd_engine_totals(HvdEngine *engine);
 
-/* Collective, but returns at once: the group forms while it is used. Copies `members` and takes over `wire`.
- * Returns NULL on failure. */
+/* Collective, but waits only if the wire's greeting does: the group forms while it is used. Copies `members`
+ * and takes over `wire`. Returns NULL on failure. */
 HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
 
 /* Waits until the group has formed. There is no need to. */

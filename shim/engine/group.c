@@ -1,4 +1,4 @@
-/* How a group forms, without ever blocking: the ranks exchange cards, attach to their leader's segment, and
+/* How a group forms, step by step: the ranks exchange cards, attach to their leader's segment, and
  * vote on whether all of them could. If one could not, or lacks room, all take the lean layout. */
 #include "shim/base/log.h"
 #include "shim/engine/internal.h"

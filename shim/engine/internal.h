@@ -106,7 +106,6 @@ HvdStatus hvd_stall_check(const HvdGroup *group, const HvdLane *lane, HvdStall *
  * which none can, or to 0. */
 bool hvd_progress_drive(HvdEngine *engine, bool hurry, int64_t *due);
 void hvd_progress_adopt(HvdGroup *group);
-void hvd_progress_release(HvdGroup *group);
 HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor);
 void hvd_progress_stop(HvdEngine *engine);
 

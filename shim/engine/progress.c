@@ -129,7 +129,7 @@ void hvd_progress_adopt(HvdGroup *group)
     pthread_mutex_unlock(&engine->drive_lock);
 }
 
-void hvd_progress_release(HvdGroup *group)
+void hvd_group_close(HvdGroup *group)
 {
     HvdEngine *engine = group->engine;
     pthread_mutex_lock(&engine->drive_lock);

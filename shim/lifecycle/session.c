@@ -44,8 +44,10 @@ bool hvd_session_load(void)
     return valid;
 }
 
-void hvd_session_complain(bool fatal)
+void hvd_session_complain(int rank, bool fatal)
 {
+    /* Rank 0 speaks for the job, so only the others are named. */
+    configure_log(rank ? rank : -1);
     for (int i = 0; i < complaint_count; i++)
         hvd_log(fatal && complaints[i].is_error ? HVD_FATAL : HVD_WARNING, "%s", complaints[i].text);
 }

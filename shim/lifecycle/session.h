@@ -19,7 +19,7 @@ bool hvd_session_load(void);
 
 /* Separate from loading, so that one rank can speak for many. Errors are printed as warnings if not `fatal`.
  */
-void hvd_session_complain(bool fatal);
+void hvd_session_complain(int rank, bool fatal);
 
 /* A number that is equal on ranks with the same complaints, and 0 if there are none. */
 uint32_t hvd_session_complaints_hash(void);

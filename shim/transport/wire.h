@@ -1,5 +1,5 @@
-/* Messages between the ranks of one group. No operation waits. Messages from one rank on one channel arrive
- * in order, and different threads may use different channels at once. */
+/* Messages between the ranks of one group. No operation waits, except that `greet` may. Messages from one
+ * rank on one channel arrive in order, and different threads may use different channels at once. */
 #pragma once
 
 #include "shim/base/status.h"
