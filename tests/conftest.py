@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,6 +77,12 @@ def shim(preload=LIBRARY, **settings):
         for name, value in {"LD_PRELOAD": preload, **variables}.items()
         for flag in ("-x", f"{name}={value}")
     ]
+
+
+def sanitized_shim():
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    # Open MPI leaks. The CMocka programs look for our leaks.
+    return [*shim(f"{runtime}:{BUILD}/asan/libhvdshim.so"), "-x", "ASAN_OPTIONS=detect_leaks=0"]
 
 
 class OpenMpi:

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from conftest import BUILD, LIBRARY, MPI5, ROOT, TESTHOSTS, shim
+from conftest import BUILD, LIBRARY, MPI5, ROOT, TESTHOSTS, sanitized_shim, shim
 
 ALLREDUCE = BUILD / "bench/allreduce"
 
@@ -32,6 +32,14 @@ def test_legal(mpi, ranks, name, routed):
     outcome = mpi.run(ranks, *shim(), mpi.program("legal"), name, timeout=60)
     assert outcome.report["routed"] == routed
     assert "hvdshim" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("name", "routed"), [("inside_comm_free", 20), ("inside_finalize", 2), ("during_idup", 2)]
+)
+def test_life_cycles_under_asan(mpi4, name, routed):
+    outcome = mpi4.run(3, *sanitized_shim(), mpi4.program("legal", BUILD / "asan"), name, timeout=60)
+    assert outcome.report["routed"] == routed
 
 
 def test_what_passes_through(mpi):

@@ -1,10 +1,9 @@
 """tests/mpi/fuzz.c against stock MPI. HVD_TEST_SEED picks other programs."""
 
 import os
-import subprocess
 
 import pytest
-from conftest import BUILD, shim
+from conftest import BUILD, sanitized_shim, shim
 
 SEED = int(os.environ.get("HVD_TEST_SEED", "0")) * 1000
 PLACEMENTS = [1, 2, 3, 4, 5, 6, 7, [1, 1], [2, 2], [3, 1, 2], [1, 1, 1, 1, 1]]
@@ -28,17 +27,8 @@ def test_against_stock(mpi, ranks, threads):
 
 @pytest.mark.parametrize("ranks", [*range(1, 8), [2, 1, 2]], ids=str)
 def test_under_asan_and_ubsan(mpi4, ranks):
-    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
-    # Open MPI leaks. The CMocka programs look for our leaks.
-    flags = [*shim(f"{runtime}:{BUILD}/asan/libhvdshim.so"), "-x", "ASAN_OPTIONS=detect_leaks=0"]
-    fuzz(
-        mpi4,
-        ranks,
-        200 + PLACEMENTS.index(ranks if ranks in PLACEMENTS else 1),
-        flags,
-        2,
-        build=BUILD / "asan",
-    )
+    seed = 200 + (ranks - 1 if isinstance(ranks, int) else 0)
+    fuzz(mpi4, ranks, seed, sanitized_shim(), 2, build=BUILD / "asan")
 
 
 @pytest.mark.parametrize(
