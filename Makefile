@@ -11,7 +11,7 @@ COMMON = -std=c11 -D_GNU_SOURCE $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE)
 PRODUCT = $(COMMON) -I. -fPIC -fvisibility=hidden -ffp-contract=off -pthread
 
 CONFIG = $(wildcard config/*.c)
-SHIM = $(wildcard shim/*/*.c)
+SHIM = $(wildcard shim/*/*.c shim/*/*/*.c)
 ifeq ($(filter x86_64%,$(shell $(CC) -dumpmachine)),)
 SHIM := $(filter-out shim/kernel/avx%,$(SHIM))
 endif
@@ -23,10 +23,11 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
 all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 
-$(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(wildcard intercept/*/*.c)) intercept/exports.map
-	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--version-script=intercept/exports.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
+# Only what is marked HVD_EXPORT may leak into the processes that preload us, and inih least of all.
+$(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(wildcard intercept/*/*.c))
+	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
-$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(wildcard launch/*.c))
+$(BUILD)/hvdshim: $(call objects,$(CONFIG) shim/base/variable.c $(wildcard launch/*.c))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
 
 AVX2 = -mavx2 -mf16c
@@ -48,4 +49,4 @@ clean:
 	rm -rf $(BUILD)
 
 -include bench/rules.mk tests/rules.mk
--include $(wildcard $(BUILD)/obj/*/*.d $(BUILD)/obj/*/*/*.d)
+-include $(wildcard $(BUILD)/obj/*/*.d $(BUILD)/obj/*/*/*.d $(BUILD)/obj/*/*/*/*.d)

@@ -6,11 +6,21 @@
 #include <stddef.h>
 #include <stdint.h>
 
+typedef enum { HVD_MODE_ACCELERATE, HVD_MODE_DISTRIBUTE } HvdModeChoice;
 typedef enum { HVD_INTERCEPT_ROUTE, HVD_INTERCEPT_WATCH, HVD_INTERCEPT_OFF } HvdInterceptChoice;
 typedef enum { HVD_BUFFERS_AUTO, HVD_BUFFERS_HOST } HvdBuffersChoice;
 typedef enum { HVD_ALGORITHM_AUTO, HVD_ALGORITHM_RING, HVD_ALGORITHM_BUTTERFLY } HvdAlgorithmChoice;
 typedef enum { HVD_COMPRESSION_NONE, HVD_COMPRESSION_FP16, HVD_COMPRESSION_BF16 } HvdCompressionChoice;
 typedef enum { HVD_KERNEL_AUTO, HVD_KERNEL_AVX512, HVD_KERNEL_AVX2, HVD_KERNEL_PORTABLE } HvdKernelChoice;
+
+typedef enum { HVD_COMBINE_AVERAGE, HVD_COMBINE_SUM, HVD_COMBINE_ADASUM } HvdCombineChoice;
+typedef enum { HVD_REDUCTION_AUTO, HVD_REDUCTION_MEAN, HVD_REDUCTION_SUM } HvdReductionChoice;
+typedef enum { HVD_SYNC_AUTO, HVD_SYNC_ON, HVD_SYNC_OFF } HvdSyncChoice;
+typedef enum { HVD_PARTITION_SLICE, HVD_PARTITION_ALTERNATE, HVD_PARTITION_RESEED, HVD_PARTITION_OFF } HvdPartitionChoice;
+typedef enum { HVD_SLICE_AUTO, HVD_SLICE_INDICES, HVD_SLICE_BATCH } HvdSliceChoice;
+
+/* A factor is kept in billionths, and its choices count down from -1. */
+enum { HVD_FACTOR_ONE = 1000000000, HVD_PREDIVIDE_AUTO = -1, HVD_LR_LINEAR = -1, HVD_LR_SQRT = -2 };
 
 /* Sizes are bytes and times are nanoseconds. A deadline is a time where 0 means never. */
 typedef enum {
@@ -20,8 +30,7 @@ typedef enum {
     HVD_KIND_SIZE,
     HVD_KIND_TIME,
     HVD_KIND_DEADLINE,
-    HVD_KIND_PATH
-} HvdKeyKind;
+    HVD_KIND_FACTOR, HVD_KIND_PATH, HVD_KIND_TEXT } HvdKeyKind;
 
 typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
 
@@ -31,7 +40,9 @@ typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
 #define HVD_FIELD_SIZE(name) int64_t name
 #define HVD_FIELD_TIME(name) int64_t name
 #define HVD_FIELD_DEADLINE(name) int64_t name
+#define HVD_FIELD_FACTOR(name) int64_t name
 #define HVD_FIELD_PATH(name) char name[PATH_MAX]
+#define HVD_FIELD_TEXT(name) char name[PATH_MAX]
 
 typedef struct {
 #define KEY(section, name, kind, ...) HVD_FIELD_##kind(section##_##name);
@@ -58,6 +69,11 @@ typedef struct {
 
 extern const HvdKey hvd_keys[HVD_KEY_COUNT];
 
+static inline bool hvd_key_is_text(const HvdKey *key)
+{
+    return key->kind == HVD_KIND_PATH || key->kind == HVD_KIND_TEXT;
+}
+
 enum { HVD_ORIGIN_MAX = 512 };
 typedef char HvdOrigins[HVD_KEY_COUNT][HVD_ORIGIN_MAX];
 
@@ -66,6 +82,7 @@ typedef struct {
     HvdOrigins *origins;  /* optional: receives "file:line", a variable's name or "default" */
     void (*complain)(void *context, bool is_error, const char *message);
     void *context;
+ bool spare_pipes; /* skip a file that could be read only once */
 } HvdConfigRequest;
 
 void hvd_config_defaults(HvdConfig *config);
@@ -76,6 +93,9 @@ bool hvd_config_load(HvdConfig *config, const HvdConfigRequest *request);
 /* The JOB keys as plain numbers, to be sent from rank 0 to the others. */
 void hvd_config_export(const HvdConfig *config, int64_t values[HVD_KEY_COUNT]);
 void hvd_config_import(HvdConfig *config, const int64_t values[HVD_KEY_COUNT]);
+
+/* Calls `set` with the variable and the value of each setting that is not at its default. */
+void hvd_config_as_variables(const HvdConfig *config, void (*set)(const char *name, const char *format, ...));
 
 /* HVDSHIM_<SECTION>_<KEY> */
 void hvd_key_variable(const HvdKey *key, char *out, size_t size);

@@ -42,6 +42,17 @@ void hvd_config_import(HvdConfig *config, const int64_t values[HVD_KEY_COUNT])
             memcpy((char *)config + hvd_keys[i].offset, &values[i], sizeof *values);
 }
 
+void hvd_config_as_variables(const HvdConfig *config, void (*set)(const char *name, const char *format, ...))
+{
+    for (int i = 0; i < HVD_KEY_COUNT; i++) {
+        char name[64], value[PATH_MAX];
+        hvd_key_variable(&hvd_keys[i], name, sizeof name);
+        hvd_value_format(&hvd_keys[i], config, value, sizeof value);
+        if (strcmp(value, hvd_keys[i].fallback) != 0)
+            set(name, "%s", value);
+    }
+}
+
 void hvd_key_variable(const HvdKey *key, char *out, size_t size)
 {
     snprintf(out, size, "HVDSHIM_%s_%s", key->section, key->name);

@@ -115,11 +115,10 @@ static void on_entry(void *context, int line, const char *section, const char *n
             complain(loader, false, "%s in [%s] replaces the value on line %d", key->name, key->section,
                      loader->set_on_line[i]);
         loader->set_on_line[i] = line;
-        /* Only in a path can these marks be part of the value, so elsewhere they need no space before them.
-         */
+        /* Only in text can these marks be part of the value, so elsewhere they need no space before them. */
         char word[256];
         size_t length = strcspn(value, ";#");
-        if (key->kind != HVD_KIND_PATH && length < sizeof word) {
+        if (!hvd_key_is_text(key) && length < sizeof word) {
             snprintf(word, sizeof word, "%.*s", (int)length, value);
             value = word;
         }
@@ -152,7 +151,10 @@ static void load_file(Loader *loader, const char *path, FileRole role)
     loader->role = role;
     memset(loader->set_on_line, 0, sizeof loader->set_on_line);
     snprintf(loader->where, sizeof loader->where, "%.500s", path);
-    int fd = open(path, O_RDONLY | O_CLOEXEC | (role == FILE_NAMED ? 0 : O_NONBLOCK));
+    struct stat status;
+if (loader->request->spare_pipes && stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+return;
+int fd = open(path, O_RDONLY | O_CLOEXEC | (role == FILE_NAMED ? 0 : O_NONBLOCK));
     if (fd < 0) {
         if (role == FILE_NAMED || (errno != ENOENT && errno != ENOTDIR))
             complain(loader, role == FILE_NAMED, "cannot open it: %s", strerror(errno));
@@ -236,7 +238,7 @@ static void load_own_variable(Loader *loader, const char *name, const char *valu
         char known[64];
         hvd_key_variable(&hvd_keys[i], known, sizeof known);
         if (hvd_spelling_equal(name, known)) {
-            if (*value || hvd_keys[i].kind == HVD_KIND_PATH)
+            if (*value || hvd_key_is_text(&hvd_keys[i]))
                 assign(loader, i, value);
             return;
         }

@@ -37,7 +37,7 @@ static const Unit no_units[] = {{NULL, 0}};
 
 static const Unit *units_of(const HvdKey *key)
 {
-    if (key->kind == HVD_KIND_COUNT)
+    if (key->kind == HVD_KIND_COUNT || key->kind == HVD_KIND_FACTOR)
         return no_units;
     return key->kind == HVD_KIND_SIZE ? size_units : time_units;
 }
@@ -63,8 +63,21 @@ static int word_index(const char *list, const char *text)
     return -1;
 }
 
+static void format_factor(int64_t value, char *out, size_t size)
+{
+    int64_t fraction = value % HVD_FACTOR_ONE;
+    int digits = 9;
+    for (; digits && fraction % 10 == 0; digits--)
+        fraction /= 10;
+    snprintf(out, size, "%" PRId64 "%s%.*" PRId64, value / HVD_FACTOR_ONE, digits ? "." : "", digits, fraction);
+}
+
 static void format_quantity(const HvdKey *key, int64_t value, char *out, size_t size)
 {
+    if (key->kind == HVD_KIND_FACTOR) {
+        format_factor(value, out, size);
+        return;
+    }
     char unit[WORD_MAX] = "";
     const Unit *u = units_of(key);
     while (u->factor && (value % u->factor || (u->factor == 60 * SECOND && value <= u->factor)))
@@ -85,17 +98,18 @@ void hvd_value_describe(const HvdKey *key, char *out, size_t size)
         [HVD_KIND_TIME] = "a time, such as 2500us or 30s",
         [HVD_KIND_DEADLINE] = "a time, such as 60s, or never",
         [HVD_KIND_PATH] = "a path",
+[HVD_KIND_TEXT] = "text",
     };
-    if (key->kind != HVD_KIND_CHOICE) {
+    if (!key->choices) {
         snprintf(out, size, "%s", plain[key->kind]);
         return;
     }
     char word[WORD_MAX], next[WORD_MAX];
-    out[0] = '\0';
+    snprintf(out, size, "%s", key->kind == HVD_KIND_FACTOR ? "a number" : "");
     for (int i = 0; word_at(key->choices, i, word); i++) {
         const char *joint = word_at(key->choices, i + 1, next) ? ", " : " or ";
         size_t used = strlen(out);
-        snprintf(out + used, size - used, "%s%s", i ? joint : "", word);
+        snprintf(out + used, size - used, "%s%s", used ? joint : "", word);
     }
 }
 
@@ -117,7 +131,7 @@ static int parse_switch(const char *text)
 static bool parse_choice(const HvdKey *key, const char *text, int64_t *value, char why[HVD_WHY_MAX])
 {
     static const char *const synonyms[][2] = {
-        {"warn", "warning"}, {"off", "none"}, {"float16", "fp16"}, {"bfloat16", "bf16"}};
+        {"warn", "warning"}, {"true", "on"}, {"yes", "on"}, {"false", "off"}, {"no", "off"}, {"off", "none"}, {"float16", "fp16"}, {"bfloat16", "bf16"}};
     *value = word_index(key->choices, text);
     for (size_t i = 0; *value < 0 && i < sizeof synonyms / sizeof *synonyms; i++)
         if (hvd_spelling_equal(text, synonyms[i][0]))
@@ -162,8 +176,11 @@ static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, 
         *value = 0;
         return true;
     }
-    long double number = 0;
-    const char *suffix = parse_decimal(text, &number);
+    if (key->kind == HVD_KIND_FACTOR && word_index(key->choices, text) >= 0) {
+        *value = -1 - word_index(key->choices, text);
+        return true;
+    }
+    long double number = 0; const char *suffix = parse_decimal(text, &number);
     if (!suffix)
         return expected(key, why);
     const Unit *unit = units_of(key);
@@ -173,7 +190,9 @@ static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, 
         if (!unit->factor)
             return expected(key, why);
         number *= (long double)unit->factor;
-    } else if (unit == time_units && number != 0) {
+    } else if (key->kind == HVD_KIND_FACTOR) {
+number *= HVD_FACTOR_ONE;
+} else if (unit == time_units && number != 0) {
         snprintf(why, HVD_WHY_MAX, "a time needs a unit; did you mean \"%.20sms\" or \"%.20ss\"?", text,
                  text);
         return false;
@@ -186,16 +205,16 @@ static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, 
         return false;
     }
     *value = (int64_t)(number + 0.5L);
-    return *suffix || (long double)*value == number || expected(key, why);
+    return *suffix || key->kind == HVD_KIND_FACTOR || (long double)*value == number || expected(key, why);
 }
 
-static bool parse_path(const char *text, char *path, char why[HVD_WHY_MAX])
+static bool parse_text(const HvdKey *key, const char *text, char *path, char why[HVD_WHY_MAX])
 {
     if (strlen(text) >= PATH_MAX) {
-        snprintf(why, HVD_WHY_MAX, "a path has at most %d bytes", PATH_MAX - 1);
+        snprintf(why, HVD_WHY_MAX, "%s has at most %d bytes", key->kind == HVD_KIND_PATH ? "a path" : "the text", PATH_MAX - 1);
         return false;
     }
-    for (const char *c = strchr(text, '%'); c; c = strchr(c + 2, '%')) {
+    for (const char *c = strchr(text, '%'); c && key->kind == HVD_KIND_PATH; c = strchr(c + 2, '%')) {
         if (!c[1] || !strchr("rj%", c[1])) {
             snprintf(why, HVD_WHY_MAX, "a path may hold %%r (rank), %%j (job) and %%%% (a percent sign)");
             return false;
@@ -212,7 +231,8 @@ bool hvd_value_parse(const HvdKey *key, const char *text, HvdConfig *config, cha
     bool ok = false;
     switch (key->kind) {
     case HVD_KIND_PATH:
-        return parse_path(text, field, why);
+        case HVD_KIND_TEXT:
+return parse_text(key, text, field, why);
     case HVD_KIND_CHOICE:
         ok = parse_choice(key, text, &value, why);
         break;
@@ -234,11 +254,10 @@ void hvd_value_format(const HvdKey *key, const HvdConfig *config, char *out, siz
     char word[WORD_MAX] = "";
     int64_t value = 0;
     memcpy(&value, field, sizeof value);
-    if (key->kind == HVD_KIND_PATH)
-        snprintf(out, size, "%s", field);
+    if (hvd_key_is_text(key)) snprintf(out, size, "%s", field);
     else if (key->kind == HVD_KIND_SWITCH)
         snprintf(out, size, "%s", value ? "on" : "off");
-    else if (key->kind == HVD_KIND_CHOICE && word_at(key->choices, value, word))
+    else if ((key->kind == HVD_KIND_CHOICE || value < 0) && word_at(key->choices, value < 0 ? -1 - value : value, word))
         snprintf(out, size, "%s", word);
     else if (key->kind == HVD_KIND_DEADLINE && !value)
         snprintf(out, size, "never");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdbool.h>
 #include <stdio.h>
 
 enum { HVD_EXIT_USAGE = 2 };
@@ -9,3 +10,11 @@ int hvd_usage(FILE *out, int status);
 
 /* Each command gets the arguments from its own name on, and returns the exit status. */
 int hvd_command_config(int argc, char **argv);
+int hvd_command_run(int argc, char **argv);
+
+/* What `run` becomes once it is preloaded, and the library has made ranks of it. */
+#define HVD_RANK_COMMAND "_rank"
+int hvd_command_rank(int argc, char **argv);
+
+/* For HvdConfigRequest. */
+void hvd_print_complaint(void *context, bool is_error, const char *message);

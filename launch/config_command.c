@@ -4,7 +4,7 @@
 #include <getopt.h>
 #include <string.h>
 
-static void print_complaint(void *context, bool is_error, const char *message)
+void hvd_print_complaint(void *context, bool is_error, const char *message)
 {
     (void)context;
     fprintf(stderr, "hvdshim: %s%s\n", is_error ? "" : "warning: ", message);
@@ -20,14 +20,14 @@ static int print_settings(const char *job_file)
 {
     static HvdConfig config;
     static HvdOrigins origins;
-    if (!hvd_config_load(&config, &(HvdConfigRequest){job_file, &origins, print_complaint, NULL}))
+    if (!hvd_config_load(&config, &(HvdConfigRequest){.job_file=job_file, .origins=&origins, .complain=hvd_print_complaint}))
         return 1;
     for (int i = 0; i < HVD_KEY_COUNT; i++) {
         const HvdKey *key = &hvd_keys[i];
         char value[PATH_MAX];
         hvd_value_format(key, &config, value, sizeof value);
         const char *quote = "";
-        if (key->kind == HVD_KIND_PATH)
+        if (hvd_key_is_text(key))
             quote = strchr(value, '"') ? "'" : "\"";
         if (opens_section(i))
             printf("%s[%s]\n", i ? "\n" : "", key->section);

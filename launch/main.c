@@ -8,11 +8,13 @@
 int hvd_usage(FILE *out, int status)
 {
     fputs(
-        "usage: hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
+        "usage: hvdshim distribute [-np N] [--config FILE] COMMAND...   train a one-process program on N ranks\n"
+"       hvdshim run [-np N] [--config FILE] COMMAND...          start N ranks, in the configured mode\n"
+"       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
         "       hvdshim config --reference       describe every setting\n"
         "       hvdshim --version\n"
         "\n"
-        "To run a program: mpirun -np 2 -x LD_PRELOAD=/path/to/libhvdshim.so ./train\n",
+        "On several hosts: mpirun -H a:4,b:4 -x LD_PRELOAD=/path/to/libhvdshim.so ./train\n",
         out);
     return status;
 }
@@ -21,6 +23,10 @@ static int dispatch(int argc, char **argv)
 {
     if (argc < 2)
         return hvd_usage(stderr, HVD_EXIT_USAGE);
+    if (!strcmp(argv[1], "run") || !strcmp(argv[1], "distribute"))
+        return hvd_command_run(argc - 1, argv + 1);
+    if (!strcmp(argv[1], HVD_RANK_COMMAND))
+        return hvd_command_rank(argc - 1, argv + 1);
     if (!strcmp(argv[1], "config"))
         return hvd_command_config(argc - 1, argv + 1);
     if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))

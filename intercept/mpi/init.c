@@ -3,11 +3,13 @@
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
+#include "shim/replica/seat.h"
 #include "shim/transport/mpi_wire.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 enum { EXIT_BAD_SETTINGS = 2, NOT_RAISED = -1 };
 
@@ -190,6 +192,10 @@ static int start(int *argc, char ***argv, int required, int *provided)
     if (atomic_flag_test_and_set(&started))
         return start_real(argc, argv, required, provided);
 
+    if (hvd_seat.job.size) {
+        hvd_log(HVD_FATAL, "the program starts MPI, so it is distributed already; run it with mode = accelerate in [job]");
+        _exit(EXIT_FAILURE);
+    }
     const HvdConfig *config = &hvd_session.config;
     bool known = hvd_ompi_resolve();
     hvd_session.report.library = hvd_ompi.version;

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "shim/base/ompi.h"
+#include "shim/base/symbol.h"
 #include "shim/lifecycle/session.h"
 
-/* Defines an entry point that the library exports. */
-#define HVD_EXPORT __attribute__((visibility("default")))
+
 
 /* The function that the program would have called without the shim. Used inside the exported `name`. */
 #define HVD_REAL(name) ((__typeof__(&name))hvd_mpi_real(&real_##name, #name))

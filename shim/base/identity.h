@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct {
     int rank, size;
@@ -10,6 +11,16 @@ typedef struct {
 
 /* Rank 0 of 1 if no launcher's variables are set. */
 HvdIdentity hvd_identity_from_launcher(void);
+
+/* The same, and the place among the ranks of this host. False if there is no launcher. */
+bool hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host);
+
+/* Equal on the ranks of one job, and different from job to job. */
+uint64_t hvd_identity_job_key(void);
+
+/* Puts the launcher's variables where a script does not look, and back. */
+void hvd_identity_hide(void);
+void hvd_identity_reveal(void);
 
 /* Sets HVDSHIM_RANK and HVDSHIM_SIZE for the program. */
 void hvd_identity_publish(HvdIdentity identity);

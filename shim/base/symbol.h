@@ -4,6 +4,9 @@
 
 #include <stdbool.h>
 
+/* Defines an entry point that the library exports. */
+#define HVD_EXPORT __attribute__((visibility("default")))
+
 /* The definition that ours hides, or NULL. */
 void *hvd_symbol_next(const char *name);
 

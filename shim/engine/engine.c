@@ -12,8 +12,10 @@ enum { QUICK_SPINS = 64 };
 /* Yielding sooner would give away a whole time slice whenever the core is shared with a busy thread. */
 #define YIELD_AFTER (100 * HVD_MICROSECOND)
 
-typedef struct {
-    int spins;
+/* A peer this late is loading or saving, and the core is better left to its helpers. */
+#define SLEEP_AFTER (10 * HVD_MILLISECOND)
+
+typedef struct { int spins;
     int64_t since;
 } Patience;
 
@@ -34,6 +36,8 @@ static int64_t idle(const HvdEngine *engine, Patience *patience)
     int64_t now = hvd_now();
     if (!patience->since)
         patience->since = now;
+    else if (!engine->nudge && now - patience->since > SLEEP_AFTER)
+        nanosleep(&(struct timespec){0, 50 * HVD_MICROSECOND}, NULL);
     else if (now - patience->since > YIELD_AFTER)
         sched_yield();
     return now;

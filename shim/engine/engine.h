@@ -21,7 +21,7 @@ typedef struct {
 
 /* `config` must outlive the engine, and its JOB keys must be equal on all ranks. `nudge` is called while a
  * thread waits in the engine, and now and then besides, for a library that is owed progress in every blocking
- * call. */
+ * call. Without one, a long wait sleeps. */
 HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void));
 
 /* Closes the groups that are still open. Tensors that are not done never will be: their memory may be gone.

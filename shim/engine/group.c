@@ -119,6 +119,10 @@ HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire
 static HvdStatus open_lanes(HvdGroup *group, bool lean)
 {
     hvd_segment_withdraw(&group->card.offer);
+    if (lean && !group->wire->ops->send) {
+        hvd_log(HVD_FATAL, "the ranks cannot share memory; start them with mpirun, and set shared_memory = off in [engine]");
+        return HVD_FAILED;
+    }
     group->lean = lean;
     if (lean)
         release_memory(group);
@@ -138,18 +142,30 @@ static HvdStatus open_lanes(HvdGroup *group, bool lean)
     return HVD_OK;
 }
 
+static bool all_have_room(const HvdGroup *group)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if (!group->cards[rank].has_room)
+            return false;
+    return true;
+}
+
 static HvdStatus read_cards(HvdGroup *group)
 {
     const HvdLayout *layout = &group->layout;
-    for (int rank = 0; rank < group->size; rank++)
-        if (!group->cards[rank].has_room)
-            return open_lanes(group, true);
+    if (!all_have_room(group))
+        return open_lanes(group, true);
     if (layout->team_count == group->size)
         return open_lanes(group, false);
 
     const HvdSegmentOffer *offer = &group->cards[layout->members[0]].offer;
     bool attached = layout->member_count == 1 ||
                     shared(group, hvd_segment_attach(&group->segment, offer, board_offset(layout, 2)));
+    if (!group->wire->ops->send) {
+        group->card.has_room = attached;
+        group->state = HVD_GROUP_VOTING;
+        return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card) == HVD_OK ? HVD_PENDING : HVD_FAILED;
+    }
     if (hvd_lane_init(&group->fusion.lane, &group->lean_layout, NULL, group->wire, VOTE_CHANNEL) != HVD_OK)
         return HVD_FAILED;
     hvd_lane_start(&group->fusion.lane, NULL, &(HvdHeader){.veto = !attached}, NULL);
@@ -166,7 +182,9 @@ HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
         *moved |= status == HVD_OK;
         return status == HVD_OK ? read_cards(group) : status;
     }
-    HvdLane *vote = &group->fusion.lane;
+    if (!group->wire->ops->send)
+return open_lanes(group, !all_have_room(group));
+HvdLane *vote = &group->fusion.lane;
     HvdStatus status = hvd_lane_progress(vote, moved);
     if (status != HVD_OK)
         return status;

@@ -35,10 +35,22 @@ static void configure_log(int rank)
     hvd_log_configure((HvdLogLevel)hvd_session.config.log_level, hvd_session.config.log_timestamps, rank);
 }
 
+static bool load(bool spare_pipes)
+{
+    complaint_count = 0;
+    bool valid = hvd_config_load(&hvd_session.config, &(HvdConfigRequest){.complain = keep_complaint, .spare_pipes = spare_pipes});
+    configure_log(-1);
+    return valid;
+}
+
+bool hvd_session_peek(void)
+{
+    return load(true);
+}
+
 bool hvd_session_load(void)
 {
-    bool valid = hvd_config_load(&hvd_session.config, &(HvdConfigRequest){.complain = keep_complaint});
-    configure_log(-1);
+    bool valid = load(false);
     /* Now, while the framework has no threads that could be reading the environment. */
     hvd_identity_publish(hvd_identity_from_launcher());
     return valid;
@@ -87,6 +99,11 @@ __attribute__((destructor)) static void report_once(void)
     reporter = 0;
     if (hvd_session.engine)
         hvd_session.report.routed = hvd_engine_totals(hvd_session.engine);
+    if (hvd_session.report.training) {
+        /* Gradients that were packed, or reduced where they lay, are one tensor or none to the engine. */
+        hvd_session.report.routed.tensors += hvd_session.report.training->unseen.tensors;
+        hvd_session.report.routed.bytes += hvd_session.report.training->unseen.bytes;
+    }
     hvd_report_log(&hvd_session.report);
     if (report_path[0])
         hvd_report_write(&hvd_session.report, report_path);

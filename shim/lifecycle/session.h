@@ -1,5 +1,5 @@
 /* The shim's life in a process. It begins when an interceptor first sees its framework start, and not when
- * the library loads, so a process with nothing to intercept runs none of our code. */
+ * the library loads, so that a process with nothing to intercept stays as it is. */
 #pragma once
 
 #include "shim/base/identity.h"
@@ -16,6 +16,9 @@ extern HvdSession hvd_session;
 /* Reads the settings, and keeps what is wrong with them for hvd_session_complain. False if there are errors.
  */
 bool hvd_session_load(void);
+
+/* The same for a process that may have nothing to intercept: it leaves no trace. */
+bool hvd_session_peek(void);
 
 /* Separate from loading, so that one rank can speak for many. Errors are printed as warnings if not `fatal`.
  */

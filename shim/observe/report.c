@@ -51,7 +51,8 @@ static bool put_report(const HvdReport *report, FILE *out)
     fputs("{\n", out);
     put_number(out, "schema", SCHEMA);
     put_string(out, "version", HVD_VERSION);
-    put_string(out, "library", report->library);
+    put_string(out, "mode", report->training ? "distribute" : "accelerate");
+put_string(out, "library", report->library);
     put_string(out, "kernel", report->kernel);
     put_number(out, "ranks", (uint64_t)report->ranks);
     put_number(out, "hosts", (uint64_t)report->hosts);
@@ -60,6 +61,15 @@ static bool put_report(const HvdReport *report, FILE *out)
     put_number(out, "collectives", report->routed.collectives);
     put_number(out, "agreements", report->routed.agreements);
     put_number(out, "cache_hits", report->routed.cache_hits);
+    if (report->training) {
+        put_number(out, "backward_passes", report->training->passes);
+        put_number(out, "divided_passes", report->training->divided_passes);
+        put_number(out, "samples", report->training->samples);
+        put_number(out, "own_samples", report->training->own_samples);
+        put_number(out, "gradients", report->training->gradients);
+        put_number(out, "gradients_overlapped", report->training->overlapped);
+        put_number(out, "gradients_zero_copy", report->training->zero_copy);
+    }
     put_number(out, "watched_microseconds", (uint64_t)(report->watched_time / HVD_MICROSECOND));
     put_number(out, "passed_through", passed_total(report));
     fputs("  \"passed_through_by_reason\": {", out);
@@ -124,6 +134,10 @@ void hvd_report_write(const HvdReport *report, const char *path)
 
 void hvd_report_log(const HvdReport *report)
 {
+    if (report->training) {
+        hvd_log(HVD_INFO, "divided %" PRIu64 " of %" PRIu64 " backward passes among %d ranks", report->training->divided_passes, report->training->passes, report->ranks);
+        return;
+    }
     char reasons[512] = "";
     for (int reason = 0; reason < HVD_PASS_COUNT; reason++) {
         size_t used = strlen(reasons);

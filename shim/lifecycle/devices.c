@@ -1,0 +1,94 @@
+/* Gives a rank its share of the host, before any framework looks. */
+#include "shim/base/variable.h"
+#include "shim/lifecycle/startup.h"
+
+#include <glob.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+/* The lowest processor of the same core. */
+static int core_of(int cpu)
+{
+    char path[96], text[16] = "";
+    snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+    FILE *file = fopen(path, "re");
+    bool known = file && fgets(text, sizeof text, file);
+    if (file)
+        fclose(file);
+    return known ? (int)strtol(text, NULL, 10) % CPU_SETSIZE : cpu;
+}
+
+/* False if the launcher was told to place the ranks, and so has divided the cores already. */
+static bool find_pool(cpu_set_t *pool)
+{
+    static const char *const orders[] = {"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_rmaps_base_mapping_policy", "SLURM_CPU_BIND_LIST"};
+    cpu_set_t parents;
+    CPU_ZERO(pool);
+    sched_getaffinity(0, sizeof *pool, pool);
+    if (sched_getaffinity(getppid(), sizeof parents, &parents) != 0 || CPU_EQUAL(pool, &parents) || hvd_variable("_HVDSHIM_LAUNCH_RANK"))
+        return true;
+    for (size_t i = 0; i < sizeof orders / sizeof *orders; i++)
+        if (hvd_variable(orders[i]))
+            return false;
+    /* Left to itself, Open MPI binds a rank to one core, or to a socket that others have too. */
+    if (!hvd_variable("OMPI_COMM_WORLD_RANK"))
+        return false;
+    *pool = parents;
+    return true;
+}
+
+/* Shares are equal, because scripts derive their number of workers from them. Returns the cores in one. */
+static int share_cores(HvdIdentity host, bool bind)
+{
+    static short place[CPU_SETSIZE], core[CPU_SETSIZE]; /* a core's place counts from 1 */
+    cpu_set_t pool, mine;
+    if (!find_pool(&pool))
+        host = (HvdIdentity){0, 1};
+    short cores = 0;
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &pool) && !place[core[cpu] = (short)core_of(cpu)])
+            place[core[cpu]] = ++cores;
+    int each = cores / host.size;
+    CPU_ZERO(&mine);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &pool) && (!each || !bind || (place[core[cpu]] - 1) / each == host.rank))
+            CPU_SET(cpu, &mine);
+    sched_setaffinity(0, sizeof mine, &mine);
+    return MAX(each, 1);
+}
+
+static void share_gpus(HvdIdentity host)
+{
+    static const char variable[] = "CUDA_VISIBLE_DEVICES";
+    const char *list = getenv(variable);
+    glob_t found = {0};
+    if (!list && glob("/dev/nvidia[0-9]*", 0, NULL, &found) == 0) {
+        hvd_variable_set(variable, "%zu", (size_t)host.rank % found.gl_pathc);
+        globfree(&found);
+    }
+    if (!list)
+        return;
+    int count = 1;
+    for (const char *c = list; *c; c++)
+        count += *c == ',' && c[1];
+    for (int skipped = 0; skipped < host.rank % count; skipped++)
+        list += strcspn(list, ",") + 1;
+    hvd_variable_set(variable, "%.*s", (int)strcspn(list, ","), list);
+}
+
+void hvd_devices_share(const HvdConfig *config, HvdIdentity host)
+{
+    static const char *const limits[] = {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"};
+    int cores = share_cores(host, config->launch_bind);
+    /* The other two fall back on the first. */
+    for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {
+        int asked = hvd_variable_number(limits[i]);
+        if (asked > cores || (i == 0 && asked < 1))
+            hvd_variable_set(limits[i], "%d", cores);
+    }
+    share_gpus(host);
+}

@@ -1,0 +1,119 @@
+/* Makes a process a rank of a `distribute` job, before its program has run a line. */
+#include "shim/base/digest.h"
+#include "shim/base/log.h"
+#include "shim/base/variable.h"
+#include "shim/lifecycle/startup.h"
+#include "shim/replica/files/files.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+HvdSeat hvd_seat;
+
+bool hvd_seat_inherit(void)
+{
+    const char *journal = hvd_variable("_HVDSHIM_JOURNAL"), *key = hvd_variable("_HVDSHIM_KEY"), *shared = hvd_variable("_HVDSHIM_SHARED");
+    if (!journal || !key)
+        return false;
+    hvd_seat.job = (HvdIdentity){hvd_variable_number("_HVDSHIM_RANK"), hvd_variable_number("_HVDSHIM_SIZE")};
+    hvd_seat.host = (HvdIdentity){hvd_variable_number("_HVDSHIM_HOST_RANK"), hvd_variable_number("_HVDSHIM_HOST_SIZE")};
+    hvd_seat.key = strtoull(key, NULL, 16);
+    snprintf(hvd_seat.journal, sizeof hvd_seat.journal, "%s", journal);
+    hvd_log_configure(HVD_WARNING, false, hvd_seat.job.rank);
+    hvd_files_start(journal, hvd_variable("_HVDSHIM_SCRATCH"), shared ? shared : "");
+    return true;
+}
+
+/* Resolves the links in as much of the path as exists. */
+static void add_shared(char list[PATH_MAX], const char *path)
+{
+    char known[PATH_MAX], real[PATH_MAX];
+    snprintf(known, sizeof known, "%s", path);
+    for (size_t length = strlen(known); length > 1 && known[length - 1] == '/';)
+        known[--length] = '\0';
+    int whole = (int)strlen(known);
+    real[0] = '\0';
+    for (char *slash; !realpath(known, real) && (slash = strrchr(known, '/')); real[0] = '\0')
+        *slash = '\0';
+    size_t used = strlen(list), found = strlen(known);
+    if (snprintf(list + used, PATH_MAX - used, "%s%.*s:", real, whole - (int)found, path + found) >= (int)(PATH_MAX - used)) {
+        hvd_log(HVD_FATAL, "the paths under shared in [files] have more than %d bytes in all", PATH_MAX - 1);
+        _exit(HVD_EXIT_BAD_SETTINGS);
+    }
+}
+
+static void list_shared(const HvdConfig *config)
+{
+    /* MPI's threads open these themselves. */
+    static const char *const session_folders[] = {"OMPI_MCA_orte_jobfam_session_dir", "PMIX_SERVER_TMPDIR"};
+    char list[PATH_MAX] = "", patterns[PATH_MAX], path[PATH_MAX], *rest = patterns;
+    stpcpy(patterns, config->files_shared);
+    for (const char *pattern; (pattern = strsep(&rest, ":"));)
+        if (*pattern && hvd_identity_expand_path(hvd_seat.job, pattern, path, sizeof path))
+            add_shared(list, path);
+    for (size_t i = 0; i < sizeof session_folders / sizeof *session_folders; i++) {
+        const char *folder = hvd_variable(session_folders[i]);
+        if (folder && *folder == '/' && strchr(folder + 1, '/'))
+            add_shared(list, folder);
+    }
+    hvd_variable_set("_HVDSHIM_SHARED", "%s", list);
+}
+
+static void silence(const char *scratch)
+{
+    static const char *const uploaders[][2] = {
+        {"WANDB_MODE", "disabled"},  {"SWANLAB_MODE", "disabled"},   {"NEPTUNE_MODE", "debug"},
+        {"COMET_START_ONLINE", "0"}, {"CLEARML_OFFLINE_MODE", "1"},
+    };
+    for (size_t i = 0; i < sizeof uploaders / sizeof *uploaders; i++)
+        hvd_variable_set(uploaders[i][0], "%s", uploaders[i][1]);
+    const char *tracker = hvd_variable("MLFLOW_TRACKING_URI");
+    if (tracker && (!strncmp(tracker, "http", 4) || !strncmp(tracker, "databricks", 10)))
+        hvd_variable_set("MLFLOW_TRACKING_URI", "sqlite:///%s/mlflow.db", scratch);
+    int nowhere = open("/dev/null", O_WRONLY);
+    if (nowhere >= 0 && nowhere != STDOUT_FILENO) {
+        dup2(nowhere, STDOUT_FILENO);
+        close(nowhere);
+    }
+}
+
+static void publish(const HvdConfig *config, const char *journal)
+{
+    hvd_identity_publish(hvd_seat.job);
+    hvd_variable_set("_HVDSHIM_RANK", "%d", hvd_seat.job.rank);
+    hvd_variable_set("_HVDSHIM_SIZE", "%d", hvd_seat.job.size);
+    hvd_variable_set("_HVDSHIM_HOST_RANK", "%d", hvd_seat.host.rank);
+    hvd_variable_set("_HVDSHIM_HOST_SIZE", "%d", hvd_seat.host.size);
+    hvd_variable_set("_HVDSHIM_KEY", "%" PRIx64, hvd_seat.key);
+    hvd_variable_set("_HVDSHIM_JOURNAL", "%s", journal);
+    hvd_config_as_variables(config, hvd_variable_set); /* a wrapper may leave the folder with the INI file */
+    if (hvd_variable_number("PYTHONHASHSEED") < 0)
+        hvd_variable_set("PYTHONHASHSEED", "%" PRIu64, hvd_mix(hvd_seat.key, 0) % INT_MAX + 1);
+}
+
+void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host)
+{
+    hvd_seat = (HvdSeat){.job = job, .host = host, .key = hvd_identity_job_key()};
+    hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps, job.rank);
+    list_shared(config);
+    HvdJournalHold hold;
+    hvd_journal_hold(config, hvd_seat.key, hvd_seat_on_one_host(), &hold);
+    HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;
+    if (meeting)
+        hvd_meeting_announce(meeting, job.rank, HVD_RANK_RUNNING);
+    char scratch[PATH_MAX];
+    if (job.rank) {
+        hvd_scratch_create(config, scratch);
+        hvd_variable_set("_HVDSHIM_SCRATCH", "%s", scratch);
+        silence(scratch);
+    }
+    hvd_keeper_start(&hold, meeting, job.rank ? scratch : NULL);
+    hvd_devices_share(config, host);
+    publish(config, hold.path);
+    hvd_identity_hide();
+    hvd_seat_inherit();
+}

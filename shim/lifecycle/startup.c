@@ -1,0 +1,95 @@
+#include "shim/lifecycle/startup.h"
+#include "shim/base/log.h"
+#include "shim/base/variable.h"
+#include "shim/lifecycle/session.h"
+
+#include <errno.h>
+#include <fnmatch.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool named(const char *path, const char *pattern)
+{
+    return path && fnmatch(pattern, basename(path), 0) == 0;
+}
+
+static bool among(const char *path, const char *const *patterns)
+{
+    while (*patterns && !named(path, *patterns))
+        patterns++;
+    return *patterns;
+}
+
+/* These pass the variables of a launcher further out along, without being its rank. */
+static bool is_launcher(const char *path)
+{
+    static const char *const names[] = {"mpirun*", "mpiexec*", "orte*", "prte*", "hydra_*", "srun", "hvdshim", NULL};
+    return among(path, names);
+}
+
+/* The script or module that an interpreter is about to run, or NULL. */
+static const char *script_of(char **argv)
+{
+    static const char *const shells[] = {"sh", "bash", "dash", "zsh", NULL};
+    bool python = named(argv[0], "python*");
+    if (!python && !among(argv[0], shells))
+        return NULL;
+    for (char **word = argv + 1; *word; word++) {
+        if (**word != '-')
+            return *word;
+        const char *flag = (*word)[1] == '-' ? NULL : strpbrk(*word, python ? "cmWX" : "coO");
+        if (flag && *flag == 'c')
+            return NULL;
+        if (flag && *flag == 'm')
+            return flag[1] ? flag + 1 : word[1];
+        if (flag && !flag[1] && !*++word)
+            return NULL;
+    }
+    return NULL;
+}
+
+static bool is_named_program(const HvdConfig *config, char **argv)
+{
+    const char *pattern = basename(config->launch_program);
+    return *pattern && !is_launcher(argv[0]) && (named(argv[0], pattern) || named(script_of(argv), pattern));
+}
+
+static void check_settings(bool valid, int rank, bool warn)
+{
+    if (!valid || warn)
+        hvd_session_complain(rank, true);
+    if (!valid)
+        _exit(HVD_EXIT_BAD_SETTINGS);
+}
+
+__attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc, char **argv)
+{
+    const HvdConfig *config = &hvd_session.config;
+    int error = errno;
+    bool commanded = hvd_variable("_HVDSHIM_START");
+    if (commanded)
+        hvd_variable_unset("_HVDSHIM_START");
+    if (argc < 1 || hvd_seat_inherit()) {
+        if (commanded) {
+            hvd_log(HVD_FATAL, "this is a rank of a job already, and cannot start another");
+            _exit(HVD_EXIT_BAD_SETTINGS);
+        }
+        errno = error;
+        return;
+    }
+    bool valid = hvd_session_peek();
+    HvdIdentity job, host;
+    bool launched = hvd_identity_find_launcher(&job, &host);
+    bool spawns = commanded || (job.size == 1 && !hvd_variable("_HVDSHIM_SPAWNED") && is_named_program(config, argv));
+    if (spawns)
+        check_settings(valid, 0, !commanded);
+    if (spawns && config->launch_np) {
+        hvd_spawn_ranks(config, argv);
+        hvd_identity_find_launcher(&job, &host);
+        hvd_seat_take(config, job, host);
+    } else if (launched && job.size > 1 && config->job_mode == HVD_MODE_DISTRIBUTE && !is_launcher(argv[0])) {
+        check_settings(valid, job.rank, job.rank == 0);
+        hvd_seat_take(config, job, host);
+    }
+    errno = error;
+}

@@ -1,0 +1,133 @@
+#include "shim/transport/meeting.h"
+#include "shim/base/clock.h"
+#include "shim/base/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* Nobody can be two greetings ahead, so two cards are enough. The count goes on from one program to the next. */
+typedef struct {
+    _Atomic int state;
+    _Atomic pid_t trainer;
+    _Atomic uint64_t greetings;
+    char cards[2][HVD_MEETING_CARD_BYTES];
+} Chair;
+
+struct HvdMeeting {
+    HvdWire wire;
+    Chair *chairs;
+    int rank, size;
+    HvdMeetingLimits limits;
+};
+
+HvdMeeting *hvd_meeting_open(const char *folder, int size)
+{
+    char path[PATH_MAX + 16];
+    snprintf(path, sizeof path, "%s/meeting", folder);
+    size_t bytes = (size_t)size * sizeof(Chair);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    /* With its blocks in place, a full disk cannot end in SIGBUS. posix_fallocate might write over a chair. */
+    bool sized = fd >= 0 && (fallocate(fd, 0, 0, (off_t)bytes) == 0 || (errno == EOPNOTSUPP && ftruncate(fd, (off_t)bytes) == 0));
+    Chair *chairs = sized ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
+    if (chairs == MAP_FAILED)
+        hvd_log(HVD_FATAL, "cannot use %s: %s; set scratch_dir in [files] to another place", path, strerror(errno));
+    if (fd >= 0)
+        close(fd);
+    HvdMeeting *meeting = chairs == MAP_FAILED ? NULL : hvd_allocate(1, sizeof *meeting);
+    if (meeting)
+        *meeting = (HvdMeeting){.chairs = chairs, .size = size};
+    return meeting;
+}
+
+void hvd_meeting_close(HvdMeeting *meeting)
+{
+    munmap(meeting->chairs, (size_t)meeting->size * sizeof(Chair));
+    free(meeting);
+}
+
+void hvd_meeting_announce(HvdMeeting *meeting, int rank, HvdRankState state)
+{
+    meeting->chairs[rank].state = state;
+}
+
+pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank)
+{
+    return meeting->chairs[rank].trainer;
+}
+
+static HvdStatus await(const HvdMeeting *meeting, int rank, uint64_t greetings, int64_t start)
+{
+    const Chair *chair = &meeting->chairs[rank];
+    const HvdMeetingLimits *limits = &meeting->limits;
+    for (bool warned = false;; nanosleep(&(struct timespec){0, 200 * HVD_MICROSECOND}, NULL)) {
+        int state = chair->state;
+        int64_t waited = hvd_now() - start;
+        if (chair->greetings >= greetings)
+            return HVD_OK;
+        if (state == HVD_RANK_ENDED) {
+            hvd_log(HVD_FATAL, "rank %d has ended without training", rank);
+            return HVD_FAILED;
+        }
+        if (state == HVD_RANK_UNHEARD && waited > limits->unheard) {
+            hvd_log(HVD_FATAL,
+                    "rank %d has not shown up in %.1f s. Every rank needs the shim, mode = distribute and the same "
+                    "scratch_dir; if it is only slow to start, raise start_timeout in [launch]",
+                    rank, hvd_seconds(waited));
+            return HVD_FAILED;
+        }
+        if (limits->abort && waited > limits->abort) {
+            hvd_log(HVD_FATAL, "rank %d has not begun to train in %.1f s; stopping, as abort_after in [stall] asks", rank, hvd_seconds(waited));
+            return HVD_FAILED;
+        }
+        if (limits->warn && waited > limits->warn && !warned) {
+            hvd_log(HVD_WARNING, "has waited %.1f s for rank %d to begin training", hvd_seconds(waited), rank);
+            warned = true;
+        }
+    }
+}
+
+static HvdStatus wire_greet(HvdWire *wire, const void *mine, void *all, size_t size)
+{
+    const HvdMeeting *meeting = (HvdMeeting *)wire;
+    Chair *own = &meeting->chairs[meeting->rank];
+    uint64_t greetings = own->greetings + 1;
+    memcpy(own->cards[greetings % 2], mine, size);
+    own->greetings = greetings;
+    int64_t start = hvd_now();
+    for (int rank = 0; rank < meeting->size; rank++) {
+        if (await(meeting, rank, greetings, start) != HVD_OK)
+            return HVD_FAILED;
+        memcpy((char *)all + (size_t)rank * size, meeting->chairs[rank].cards[greetings % 2], size);
+    }
+    return HVD_OK;
+}
+
+static HvdStatus wire_greeted(HvdWire *wire)
+{
+    (void)wire;
+    return HVD_OK;
+}
+
+static void wire_destroy(HvdWire *wire)
+{
+    HvdMeeting *meeting = (HvdMeeting *)wire;
+    meeting->chairs[meeting->rank].trainer = 0;
+    hvd_meeting_close(meeting);
+}
+
+HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, HvdMeetingLimits limits)
+{
+    static const HvdWireOps ops = {.greet = wire_greet, .greeted = wire_greeted, .destroy = wire_destroy};
+    meeting->wire.ops = &ops;
+    meeting->rank = rank;
+    meeting->limits = limits;
+    meeting->chairs[rank].trainer = getpid();
+    return &meeting->wire;
+}

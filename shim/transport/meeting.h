@@ -1,0 +1,30 @@
+/* Where the ranks of a job on one host find each other without MPI: a small file that all of them map. */
+#pragma once
+
+#include "shim/transport/wire.h"
+
+#include <stdint.h>
+#include <sys/types.h>
+
+typedef struct HvdMeeting HvdMeeting;
+
+typedef enum { HVD_RANK_UNHEARD, HVD_RANK_RUNNING, HVD_RANK_ENDED } HvdRankState;
+
+/* Whoever comes first creates it in `folder`. NULL on failure. */
+HvdMeeting *hvd_meeting_open(const char *folder, int size);
+void hvd_meeting_close(HvdMeeting *meeting);
+
+void hvd_meeting_announce(HvdMeeting *meeting, int rank, HvdRankState state);
+
+/* The process that trains for this rank now, or 0. */
+pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank);
+
+/* Times after which a rank that has not greeted is given up or named. 0 is never. */
+typedef struct {
+    int64_t unheard, warn, abort;
+} HvdMeetingLimits;
+
+enum { HVD_MEETING_CARD_BYTES = 1024 };
+
+/* A wire that can only greet, and logs why it could not. It takes over `meeting`. */
+HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, HvdMeetingLimits limits);
