@@ -30,6 +30,14 @@ $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(wildcard intercept/*/
 $(BUILD)/hvdshim: $(call objects,$(CONFIG) shim/base/variable.c $(wildcard launch/*.c))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
 
+# The Python adapter, as "name\0source\0" for each module.
+ADAPTER = $(sort $(wildcard intercept/python/_hvdshim/*.py))
+$(BUILD)/obj/intercept/python/start.o: $(BUILD)/obj/adapter.bin
+$(BUILD)/obj/intercept/python/start.o: PRODUCT += -Wa,-I$(BUILD)/obj
+$(BUILD)/obj/adapter.bin: $(ADAPTER) intercept/python/_hvdshim
+	@mkdir -p $(@D)
+	for file in $(ADAPTER); do printf '%s\0' "$$(basename $$file .py)" && cat $$file && printf '\0' || exit; done >$@
+
 AVX2 = -mavx2 -mf16c
 AVX512 = -mavx512f -mavx512bw -mavx512dq -mavx512vl
 $(BUILD)/obj/shim/kernel/avx2.o: PRODUCT += $(AVX2)

@@ -5,6 +5,7 @@
 #include "shim/base/version.h"
 #include "shim/replica/seat.h"
 #include "shim/transport/mpi_wire.h"
+#include "shim/transport/mpi_world.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -37,24 +38,14 @@ static bool takes_gpu_memory(void)
            hvd_library_loaded("libuct_rocm") || hvd_library_loaded("libamdhip64");
 }
 
-/* The lowest rank on this host. Hosts are told apart as MPI does it: containers may share a name or a boot
- * id. */
-static int host_of(int rank)
-{
-    MpiHandle neighbours = NULL;
-    HVD_MPI(Comm_split_type, carrier, OMPI_COMM_TYPE_SHARED, rank, hvd_ompi.info_null, &neighbours);
-    HVD_MPI(Bcast, &rank, 1, hvd_ompi.integer, 0, neighbours);
-    HVD_MPI(Comm_free, &neighbours);
-    return rank;
-}
-
 /* Returns what holds for the whole job, and fills in the hosts. */
 static RankFacts compare_notes(HvdIdentity identity)
 {
     int level = 0;
     HVD_MPI(Query_thread, &level);
-    RankFacts mine = {host_of(identity.rank), settings_valid, level == OMPI_THREAD_MULTIPLE,
+    RankFacts mine = {hvd_mpi_host_of(carrier, identity.rank), settings_valid, level == OMPI_THREAD_MULTIPLE,
                       takes_gpu_memory(), hvd_session_complaints_hash()};
+    hvd_mpi_check(mine.host < 0 ? OMPI_ERR_OTHER : OMPI_SUCCESS, "Comm_split_type");
     RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = mine;
     hvd_mpi_job.hosts = hvd_allocate((size_t)identity.size, sizeof(int));
     if (!all || !hvd_mpi_job.hosts)

@@ -8,16 +8,8 @@
 
 
 /* The function that the program would have called without the shim. Used inside the exported `name`. */
-#define HVD_REAL(name) ((__typeof__(&name))hvd_mpi_real(&real_##name, #name))
+#define HVD_REAL(name) ((__typeof__(&name))hvd_symbol_real(&real_##name, #name))
 #define HVD_DECLARE_REAL(name) static void *_Atomic real_##name
-
-void *hvd_mpi_resolve(void *_Atomic *cache, const char *name);
-
-static inline void *hvd_mpi_real(void *_Atomic *cache, const char *name)
-{
-    void *function = atomic_load_explicit(cache, memory_order_relaxed);
-    return function ? function : hvd_mpi_resolve(cache, name);
-}
 
 /* Set inside MPI_Init, alike on all ranks. */
 typedef struct {

@@ -1,10 +1,12 @@
 #include "shim/base/symbol.h"
+#include "shim/base/log.h"
 
 #include <dlfcn.h>
 #include <limits.h>
 #include <link.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef struct {
     int skip;
@@ -58,6 +60,17 @@ void *hvd_symbol_next(const char *name)
 {
     void *symbol = dlsym(RTLD_NEXT, name);
     return symbol ? symbol : search_libraries(name);
+}
+
+void *hvd_symbol_resolve(void *_Atomic *cache, const char *name)
+{
+    void *function = hvd_symbol_next(name);
+    if (!function) {
+        hvd_log(HVD_FATAL, "the program called %s, but has loaded no library that defines it", name);
+        _exit(127);
+    }
+    atomic_store_explicit(cache, function, memory_order_relaxed);
+    return function;
 }
 
 void *hvd_symbol_find(const char *name)

@@ -1,6 +1,8 @@
 #include "shim/lifecycle/session.h"
 #include "shim/base/log.h"
+#include "shim/base/variable.h"
 #include "shim/kernel/kernel.h"
+#include "shim/replica/replica.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -116,4 +118,31 @@ void hvd_session_end(void)
     hvd_session.engine = NULL;
     if (engine)
         hvd_engine_destroy(engine);
+}
+
+int hvd_session_claim(const char *framework)
+{
+    static char name[64];
+    if (hvd_variable("_HVDSHIM_CLAIMED"))
+        return 0;
+    hvd_variable_set("_HVDSHIM_CLAIMED", "1");
+    if (!load(true)) {
+        hvd_session_complain(hvd_seat.job.rank, true);
+        return -1;
+    }
+    snprintf(name, sizeof name, "%s", framework);
+    hvd_session.report.library = name;
+    hvd_session.report.training = &hvd_training;
+    hvd_session_begin(hvd_seat.job);
+    hvd_replica_start(&hvd_session.config, &hvd_session.engine, &hvd_session.report.hosts);
+    return 1;
+}
+
+int hvd_session_resign(uint64_t weights_digest)
+{
+    if (hvd_replica_leave(weights_digest) < 0)
+        return -1;
+    hvd_session_end();
+    hvd_replica_end();
+    return 0;
 }

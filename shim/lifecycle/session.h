@@ -30,6 +30,12 @@ uint32_t hvd_session_complaints_hash(void);
 /* Call once the rank is certain. */
 void hvd_session_begin(HvdIdentity identity);
 
+/* In `distribute`, makes this process the rank, unless one above it is. Returns 1 if so, else 0, or -1. */
+int hvd_session_claim(const char *framework);
+
+/* Ends what a claim began. Returns -1 if the ranks do not part in agreement. */
+int hvd_session_resign(uint64_t weights_digest);
+
 /* Writes the report and ends the engine. If the program never gets here, the report is
  * written when it exits. */
 void hvd_session_end(void);

@@ -1,0 +1,188 @@
+"""torch.autograd.backward and grad: weights the loss, and returns with the gradients of the whole batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from _hvdshim import buffers, gradients, model, parameters, survey, tensors
+from _hvdshim.gradients import Exchange
+from _hvdshim.native import CLOSES, DUE_SURVEY, DUE_WEIGHTS, LOCAL, OPENS, REDUCES, Pass, c, ok, ref, refuse
+from _hvdshim.state import call_site, job, replace
+from _hvdshim.total import plain
+
+unseen_parameters: list[Any] = []  # weak references to what optimizers have been given
+_recent: list[Tensor] = []  # the parameters of the last pass
+_abandoned: list[Exchange] = []  # the library may still write to their gradients
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def digest_weights() -> int:
+    """Older parameters are left out, because the garbage collector may have taken them on some ranks."""
+    return tensors.digest(_recent)
+
+
+def describe(outputs: list[Any], given: list[Any]) -> Pass:
+    if not job.is_here():
+        refuse("the program runs backward in another thread than the main one, which cannot be followed")
+    ok(c.replica_join())
+    parameters.adopt((tensor for reference in unseen_parameters if (tensor := reference()) is not None), loose=True)
+    unseen_parameters.clear()
+    due = c.step_due()
+    if due & DUE_SURVEY:
+        survey.run(outputs)
+    plan = Pass(call_site(), parameters.shapes_digest, digest_weights() if due & DUE_WEIGHTS else 0, job.sample_digest)
+    job.sample_digest = 0
+    plan.from_scalar = all(gradient is None or gradient.numel() == 1 for gradient in given)
+    plan.loss = float(outputs[0].detach()) if is_loss(outputs) else 0
+    return plan
+
+
+def is_loss(outputs: list[Any]) -> bool:
+    first = outputs[0]
+    return len(outputs) == 1 and tensors.is_plain(first) and first.numel() == 1 and first.is_floating_point()
+
+
+def weighted(outputs: list[Any], given: list[Any], factor: float) -> list[Any]:
+    def scale(output: Any, gradient: Any) -> Any:
+        if gradient is not None:
+            return gradient * factor
+        return torch.full_like(output, factor) if isinstance(output, Tensor) and output.numel() == 1 else None
+
+    return given if factor == 1 else [scale(*pair) for pair in zip(outputs, given)]
+
+
+def unpack(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
+    outputs = [plain(output) for output in as_list(outputs)]
+    return outputs, [None] * len(outputs) if given is None else as_list(given)
+
+
+def is_ours(outputs: list[Any]) -> bool:
+    """Not a pass inside another, or one that tracing makes. What has no graph is left to raise its error."""
+    nested = job.in_backward and (job.is_here() or torch._C._current_graph_task_id() >= 0)
+    real = all(not isinstance(output, Tensor) or (output.requires_grad and not tensors.is_stand_in(output)) for output in outputs)
+    return bool(job.thread and outputs and real and not nested)
+
+
+@contextlib.contextmanager
+def in_backward(root: float) -> Iterator[None]:
+    outermost = job.is_here() and not job.in_backward
+    if outermost:
+        job.in_backward, job.root = True, root
+    try:
+        yield
+    finally:
+        job.in_backward = job.in_backward and not outermost
+
+
+def end_pass(plan: Pass, outputs: list[Any]) -> None:
+    own_loss = plan.loss
+    if plan.divided:
+        buffers.average(plan.share)
+    ok(c.step_backward_end(ref(plan)))
+    if is_loss(outputs) and plan.loss != own_loss:
+        outputs[0].data.fill_(plan.loss)
+    model.note_backward()
+    job.passes += 1
+    job.divided_passes += plan.divided
+
+
+def carry_over(factor: float) -> None:
+    for reference in parameters.references:
+        if (parameter := reference()) is not None and parameter.grad is not None:
+            parameter.grad.mul_(factor)
+
+
+def finish(exchange: Exchange) -> None:
+    exchange.finish()
+    _recent[:] = [exchange.parameters[index] for index in sorted(set(exchange.summed))] or _recent
+
+
+def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+    outputs, given = unpack(tensors, kwargs.pop("grad_variables", grad_tensors))
+    if not is_ours(outputs):
+        original(outputs, given, *args, **kwargs)
+        return
+    plan = describe(outputs, given)
+    ok(c.step_backward(ref(plan)))
+    if plan.role == OPENS:
+        carry_over(plan.carry)
+    exchange = Exchange(plan, True, plan.role == REDUCES) if plan.role in (REDUCES, CLOSES) else None
+    job.set_divided(plan.divided)
+    try:
+        gradients.current[:] = [exchange] if exchange else []
+        with in_backward(plan.root):
+            original(outputs, weighted(outputs, given, plan.root), *args, **kwargs)
+        if exchange:
+            finish(exchange)
+    except BaseException:
+        c.replica_refuse(None)
+        if exchange:
+            exchange.restore()
+            _abandoned.append(exchange)
+        raise
+    finally:
+        gradients.current.clear()
+    if plan.role == LOCAL:
+        _recent[:] = [tensor for known in parameters.references if (tensor := known()) is not None and tensor.grad is not None]
+    end_pass(plan, outputs)
+
+
+def flush() -> None:
+    """The program needs its gradients before backward_passes_per_step passes have run."""
+    plan = Pass()
+    if job.is_here() and c.step_flush(ref(plan)):
+        finish(Exchange(plan, False, False))
+
+
+def add_up_returned(gradient: Any, parameter: Tensor, plan: Pass) -> Any:
+    if not tensors.add_up(torch.tensor(int(gradient is not None), device="cpu")):
+        return None
+    own = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+    total = tensors.add_up(own * plan.before_sum).mul_(plan.after_sum)
+    return total + (own - own.detach()) / plan.root if own.requires_grad and plan.root else total
+
+
+def grad(original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """It skips the accumulation hooks, so the gradients of parameters are summed here."""
+    outputs, given = unpack(outputs, grad_outputs)
+    if not isinstance(inputs, (Tensor, Mapping)) and hasattr(inputs, "__next__"):
+        inputs = list(inputs)
+    wanted = list(inputs.values()) if isinstance(inputs, Mapping) else as_list(inputs)
+    trained = [type(tensor) is nn.Parameter or parameters.is_adopted(tensor) for tensor in wanted]
+    if not is_ours(outputs) or not any(trained) or c.policy.adasum:
+        # With respect to the samples, a loss of the framework has the gradient that it has in one process.
+        root = survey.root_of(outputs[0]) if len(outputs) == 1 else 1.0
+        with in_backward(root):
+            return original(outputs, inputs, weighted(outputs, given, root), *args, **kwargs)
+    parameters.adopt(tensor for tensor, is_trained in zip(wanted, trained) if is_trained)
+    plan = describe(outputs, given)
+    ok(c.step_derive(ref(plan)))
+    with in_backward(plan.root):
+        found = original(outputs, inputs, weighted(outputs, given, plan.root), *args, **kwargs)
+    own = list(found.values()) if isinstance(found, Mapping) else found
+    summed = [add_up_returned(gradient, tensor, plan) if is_trained else gradient for gradient, tensor, is_trained in zip(own, wanted, trained)]
+    if not any(gradient is not None and gradient.requires_grad for gradient in summed):
+        _recent[:] = [tensor for tensor, is_trained in zip(wanted, trained) if is_trained]
+        end_pass(plan, outputs)
+    return dict(zip(found, summed)) if isinstance(found, Mapping) else tuple(summed)
+
+
+def flush_first(original: Any, *args: Any, **kwargs: Any) -> Any:
+    flush()
+    return original(*args, **kwargs)
+
+
+def install() -> None:
+    replace(torch.autograd, "backward", backward)
+    replace(torch.autograd, "grad", grad)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        replace(nn.utils, name, flush_first)
+    replace(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "unscale_", flush_first)

@@ -1,0 +1,97 @@
+"""Cutting a collated batch, and recognising one later."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from _hvdshim.native import Batch
+from _hvdshim.tensors import tensors_in
+
+ASK_FOR_INDICES = "if the collate function treats each sample on its own, set slice_by = indices in [data]"
+
+_marks: dict[int, tuple[weakref.ref[Tensor], Batch]] = {}
+
+
+def mark(data: Any, batch: Batch) -> None:
+    for tensor in tensors_in(data):
+        _marks[id(tensor)] = (weakref.ref(tensor, lambda _, key=id(tensor): _marks.pop(key, None)), batch)  # type: ignore[misc]
+
+
+def recognise(tensors: Iterable[Tensor]) -> Batch | None:
+    for tensor in tensors:
+        found = _marks.get(id(tensor)) or _marks.get(id(tensor._base))
+        if found:
+            return found[1]
+    return None
+
+
+class Uncuttable(Exception):
+    pass
+
+
+class Cutter:
+    """Cuts the batches of one loader. It remembers which dimension of each field counts the samples."""
+
+    def __init__(self, given_dim: int, stacked: bool) -> None:
+        self.given_dim = given_dim
+        self.stacked = stacked  # by PyTorch's own collate function
+        self.dims: dict[tuple[Any, ...], int] = {}
+
+    def size_of(self, data: Any) -> int:
+        """For a loader that leaves batching to its data set."""
+        first = next(tensors_in(data), None)
+        if first is None or not 0 <= self.given_dim < first.dim():
+            raise Uncuttable("the data set makes its own batches; set batch_dim in [data] to the dimension that counts their samples")
+        return int(first.shape[self.given_dim])
+
+    def cut(self, data: Any, batch: Batch, path: tuple[Any, ...] = ()) -> Any:
+        if hasattr(data, "shape") and hasattr(data, "dtype") and len(data.shape):
+            return self.cut_array(data, batch, path)
+        if isinstance(data, Mapping):
+            fields = {key: self.cut(value, batch, (*path, key)) for key, value in data.items()}
+            result = copy.copy(data)
+            result.update(fields)  # type: ignore[attr-defined]
+            return result
+        if isinstance(data, (list, tuple)):
+            return self.cut_sequence(data, batch, path)
+        if data is None or isinstance(data, (int, float, str, bytes)) or getattr(data, "shape", None) == ():
+            return data
+        raise Uncuttable(f"a batch holds a {type(data).__name__}, which cannot be cut; {ASK_FOR_INDICES}")
+
+    def cut_sequence(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> Any:
+        if len(data) == batch.size and not hasattr(data, "_fields") and not self.holds_fields(data, batch, path):
+            return data[batch.first : batch.first + batch.count]
+        if path and data and not self.stacked and next(tensors_in(data), None) is None:
+            raise Uncuttable(f"a batch of {batch.size} holds a list of {len(data)} values; {ASK_FOR_INDICES}")
+        fields = [self.cut(item, batch, (*path, index)) for index, item in enumerate(data)]
+        return type(data)(*fields) if hasattr(data, "_fields") else type(data)(fields)
+
+    def holds_fields(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> bool:
+        """A sequence as long as the batch may have an item for each sample, or just that many fields."""
+        if self.stacked:
+            return not isinstance(data[0], (str, bytes))
+        sizes = (item.shape[:2] if hasattr(item, "shape") else (len(item),) if hasattr(item, "__len__") else () for item in data)
+        return not path and all(batch.size in size for size in sizes)
+
+    def cut_array(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> Any:
+        fitting = [dim for dim, size in enumerate(data.shape[:2]) if size == batch.size]
+        if not fitting or getattr(data, "is_sparse", False):
+            raise Uncuttable(f"a batch of {batch.size} holds a tensor of shape {tuple(data.shape)}; {ASK_FOR_INDICES}")
+        if len(fitting) == 1:
+            dim = fitting[0]
+            if self.dims.setdefault(path, dim) != dim:
+                raise Uncuttable(f"the samples of a batch do not keep to one dimension; {ASK_FOR_INDICES}")
+        elif path in self.dims or self.given_dim >= 0:
+            dim = self.dims.get(path, self.given_dim)
+        elif self.stacked or (path and path[-1] in ("input_ids", "attention_mask", "token_type_ids", "labels")):
+            dim = 0
+        else:
+            raise Uncuttable(f"either of two dimensions of a {tuple(data.shape)} tensor could count its samples; set batch_dim in [data]")
+        part = data[(slice(None),) * dim + (slice(batch.first, batch.first + batch.count),)]
+        # A view would drag the whole batch along, and could not be reshaped as the program may expect.
+        return part.clone() if isinstance(part, Tensor) else part.copy()

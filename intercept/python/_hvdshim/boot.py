@@ -1,0 +1,54 @@
+"""Runs before the script, in every Python process of a rank. It makes the other modules importable."""
+
+from __future__ import annotations
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+PACKAGE = "_hvdshim"
+
+
+class Embedded:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != PACKAGE or (module and module not in self.sources):
+            return None
+        return ModuleSpec(name, self, is_package=not module)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def get_source(self, name: str) -> str:
+        return self.sources[name.partition(".")[2] or "__init__"]
+
+    def exec_module(self, module: ModuleType) -> None:
+        file = f"<hvdshim>/{module.__name__.rpartition('.')[2]}.py"
+        exec(compile(self.get_source(module.__name__), file, "exec"), vars(module))
+
+
+def start(sources: dict[str, str], lookup: int, seated: int, key: int, rank: int) -> None:
+    sys.meta_path.insert(0, Embedded(sources))
+    from _hvdshim import native
+
+    native.connect(lookup)
+    if seated:
+        from _hvdshim import process
+
+        process.start(key, rank)
+    else:
+        from _hvdshim import hint
+
+        hint.start()
+
+
+# The script's folder comes first on the path, and may have a random.py of its own.
+_path = sys.path[:]
+sys.path[:] = _path if getattr(sys.flags, "safe_path", sys.flags.isolated) else _path[1:]
+try:
+    start(*globals()["ARGUMENTS"])
+finally:
+    sys.path[:] = _path

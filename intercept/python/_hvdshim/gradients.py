@@ -1,0 +1,172 @@
+"""Hands the gradients of one backward pass to the library, as early as is safe."""
+
+from __future__ import annotations
+
+import array
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _hvdshim import parameters, tensors
+from _hvdshim.native import Pass, c, ok, refuse
+from _hvdshim.state import eager
+from _hvdshim.tensors import SPARSE, TYPES
+
+FIELDS = 3  # of an HvdArray
+
+
+def users_of(tensor: Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+ONE_USER = users_of(torch.empty(1, device="cpu"))
+
+
+def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
+    """One that is laid out as on the other ranks, and whose memory nothing else reads."""
+    if gradient.requires_grad:
+        gradient = gradient.detach().clone()
+    alike = (gradient.is_contiguous() and parameter.is_contiguous()) or gradient.stride() == torch.empty_like(parameter, device="meta").stride()
+    # Backward may have passed one tensor both to the parameter and onward.
+    if not alike or ((scale != 1 or gradient.nbytes >= c.policy.large_bytes) and users_of(gradient) > ONE_USER):
+        gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+    if gradient.dtype not in TYPES:
+        refuse(f"cannot add up gradients of type {gradient.dtype}")
+    return gradient if scale == 1 else gradient.mul_(scale)
+
+
+def add_up_sparse(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    dims = 0 if gradient is None else gradient.sparse_dim()
+    dims = int(tensors.gather(torch.tensor([dims], device="cpu")).max())
+    if gradient is None:
+        indices, values = torch.empty((dims, 0), dtype=torch.int64), parameter.new_empty((0, *parameter.shape[dims:]))
+    else:
+        indices, values = gradient._indices(), gradient._values()
+    return torch.sparse_coo_tensor(tensors.gather(indices.t()).t().contiguous(), tensors.gather(values), parameter.shape, check_invariants=False)
+
+
+class Exchange:
+    """A gradient that is on its way is taken from its parameter, so that autograd cannot add to it meanwhile."""
+
+    def __init__(self, plan: Pass, in_backward: bool, sets_aside: bool) -> None:
+        self.before, self.after = plan.before_sum, plan.after_sum
+        self.stretch = 1 / plan.root if plan.root else 0.0
+        self.more = 0
+        self.parameters: list[Any] = [reference() for reference in parameters.references]
+        self.offered: dict[int, Tensor] = {}
+        self.waiting: list[int] = []
+        self.summed: list[int] = []
+        self.earlier: dict[int, Tensor] = {}  # summed already
+        for index, parameter in enumerate(self.parameters if sets_aside else ()):
+            if parameter is not None and (gradient := parameter.grad) is not None:
+                self.earlier[index], parameter.grad = gradient, None
+        ok(c.gradients_begin(len(self.parameters), in_backward))
+
+    def offer(self, index: int) -> None:
+        parameter = self.parameters[index]
+        gradient = parameter.grad
+        if gradient is None or gradient.is_sparse or gradient.requires_grad or index in self.offered:
+            return
+        parameter.grad = None
+        gradient = self.offered[index] = make_summable(gradient, parameter, self.before)
+        ok(c.gradients_offer(index, gradient.data_ptr(), gradient.numel(), TYPES[gradient.dtype]))
+
+    def arrive(self, index: int) -> None:
+        # Autograd's temporaries still refer to the newest gradient, so each goes when the next arrives.
+        if self.waiting:
+            self.offer(self.waiting.pop())
+        if index < len(self.parameters):
+            self.waiting.append(index)
+
+    def collect(self, table: array.array[int]) -> tuple[dict[int, Tensor], bool]:
+        """Describes the gradients that were not offered. Also returns whether an offered one has got more."""
+        found, late, large_bytes = {}, False, c.policy.large_bytes
+        for index, parameter in enumerate(self.parameters):
+            if parameter is None or (gradient := parameter.grad) is None:
+                continue
+            if index in self.offered:
+                late = True
+                continue
+            at = index * FIELDS
+            if gradient.is_sparse:
+                found[index], table[at + 2] = gradient * self.before, SPARSE
+                continue
+            if gradient.nbytes >= large_bytes:
+                hook(index, parameter)
+            gradient = found[index] = make_summable(gradient, parameter, self.before)
+            table[at], table[at + 1], table[at + 2] = gradient.data_ptr(), gradient.numel(), TYPES[gradient.dtype]
+        return found, late
+
+    def supply(self, table: array.array[int], found: dict[int, Tensor]) -> list[int]:
+        """Makes what only other ranks have. Returns the parameters whose gradients are sparse everywhere."""
+        sparse = []
+        for index, parameter in enumerate(self.parameters):
+            at = index * FIELDS
+            if table[at + 2] == SPARSE:
+                sparse.append(index)
+            elif table[at + 1] and not table[at]:
+                if parameter is None or parameter.numel() != table[at + 1] or TYPES[parameter.dtype] != table[at + 2]:
+                    refuse("another rank has a gradient for a parameter that this one lacks, or has in another shape")
+                zeros = torch.zeros_like(parameter)
+                found[index] = zeros.add_(found[index]) if index in found else zeros
+                table[at] = zeros.data_ptr()
+        return sparse
+
+    def settle(self, index: int, total: Tensor, late: Tensor | None) -> None:
+        parameter = self.parameters[index]
+        if self.after != 1:
+            total.mul_(self.after)
+        own = None if index in self.offered else parameter.grad
+        if own is not None and own.requires_grad:  # create_graph: the value of all, and this rank's derivative
+            total = total + (own - own.detach()) * self.stretch
+        earlier = self.earlier.pop(index, None)
+        if earlier is not None:
+            in_place = not (earlier.requires_grad or total.requires_grad) and (total.is_sparse or not earlier.is_sparse)
+            total = earlier.add_(total) if in_place else total + earlier
+        if late is not None or self.more:
+            self.earlier[index], parameter.grad = total, late
+        elif own is not total:
+            parameter.grad = total
+
+    def finish(self) -> None:
+        self.arrive(len(self.parameters))
+        while True:
+            table = array.array("q", bytes(8 * FIELDS * len(self.parameters)))
+            address = table.buffer_info()[0]
+            found, late = self.collect(table)
+            sparse = self.supply(table, found) if ok(c.gradients_agree(address, late)) else []
+            self.more = ok(c.gradients_finish(address))
+            for index in sparse:
+                found[index] = add_up_sparse(found.get(index), self.parameters[index])
+            for index, total in found.items():
+                self.settle(index, total, None)
+            for index, total in self.offered.items():
+                self.settle(index, total, self.parameters[index].grad)
+            self.summed += [*found, *self.offered]
+            if not self.more:
+                break
+            self.offered = {}
+            ok(c.gradients_begin(len(self.parameters), False))
+        self.restore()
+
+    def restore(self) -> None:
+        for index, earlier in self.earlier.items():
+            self.parameters[index].grad = earlier
+
+
+current: list[Exchange] = []
+_hooked: set[int] = set()
+
+
+@eager
+def on_gradient(index: int, parameter: Tensor) -> None:
+    if current:
+        current[0].arrive(index)
+
+
+def hook(index: int, parameter: Tensor) -> None:
+    if index not in _hooked and parameter.requires_grad and parameter.is_leaf:
+        _hooked.add(index)
+        parameter.register_post_accumulate_grad_hook(functools.partial(on_gradient, index))

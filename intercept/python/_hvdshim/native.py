@@ -1,0 +1,150 @@
+"""The library's side. shim/replica/replica.h says what each function and field means."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+from ctypes import c_char_p, c_double, c_int, c_int64, c_uint64, c_void_p
+from typing import Any, NoReturn
+
+WHOLE, SLICED, ALTERNATED = range(3)
+SLICE, ALTERNATE, RESEED, OFF = range(4)
+BY_AUTO, BY_INDICES, BY_BATCH = range(3)
+REDUCES, OPENS, ADDS, CLOSES, LOCAL = range(5)
+DUE_SURVEY, DUE_WEIGHTS = 1, 2
+
+_TYPES: dict[str, Any] = {
+    "i": c_int64,
+    "u": c_uint64,
+    "d": c_double,
+    "p": c_void_p,
+    "s": c_char_p,
+    "n": c_int,
+    "-": None,
+}
+
+
+def _fields(**kinds: str) -> list[tuple[str, Any]]:
+    return [(name, _TYPES[kind]) for name, kind in kinds.items()]
+
+
+class Array(ctypes.Structure):
+    _fields_ = _fields(data="p", count="i", type="i")
+
+
+class Policy(ctypes.Structure):
+    _fields_ = [
+        *_fields(rank="i", size="i", key="i", partition="i", slice_by="i", batch_dim="i"),
+        *_fields(sync_norm="i", adasum="i", sums_losses="i", scales_rate="i", large_bytes="i"),
+    ]
+
+
+class Batch(ctypes.Structure):
+    _fields_ = _fields(division="i", size="i", first="i", count="i")
+
+
+class Input(ctypes.Structure):
+    _fields_ = _fields(training="i", rows="i", columns="i", is_float="i", digest="u")
+
+
+class Pass(ctypes.Structure):
+    _fields_ = [
+        *_fields(site="u", model_digest="u", weights_digest="u", sample_digest="u", from_scalar="i", loss="d"),
+        *_fields(role="i", divided="i", root="d", before_sum="d", after_sum="d", carry="d", share="d"),
+    ]
+
+
+class Loss(ctypes.Structure):
+    _fields_ = [
+        *_fields(is_sum="i", has_gradient="i", rows="i", digest="u", value="d", terms="d"),
+        *_fields(factor="d", root="d", is_total="i"),
+    ]
+
+
+class Divisor(ctypes.Structure):
+    _fields_ = _fields(site="u", is_integer="i", counts_slice="i", divisor="d", other_divisor="d")
+
+
+# The result, and then the arguments. Structures go by `ref`.
+_SIGNATURES = {
+    "adasum": "n p",
+    "digest": "u upu",
+    "feed_continues": "n iii",
+    "feed_deliver": "n iipu",
+    "feed_obstacle": "- s",
+    "feed_open": "i ",
+    "feed_pause": "- ii",
+    "feed_plan": "n iiip",
+    "gradients_agree": "i pi",
+    "gradients_begin": "n ii",
+    "gradients_finish": "n p",
+    "gradients_offer": "n ipii",
+    "hint_at_distribute": "- ",
+    "is_slice_size": "n i",
+    "loadable": "s sp",
+    "loss_combine": "n p",
+    "loss_counted": "- d",
+    "loss_divide": "n p",
+    "norm_moments": "d ppi",
+    "replica_agree": "n u",
+    "replica_broadcast": "n pi",
+    "replica_join": "n ",
+    "replica_refuse": "n s",
+    "replica_seed": "u u",
+    "replica_span": "i ip",
+    "replica_sum": "n p",
+    "replica_warn": "- s",
+    "session_claim": "n s",
+    "session_resign": "n u",
+    "step_backward": "n p",
+    "step_backward_end": "n p",
+    "step_derive": "n p",
+    "step_due": "n ",
+    "step_flush": "n p",
+    "step_forward": "n pp",
+    "step_is_unsure": "n ",
+    "step_optimizer": "d ui",
+    "type_named": "n s",
+}
+
+
+class Library:
+    policy: Policy
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
+c = Library()
+ref = ctypes.byref
+
+
+def connect(address: int) -> None:
+    lookup = ctypes.CFUNCTYPE(c_void_p, c_char_p)(address)
+    c.policy = Policy.from_address(lookup(b"policy"))
+    for name, signature in _SIGNATURES.items():
+        prototype = ctypes.CFUNCTYPE(*(_TYPES[kind] for kind in signature.replace(" ", "")))
+        setattr(c, name, prototype(lookup(name.encode())))
+
+
+def stop() -> NoReturn:
+    """An exception could be caught, and the program would train on. So this saves what is buffered, and exits."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(Exception):
+                candidate.flush()
+    os._exit(1)
+
+
+def ok(result: int) -> int:
+    if result < 0:
+        stop()
+    return result
+
+
+def refuse(why: str) -> NoReturn:
+    c.replica_refuse(why.encode(errors="replace"))
+    stop()

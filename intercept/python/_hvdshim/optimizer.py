@@ -1,0 +1,164 @@
+"""Optimizers: their state, the learning rate's factor, and Adasum."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from _hvdshim import backward, parameters, tensors
+from _hvdshim.native import c, ok, refuse
+from _hvdshim.randomness import streams
+from _hvdshim.state import eager, job, replace
+
+_steps: weakref.WeakKeyDictionary[Optimizer, Iterator[int]] = weakref.WeakKeyDictionary()
+_stepping: list[contextlib.ExitStack] = []  # one optimizer may call another
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def digest_hyperparameters(optimizer: Optimizer) -> int:
+    values = (item for group in optimizer.param_groups for value in group.values() for item in (value if type(value) is tuple else [value]))
+    numbers = (float(item) for item in values if isinstance(item, (int, float)) or (isinstance(item, Tensor) and item.dim() == 0))
+    return hash(tuple(number for number in numbers if number == number)) % 2**64
+
+
+def equalise_state(optimizer: Optimizer) -> int:
+    """Gives every rank the state of rank 0, which alone may have found a checkpoint. Returns the steps taken."""
+    state = [optimizer.state.get(parameter) for parameter in parameters_of(optimizer)]
+    if not ok(c.replica_agree(tensors.digest(tensors.tensors_in(state)))):
+        saved = io.BytesIO()
+        if c.policy.rank == 0:
+            torch.save(optimizer.state_dict(), saved)
+        size = int(tensors.add_up(torch.tensor(saved.tell(), device="cpu")))
+        data = bytearray(saved.getvalue().ljust(size, b"\0"))
+        tensors.broadcast(torch.frombuffer(data, dtype=torch.uint8))
+        if c.policy.rank:
+            optimizer.load_state_dict(torch.load(io.BytesIO(data), weights_only=False))
+    counts = [entry["step"] for entry in optimizer.state.values() if isinstance(entry, dict) and "step" in entry]
+    return int(max(counts, default=0))
+
+
+@contextlib.contextmanager
+def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
+    """Only for the step, so that schedulers and checkpoints keep the program's own rate."""
+    rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    for group, rate in rates:
+        group["lr"] = rate * factor
+    try:
+        yield
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
+@contextlib.contextmanager
+def adasum(trained: list[Tensor]) -> Iterator[None]:
+    pairs = [(parameter.data, parameter.data.clone()) for parameter in trained if parameter.requires_grad]
+    yield
+    for weights, before in pairs:
+        change = (weights - before).contiguous()
+        real = torch.view_as_real(change) if change.is_complex() else change
+        wide = real if real.dtype == torch.float64 else real.float()
+        ok(c.adasum(tensors.describe(wide)))
+        real.copy_(wide)
+        weights.copy_(before + change)
+
+
+def check_followed(trained: list[Tensor]) -> None:
+    if not job.passes and any(parameter.grad is not None for parameter in trained):
+        refuse("an optimizer uses gradients that did not come from backward() or torch.autograd.grad(), which cannot be followed")
+
+
+@eager
+def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
+    if _stepping and job.is_here():
+        return False
+    if not job.is_here():
+        refuse("the program trains in a child process or another thread, which cannot be followed; only the main thread of the first process that imports torch is a rank")
+    if job.in_backward:
+        refuse("an optimizer steps inside backward(), before the ranks have added up their gradients, which cannot be followed")
+    backward.flush()
+    if optimizer not in _steps:
+        trained = parameters_of(optimizer)
+        if not has_closure:
+            check_followed(trained)
+        parameters.adopt(trained, loose=True)
+        _steps[optimizer] = itertools.count(equalise_state(optimizer))
+    job.progress += 1
+    factor = c.step_optimizer(digest_hyperparameters(optimizer), next(_steps[optimizer]))
+    with contextlib.ExitStack() as stack:
+        if c.policy.adasum:
+            stack.enter_context(adasum(parameters_of(optimizer)))
+        if factor != 1:
+            stack.enter_context(scaled_rate(optimizer, factor))
+        if not has_closure:
+            stack.enter_context(streams.shared_torch())
+        _stepping.append(stack.pop_all())
+    return True
+
+
+@eager
+def end_step(error: BaseException | None) -> None:
+    _stepping.pop().__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+
+
+def flushing(closure: Any) -> Any:
+    @functools.wraps(closure, updated=())
+    def evaluate() -> Any:
+        loss = closure()
+        backward.flush()
+        return loss
+
+    return evaluate
+
+
+def wrap_step(original: Any, step: Any) -> Any:
+    hooked = original(step)
+
+    @functools.wraps(hooked)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        closure = kwargs.get("closure", args[0] if args else None)
+        if not begin_step(self, callable(closure)):
+            return hooked(self, *args, **kwargs)
+        if callable(closure) and args:
+            args = (flushing(closure), *args[1:])
+        elif callable(closure):
+            kwargs["closure"] = flushing(closure)
+        try:
+            result = hooked(self, *args, **kwargs)
+        except BaseException as error:
+            end_step(error)
+            raise
+        end_step(None)
+        return result
+
+    return wrapper
+
+
+def add_param_group(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    if job.thread:
+        backward.unseen_parameters += map(weakref.ref, optimizer.param_groups[-1]["params"])
+
+
+def load_state_dict(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if not c.policy.adasum:  # its ranks have states of their own
+        _steps.pop(optimizer, None)
+    return original(optimizer, *args, **kwargs)
+
+
+def install() -> None:
+    Optimizer.profile_hook_step = staticmethod(functools.partial(wrap_step, Optimizer.profile_hook_step))
+    replace(Optimizer, "add_param_group", add_param_group)
+    replace(Optimizer, "load_state_dict", load_state_dict)

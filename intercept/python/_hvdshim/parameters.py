@@ -1,0 +1,49 @@
+"""The tensors that are trained, numbered alike on all ranks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from _hvdshim import tensors
+from _hvdshim.native import c, ok, refuse
+from _hvdshim.state import job
+
+references: list[weakref.ref[Tensor]] = []
+shapes_digest = 0
+_known: dict[int, weakref.ref[Tensor]] = {}
+
+
+def is_adopted(tensor: object) -> bool:
+    return id(tensor) in _known
+
+
+def equalise(state: Sequence[Tensor]) -> None:
+    """Gives every rank the values of rank 0. With shared seeds they mostly have them already."""
+    if not ok(c.replica_agree(hash(tuple((*tensor.shape, tensor.element_size()) for tensor in state)) % 2**64)):
+        refuse("the ranks have built different models; the program must build the same one on each")
+    if not ok(c.replica_agree(tensors.digest(state))):
+        for tensor in state:
+            tensors.broadcast(tensor)
+
+
+def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
+    """`loose` ones were not found in a module."""
+    global shapes_digest
+    new = {id(tensor): tensor for tensor in candidates if not is_adopted(tensor) and not torch.nn.parameter.is_lazy(tensor)}
+    for tensor in new.values():
+        if not tensors.is_plain(tensor):
+            kind = f"on {tensor.device}" if not tensor.is_cpu else f"a {tensor.layout} {type(tensor).__name__}"
+            refuse(f"distribute trains dense parameters on the CPU, and one of this program's is {kind}")
+        if loose and job.divided and tensor.dim() and c.is_slice_size(len(tensor)):
+            refuse("the program optimizes a tensor with a row for each sample of the batch, which cannot be told from a weight that all ranks share")
+    if not new:
+        return
+    equalise(list(new.values()))
+    for key, tensor in new.items():
+        _known[key] = weakref.ref(tensor, lambda _, key=key: _known.pop(key, None))  # type: ignore[misc]
+        references.append(_known[key])
+        shapes_digest = hash((shapes_digest, *tensor.shape)) % 2**64

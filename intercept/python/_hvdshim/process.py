@@ -1,0 +1,89 @@
+"""What holds for every Python process of a rank, whether it trains or not."""
+
+from __future__ import annotations
+
+import _imp
+import copy
+import ctypes
+import os
+import sys
+from typing import Any
+
+from _hvdshim import imports, randomness
+from _hvdshim.native import c, ok, refuse
+
+OLDEST_TORCH = (2, 1)
+PATH_MAX = 4096
+
+
+def loadable(path: Any) -> Any:
+    """The dynamic loader opens files behind libc's back, so it would miss one that only this rank has."""
+    found = isinstance(path, (str, os.PathLike)) and c.loadable(
+        os.fsencode(path), buffer := ctypes.create_string_buffer(PATH_MAX)
+    )
+    return os.fsdecode(buffer.value) if found else path
+
+
+def redirect_libraries() -> None:
+    create_dynamic, dlopen = _imp.create_dynamic, ctypes._dlopen  # type: ignore[attr-defined]
+
+    def create(spec: Any, *rest: Any) -> Any:
+        origin = loadable(spec.origin)
+        if origin != spec.origin:
+            spec = copy.copy(spec)
+            spec.origin = origin
+        return create_dynamic(spec, *rest)
+
+    _imp.create_dynamic = create  # type: ignore[assignment]
+    ctypes._dlopen = lambda path, *rest: dlopen(loadable(path), *rest)  # type: ignore[attr-defined]
+
+
+def show_only_errors(logging: Any) -> None:
+    emit = logging.StreamHandler.emit
+
+    def emit_errors(handler: Any, record: Any) -> None:
+        if record.levelno >= logging.ERROR or handler.stream not in (sys.stderr, sys.__stderr__):
+            emit(handler, record)
+
+    logging.StreamHandler.emit = emit_errors
+
+
+def hide_warnings(warnings: Any) -> None:
+    show = warnings._showwarnmsg_impl
+
+    def hide(message: Any) -> None:
+        if message.file is not None:
+            show(message)
+
+    # Python 3.14 looks this up in the module that has the warnings' state.
+    getattr(warnings, "_wm", warnings)._showwarnmsg_impl = hide
+
+
+def refuse_horovod() -> None:
+    refuse("the program uses Horovod, so it is distributed already; run it with mode = accelerate in [job]")
+
+
+def withhold_mpi() -> None:
+    # Not a stop, because Lightning imports it only to see whether it can.
+    raise ImportError("hvdshim: a program that uses MPI is distributed already; run it with mode = accelerate in [job]")
+
+
+def adapt_torch(torch: Any) -> None:
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    if version < OLDEST_TORCH:
+        refuse(f"distribute needs PyTorch 2.1 or later, and this is {torch.__version__}")
+    is_rank = ok(c.session_claim(f"PyTorch {torch.__version__}".encode()))
+    from _hvdshim import adapter
+
+    adapter.install(bool(is_rank))
+
+
+def start(key: int, rank: int) -> None:
+    randomness.share_seeds(key)
+    imports.before("horovod", refuse_horovod)
+    imports.before("mpi4py.MPI", withhold_mpi)
+    imports.after("torch", adapt_torch)
+    if rank:
+        redirect_libraries()
+        imports.after("logging", show_only_errors)
+        imports.after("warnings", hide_warnings)

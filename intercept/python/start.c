@@ -1,0 +1,55 @@
+/* Starts the adapter inside CPython. An audit hook can be added before the interpreter exists, and is called just
+ * before the script runs, so this needs no PYTHONPATH and works under -I and -S. */
+#include "intercept/python/calls.h"
+#include "shim/base/log.h"
+#include "shim/lifecycle/startup.h"
+
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+__asm__(".section .rodata\n"
+        "hvd_adapter: .incbin \"adapter.bin\"\n"
+        "hvd_adapter_end:\n"
+        ".previous");
+extern const char hvd_adapter[] __attribute__((visibility("hidden"))), hvd_adapter_end[] __attribute__((visibility("hidden")));
+
+/* It runs in __main__, and leaves no name there. */
+static const char bootstrap[] =
+    "(lambda words: (lambda sources: exec(compile(sources['boot'], '<hvdshim>/boot.py', 'exec'), "
+    "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d)}))"
+    "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR ", %td).decode().split('\\0'))";
+
+static int on_audit(const char *event, void *arguments, void *context)
+{
+    static bool started;
+    (void)arguments, (void)context;
+    if (started || strncmp(event, "cpython.run_", strlen("cpython.run_")) != 0)
+        return 0;
+    started = true;
+    char code[sizeof bootstrap + 128];
+    snprintf(code, sizeof code, bootstrap, (uintptr_t)hvd_python_lookup, hvd_seat.job.size != 0, hvd_seat.key,
+             hvd_seat.job.rank, (uintptr_t)hvd_adapter, hvd_adapter_end - hvd_adapter);
+    int (*run)(const char *, void *) = dlsym(RTLD_DEFAULT, "PyRun_SimpleStringFlags");
+    if ((!run || run(code, NULL) != 0) && hvd_seat.job.size) {
+        hvd_log(HVD_FATAL, "cannot start in this Python; it needs CPython 3.8 or later, with ctypes");
+        _exit(EXIT_FAILURE);
+    }
+    return 0;
+}
+
+__attribute__((constructor(HVD_STARTUP_PRIORITY + 1))) static void start_up(void)
+{
+    /* Outside `distribute`, rank 0 only looks out for a program that should have been in it. */
+    HvdIdentity job = hvd_identity_from_launcher();
+    if (!hvd_seat.job.size && (job.size == 1 || job.rank != 0))
+        return;
+    int (*add_hook)(int (*)(const char *, void *, void *), void *) = dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
+    if (add_hook)
+        add_hook(on_audit, NULL);
+    else
+        dlerror(); /* the program must not find our miss there */
+}

@@ -1,0 +1,186 @@
+/* Which batches are divided, and how.
+ *
+ * A feed is left whole until it has been seen to lead to a backward pass. Whole is always right, only slower. */
+#include "shim/replica/internal.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+typedef struct {
+    int64_t full_size; /* of its first batch */
+    bool trains, running;
+    bool fresh;        /* has delivered since the last backward pass */
+    uint64_t fed_step; /* the last step that it fed */
+} Feed;
+
+enum { NOBODY = -1 };
+
+static Feed *feeds;
+static int64_t feed_count, feed_capacity, *fresh_ones, fresh_count;
+static int64_t owner = NOBODY; /* of the share */
+static uint64_t steps = 1;     /* backward passes that came after a delivery */
+static char obstacle[512];
+
+int64_t hvd_feed_open(void)
+{
+    if (feed_count == feed_capacity) {
+        size_t capacity = 2 * (size_t)feed_capacity + 16;
+        void *more = reallocarray(feeds, capacity, sizeof *feeds);
+        feeds = more ? more : feeds;
+        more = more ? reallocarray(fresh_ones, capacity, sizeof *fresh_ones) : NULL;
+        if (!more)
+            return hvd_replica_refuse("out of memory");
+        fresh_ones = more;
+        feed_capacity = (int64_t)capacity;
+    }
+    feeds[feed_count] = (Feed){0};
+    return feed_count++;
+}
+
+void hvd_feed_obstacle(const char *why)
+{
+    snprintf(obstacle, sizeof obstacle, "%s", why);
+}
+
+static HvdBatch cut(int64_t size, int64_t granule, int rank)
+{
+    int64_t ranks = hvd_replica.size;
+    if (size % granule || size / granule < ranks)
+        granule = 1;
+    int64_t each = size / granule / ranks, spare = size / granule % ranks;
+    return (HvdBatch){HVD_SLICED, size, (rank * each + MIN(rank, spare)) * granule, (each + (rank < spare)) * granule};
+}
+
+int hvd_is_slice_size(int64_t size)
+{
+    int64_t full = hvd_replica.share.size, granule = hvd_replica.granule;
+    return full && (size == cut(full, granule, 0).count || size == cut(full, granule, hvd_replica.size - 1).count);
+}
+
+static bool is_even(int64_t size, int64_t granule)
+{
+    return cut(size, granule, 0).count * hvd_replica.size == size;
+}
+
+/* One loss may mix the batches of two feeds, and it has only one weight. */
+static bool may_slice(int64_t feed, int64_t size, int64_t granule)
+{
+    int64_t current = hvd_replica.share.size;
+    if (owner != NOBODY && owner != feed && feeds[owner].running && feeds[owner].fed_step + 1 >= steps)
+        return size == current || (is_even(size, granule) && is_even(current, granule));
+    owner = feed;
+    hvd_replica.share = cut(size, granule, hvd_replica.rank);
+    hvd_replica.granule = granule;
+    feeds[feed].running = true;
+    feeds[feed].fed_step = MAX(feeds[feed].fed_step, steps - 1);
+    return true;
+}
+
+int hvd_feed_plan(int64_t feed, int64_t training, int64_t granule, HvdBatch *batch)
+{
+    Feed *state = &feeds[feed];
+    int64_t size = batch->size;
+    *batch = (HvdBatch){HVD_WHOLE, size, 0, size};
+    if (!state->full_size)
+        state->full_size = size;
+    if (!state->trains || hvd_ranks_own_data())
+        return HVD_WHOLE;
+    if (!training)
+        hvd_feed_obstacle("batches are taken while the model is in evaluation mode, or gradients are off");
+    else if (hvd_policy.partition == HVD_PARTITION_ALTERNATE)
+        batch->division = HVD_ALTERNATED;
+    else if (size && size != state->full_size)
+        hvd_feed_obstacle("the batches differ in size; set partition = alternate in [data] to give each rank whole ones");
+    else if (size && size < hvd_replica.size)
+        hvd_feed_obstacle("a batch has fewer samples than there are ranks; use fewer, or set partition = alternate in [data]");
+    else if (size && may_slice(feed, size, granule))
+        *batch = cut(size, granule, hvd_replica.rank);
+    return (int)batch->division;
+}
+
+int hvd_feed_deliver(int64_t feed, int64_t training, const HvdBatch *batch, uint64_t digest)
+{
+    Feed *state = &feeds[feed];
+    state->running = true;
+    if (training && !state->fresh) {
+        state->fresh = true;
+        fresh_ones[fresh_count++] = feed;
+    }
+    if (batch->division != HVD_WHOLE)
+        hvd_replica.data_digest = hvd_mix(hvd_replica.data_digest, digest);
+    else if (state->trains && batch->size != state->full_size)
+        hvd_replica.ragged_size = batch->size;
+    hvd_replica.step.batch = *batch;
+    hvd_replica.step.identified = false;
+    return training && hvd_step_is_divided() && (state->trains || !hvd_ranks_own_data());
+}
+
+int hvd_feed_continues(int64_t feed, int64_t training, int64_t has_batch)
+{
+    if (!training || !feeds[feed].trains || !hvd_ranks_own_data())
+        return (int)has_batch;
+    if (hvd_roll_call((HvdCall){.kind = HVD_CALL_DATA, .digest = (uint64_t)has_batch}) < 0)
+        return -1;
+    return has_batch || !hvd_roll_agrees();
+}
+
+void hvd_feed_pause(int64_t feed, int64_t exhausted)
+{
+    feeds[feed].running = false;
+    if (exhausted)
+        feeds[feed].fed_step = 0;
+    /* Where an iterator is dropped depends on the garbage collector, but a loop ends at the same point on all ranks. */
+    for (int64_t i = 0; exhausted && i < fresh_count; i++) {
+        if (fresh_ones[i] == feed) {
+            fresh_ones[i] = fresh_ones[--fresh_count];
+            feeds[feed].fresh = false;
+        }
+    }
+    if (exhausted && !hvd_replica.step.forwarded)
+        hvd_replica.step.batch = (HvdBatch){0};
+}
+
+bool hvd_feeds_have_newcomer(void)
+{
+    for (int64_t i = 0; i < fresh_count; i++)
+        if (!feeds[fresh_ones[i]].trains)
+            return true;
+    return false;
+}
+
+void hvd_feeds_credit(void)
+{
+    if (!fresh_count)
+        return;
+    steps++;
+    for (int64_t i = 0; i < fresh_count; i++) {
+        Feed *feed = &feeds[fresh_ones[i]];
+        /* A loader that was opened for one batch and dropped is only being looked at, unless that happens each step. */
+        feed->trains |= feed->running || (feed->fed_step && feed->fed_step + 1 == steps);
+        feed->fed_step = steps;
+        feed->fresh = false;
+    }
+    fresh_count = 0;
+}
+
+void hvd_feeds_advise(void)
+{
+    static bool advised;
+    const char *why = obstacle;
+    if (advised || hvd_replica.rank || hvd_replica.size == 1)
+        return;
+    if (!hvd_training.passes)
+        why = "the program has run no backward pass";
+    else if (hvd_ranks_own_data() && hvd_replica.step.uniform && hvd_training.passes > 1)
+        why = hvd_policy.partition == HVD_PARTITION_RESEED
+                  ? "all ranks draw the same batches; a generator of the program's own has a fixed seed, and needs HVDSHIM_RANK added"
+                  : "all ranks take the same batches; with partition = off in [data], the program must divide them by HVDSHIM_RANK";
+    else if (2 * hvd_training.divided_passes >= hvd_training.passes || (hvd_training.divided_passes && !*why))
+        return;
+    else if (!*why)
+        why = steps > 1 ? "no data loader has fed more than one backward pass"
+                        : "no batch comes from a data loader; if the program draws its own at random, set partition = reseed in [data]";
+    advised = true;
+    hvd_log(HVD_WARNING, "every rank does %s the work, so none is gained: %s", hvd_training.divided_passes && !hvd_ranks_own_data() ? "nearly all" : "all", why);
+}

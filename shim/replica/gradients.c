@@ -1,0 +1,195 @@
+/* Which gradients are summed, and in what order.
+ *
+ * Ranks must send the same tensors in the same order, but each finishes them in its own, and may not have some at
+ * all. So they follow a plan: the order that the last pass from this place in the program had. A rank sends what
+ * is ready as far as the plan allows. When backward has ended they vote, drop what no rank has, which therefore
+ * nobody has got past, and send the rest. */
+#include "shim/replica/internal.h"
+#include "shim/replica/traffic.h"
+
+#include <stdlib.h>
+
+enum { MOST_PLANS = 16, VOTE_SPARSE = 1, TYPE_BITS = 8 };
+
+#define NOT_OFFERED INT32_MAX
+
+typedef struct {
+    HvdParcel parcel;
+    HvdArray offered;
+    int64_t arrival;
+    bool sent;
+    size_t expected_bytes;
+} Slot;
+
+typedef struct {
+    uint64_t site;
+    size_t *order, length;
+} Plan;
+
+typedef struct {
+    int64_t shape, arrival; /* merged by maximum; 0 for no gradient */
+} Vote;
+
+static Slot *slots;
+static Vote *votes;
+static size_t slot_count, slot_capacity, next_in_plan, arrivals, plans_made;
+static Plan plans[MOST_PLANS], *plan;
+static bool more_rounds;
+
+
+
+static int begin(size_t count, uint64_t site)
+{
+    if (count > slot_capacity) {
+        free(slots);
+        free(votes);
+        slot_capacity = 2 * count;
+        slots = hvd_allocate(slot_capacity, sizeof *slots);
+        votes = hvd_allocate(slot_capacity, sizeof *votes);
+        if (!slots || !votes)
+            return hvd_replica_check(HVD_FAILED);
+    }
+    for (size_t i = 0; i < count; i++) {
+        slots[i].offered = (HvdArray){0};
+        slots[i].arrival = NOT_OFFERED;
+        slots[i].sent = false;
+    }
+    slot_count = count;
+    next_in_plan = arrivals = 0;
+    for (plan = plans; plan < plans + MOST_PLANS && (plan->site != site || !plan->order);)
+        plan++;
+    if (plan == plans + MOST_PLANS) {
+        plan = &plans[plans_made++ % MOST_PLANS];
+        plan->site = site;
+        plan->length = 0;
+    }
+    return hvd_replica_check(HVD_OK);
+}
+
+int hvd_gradients_begin(int64_t tensors, int64_t in_backward)
+{
+    hvd_traffic_capture(in_backward);
+    return begin((size_t)tensors, in_backward ? hvd_replica.step.site : 0);
+}
+
+static bool is_large(const HvdArray *gradient)
+{
+    return gradient->type != HVD_SPARSE && gradient->count * (int64_t)hvd_type_size((HvdType)gradient->type) >= hvd_policy.large_bytes;
+}
+
+static int send(Slot *slot, const HvdArray *gradient)
+{
+    if (slot->sent || !is_large(gradient))
+        return 0;
+    size_t bytes = (size_t)gradient->count * hvd_type_size((HvdType)gradient->type);
+    if (slot->expected_bytes != bytes)
+        hvd_traffic_expect(slot->expected_bytes = bytes);
+    slot->sent = true;
+    return hvd_traffic_send(&slot->parcel, gradient);
+}
+
+int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type)
+{
+    slots[index].offered = (HvdArray){data, count, type};
+    slots[index].arrival = (int64_t)++arrivals;
+    for (; next_in_plan < plan->length; next_in_plan++) {
+        Slot *slot = &slots[plan->order[next_in_plan]];
+        if (!slot->offered.data)
+            break;
+        if (send(slot, &slot->offered) < 0)
+            return -1;
+        hvd_training.overlapped++;
+    }
+    return 0;
+}
+
+static int64_t shape_of(const HvdArray *gradient)
+{
+    return gradient->type == HVD_SPARSE ? VOTE_SPARSE : gradient->count ? gradient->count << TYPE_BITS | gradient->type : 0;
+}
+
+static int64_t vote(HvdArray *table)
+{
+    more_rounds = false;
+    HVD_EACH_CALL(call)
+        more_rounds |= call->values[0] != 0;
+    for (size_t i = 0; i < slot_count; i++) {
+        if (slots[i].offered.data)
+            table[i] = slots[i].offered;
+        votes[i] = (Vote){shape_of(&table[i]), table[i].data ? slots[i].arrival : 0};
+    }
+    if (hvd_replica_allreduce(votes, 2 * slot_count, HVD_I64, HVD_MAX) < 0)
+        return -1;
+    int64_t wanting = 0;
+    for (size_t i = 0; i < slot_count; i++) {
+        int64_t agreed = votes[i].shape, own = shape_of(&table[i]);
+        hvd_training.gradients += agreed != 0;
+        if (own > VOTE_SPARSE && own != agreed)
+            return hvd_replica_refuse("the ranks' gradients for one parameter differ in size or type");
+        if (agreed == VOTE_SPARSE)
+            table[i] = (HvdArray){NULL, 0, HVD_SPARSE};
+        else if (own != agreed)
+            table[i] = (HvdArray){NULL, agreed >> TYPE_BITS, agreed % (1 << TYPE_BITS)};
+        wanting += agreed && !table[i].data;
+    }
+    return wanting;
+}
+
+int64_t hvd_gradients_agree(HvdArray *table, int64_t more)
+{
+    hvd_traffic_capture(false);
+    HvdCall mine = {.kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
+    return hvd_roll_call(mine) < 0 ? -1 : vote(table);
+}
+
+static int by_arrival(const void *a, const void *b)
+{
+    size_t left = *(const size_t *)a, right = *(const size_t *)b;
+    int64_t difference = votes[left].arrival - votes[right].arrival;
+    /* Where no order is known, backward probably runs from the last parameter to the first. */
+    return difference ? (difference > 0) - (difference < 0) : (left < right) - (left > right);
+}
+
+static int learn(void)
+{
+    size_t *order = reallocarray(plan->order, slot_count + 1, sizeof *order);
+    if (!order)
+        return hvd_replica_refuse("out of memory");
+    plan->order = order;
+    plan->length = 0;
+    for (size_t i = 0; i < slot_count; i++)
+        if (slots[i].sent)
+            order[plan->length++] = i;
+    qsort(order, plan->length, sizeof *order, by_arrival);
+    return 0;
+}
+
+int hvd_gradients_finish(const HvdArray *table)
+{
+    for (size_t at = next_in_plan; at < plan->length; at++)
+        if (send(&slots[plan->order[at]], &table[plan->order[at]]) < 0)
+            return -1;
+    for (size_t i = 0; i < slot_count; i++)
+        if (send(&slots[i], &table[i]) < 0)
+            return -1;
+    if (hvd_traffic_sum_small(table, slot_count) < 0 || hvd_traffic_wait() < 0 || learn() < 0)
+        return -1;
+    return more_rounds;
+}
+
+int hvd_gradients_serve(const HvdCall *call)
+{
+    HvdArray *table = hvd_allocate(call->count + 1, sizeof *table);
+    if (!table)
+        return hvd_replica_check(HVD_FAILED);
+    bool failed = begin(call->count, call->site) < 0 || vote(table) < 0;
+    for (size_t i = 0; !failed && i < call->count; i++)
+        if (table[i].count)
+            failed = !(table[i].data = hvd_allocate((size_t)table[i].count, hvd_type_size((HvdType)table[i].type)));
+    if (failed || hvd_gradients_finish(table) < 0)
+        return hvd_replica_check(HVD_FAILED); /* the engine may still be using the memory */
+    for (size_t i = 0; i < call->count; i++)
+        free(table[i].data);
+    free(table);
+    return 0;
+}

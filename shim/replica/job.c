@@ -1,0 +1,184 @@
+/* How the ranks meet and part. */
+#include "shim/base/version.h"
+#include "shim/replica/files/files.h"
+#include "shim/replica/internal.h"
+#include "shim/replica/traffic.h"
+#include "shim/transport/meeting.h"
+#include "shim/transport/mpi_world.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { LARGE_BYTES = 64 * 1024 };
+
+HvdReplica hvd_replica;
+HvdPolicy hvd_policy;
+HvdTraining hvd_training;
+
+static HvdEngine **engine_out;
+static int *hosts_out;
+static bool uses_mpi;
+
+typedef struct {
+    int64_t protocol, settings[HVD_KEY_COUNT];
+} Card;
+
+_Static_assert(sizeof(Card) <= HVD_MEETING_CARD_BYTES, "the settings fit a card");
+
+static void derive_policy(void)
+{
+    const HvdConfig *config = hvd_replica.config;
+    bool adasum = config->optimizer_op == HVD_COMBINE_ADASUM;
+    bool sync_by_default = config->data_partition == HVD_PARTITION_SLICE && !adasum;
+    hvd_policy = (HvdPolicy){
+        .rank = hvd_seat.job.rank,
+        .size = hvd_seat.job.size,
+        .key = (int64_t)(hvd_seat.key >> 1),
+        .partition = config->data_partition,
+        .slice_by = config->data_slice_by,
+        .batch_dim = config->data_batch_dim - 1,
+        .sync_norm = config->optimizer_sync_batchnorm == HVD_SYNC_AUTO ? sync_by_default : config->optimizer_sync_batchnorm == HVD_SYNC_ON,
+        .adasum = adasum,
+        .sums_losses = config->optimizer_loss_reduction == HVD_REDUCTION_SUM,
+        .scales_rate = config->optimizer_lr_scale != HVD_FACTOR_ONE,
+        .large_bytes = LARGE_BYTES,
+    };
+}
+
+void hvd_replica_start(HvdConfig *config, HvdEngine **engine, int *hosts)
+{
+    hvd_replica = (HvdReplica){.config = config, .rank = hvd_seat.job.rank, .size = hvd_seat.job.size, .step.uniform = true};
+    engine_out = engine;
+    hosts_out = hosts;
+    derive_policy();
+}
+
+int hvd_replica_fail(const char *format, ...)
+{
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    hvd_log(hvd_replica.rank ? HVD_DEBUG : HVD_FATAL, "%s", text);
+    hvd_replica.failed = true;
+    return -1;
+}
+
+int hvd_replica_check(HvdStatus status)
+{
+    hvd_replica.failed |= status != HVD_OK;
+    return hvd_replica.failed ? -1 : 0;
+}
+
+int hvd_replica_refuse(const char *why)
+{
+    hvd_replica.abandoned = true;
+    if (!why)
+        return 0;
+    hvd_log(HVD_FATAL, "%s", why);
+    return hvd_replica_check(HVD_FAILED);
+}
+
+void hvd_replica_warn(const char *text)
+{
+    hvd_log(hvd_replica.rank ? HVD_DEBUG : HVD_WARNING, "%s", text);
+}
+
+static HvdWire *connect_ranks(int *hosts)
+{
+    const HvdConfig *config = hvd_replica.config;
+    uses_mpi = !hvd_seat_on_one_host() || !config->engine_shared_memory;
+    if (uses_mpi)
+        return hvd_mpi_world_start(hvd_seat.job, config->launch_start_timeout, hosts);
+    HvdMeeting *meeting = hvd_meeting_open(hvd_seat.journal, hvd_replica.size);
+    HvdMeetingLimits limits = {config->launch_start_timeout, config->stall_warn_after, config->stall_abort_after};
+    return meeting ? hvd_meeting_wire(meeting, hvd_replica.rank, limits) : NULL;
+}
+
+static HvdStatus share_settings(HvdWire *wire)
+{
+    Card mine = {.protocol = HVD_PROTOCOL}, *all = hvd_allocate((size_t)hvd_replica.size, sizeof mine);
+    hvd_config_export(hvd_replica.config, mine.settings);
+    HvdStatus status = HVD_FAILED;
+    if (all)
+        status = uses_mpi ? hvd_mpi_world_gather(&mine, all, sizeof mine) : wire->ops->greet(wire, &mine, all, sizeof mine);
+    for (int rank = 0; status == HVD_OK && rank < hvd_replica.size; rank++) {
+        if (all[rank].protocol != HVD_PROTOCOL) {
+            hvd_log(HVD_FATAL, "rank %d has another version of libhvdshim.so; install the same one on every host", rank);
+            status = HVD_FAILED;
+        }
+    }
+    if (status == HVD_OK)
+        hvd_config_import(hvd_replica.config, all->settings);
+    free(all);
+    return status;
+}
+
+/* `numbers` has room for each rank's host, and for its id. */
+static HvdStatus form_group(int *numbers)
+{
+    int size = hvd_replica.size, *hosts = numbers, *ids = numbers + size;
+    HvdWire *wire = connect_ranks(hosts);
+    if (!wire || share_settings(wire) != HVD_OK)
+        return HVD_FAILED;
+    derive_policy();
+    for (int rank = 0; rank < size; rank++) {
+        ids[rank] = rank;
+        *hosts_out += hosts[rank] == rank;
+    }
+    hvd_replica.on_one_host = *hosts_out == 1;
+    *engine_out = hvd_replica.engine = hvd_engine_create(hvd_replica.config, NULL);
+    if (hvd_replica.engine)
+        hvd_replica.group = hvd_group_open(hvd_replica.engine, &(HvdMembers){hvd_replica.rank, size, hosts, ids}, wire);
+    return hvd_replica.group ? hvd_group_settle(hvd_replica.group) : HVD_FAILED;
+}
+
+int hvd_replica_join(void)
+{
+    if (hvd_replica.abandoned && !hvd_replica.failed)
+        return hvd_replica_refuse("the program trains on after a backward pass was cut short, so the ranks may differ");
+    if (hvd_replica.group || hvd_replica.failed)
+        return hvd_replica_check(HVD_OK);
+    size_t size = (size_t)hvd_replica.size;
+    int *numbers = hvd_allocate(2 * size, sizeof *numbers);
+    hvd_replica.calls = hvd_allocate(size, sizeof *hvd_replica.calls);
+    bool in_view = hvd_files_enter(); /* MPI's files are real ones */
+    HvdStatus status = numbers && hvd_replica.calls ? form_group(numbers) : HVD_FAILED;
+    if (in_view)
+        hvd_files_leave();
+    free(numbers);
+    if (hvd_replica_check(status) < 0 || hvd_traffic_setup() < 0)
+        return -1;
+    if (hvd_replica.rank == 0)
+        hvd_log(HVD_INFO, "version " HVD_VERSION " distributes the training; ranks: %zu, hosts: %d", size, *hosts_out);
+    return 0;
+}
+
+int hvd_replica_leave(uint64_t weights_digest)
+{
+    if (hvd_replica.abandoned || hvd_replica.failed)
+        return 0;
+    if (hvd_replica.group && hvd_roll_exit(weights_digest) < 0)
+        return -1;
+    hvd_feeds_advise();
+    return 0;
+}
+
+void hvd_replica_end(void)
+{
+    /* MPI_Finalize would wait for the ranks that a failed one is leaving behind. */
+    if (!uses_mpi || hvd_replica.abandoned || hvd_replica.failed)
+        return;
+    bool in_view = hvd_files_enter();
+    hvd_mpi_world_end();
+    if (in_view)
+        hvd_files_leave();
+}
+
+uint64_t hvd_replica_seed(uint64_t shared)
+{
+    static uint64_t drawn;
+    return hvd_mix(hvd_mix(shared, (uint64_t)hvd_replica.rank), drawn++);
+}

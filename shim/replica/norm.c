@@ -1,0 +1,43 @@
+/* Batch norm's statistics over all ranks. */
+#include "shim/replica/internal.h"
+
+#include <stdlib.h>
+
+static double get(const HvdArray *array, size_t index)
+{
+    return array->type == HVD_F64 ? ((double *)array->data)[index] : ((float *)array->data)[index];
+}
+
+static void put(const HvdArray *array, size_t index, double value)
+{
+    if (array->type == HVD_F64)
+        ((double *)array->data)[index] = value;
+    else
+        ((float *)array->data)[index] = (float)value;
+}
+
+double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t count)
+{
+    size_t channels = (size_t)mean->count;
+    double *sums = hvd_allocate(channels + 1, sizeof *sums), own = hvd_step_is_active() ? (double)count : 0;
+    if (!sums)
+        return hvd_replica_check(HVD_FAILED);
+    HvdArray message = {sums, mean->count + 1, HVD_F64};
+    for (size_t i = 0; own && i < channels; i++)
+        sums[i] = own * get(mean, i);
+    sums[channels] = own;
+    int result = hvd_roll_sum(HVD_CALL_NORM, &message);
+    /* Squares are taken around the common mean, in a second round, so that a large mean costs no digits. */
+    double total = sums[channels];
+    for (size_t i = 0; i < channels; i++) {
+        double common = sums[i] / total, offset = get(mean, i) - common;
+        put(mean, i, common);
+        sums[i] = own ? own * (get(variance, i) + offset * offset) : 0;
+    }
+    if (result == 0)
+        result = hvd_roll_sum(HVD_CALL_NORM, &message);
+    for (size_t i = 0; i < channels; i++)
+        put(variance, i, sums[i] / total);
+    free(sums);
+    return result < 0 ? -1 : total;
+}

@@ -1,0 +1,188 @@
+/* What `distribute` means, for any framework. An adapter reports events from one thread, and does with its tensors
+ * what the answers say.
+ *
+ * Everything rests on one rule: a rank's gradient is its part of the whole batch's, so that the plain sum over the
+ * ranks is what one process computes. A mean over a slice is weighted by the rank's share before backward begins.
+ * That weight is right for a term that every rank computes whole, too, because the shares add up to 1.
+ *
+ * A function that returns a number gives a negative one once the job has failed. The cause has been logged, and
+ * the adapter must end the process. Structures hold only 8-byte fields, so that any language can mirror them. */
+#pragma once
+
+#include "shim/observe/report.h"
+#include "shim/replica/seat.h"
+
+enum { HVD_SPARSE = HVD_TYPE_COUNT };
+
+typedef struct {
+    void *data;
+    int64_t count, type; /* an HvdType; for a gradient also HVD_SPARSE */
+} HvdArray;
+
+/* ---- The job (job.c) */
+
+typedef struct {
+    int64_t rank, size, key;
+    /* Final once joined. */
+    int64_t partition, slice_by, batch_dim; /* -1 for a dimension that is not given */
+    int64_t sync_norm, adasum, sums_losses, scales_rate;
+    int64_t large_bytes; /* gradients from this size on are worth offering one by one */
+} HvdPolicy;
+
+extern HvdPolicy hvd_policy;
+extern HvdTraining hvd_training;
+
+/* Makes this process the rank. It meets the others, and takes rank 0's settings, when it first has to. */
+void hvd_replica_start(HvdConfig *config, HvdEngine **engine, int *hosts);
+int hvd_replica_join(void);
+
+/* At a regular exit. It may serve other ranks that still have data. */
+int hvd_replica_leave(uint64_t weights_digest);
+
+/* After the engine has ended. */
+void hvd_replica_end(void);
+
+/* Fails the job for a reason that the adapter has found. Without one, it fails when it next needs a peer. */
+int hvd_replica_refuse(const char *why);
+
+/* Printed by rank 0 alone. */
+void hvd_replica_warn(const char *text);
+
+/* The next seed of this rank's own stream. `shared` stands for the state of the common one. */
+uint64_t hvd_replica_seed(uint64_t shared);
+
+/* ---- Values outside the gradients (roll.c). All ranks make the same calls. */
+
+/* 1 if the digest is the same on all ranks. */
+int hvd_replica_agree(uint64_t digest);
+int hvd_replica_broadcast(void *data, int64_t bytes);
+int hvd_replica_sum(const HvdArray *array);
+
+/* For a gather: the sum of all ranks' counts, and in *before that of the lower ranks'. Each then fills in its own
+ * part of a zeroed buffer, and sums it as bytes. */
+int64_t hvd_replica_span(int64_t count, int64_t *before);
+
+/* ---- Batches (data.c). A feed is one loader, read from one place in the program. */
+
+typedef enum { HVD_WHOLE, HVD_SLICED, HVD_ALTERNATED } HvdDivision;
+
+typedef struct {
+    int64_t division;
+    int64_t size, first, count; /* this rank has `count` of `size` samples; 0 for a repeat that does not count */
+} HvdBatch;
+
+int64_t hvd_feed_open(void);
+
+/* Decides how a batch of batch->size samples is divided. Slices are multiples of `granule` if they can be. */
+int hvd_feed_plan(int64_t feed, int64_t training, int64_t granule, HvdBatch *batch);
+
+/* The program has the batch. `digest` stands for all its samples. Returns whether the step is now divided. */
+int hvd_feed_deliver(int64_t feed, int64_t training, const HvdBatch *batch, uint64_t digest);
+
+/* Where ranks have data of their own: whether any still has a batch. One that has not repeats its last. */
+int hvd_feed_continues(int64_t feed, int64_t training, int64_t has_batch);
+
+void hvd_feed_pause(int64_t feed, int64_t exhausted);
+
+/* Whether some rank's slice has this many samples. */
+int hvd_is_slice_size(int64_t size);
+
+/* Why a batch that was to be sliced could not be, and what to set. */
+void hvd_feed_obstacle(const char *why);
+
+/* ---- Steps (step.c) */
+
+typedef struct {
+    int64_t training;
+    int64_t rows, columns, is_float; /* of the model's first input; 0 for a dimension that it lacks */
+    uint64_t digest;
+} HvdInput;
+
+/* A model is called on a batch that the adapter has recognised, or else on `input`. Returns whether it runs on this
+ * rank's own data. The digest is needed only if hvd_step_is_unsure. */
+int hvd_step_forward(const HvdBatch *batch, const HvdInput *input);
+int hvd_step_is_unsure(void);
+
+enum { HVD_DUE_SURVEY = 1, HVD_DUE_WEIGHTS = 2 };
+
+/* What the next backward pass needs first: a look through its graph, a digest of the weights. */
+int hvd_step_due(void);
+
+typedef enum { HVD_PASS_REDUCES, HVD_PASS_OPENS, HVD_PASS_ADDS, HVD_PASS_CLOSES, HVD_PASS_LOCAL } HvdPassRole;
+
+typedef struct {
+    uint64_t site, model_digest, weights_digest;
+uint64_t sample_digest; /* of what a loader's first batch held, or 0 */
+    int64_t from_scalar;
+    double loss;
+
+    /* The answer. A pass that reduces sets earlier gradients aside, and adds the sum to them. One that opens a run
+     * of passes multiplies them by `carry`; they then accumulate on the rank until one closes it. */
+    int64_t role, divided;
+    double root, before_sum, after_sum, carry; /* factors for the loss, and for the gradients */
+    double share;                              /* the weight of this rank's means */
+} HvdPass;
+
+int hvd_step_backward(HvdPass *pass);
+
+/* Ends the pass, and replaces pass->loss by the whole batch's. */
+int hvd_step_backward_end(HvdPass *pass);
+
+/* The factors for gradients that are returned rather than accumulated. */
+int hvd_step_derive(HvdPass *pass);
+
+/* Returns 1, and the factors, if a run of passes is open. Its gradients must be reduced now. */
+int hvd_step_flush(HvdPass *pass);
+
+/* An optimizer is about to take its step number `step`, from 0. Gives the factor for its learning rate. */
+double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step);
+
+/* ---- Losses and batch norm (loss.c, norm.c) */
+
+typedef struct {
+    int64_t is_sum, has_gradient, rows;
+    uint64_t digest;     /* of its inputs */
+    double value, terms; /* `terms` is what a mean divides by */
+
+    /* The answer, with `value` replaced. */
+    double factor, root; /* for the gradient: now, and when backward begins */
+    int64_t is_total; /* it adds up over the whole batch, so a count of the slice is no divisor for it */
+} HvdLoss;
+
+/* Returns 0 if the loss is to stay as it is. */
+int hvd_loss_combine(HvdLoss *loss);
+
+typedef struct {
+    uint64_t site;
+    int64_t is_integer, counts_slice; /* an integer tensor; equal to a size of the loss's input */
+    double divisor;
+
+    double other_divisor; /* the answer, with `divisor` replaced: for terms that are not totals */
+} HvdDivisor;
+
+/* The program divides a total. */
+int hvd_loss_divide(HvdDivisor *division);
+
+/* In a backward pass: this much of the loss came from a combined one, and so is the same on every rank. */
+void hvd_loss_counted(double amount);
+
+/* Replace each rank's mean and biased variance of `count` values by those of all, and return how many that is. */
+double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t count);
+
+/* ---- Gradients (gradients.c, adasum.c). Tensors are numbered alike on all ranks. */
+
+int hvd_gradients_begin(int64_t tensors, int64_t in_backward);
+
+/* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. */
+int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type);
+
+/* `table` has every gradient that was not offered, and zeros for none. It then has the count and type of each that
+ * some rank has. Returns how many of them need memory from the adapter; a sparse one is left to it altogether.
+ * `more` asks for another round, for what has arrived after its gradient was offered. */
+int64_t hvd_gradients_agree(HvdArray *table, int64_t more);
+
+/* Returns when all sums are in place: 1 if some rank has asked for another round. */
+int hvd_gradients_finish(const HvdArray *table);
+
+/* Replaces this rank's weight change, in f32 or f64, by the Adasum of all. */
+int hvd_adasum(const HvdArray *change);

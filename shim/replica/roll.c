@@ -1,0 +1,158 @@
+/* The roll call, the guards that ride on it, and the small exchanges that follow it. */
+#include "shim/replica/internal.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static const char *const activities[] = {
+    [HVD_CALL_AGREE] = "starts on a new model or optimizer",
+    [HVD_CALL_SUM] = "exchanges the model's state",
+    [HVD_CALL_SPAN] = "exchanges a sparse gradient or an optimizer's state",
+    [HVD_CALL_DATA] = "takes a batch",
+    [HVD_CALL_INPUT] = "begins a forward pass",
+    [HVD_CALL_LOSS] = "computes a loss",
+    [HVD_CALL_DIVISOR] = "divides a summed loss",
+    [HVD_CALL_NORM] = "is in batch norm",
+    [HVD_CALL_BACKWARD] = "begins a backward pass",
+    [HVD_CALL_GRADIENTS] = "ends a backward pass",
+    [HVD_CALL_EXIT] = "has reached the end of the program",
+};
+
+int hvd_replica_allreduce(void *data, size_t count, HvdType type, HvdOp op)
+{
+    HvdTensor tensor = {.input = data, .output = data, .count = count, .type = type, .op = op};
+    if (hvd_replica.failed || !count)
+        return hvd_replica_check(HVD_OK);
+    HvdStatus status = hvd_allreduce(hvd_replica.group, &tensor);
+    if (status == HVD_DECLINED)
+        return hvd_replica_fail("the ranks cannot set up their buffers; raise memory_limit, or set shared_memory = off, in [engine]");
+    return hvd_replica_check(status);
+}
+
+static int gather(HvdCall call)
+{
+    if (hvd_replica_join() < 0)
+        return -1;
+    size_t bytes = (size_t)hvd_replica.size * sizeof call;
+    call.data_digest = hvd_replica.data_digest;
+    call.hyperparameters_digest = hvd_replica.hyperparameters_digest;
+    memset(hvd_replica.calls, 0, bytes);
+    hvd_replica.calls[hvd_replica.rank] = call;
+    return hvd_replica_allreduce(hvd_replica.calls, bytes / sizeof(uint64_t), HVD_U64, HVD_SUM);
+}
+
+static int compare(const HvdCall *first, const HvdCall *call, int rank)
+{
+    uint64_t passes = hvd_training.passes;
+    /* A rank may be done before rank 0, and then misses the last updates. Rank 0 may not: it saves the model. */
+    if (call->kind == HVD_CALL_EXIT && hvd_ranks_own_data() && (first->kind != HVD_CALL_EXIT || call->site != first->site))
+        return 0;
+    if (first->kind == HVD_CALL_EXIT && call->kind != HVD_CALL_EXIT && hvd_ranks_own_data())
+        return hvd_replica_fail("rank 0 has ended while rank %d still trains, so what it has saved lacks the last steps. Give rank 0 the most batches, or take them from a data loader", rank);
+    if (call->kind != first->kind || call->count != first->count || call->type != first->type)
+        return hvd_replica_fail(
+            "the ranks have gone different ways after %" PRIu64 " backward passes: rank 0 %s, and rank %d %s%s. The "
+            "program must decide alike on all of them, so not by the clock, a random draw or one slice's data",
+            passes, activities[first->kind], rank, activities[call->kind], call->kind == first->kind ? " of another size" : "");
+    if (call->data_digest != first->data_digest)
+        return hvd_replica_fail(
+            "ranks 0 and %d were given different batches after %" PRIu64 " backward passes, so their parts do not "
+            "make up one. Seed the shuffle with a fixed number, or set partition = reseed in [data]",
+            rank, passes);
+    if (call->hyperparameters_digest != first->hyperparameters_digest)
+        return hvd_replica_fail(
+            "ranks 0 and %d differ in their optimizer's hyperparameters after %" PRIu64 " backward passes. A schedule "
+            "may follow the clock, or a number that was counted over one slice of the training batches",
+            rank, passes);
+    if (call->weights_digest != first->weights_digest)
+        return hvd_replica_fail(
+            "ranks 0 and %d have different weights after %" PRIu64 " backward passes. The program changes them from "
+            "something other than the gradients, such as random draws or one slice's data, which cannot be followed",
+            rank, passes);
+    return 0;
+}
+
+static int compare_all(void)
+{
+    for (int rank = 1; rank < hvd_replica.size; rank++)
+        if (compare(hvd_replica.calls, &hvd_replica.calls[rank], rank) < 0)
+            return -1;
+    return 0;
+}
+
+int hvd_roll_call(HvdCall call)
+{
+    return gather(call) < 0 ? -1 : compare_all();
+}
+
+bool hvd_roll_agrees(void)
+{
+    bool same = true;
+    HVD_EACH_CALL(call)
+        same &= call->digest == hvd_replica.calls->digest;
+    return same;
+}
+
+int hvd_roll_sum(HvdCallKind kind, const HvdArray *array)
+{
+    if (hvd_roll_call((HvdCall){.kind = kind, .count = (uint64_t)array->count, .type = (uint64_t)array->type}) < 0)
+        return -1;
+    return hvd_replica_allreduce(array->data, (size_t)array->count, (HvdType)array->type, HVD_SUM);
+}
+
+static int serve(HvdCall call)
+{
+    if (call.kind == HVD_CALL_GRADIENTS)
+        return hvd_gradients_serve(&call);
+    if (!call.count)
+        return 0;
+    void *zeros = hvd_allocate(call.count, hvd_type_size((HvdType)call.type));
+    int result = zeros ? hvd_replica_allreduce(zeros, call.count, (HvdType)call.type, HVD_SUM) : hvd_replica_check(HVD_FAILED);
+    free(zeros);
+    return result;
+}
+
+int hvd_roll_exit(uint64_t weights_digest)
+{
+    HvdCall mine = {.kind = HVD_CALL_EXIT, .weights_digest = weights_digest, .site = hvd_training.passes};
+    for (;;) {
+        if (hvd_roll_call(mine) < 0)
+            return -1;
+        const HvdCall *first = hvd_replica.calls;
+        if (first->kind == HVD_CALL_EXIT)
+            return 0;
+        if (serve(*first) < 0)
+            return -1;
+        
+    }
+}
+
+int hvd_replica_agree(uint64_t digest)
+{
+    return hvd_roll_call((HvdCall){.kind = HVD_CALL_AGREE, .digest = digest}) < 0 ? -1 : hvd_roll_agrees();
+}
+
+int hvd_replica_sum(const HvdArray *array)
+{
+    return hvd_roll_sum(HVD_CALL_SUM, array);
+}
+
+int hvd_replica_broadcast(void *data, int64_t bytes)
+{
+    if (hvd_replica.rank && bytes)
+        memset(data, 0, (size_t)bytes);
+    return hvd_replica_sum(&(HvdArray){data, bytes, HVD_U8});
+}
+
+int64_t hvd_replica_span(int64_t count, int64_t *before)
+{
+    if (hvd_roll_call((HvdCall){.kind = HVD_CALL_SPAN, .digest = (uint64_t)count}) < 0)
+        return -1;
+    int64_t total = 0;
+    HVD_EACH_CALL(call) {
+        if (call == &hvd_replica.calls[hvd_replica.rank])
+            *before = total;
+        total += (int64_t)call->digest;
+    }
+    return total;
+}
