@@ -116,4 +116,6 @@ void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host)
     publish(config, hold.path);
     hvd_identity_hide();
     hvd_seat_inherit();
+    if (job.rank)
+        hvd_files_confine();
 }

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from _hvdshim import backward, loader, losses, model, norm, optimizer, randomness, trainers
+from _hvdshim import backward, imports, loader, losses, model, norm, optimizer, randomness, trainers
 from _hvdshim.native import SLICE, c, ok, refuse
-from _hvdshim.state import job, replace
+from _hvdshim.state import job, originals, replace
 
 
 def refuse_process_group(*args: Any, **kwargs: Any) -> None:
@@ -22,6 +22,10 @@ def refuse_process_group(*args: Any, **kwargs: Any) -> None:
 def compile_with_breaks(original: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("fullgraph", None)  # losses and batch norm must be able to leave the graph
     return original(*args, **kwargs)
+
+
+def script_original(original: Any, function: Any, *args: Any) -> Any:
+    return original(originals.get(id(function), function), *args)
 
 
 def leave() -> None:
@@ -51,4 +55,5 @@ def install(is_rank: bool) -> None:
     for part in (model, backward, losses, norm, trainers):
         part.install()
     replace(torch, "compile", compile_with_breaks)
+    imports.after("torch.jit._recursive", lambda module: replace(module, "try_compile_fn", script_original))
     atexit.register(leave)

@@ -13,8 +13,8 @@ from torch.nn import _reduction, functional
 from _hvdshim import model, survey, total
 from _hvdshim.batches import recognise
 from _hvdshim.native import Loss, c, ok, ref
-from _hvdshim.state import job, replace
-from _hvdshim.tensors import digest, is_plain
+from _hvdshim.state import job, leave_graph, replace
+from _hvdshim.tensors import digest, is_plain, is_stand_in
 
 DIGESTED_BYTES = 4096
 BY_CLASS = ("cross_entropy", "nll_loss", "linear_cross_entropy")
@@ -66,6 +66,8 @@ def compute(name: str, signature: inspect.Signature, original: Any, *args: Any, 
     _busy.append(True)
     try:
         own = original(*args, **kwargs)
+        if isinstance(own, Tensor) and not own.dim() and is_stand_in(own):
+            leave_graph(torch.ops.aten.nll_loss.default)
         if not is_plain(own) or own.dim() or not (own.requires_grad or job.divided) or torch._C._get_tracing_state():
             return own
         given = {"reduction": "mean", **dict(zip(signature.parameters, args)), **kwargs}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from _hvdshim import buffers, parameters
 from _hvdshim.batches import recognise
 from _hvdshim.native import Input, c, ok, ref
-from _hvdshim.state import eager, job
+from _hvdshim.state import eager, job, transparent
 from _hvdshim.tensors import SAMPLE_BYTES, digest, is_stand_in, tensors_in
 
 MOST_INPUTS = 16
@@ -63,14 +63,15 @@ def report_input(inputs: list[Tensor], training: bool) -> None:
 def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if not job.is_here() or job.in_backward or isinstance(module, nn.modules.loss._Loss):
         return False
+    inputs = list(itertools.islice(tensors_in((args, kwargs)), MOST_INPUTS))
+    if torch._C._get_tracing_state() or any(map(is_stand_in, inputs)):
+        return False
     root = _roots.get(id(module))
     if root is None:
         if next(itertools.chain(module.parameters(), module.buffers()), None) is None:
             return False
         root = _roots[id(module)] = Root(module)
-    inputs = list(itertools.islice(tensors_in((args, kwargs)), MOST_INPUTS))
-    traced = torch._C._get_tracing_state() or any(map(is_stand_in, inputs))
-    with_gradients = torch.is_grad_enabled() and not traced
+    with_gradients = torch.is_grad_enabled()
     training = with_gradients and (module.training or not root.mode_trained)
     if with_gradients:
         root.mode_called = module.training
@@ -78,7 +79,7 @@ def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
         parameters.adopt(module.parameters())
         buffers.adopt(module)
         root.adopted = True
-    report_input([] if traced else inputs, training)
+    report_input(inputs, training)
     job.nested = True
     return True
 
@@ -87,6 +88,7 @@ def install() -> None:
     original = nn.Module.__call__
 
     # Hooks would slow every layer down, or end up in the program's pickles.
+    @transparent
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if job.nested or not enter(self, args, kwargs):
             return original(self, *args, **kwargs)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from _hvdshim import tensors
 from _hvdshim.native import c, ok
-from _hvdshim.state import eager, job, replace
+from _hvdshim.state import eager, job, leave_graph, replace
 
 
 def along_channels(values: Tensor, like: Tensor) -> Tensor:
@@ -73,8 +73,10 @@ class Normalise(torch.autograd.Function):
 
 def batch_norm(original: Any, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
     training: bool = False, momentum: float = 0.1, eps: float = 1e-5) -> Tensor:
-    shared = training and job.divided and c.policy.sync_norm and job.is_here() and tensors.is_plain(input)
-    if not shared or torch._C._get_tracing_state():
+    shared = training and c.policy.sync_norm and job.is_here()
+    if shared and tensors.is_stand_in(input):
+        leave_graph(torch.ops.aten.batch_norm.default)
+    if not (shared and job.divided and tensors.is_plain(input)) or torch._C._get_tracing_state():
         return original(input, running_mean, running_var, weight, bias, training, momentum, eps)
     values = input.detach() if input.dtype == torch.float64 else input.detach().float()
     mean, variance = (torch.batch_norm_update_stats(values, None, None, 0.0) if values.numel() else values.new_zeros((2, input.shape[1])))

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from _hvdshim import backward, parameters, tensors
 from _hvdshim.native import c, ok, refuse
 from _hvdshim.randomness import streams
-from _hvdshim.state import eager, job, replace
+from _hvdshim.state import eager, job, replace, transparent
 
 _steps: weakref.WeakKeyDictionary[Optimizer, Iterator[int]] = weakref.WeakKeyDictionary()
 _stepping: list[contextlib.ExitStack] = []  # one optimizer may call another
@@ -127,6 +127,7 @@ def wrap_step(original: Any, step: Any) -> Any:
     hooked = original(step)
 
     @functools.wraps(hooked)
+    @transparent
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         closure = kwargs.get("closure", args[0] if args else None)
         if not begin_step(self, callable(closure)):

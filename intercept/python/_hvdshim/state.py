@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import traceback
 from types import FrameType
 from typing import Any, Callable, TypeVar, cast
 
@@ -39,16 +40,26 @@ class Job:
 
 
 job = Job()
+originals: dict[int, Any] = {}  # by the id of what has replaced them
 
 
-def call_site() -> int:
+def call_site(within_line: bool = False) -> int:
     """Stands for the whole call stack, and is the same on every rank."""
     places = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        places += (frame.f_code.co_firstlineno, frame.f_lasti)
+        file = frame.f_code.co_filename
+        if not file.startswith("<hvdshim>") and "/torch/_" not in file:
+            # The offset of a call changes when the interpreter specialises it, though an operator's does not.
+            places.append(frame.f_lasti if within_line and not places else frame.f_lineno)
         frame = frame.f_back
     return hash(tuple(places)) % 2**63
+
+
+def transparent(function: Function) -> Function:
+    """For a wrapper that many calls share. torch.compile would compile it for each, and then give up on all."""
+    imports.after("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
+    return function
 
 
 def eager(function: Function) -> Function:
@@ -59,6 +70,7 @@ def eager(function: Function) -> Function:
         nonlocal target
         target = dynamo.disable(function)
 
+    @transparent
     def call(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
@@ -66,14 +78,24 @@ def eager(function: Function) -> Function:
     return cast(Function, call)
 
 
+def leave_graph(function: Any) -> None:
+    """torch.compile puts PyTorch's own functions and layers into its graph unread, after one call with fake tensors.
+    This answer to that call makes it run them eagerly instead. An export is for use elsewhere, and is left whole."""
+    callers = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    compiling = any(code.co_name == "get_fake_value" for code in callers)
+    if compiling and not any("export" in code.co_name and "torch" in code.co_filename for code in callers):
+        raise sys.modules["torch._subclasses.fake_tensor"].UnsupportedOperatorException(function)
+
+
 def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
     """Puts `function` in the place of an attribute. It gets the original as its first argument."""
     original = getattr(owner, name)
     body = eager(function)
 
+    @transparent
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return body(original, *args, **kwargs)
 
     functools.update_wrapper(replacement, original, updated=())
-    replacement.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    originals[id(replacement)] = original
     setattr(owner, name, replacement)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from _hvdshim import survey
 from _hvdshim.native import Divisor, c, ok, ref
-from _hvdshim.state import call_site, eager, job
+from _hvdshim.state import call_site, eager, job, transparent
 
 ADDING = {"add", "add_", "__add__", "__radd__", "__iadd__", "sub", "sub_", "__sub__", "__rsub__", "__isub__", "neg", "__neg__"}
 SCALING = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "clone", "float", "double", "mean", "sum"}
@@ -28,6 +28,7 @@ class Total(Tensor):
     born: int
 
     @classmethod
+    @transparent
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return apply(function, args, kwargs or {})
 
@@ -51,7 +52,7 @@ def is_scalar(value: Any) -> bool:
 def divide(total: Total, divisor: Any) -> Total:
     is_tensor = isinstance(divisor, Tensor)
     own = float(divisor)
-    asked = Divisor(call_site(), is_tensor and not divisor.is_floating_point(), own in total.counts or survey.is_slice_size(own), own, own)
+    asked = Divisor(call_site(within_line=True), is_tensor and not divisor.is_floating_point(), own in total.counts or survey.is_slice_size(own), own, own)
     if id(divisor) not in whole_counts:
         ok(c.loss_divide(ref(asked)))
     part = total.part / asked.divisor

@@ -18,6 +18,8 @@ void hvd_files_start(const char *journal, const char *scratch, const char *share
     snprintf(hvd_view.home[HVD_LAYER_OWN], PATH_MAX, "%s", scratch ? scratch : "");
     snprintf(hvd_view.shared, sizeof hvd_view.shared, ":/dev:/proc:/sys:%s:%s:%s:", journal, scratch ? scratch : "", shared);
     hvd_view.layers = scratch ? HVD_IN(HVD_LAYER_COUNT) - 1 : HVD_IN(HVD_LAYER_REAL);
+    if (scratch)
+        hvd_trap_handle();
 }
 
 bool hvd_files_enter(void)
@@ -109,7 +111,7 @@ int hvd_files_rename(int from_folder, const char *from, int to_folder, const cha
     if (hvd_node_resolve(from_folder, from, false, &source) != 0 || hvd_node_resolve(to_folder, to, false, &target) != 0)
         return -1;
     if (source.exempt && target.exempt)
-        return renameat2(AT_FDCWD, source.name, AT_FDCWD, target.name, flags);
+        return hvd_rename(AT_FDCWD, source.name, AT_FDCWD, target.name, flags);
     if (!hvd_view_is_real())
         return hvd_scratch_rename(&source, &target, flags);
     if (source.exempt && hvd_node_probe(&source, HVD_IN(HVD_LAYER_REAL)) != 0)
@@ -117,7 +119,7 @@ int hvd_files_rename(int from_folder, const char *from, int to_folder, const cha
     /* The other ranks cannot follow an exchange. Callers know this answer from file systems that lack it. */
     if (flags & RENAME_EXCHANGE)
         return hvd_refuse(EINVAL);
-    return hvd_journal_rename(&source, &target) != 0 ? -1 : renameat2(from_folder, from, to_folder, to, flags);
+    return hvd_journal_rename(&source, &target) != 0 ? -1 : hvd_rename(from_folder, from, to_folder, to, flags);
 }
 
 int hvd_files_locate_socket(const char *path, HvdPlace *place)

@@ -17,6 +17,9 @@
 /* `scratch` is NULL on rank 0. `shared` lists exempt paths, separated by colons. All are canonical. */
 void hvd_files_start(const char *journal, const char *scratch, const char *shared);
 
+/* Once, on a rank other than 0: also catches renames that bypass libc, here and in every process to come. */
+void hvd_files_confine(void);
+
 /* Calls between these two reach the real file system, and the functions below belong there. False, with no leave
  * owed, if the thread is there already or the process has no view. `reading` is also false on rank 0. */
 bool hvd_files_enter(void);

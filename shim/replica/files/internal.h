@@ -77,5 +77,10 @@ int hvd_scratch_mkdir(HvdNode *node, mode_t mode);
 int hvd_scratch_remove(HvdNode *node, bool is_folder);
 int hvd_scratch_rename(HvdNode *from, HvdNode *to, unsigned flags);
 
+/* trap.c */
+void hvd_trap_handle(void);
+/* renameat2, past the trap. */
+int hvd_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);
+
 /* A byte far beyond any data, which readers lock. */
 #define HVD_HOLD_OFFSET ((off_t)1 << 62)

@@ -75,7 +75,7 @@ static int copy_file(HvdLayer layer, const char *source, const struct stat *stat
         result = -1;
     /* Some file systems have no hard links. */
     if (result == 0 && unless_there(link(draft, path)) != 0)
-        result = unless_there(renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_NOREPLACE));
+        result = unless_there(hvd_rename(AT_FDCWD, draft, AT_FDCWD, path, RENAME_NOREPLACE));
     int error = errno;
     unlink(draft);
     errno = error;

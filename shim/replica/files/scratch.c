@@ -159,7 +159,7 @@ int hvd_scratch_rename(HvdNode *from, HvdNode *to, unsigned flags)
     if (is_folder)
         hvd_files_erase(target); /* it holds only whiteouts */
     hvd_layer_path(HVD_LAYER_OWN, from->name, source);
-    if (rename(source, target) != 0 || hide_lower(from) != 0)
+    if (hvd_rename(AT_FDCWD, source, AT_FDCWD, target, 0) != 0 || hide_lower(from) != 0)
         return -1;
     return is_folder ? cover_folder(to) : 0;
 }
