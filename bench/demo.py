@@ -1,10 +1,14 @@
-"""`make demo`: one trainer binary on Fashion-MNIST, stock and preloaded."""
+"""`make demo`, on Fashion-MNIST: an MPI trainer, stock and preloaded, and a PyTorch script, alone and on two ranks."""
 
 import argparse
+import json
+import os
 import re
+import sys
+import tempfile
 from pathlib import Path
 
-from harness import MPIRUN, Comparison, Harness, HarnessError, local_environment, require_routing, run_main
+from harness import MPIRUN, ROOT, Comparison, Harness, HarnessError, execute, local_environment, require_routing, run_main
 
 
 def compare_training(build: Path, runs: int, data: list[str]) -> Comparison:
@@ -16,6 +20,37 @@ def compare_training(build: Path, runs: int, data: list[str]) -> Comparison:
     if float(result.checked["shim"][0]) <= 80:
         raise HarnessError(f"the accuracy is only {result.checked['shim'][0]}%")
     return result
+
+
+def train_script(launcher: list[str], data: list[str], variables: dict[str, str]) -> tuple[float, float]:
+    """Returns the accuracy, and the seconds of training."""
+    done = execute([*launcher, sys.executable, str(ROOT / "bench/fashion.py"), *data], {**os.environ, **variables}, 1800)
+    found = re.search(r"accuracy (\S+)% after (\S+) s", done.stdout)
+    if done.returncode or not found:
+        raise HarnessError(f"the script exited with status {done.returncode}\n{done.stderr[-2000:]}")
+    return float(found[1]), float(found[2])
+
+
+def show_distribute(build: Path, data: list[str]) -> None:
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
+    one_core, two_cores = (["taskset", "-c", ",".join(cores[:count])] for count in (1, 2))
+    launchers = {
+        "python fashion.py, on one core": one_core,
+        "python fashion.py, on two cores": two_cores,
+        "hvdshim distribute -np 2 python fashion.py": [*two_cores, str(build / "hvdshim"), "distribute", "-np", "2"],
+    }
+    print(f"\n{'One epoch of a one-process PyTorch script':44}accuracy   training", flush=True)
+    accuracies = []
+    with tempfile.TemporaryDirectory(prefix="hvdshim-") as scratch:
+        report = Path(scratch, "report.json")
+        for title, launcher in launchers.items():
+            accuracy, seconds = train_script(launcher, data, {"HVDSHIM_REPORT_FILE": str(report)})
+            print(f"{title:44}{accuracy:7.2f}%{seconds:9.1f} s", flush=True)
+            accuracies.append(accuracy)
+        counts = json.loads(report.read_text())
+    print("Rank 0 trained on {own_samples} of {samples} samples.".format(**counts))
+    if max(accuracies) - min(accuracies) > 1 or counts["own_samples"] > 0.55 * counts["samples"]:
+        raise HarnessError("the two ranks did not share the work of one process")
 
 
 def main() -> None:
@@ -30,6 +65,7 @@ def main() -> None:
     result = compare_training(args.build, 3, args.data)
     print(result.table())
     print(f"Test accuracy: {result.checked['stock'][0]}% stock, {result.checked['shim'][0]}% preloaded.")
+    show_distribute(args.build.resolve(), args.data)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,25 @@ $(BUILD)/bench/%: bench/%.c
 	@mkdir -p $(@D)
 	$(MPICC) $(COMMON) -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
 
-.PHONY: demo bench
+# A Python with PyTorch: yours if it has it, and otherwise one that is installed here.
+TORCH_VENV = $(BUILD)/tools/torch
+PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec("torch") or "")'),python3,$(TORCH_VENV)/bin/python)
+INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
+
+.PHONY: demo bench bench-distribute
 demo:
 	@scripts/install-packages demo
+	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train
-	@python3 bench/demo.py --build $(BUILD) $(if $(DATA),--data '$(DATA)')
+	@$(PYTHON) bench/demo.py --build $(BUILD) $(if $(DATA),--data '$(DATA)')
 
 bench:
 	@scripts/install-packages bench
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train $(BUILD)/bench/allreduce
 	@python3 bench/suite.py --build $(BUILD) $(ARGS)
+
+bench-distribute:
+	@scripts/install-packages demo
+	@$(INSTALL_TORCH)
+	@$(MAKE) --no-print-directory -s all
+	@$(PYTHON) bench/distribute.py --build $(BUILD) $(ARGS)

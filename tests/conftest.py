@@ -115,6 +115,13 @@ def sandbox(tmp_path):
     return Sandbox(tmp_path)
 
 
+@pytest.fixture
+def workplace(tmp_path):
+    from ranks import Workplace
+
+    return Workplace(tmp_path)
+
+
 @pytest.fixture(params=[4, 5], ids=["ompi4", "ompi5"])
 def mpi(request, sandbox):
     return OpenMpi(sandbox, request.param)

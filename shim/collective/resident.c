@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 /* With more than two ranks, a sum is copied on while it is in the L1 cache. */
-enum { CHUNK_BYTES = 16384, LINE = 64 };
+enum { STRIP_BYTES = 16384, PIECE_BYTES = 256 * 1024, PIECE_BITS = 20, LINE = 64 };
 
 #define ELSEWHERE SIZE_MAX
 
@@ -15,6 +15,7 @@ typedef struct {
 
 typedef struct {
     _Alignas(LINE) _Atomic uint64_t listed;
+    _Alignas(LINE) _Atomic uint64_t cursor; /* in rank 0's list: the next tensor and piece to claim */
     _Alignas(LINE) Entry entries[HVD_RESIDENT_LIST];
 } List;
 
@@ -52,32 +53,49 @@ bool hvd_resident_serves(const HvdResident *resident, uint64_t number)
     return true;
 }
 
-static void sum_part(const HvdResident *resident, uint64_t number)
+static void sum_piece(const HvdResident *resident, uint64_t number, size_t start, size_t end)
 {
-    const Entry *entry = entry_of(resident, resident->rank, number);
+    HvdType type = entry_of(resident, 0, number)->type;
     int ranks = resident->size;
-    size_t bytes = entry->count * hvd_type_size(entry->type), part = roundup(howmany(bytes, (size_t)ranks), LINE);
-    size_t start = part * (size_t)resident->rank, end = MIN(start + part, bytes), step = ranks == 2 ? part : CHUNK_BYTES;
     char *copies[HVD_RESIDENT_RANKS];
-    for (size_t at = start; at < end; at += step) {
+    for (size_t at = start, step = ranks == 2 ? PIECE_BYTES : STRIP_BYTES; at < end; at += step) {
         size_t length = MIN(step, end - at);
         for (int rank = 0; rank < ranks; rank++)
             copies[rank] = resident->bases[rank] + entry_of(resident, rank, number)->offset + at;
-        hvd_kernel_reduce(resident->kernels, entry->type, HVD_SUM,
-                          &(HvdReduction){copies[0], copies[1], (const void *const *)copies, ranks, hvd_type_count(entry->type, length)});
+        hvd_kernel_reduce(resident->kernels, type, HVD_SUM,
+                          &(HvdReduction){copies[0], copies[1], (const void *const *)copies, ranks, hvd_type_count(type, length)});
         for (int rank = 2; rank < ranks; rank++)
             resident->kernels->copy(copies[rank], copies[0], length);
     }
 }
 
-void hvd_resident_work(HvdResident *resident)
+static uint64_t listed_by_all(const HvdResident *resident)
 {
-    uint64_t ready = resident->listed;
+    uint64_t least = resident->listed;
     for (int rank = 0; rank < resident->size; rank++) {
         uint64_t listed = atomic_load_explicit(&list_of(resident, rank)->listed, memory_order_acquire);
-        ready = MIN(ready, listed);
+        least = MIN(least, listed);
     }
-    for (; resident->worked < ready; resident->worked++)
-        if (resident->size > 1 && hvd_resident_serves(resident, resident->worked))
-            sum_part(resident, resident->worked);
+    return least;
+}
+
+bool hvd_resident_ahead(const HvdResident *resident)
+{
+    return listed_by_all(resident) < resident->listed;
+}
+
+bool hvd_resident_work(HvdResident *resident)
+{
+    _Atomic uint64_t *cursor = &list_of(resident, 0)->cursor;
+    for (uint64_t seen = *cursor, ready = listed_by_all(resident); seen >> PIECE_BITS < ready;) {
+        uint64_t number = seen >> PIECE_BITS;
+        const Entry *entry = entry_of(resident, 0, number);
+        bool served = resident->size > 1 && hvd_resident_serves(resident, number);
+        size_t bytes = served ? entry->count * hvd_type_size(entry->type) : 0, start = (seen - (number << PIECE_BITS)) * PIECE_BYTES;
+        if (atomic_compare_exchange_weak(cursor, &seen, start + PIECE_BYTES < bytes ? seen + 1 : (number + 1) << PIECE_BITS)) {
+            sum_piece(resident, number, start, MIN(start + PIECE_BYTES, bytes));
+            return true;
+        }
+    }
+    return false;
 }

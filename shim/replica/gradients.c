@@ -138,6 +138,7 @@ static int64_t vote(HvdArray *table)
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more)
 {
     hvd_traffic_capture(false);
+hvd_traffic_use_slack();
     HvdCall mine = {.kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
     return hvd_roll_call(mine) < 0 ? -1 : vote(table);
 }

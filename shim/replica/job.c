@@ -43,6 +43,7 @@ static void derive_policy(void)
         .sums_losses = config->optimizer_loss_reduction == HVD_REDUCTION_SUM,
         .scales_rate = config->optimizer_lr_scale != HVD_FACTOR_ONE,
         .large_bytes = LARGE_BYTES,
+.early_bytes = LARGE_BYTES,
     };
 }
 

@@ -26,7 +26,8 @@ typedef struct {
     /* Final once joined. */
     int64_t partition, slice_by, batch_dim; /* -1 for a dimension that is not given */
     int64_t sync_norm, adasum, sums_losses, scales_rate;
-    int64_t large_bytes; /* gradients from this size on are worth offering one by one */
+    int64_t large_bytes; /* gradients from this size on are summed where they lie */
+int64_t early_bytes; /* and from this size on they are worth offering during backward */
 } HvdPolicy;
 
 extern HvdPolicy hvd_policy;

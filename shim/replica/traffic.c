@@ -1,16 +1,21 @@
-/* On one host, a rank sums its part of what is ready between two nodes of its own backward pass: the cores are all
+/* On one host, the ranks that are ahead do the sums, between two nodes of their backward pass: the cores are all
  * busy, so a thread would only take turns with it. Between hosts, the engine's thread keeps the network busy. */
 #include "shim/replica/traffic.h"
+#include "shim/base/clock.h"
 #include "shim/collective/resident.h"
 #include "shim/replica/internal.h"
 #include "shim/transport/arena.h"
 
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 enum { PACK_BYTES = 4 << 20 };
+/* A smaller sum in shared memory takes less time than being told of it. */
+enum { EARLY_BYTES_IN_PLACE = 256 * 1024 };
 
 #define UNLISTED UINT64_MAX
+#define SLACK (10 * HVD_MILLISECOND)
 
 static HvdResident resident; /* its size is 0 if it is not used */
 static HvdParcel *first, **last = &first;
@@ -53,6 +58,8 @@ int hvd_traffic_setup(void)
     resident.rank = hvd_replica.rank;
     resident.size = usable ? hvd_replica.size : 0;
     resident.capacity = hvd_arena_size();
+if (usable)
+hvd_policy.early_bytes = EARLY_BYTES_IN_PLACE;
     return 0;
 }
 
@@ -87,8 +94,20 @@ int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient)
     last = &parcel->next;
     if (listed++ < HVD_RESIDENT_LIST)
         parcel->number = hvd_resident_list(&resident, &parcel->tensor);
-    hvd_resident_work(&resident);
+    while (hvd_resident_ahead(&resident) && hvd_resident_work(&resident))
+        continue;
     return 0;
+}
+
+void hvd_traffic_use_slack(void)
+{
+    /* The others may never come, so the waiting proper is left to the engine. */
+    for (int64_t last_work = hvd_now(); resident.size && hvd_resident_ahead(&resident) && hvd_now() - last_work < SLACK;) {
+        if (hvd_resident_work(&resident))
+            last_work = hvd_now();
+        else
+            sched_yield();
+    }
 }
 
 static size_t small_bytes(const HvdArray *gradient, int64_t type)
@@ -146,10 +165,11 @@ int hvd_traffic_wait(void)
     hvd_engine_work_until(hvd_replica.engine, all_done, NULL);
     if (!first)
         return hvd_replica_check(broken ? HVD_FAILED : HVD_OK);
-    /* After the first barrier all have listed everything. After the second all have done their parts. */
+    /* After the first barrier all have listed everything. After the second all pieces are summed. */
     if (barrier() < 0)
         return -1;
-    hvd_resident_work(&resident);
+    while (hvd_resident_work(&resident))
+        continue;
     for (const HvdParcel *parcel = first; parcel; parcel = parcel->next) {
         const HvdTensor *tensor = &parcel->tensor;
         if (parcel->number != UNLISTED && hvd_resident_serves(&resident, parcel->number)) {

@@ -18,6 +18,9 @@ void hvd_traffic_capture(bool on);
 /* Starts on a large one. The parcel must stay until the wait has ended. */
 int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient);
 
+/* After backward: works on what was sent for as long as other ranks are still sending it. */
+void hvd_traffic_use_slack(void);
+
 /* Sums the gradients in `table` that are smaller than hvd_policy.large_bytes, one collective for each type. */
 int hvd_traffic_sum_small(const HvdArray *table, size_t count);
 

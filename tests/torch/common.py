@@ -1,5 +1,6 @@
 """What the test scripts share. They are one-process programs; only `record` knows that there may be ranks."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -61,8 +62,7 @@ def case(function):
 
 
 def record(results):
-    Path("results").mkdir(exist_ok=True)
-    torch.save(results, f"results/{RANK}.pt")
+    Path(f"results/{RANK}.json").write_text(json.dumps(results, default=lambda tensor: tensor.flatten().tolist()))
 
 
 def run_cases(dtype=torch.float64):
@@ -73,5 +73,5 @@ def run_cases(dtype=torch.float64):
         torch.manual_seed(0)
         Counted.rows = 0
         values = CASES[name]()
-        results[name] = {"values": {key: value.detach() for key, value in values.items()}, "rows": Counted.rows}
+        results[name] = {"values": values, "rows": Counted.rows}
     record(results)

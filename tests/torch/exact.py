@@ -13,7 +13,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-WIDE = 128  # layers whose gradients go one by one, through shared memory
+WIDE = 192  # layers whose gradients leave during backward, and lie in shared memory
 
 
 @case
@@ -24,7 +24,7 @@ def sgd():
 @case
 def adam():
     model = mlp(nn.Linear(WIDE, WIDE), nn.Tanh(), nn.Linear(WIDE, WIDE), width=WIDE)
-    return train(model, optim.Adam(model.parameters(), 0.01))
+    return train(model, optim.Adam(model.parameters(), 0.003))
 
 
 @case
@@ -141,16 +141,16 @@ def early_stopping():
     training, validation = map(loader, torch.utils.data.random_split(data(560), [480, 80]))
     model, criterion = mlp(), nn.CrossEntropyLoss(reduction="sum")
     optimizer, best, history = optim.Adam(model.parameters(), 0.1), None, []
-    while len(history) < 30 and (len(history) < 2 or history[-1] < history[-3]):
+    for _ in range(30):
         train(model.train(), optimizer, training, epochs=1)
         with torch.no_grad():
-            history += [sum(criterion(model.eval()(x), y).item() for x, y in batches) for batches in (validation, training)]
-            history.pop()
-        history += history[-1:] * 2 if len(history) == 1 else []
-        history[0] = float("inf")
-        best = copy.deepcopy(model.state_dict()) if history[-1] == min(history) else best
+            history.append([sum(criterion(model(x), y).item() for x, y in part) for part in (validation, training)])
+        if history[-1] == min(history):
+            best = copy.deepcopy(model.state_dict())
+        elif min(history) not in history[-2:]:
+            break
     assert len(history) < 30
-    return {**best, "history": torch.tensor(history[1:])}
+    return {**best, "history": torch.tensor(history)}
 
 
 def convolutions():
@@ -327,12 +327,11 @@ def sum_over_own_count():
 def token_masked_loss():
     def loss_of(model, x, y):
         y = y.masked_fill(x[:, 0] < 0.6, -100)  # some slices keep no label
-        y[0] = y[0] if (y >= 0).any() or len(y) < 12 else 0
         out = model(x)
         mean = F.cross_entropy(out, y, torch.tensor([1.0, 2.0, 0.5, 3.0]), label_smoothing=0.1)
         return mean + F.nll_loss(out.log_softmax(1), y, reduction="sum") / (y >= 0).sum()
 
-    return with_loss(lambda model, x, y: loss_of(model, x + 0.0, y))
+    return with_loss(lambda model, x, y: loss_of(model, x + 0.0, y))  # a batch that is not recognised
 
 
 @case

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from _hvdshim import parameters, tensors
 from _hvdshim.native import Pass, c, ok, refuse
-from _hvdshim.state import eager
 from _hvdshim.tensors import SPARSE, TYPES
 
 FIELDS = 3  # of an HvdArray
@@ -32,8 +31,6 @@ def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
     # Backward may have passed one tensor both to the parameter and onward.
     if not alike or ((scale != 1 or gradient.nbytes >= c.policy.large_bytes) and users_of(gradient) > ONE_USER):
         gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
-    if gradient.dtype not in TYPES:
-        refuse(f"cannot add up gradients of type {gradient.dtype}")
     return gradient if scale == 1 else gradient.mul_(scale)
 
 
@@ -54,6 +51,7 @@ class Exchange:
         self.before, self.after = plan.before_sum, plan.after_sum
         self.stretch = 1 / plan.root if plan.root else 0.0
         self.more = 0
+        self.replaced = False  # some gradient is summed in a copy
         self.parameters: list[Any] = [reference() for reference in parameters.references]
         self.offered: dict[int, Tensor] = {}
         self.waiting: list[int] = []
@@ -82,7 +80,8 @@ class Exchange:
 
     def collect(self, table: array.array[int]) -> tuple[dict[int, Tensor], bool]:
         """Describes the gradients that were not offered. Also returns whether an offered one has got more."""
-        found, late, large_bytes = {}, False, c.policy.large_bytes
+        found, late, early_bytes = {}, False, c.policy.early_bytes
+        small_bytes = c.policy.large_bytes if self.before == 1 else 0
         for index, parameter in enumerate(self.parameters):
             if parameter is None or (gradient := parameter.grad) is None:
                 continue
@@ -93,9 +92,17 @@ class Exchange:
             if gradient.is_sparse:
                 found[index], table[at + 2] = gradient * self.before, SPARSE
                 continue
-            if gradient.nbytes >= large_bytes:
+            size = gradient.nbytes
+            if size >= early_bytes:
                 hook(index, parameter)
-            gradient = found[index] = make_summable(gradient, parameter, self.before)
+            # This loop shows in the step of a deep net, so the common case makes no call of ours.
+            usual = gradient.is_contiguous() and parameter.is_contiguous() and not gradient.requires_grad
+            if not usual or (size >= small_bytes and users_of(gradient) > ONE_USER):
+                gradient = make_summable(gradient, parameter, self.before)
+                self.replaced = True
+            elif self.before != 1:
+                gradient.mul_(self.before)
+            found[index] = gradient
             table[at], table[at + 1], table[at + 2] = gradient.data_ptr(), gradient.numel(), TYPES[gradient.dtype]
         return found, late
 
@@ -136,11 +143,13 @@ class Exchange:
             table = array.array("q", bytes(8 * FIELDS * len(self.parameters)))
             address = table.buffer_info()[0]
             found, late = self.collect(table)
-            sparse = self.supply(table, found) if ok(c.gradients_agree(address, late)) else []
+            wanting = ok(c.gradients_agree(address, late))
+            sparse = self.supply(table, found) if wanting else []
             self.more = ok(c.gradients_finish(address))
             for index in sparse:
                 found[index] = add_up_sparse(found.get(index), self.parameters[index])
-            for index, total in found.items():
+            in_place = not (self.replaced or wanting or self.earlier or self.more or self.after != 1)
+            for index, total in () if in_place else found.items():
                 self.settle(index, total, None)
             for index, total in self.offered.items():
                 self.settle(index, total, self.parameters[index].grad)
@@ -160,7 +169,6 @@ current: list[Exchange] = []
 _hooked: set[int] = set()
 
 
-@eager
 def on_gradient(index: int, parameter: Tensor) -> None:
     if current:
         current[0].arrive(index)

@@ -38,7 +38,7 @@ class Array(ctypes.Structure):
 class Policy(ctypes.Structure):
     _fields_ = [
         *_fields(rank="i", size="i", key="i", partition="i", slice_by="i", batch_dim="i"),
-        *_fields(sync_norm="i", adasum="i", sums_losses="i", scales_rate="i", large_bytes="i"),
+        *_fields(sync_norm="i", adasum="i", sums_losses="i", scales_rate="i", large_bytes="i", early_bytes="i"),
     ]
 
 

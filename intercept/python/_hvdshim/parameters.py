@@ -38,6 +38,8 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
         if not tensors.is_plain(tensor):
             kind = f"on {tensor.device}" if not tensor.is_cpu else f"a {tensor.layout} {type(tensor).__name__}"
             refuse(f"distribute trains dense parameters on the CPU, and one of this program's is {kind}")
+        if tensor.requires_grad and tensor.dtype not in tensors.TYPES:
+            refuse(f"cannot add up gradients of type {tensor.dtype}")
         if loose and job.divided and tensor.dim() and c.is_slice_size(len(tensor)):
             refuse("the program optimizes a tensor with a row for each sample of the batch, which cannot be told from a weight that all ranks share")
     if not new:

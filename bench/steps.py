@@ -1,0 +1,92 @@
+"""Trains a model for distribute.py, a few timed steps whenever its turn comes. Without --half it is a plain
+one-process script."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+TIMED_STEPS = 3  # of a turn, after one that brings the ranks together and warms the caches
+BATCHES = 16
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.linear(self.norm(x)).relu() / 10
+
+
+def mlp(count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """10.0M parameters in 8 tensors."""
+    hidden = [layer for _ in range(2) for layer in (nn.Linear(2048, 2048), nn.ReLU())]
+    model = nn.Sequential(nn.Linear(784, 2048), nn.ReLU(), *hidden, nn.Linear(2048, 10))
+    return model, torch.randn(count, 784), torch.randint(10, (count,))
+
+
+def deep(count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """1.8M parameters in 400 tensors."""
+    model = nn.Sequential(nn.Linear(784, 128), *(Residual(128) for _ in range(99)), nn.Linear(128, 10))
+    return model, torch.randn(count, 784), torch.randint(10, (count,))
+
+
+def transformer(count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """3.7M parameters in 51 tensors, on 32 tokens."""
+    layers = [nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True) for _ in range(4)]
+    model = nn.Sequential(nn.Embedding(1000, 256), *layers, nn.Linear(256, 1000))
+    return model, torch.randint(1000, (count, 32)), torch.randint(1000, (count, 32))
+
+
+MODELS = {"mlp": (mlp, 256), "deep": (deep, 256), "transformer": (transformer, 16)}
+
+
+def train(name: str, half: int | None, ddp: bool) -> Iterator[str]:
+    """Gives the seconds for a step in each turn, and how far the weights have moved."""
+    build, size = MODELS[name]
+    torch.manual_seed(0)
+    model, inputs, labels = build(size * BATCHES)
+    batches = torch.arange(len(inputs)).view(-1, size)
+    own = batches if half is None else batches.chunk(2, dim=1)[half]
+    loader = DataLoader(TensorDataset(inputs, labels), batch_sampler=own.tolist())
+    output = list(model.parameters())[-2]
+    first = output.detach().clone()
+    trained = nn.parallel.DistributedDataParallel(model) if ddp else model
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
+    times: list[float] = []
+    while True:
+        for x, y in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(trained(x).flatten(0, -2), y.flatten()).backward()
+            optimizer.step()
+            times.append(time.perf_counter())
+            if len(times) > TIMED_STEPS:
+                yield f"{(times[-1] - times[0]) / TIMED_STEPS} {float((output.detach() - first).abs().sum())}"
+                times.clear()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("folder", type=Path, help="with the pipes through which turns are given")
+    parser.add_argument("--half", type=int, help="train on this half of each batch")
+    parser.add_argument("--ddp", action="store_true")
+    args = parser.parse_args()
+    if args.ddp:
+        torch.distributed.init_process_group("gloo", f"file://{args.folder}/store", world_size=2, rank=args.half)
+    rank, turns = os.environ.get("HVDSHIM_RANK", args.half), train(args.model, args.half, args.ddp)
+    with open(args.folder / f"go{rank}") as orders, open(args.folder / f"done{rank}", "w") as results:
+        while orders.readline().strip():
+            print(next(turns), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Running a one-process script alone and on ranks, and comparing the two."""
+
+import json
+import math
+
+from conftest import BUILD, LIBRARY, ROOT, Sandbox, unavailable
+
+HVDSHIM = BUILD / "hvdshim"
+SCRIPTS = ROOT / "tests/torch"
+CURRENT, OLDEST = BUILD / "tools/torch/bin/python", BUILD / "tools/torch21/bin/python"
+TIMEOUT = 400
+QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def settings(**values):
+    return {f"HVDSHIM_{name.upper()}": str(value) for name, value in values.items()}
+
+
+def distribute(ranks):
+    return [HVDSHIM, "distribute", "-np", ranks]
+
+
+def mpirun(launcher, *where, **values):
+    variables = {"LD_PRELOAD": LIBRARY, **settings(job_mode="distribute", files_shared="results", report_file="report.json", **values)}
+    return [launcher, *where, *(flag for name, value in variables.items() for flag in ("-x", f"{name}={value}"))]
+
+
+class Workplace(Sandbox):
+    """Every rank may write to results/, and temporary files have a folder of their own."""
+
+    def __init__(self, folder):
+        super().__init__(folder / "work")
+        self.temporary = folder / "tmp"
+        for made in (self.folder / "results", self.temporary):
+            made.mkdir(parents=True)
+        self.env.update(QUIET, TMPDIR=str(self.temporary), **settings(files_shared="results", report_file="report.json"))
+
+    def train(self, launcher, script, *arguments, python=CURRENT, **options):
+        if not python.exists():
+            unavailable(f"{python} is not installed")
+        for old in (self.folder / "results").iterdir():
+            old.unlink()
+        outcome = self.run(*launcher, python, SCRIPTS / script, *arguments, timeout=TIMEOUT, **options)
+        outcome.results = [json.loads(path.read_text()) for path in sorted((self.folder / "results").iterdir())]
+        assert not self.leftovers()
+        return outcome
+
+    def leftovers(self):
+        return [*self.temporary.glob("*hvdshim*"), *self.folder.glob(".hvdshim*")]
+
+
+def distance(a, b):
+    assert a["values"].keys() == b["values"].keys()
+    gaps = [abs(x - y) for key in a["values"] for x, y in zip(a["values"][key], b["values"][key], strict=True)]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+
+
+def assert_same_model(alone, ranks, name, tolerance=1e-7, slack=0.08):
+    """`slack` is for the batches that run whole."""
+    expected = alone.results[0][name]
+    for result in ranks.results:
+        assert result[name]["values"] == ranks.results[0][name]["values"]
+        assert abs(result[name]["rows"] / expected["rows"] - 1 / len(ranks.results)) < slack
+    assert distance(expected, ranks.results[0][name]) < tolerance

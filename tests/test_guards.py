@@ -1,0 +1,83 @@
+"""What `distribute` cannot follow ends with a message that names the cause."""
+
+import re
+
+import pytest
+from conftest import LIBRARY
+from harness import MPIRUN
+from ranks import CURRENT, HVDSHIM, OLDEST, distribute, settings
+
+STOPS = {
+    "ddp": "starts torch.distributed .* mode = accelerate",
+    "fsdp": "starts torch.distributed",
+    "horovod": "uses Horovod",
+    "mpi": "uses MPI is distributed already",
+    "functional": "gradients that did not come from backward",
+    "child": "trains in a child process",
+    "step_in_backward": "steps inside backward",
+    "per_sample": "a row for each sample",
+    "other_device": "parameters on the CPU, and one of this program's is on meta",
+    "own_gradient": "Set loss_reduction",
+    "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
+    "rate_by_slice": "differ in their optimizer's hyperparameters after 6",
+    "shuffled_apart": "were given different batches",
+    "leaving": "rank 0 computes a loss, and rank 1 has reached the end of the program",
+    "raising": r"\[rank 1\] IndexError",
+    "killed": "rank 1 was ended by a signal: Killed",
+    "never_training": "rank 1 has ended without training",
+    "fixed_size": "first step on a slice",
+}
+
+WARNINGS = {
+    "no_loader": "every rank does all the work.*set partition = reseed",
+    "flat_batches": r"tensor of shape \(240,\).*set slice_by = indices",
+    "summing": "set loss_reduction = sum",
+    "data_apart": "first batch differs between the ranks",
+}
+
+
+def python_for(name):
+    return CURRENT if name in ("fsdp", "mpi") else OLDEST
+
+
+@pytest.mark.parametrize("name", STOPS)
+def test_stops(workplace, name):
+    outcome = workplace.train(distribute(2), "faulty.py", name, python=python_for(name), ok=False)
+    assert re.search(STOPS[name], outcome.err)
+    assert "finished" not in outcome.out
+    assert (workplace.folder / "log.txt").read_text().startswith("buffered")
+
+
+@pytest.mark.parametrize("name", WARNINGS)
+def test_warns_once(workplace, name):
+    outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST)
+    assert re.search(WARNINGS[name], outcome.err)
+    assert (outcome.err.count("hvdshim:"), outcome.out) == (1, "finished\n")
+
+
+@pytest.mark.parametrize(("name", "advice"), [("no_loader", {"data_partition": "reseed"}), ("flat_batches", {"data_slice_by": "indices"})])
+def test_the_advice_works(workplace, name, advice):
+    outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST, env=settings(**advice))
+    assert "hvdshim" not in outcome.err
+    assert outcome.report["divided_passes"] >= 39
+
+
+def test_a_stuck_rank_is_named(workplace):
+    limits = settings(stall_warn_after="500ms", stall_abort_after="2s")
+    outcome = workplace.train(distribute(2), "faulty.py", "stuck", python=OLDEST, env=limits, ok=False)
+    assert re.search(r"for rank 1\n(.*\n)*.*for rank 1; stopping", outcome.err)
+
+
+def test_a_rank_without_the_shim_is_named(workplace):
+    variables = {"LD_PRELOAD": LIBRARY, **settings(job_mode="distribute", launch_start_timeout="1s")}
+    first = [flag for name, value in variables.items() for flag in ("-x", f"{name}={value}")]
+    outcome = workplace.train([MPIRUN, "-np", 1, "sleep", 60, ":", "-np", 1, *first], "faulty.py", "plain", python=OLDEST, ok=False)
+    assert "rank 0 has not shown up" in outcome.err
+
+
+@pytest.mark.parametrize(("name", "hints"), [("plain", 1), ("ddp", 0)])
+def test_hint_at_the_mode(workplace, name, hints):
+    separate = ["sh", "-c", 'mkdir "$OMPI_COMM_WORLD_RANK" && cd "$OMPI_COMM_WORLD_RANK" && exec "$@"', "sh"]
+    outcome = workplace.train([HVDSHIM, "run", "-np", 2, *separate], "faulty.py", name, python=OLDEST)
+    assert outcome.out.count("finished") == 2
+    assert outcome.err.count("set mode = distribute") == hints

@@ -1,0 +1,147 @@
+"""Scripts that `distribute` must stop, or warn about."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.nn.functional as F
+from common import RANK, cross_entropy, data, loader, mlp, train
+from torch import nn, optim
+from torch.utils.data import DataLoader
+
+torch.manual_seed(0)
+model = mlp()
+optimizer = optim.SGD(model.parameters(), 0.1)
+
+
+def at_step(number, action):
+    steps = iter(range(1000))
+    train(model, optimizer, before_step=lambda: action() if next(steps) == number else None)
+
+
+def ddp():
+    torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=0, world_size=1)
+    train(nn.parallel.DistributedDataParallel(model))
+
+
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    train(fully_shard(model))
+
+
+def horovod():
+    os.mkdir("horovod")  # a stand-in: only its name matters
+    open("horovod/__init__.py", "w").close()
+    sys.path.insert(0, ".")
+    __import__("horovod")
+
+
+def mpi():
+    __import__("mpi4py.MPI")
+
+
+def functional():
+    x, y = data().tensors
+    gradients = torch.func.grad(lambda weights: F.cross_entropy(torch.func.functional_call(model, weights, x), y))
+    for parameter, gradient in zip(model.parameters(), gradients(dict(model.named_parameters())).values()):
+        parameter.grad = gradient.detach()
+    optimizer.step()
+
+
+def child():
+    if os.fork() == 0:
+        train(model)
+        os._exit(0)
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+
+
+def step_in_backward():
+    model[1].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    train(model)
+
+
+def per_sample():
+    for x, y in loader():
+        shift = torch.zeros_like(x, requires_grad=True)
+        inner = optim.SGD([shift], 1)
+        cross_entropy(model, x + shift, y).backward()
+        inner.step()
+
+
+def other_device():
+    train(model.to("meta"), loss_of=lambda model, x, y: model(x).sum())
+
+
+def own_gradient():
+    for x, _ in loader():
+        model(x).backward(torch.ones(len(x), 4))
+
+
+def drifting():
+    at_step(5, lambda: model[1].weight.data.add_(torch.randn(16, 10)))
+
+
+def rate_by_slice():
+    at_step(5, lambda: optimizer.param_groups[0].update(lr=torch.rand(()).item()))
+
+
+def shuffled_apart():
+    train(model, batches=loader(generator=torch.Generator().manual_seed(os.getpid())))
+
+
+def data_apart():
+    torch.manual_seed(os.getpid())
+    train(model, batches=loader(shuffle=False))
+
+
+def leaving():
+    at_step(5, lambda: RANK == 1 and sys.exit(0))
+
+
+def raising():
+    at_step(5, lambda: RANK == 1 and [][0])
+
+
+def killed():
+    at_step(5, lambda: RANK == 1 and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def stuck():
+    at_step(5, lambda: RANK == 1 and time.sleep(4))
+
+
+def never_training():
+    RANK == 1 or train(model)
+
+
+def fixed_size():
+    train(model, loss_of=lambda model, x, y: cross_entropy(model, x.view(24, 10), y))
+
+
+def no_loader():
+    x, y = data().tensors
+    train(model, batches=((x[chosen], y[chosen]) for chosen in (torch.randint(480, (24,)) for _ in range(40))), epochs=1)
+
+
+def flat_batches():
+    def collate(samples):
+        return torch.cat([x for x, _ in samples]), torch.stack([y for _, y in samples])
+
+    train(model, batches=DataLoader(data(), 24, collate_fn=collate), loss_of=lambda model, x, y: cross_entropy(model, x.view(-1, 10), y))
+
+
+def summing():
+    train(model, loss_of=lambda model, x, y: 1e-3 * model(x).square().sum())
+
+
+def plain():
+    train(model)
+
+
+with open("log.txt", "w") as log:
+    log.write("buffered")
+    globals()[sys.argv[1]]()
+print("finished")
