@@ -8,7 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import MPIRUN, ROOT, Comparison, Harness, HarnessError, execute, local_environment, require_routing, run_main
+from harness import (
+    MPIRUN,
+    ROOT,
+    Comparison,
+    Harness,
+    HarnessError,
+    execute,
+    local_environment,
+    require_routing,
+    run_main,
+)
 
 
 def compare_training(build: Path, runs: int, data: list[str]) -> Comparison:
@@ -24,7 +34,9 @@ def compare_training(build: Path, runs: int, data: list[str]) -> Comparison:
 
 def train_script(launcher: list[str], data: list[str], variables: dict[str, str]) -> tuple[float, float]:
     """Returns the accuracy, and the seconds of training."""
-    done = execute([*launcher, sys.executable, str(ROOT / "bench/fashion.py"), *data], {**os.environ, **variables}, 1800)
+    done = execute(
+        [*launcher, sys.executable, str(ROOT / "bench/fashion.py"), *data], {**os.environ, **variables}, 1800
+    )
     found = re.search(r"accuracy (\S+)% after (\S+) s", done.stdout)
     if done.returncode or not found:
         raise HarnessError(f"the script exited with status {done.returncode}\n{done.stderr[-2000:]}")
@@ -37,7 +49,13 @@ def show_distribute(build: Path, data: list[str]) -> None:
     launchers = {
         "python fashion.py, on one core": one_core,
         "python fashion.py, on two cores": two_cores,
-        "hvdshim distribute -np 2 python fashion.py": [*two_cores, str(build / "hvdshim"), "distribute", "-np", "2"],
+        "hvdshim distribute -np 2 python fashion.py": [
+            *two_cores,
+            str(build / "hvdshim"),
+            "distribute",
+            "-np",
+            "2",
+        ],
     }
     print(f"\n{'One epoch of a one-process PyTorch script':44}accuracy   training", flush=True)
     accuracies = []

@@ -28,17 +28,27 @@ class Side:
     """Has one thread on one core for each half of the batch."""
 
     def __init__(self, name: str, model: str, build: Path, stack: contextlib.ExitStack) -> None:
-        self.name, self.folder = name, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdshim-")))
+        self.name, self.folder = (
+            name,
+            Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdshim-"))),
+        )
         halves = range(1 if name == LONE else 2)
-        self.orders, self.results = ([self.pipe(f"{kind}{half}", stack) for half in halves] for kind in ("go", "done"))
+        self.orders, self.results = (
+            [self.pipe(f"{kind}{half}", stack) for half in halves] for kind in ("go", "done")
+        )
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
         script = [sys.executable, str(ROOT / "bench/steps.py"), model, str(self.folder)]
         env = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        commands = [["taskset", "-c", cores[half], *script, "--half", str(half), *["--ddp"] * (name == DDP)] for half in halves]
+        commands = [
+            ["taskset", "-c", cores[half], *script, "--half", str(half), *["--ddp"] * (name == DDP)]
+            for half in halves
+        ]
         if name in (SHIM, COPYING):
             env["HVDSHIM_REPORT_FILE"] = str(self.folder / "report.json")
             env["HVDSHIM_ENGINE_ZERO_COPY"] = "off" if name == COPYING else "on"
-            commands = [["taskset", "-c", ",".join(cores), str(build / "hvdshim"), "distribute", "-np", "2", *script]]
+            commands = [
+                ["taskset", "-c", ",".join(cores), str(build / "hvdshim"), "distribute", "-np", "2", *script]
+            ]
         self.processes = [stack.enter_context(subprocess.Popen(command, env=env)) for command in commands]
         for process in self.processes:
             stack.callback(process.terminate)
@@ -110,10 +120,17 @@ def main() -> None:
     results = {}
     for model in args.models:
         times = results[model] = measure(model, args.build.resolve(), args.turns)
-        print(f"\n{model}: medians of {args.turns} turns; ratios, with quartiles, to no communication and to DDP")
+        print(
+            f"\n{model}: medians of {args.turns} turns; ratios, with quartiles, to no communication and to DDP"
+        )
         for name, own in times.items():
-            print(f"{name:26}{format_seconds(statistics.median(own)):>10}  {compare(own, times[BASELINE])}  {compare(own, times[DDP])}", flush=True)
-    (args.build / "bench-distribute.json").write_text(json.dumps({"schema": 1, "seconds": results}, indent=1) + "\n")
+            print(
+                f"{name:26}{format_seconds(statistics.median(own)):>10}  {compare(own, times[BASELINE])}  {compare(own, times[DDP])}",
+                flush=True,
+            )
+    (args.build / "bench-distribute.json").write_text(
+        json.dumps({"schema": 1, "seconds": results}, indent=1) + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 def load(folder: Path, part: str) -> TensorDataset:
     images, labels = (
-        torch.frombuffer(bytearray(gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())), dtype=torch.uint8)
+        torch.frombuffer(
+            bytearray(gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())), dtype=torch.uint8
+        )
         for name in ("images-idx3", "labels-idx1")
     )
     return TensorDataset(images[16:].view(-1, 1, 28, 28) / 255, labels[8:].long())
@@ -21,9 +23,14 @@ def load(folder: Path, part: str) -> TensorDataset:
 def main() -> None:
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist")
     torch.manual_seed(0)
-    training, test = DataLoader(load(folder, "train"), 128, shuffle=True), DataLoader(load(folder, "t10k"), 500)
+    training, test = (
+        DataLoader(load(folder, "train"), 128, shuffle=True),
+        DataLoader(load(folder, "t10k"), 500),
+    )
     blocks = [
-        nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
+        nn.Sequential(
+            nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)
+        )
         for before, after in ((1, 16), (16, 32))
     ]
     model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10))

@@ -81,7 +81,9 @@ def main() -> None:
     parser.add_argument("--ddp", action="store_true")
     args = parser.parse_args()
     if args.ddp:
-        torch.distributed.init_process_group("gloo", f"file://{args.folder}/store", world_size=2, rank=args.half)
+        torch.distributed.init_process_group(
+            "gloo", f"file://{args.folder}/store", world_size=2, rank=args.half
+        )
     rank, turns = os.environ.get("HVDSHIM_RANK", args.half), train(args.model, args.half, args.ddp)
     with open(args.folder / f"go{rank}") as orders, open(args.folder / f"done{rank}", "w") as results:
         while orders.readline().strip():

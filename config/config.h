@@ -16,7 +16,12 @@ typedef enum { HVD_KERNEL_AUTO, HVD_KERNEL_AVX512, HVD_KERNEL_AVX2, HVD_KERNEL_P
 typedef enum { HVD_COMBINE_AVERAGE, HVD_COMBINE_SUM, HVD_COMBINE_ADASUM } HvdCombineChoice;
 typedef enum { HVD_REDUCTION_AUTO, HVD_REDUCTION_MEAN, HVD_REDUCTION_SUM } HvdReductionChoice;
 typedef enum { HVD_SYNC_AUTO, HVD_SYNC_ON, HVD_SYNC_OFF } HvdSyncChoice;
-typedef enum { HVD_PARTITION_SLICE, HVD_PARTITION_ALTERNATE, HVD_PARTITION_RESEED, HVD_PARTITION_OFF } HvdPartitionChoice;
+typedef enum {
+    HVD_PARTITION_SLICE,
+    HVD_PARTITION_ALTERNATE,
+    HVD_PARTITION_RESEED,
+    HVD_PARTITION_OFF
+} HvdPartitionChoice;
 typedef enum { HVD_SLICE_AUTO, HVD_SLICE_INDICES, HVD_SLICE_BATCH } HvdSliceChoice;
 
 /* A factor is kept in billionths, and its choices count down from -1. */
@@ -30,7 +35,10 @@ typedef enum {
     HVD_KIND_SIZE,
     HVD_KIND_TIME,
     HVD_KIND_DEADLINE,
-    HVD_KIND_FACTOR, HVD_KIND_PATH, HVD_KIND_TEXT } HvdKeyKind;
+    HVD_KIND_FACTOR,
+    HVD_KIND_PATH,
+    HVD_KIND_TEXT
+} HvdKeyKind;
 
 typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
 
@@ -82,7 +90,7 @@ typedef struct {
     HvdOrigins *origins;  /* optional: receives "file:line", a variable's name or "default" */
     void (*complain)(void *context, bool is_error, const char *message);
     void *context;
- bool spare_pipes; /* skip a file that could be read only once */
+    bool spare_pipes; /* skip a file that could be read only once */
 } HvdConfigRequest;
 
 void hvd_config_defaults(HvdConfig *config);

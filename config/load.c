@@ -152,9 +152,9 @@ static void load_file(Loader *loader, const char *path, FileRole role)
     memset(loader->set_on_line, 0, sizeof loader->set_on_line);
     snprintf(loader->where, sizeof loader->where, "%.500s", path);
     struct stat status;
-if (loader->request->spare_pipes && stat(path, &status) == 0 && !S_ISREG(status.st_mode))
-return;
-int fd = open(path, O_RDONLY | O_CLOEXEC | (role == FILE_NAMED ? 0 : O_NONBLOCK));
+    if (loader->request->spare_pipes && stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+        return;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | (role == FILE_NAMED ? 0 : O_NONBLOCK));
     if (fd < 0) {
         if (role == FILE_NAMED || (errno != ENOENT && errno != ENOTDIR))
             complain(loader, role == FILE_NAMED, "cannot open it: %s", strerror(errno));

@@ -69,7 +69,8 @@ static void format_factor(int64_t value, char *out, size_t size)
     int digits = 9;
     for (; digits && fraction % 10 == 0; digits--)
         fraction /= 10;
-    snprintf(out, size, "%" PRId64 "%s%.*" PRId64, value / HVD_FACTOR_ONE, digits ? "." : "", digits, fraction);
+    snprintf(out, size, "%" PRId64 "%s%.*" PRId64, value / HVD_FACTOR_ONE, digits ? "." : "", digits,
+             fraction);
 }
 
 static void format_quantity(const HvdKey *key, int64_t value, char *out, size_t size)
@@ -98,7 +99,7 @@ void hvd_value_describe(const HvdKey *key, char *out, size_t size)
         [HVD_KIND_TIME] = "a time, such as 2500us or 30s",
         [HVD_KIND_DEADLINE] = "a time, such as 60s, or never",
         [HVD_KIND_PATH] = "a path",
-[HVD_KIND_TEXT] = "text",
+        [HVD_KIND_TEXT] = "text",
     };
     if (!key->choices) {
         snprintf(out, size, "%s", plain[key->kind]);
@@ -130,8 +131,9 @@ static int parse_switch(const char *text)
 
 static bool parse_choice(const HvdKey *key, const char *text, int64_t *value, char why[HVD_WHY_MAX])
 {
-    static const char *const synonyms[][2] = {
-        {"warn", "warning"}, {"true", "on"}, {"yes", "on"}, {"false", "off"}, {"no", "off"}, {"off", "none"}, {"float16", "fp16"}, {"bfloat16", "bf16"}};
+    static const char *const synonyms[][2] = {{"warn", "warning"}, {"true", "on"},      {"yes", "on"},
+                                              {"false", "off"},    {"no", "off"},       {"off", "none"},
+                                              {"float16", "fp16"}, {"bfloat16", "bf16"}};
     *value = word_index(key->choices, text);
     for (size_t i = 0; *value < 0 && i < sizeof synonyms / sizeof *synonyms; i++)
         if (hvd_spelling_equal(text, synonyms[i][0]))
@@ -180,7 +182,8 @@ static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, 
         *value = -1 - word_index(key->choices, text);
         return true;
     }
-    long double number = 0; const char *suffix = parse_decimal(text, &number);
+    long double number = 0;
+    const char *suffix = parse_decimal(text, &number);
     if (!suffix)
         return expected(key, why);
     const Unit *unit = units_of(key);
@@ -191,8 +194,8 @@ static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, 
             return expected(key, why);
         number *= (long double)unit->factor;
     } else if (key->kind == HVD_KIND_FACTOR) {
-number *= HVD_FACTOR_ONE;
-} else if (unit == time_units && number != 0) {
+        number *= HVD_FACTOR_ONE;
+    } else if (unit == time_units && number != 0) {
         snprintf(why, HVD_WHY_MAX, "a time needs a unit; did you mean \"%.20sms\" or \"%.20ss\"?", text,
                  text);
         return false;
@@ -211,7 +214,8 @@ number *= HVD_FACTOR_ONE;
 static bool parse_text(const HvdKey *key, const char *text, char *path, char why[HVD_WHY_MAX])
 {
     if (strlen(text) >= PATH_MAX) {
-        snprintf(why, HVD_WHY_MAX, "%s has at most %d bytes", key->kind == HVD_KIND_PATH ? "a path" : "the text", PATH_MAX - 1);
+        snprintf(why, HVD_WHY_MAX, "%s has at most %d bytes",
+                 key->kind == HVD_KIND_PATH ? "a path" : "the text", PATH_MAX - 1);
         return false;
     }
     for (const char *c = strchr(text, '%'); c && key->kind == HVD_KIND_PATH; c = strchr(c + 2, '%')) {
@@ -231,8 +235,8 @@ bool hvd_value_parse(const HvdKey *key, const char *text, HvdConfig *config, cha
     bool ok = false;
     switch (key->kind) {
     case HVD_KIND_PATH:
-        case HVD_KIND_TEXT:
-return parse_text(key, text, field, why);
+    case HVD_KIND_TEXT:
+        return parse_text(key, text, field, why);
     case HVD_KIND_CHOICE:
         ok = parse_choice(key, text, &value, why);
         break;
@@ -254,10 +258,12 @@ void hvd_value_format(const HvdKey *key, const HvdConfig *config, char *out, siz
     char word[WORD_MAX] = "";
     int64_t value = 0;
     memcpy(&value, field, sizeof value);
-    if (hvd_key_is_text(key)) snprintf(out, size, "%s", field);
+    if (hvd_key_is_text(key))
+        snprintf(out, size, "%s", field);
     else if (key->kind == HVD_KIND_SWITCH)
         snprintf(out, size, "%s", value ? "on" : "off");
-    else if ((key->kind == HVD_KIND_CHOICE || value < 0) && word_at(key->choices, value < 0 ? -1 - value : value, word))
+    else if ((key->kind == HVD_KIND_CHOICE || value < 0) &&
+             word_at(key->choices, value < 0 ? -1 - value : value, word))
         snprintf(out, size, "%s", word);
     else if (key->kind == HVD_KIND_DEADLINE && !value)
         snprintf(out, size, "never");

@@ -20,7 +20,9 @@ static int print_settings(const char *job_file)
 {
     static HvdConfig config;
     static HvdOrigins origins;
-    if (!hvd_config_load(&config, &(HvdConfigRequest){.job_file=job_file, .origins=&origins, .complain=hvd_print_complaint}))
+    if (!hvd_config_load(
+            &config,
+            &(HvdConfigRequest){.job_file = job_file, .origins = &origins, .complain = hvd_print_complaint}))
         return 1;
     for (int i = 0; i < HVD_KEY_COUNT; i++) {
         const HvdKey *key = &hvd_keys[i];

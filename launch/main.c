@@ -8,9 +8,11 @@
 int hvd_usage(FILE *out, int status)
 {
     fputs(
-        "usage: hvdshim distribute [-np N] [--config FILE] COMMAND...   train a one-process program on N ranks\n"
-"       hvdshim run [-np N] [--config FILE] COMMAND...          start N ranks, in the configured mode\n"
-"       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
+        "usage: hvdshim distribute [-np N] [--config FILE] COMMAND...   train a one-process program on N "
+        "ranks\n"
+        "       hvdshim run [-np N] [--config FILE] COMMAND...          start N ranks, in the configured "
+        "mode\n"
+        "       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
         "       hvdshim config --reference       describe every setting\n"
         "       hvdshim --version\n"
         "\n"

@@ -1,5 +1,5 @@
-/* `hvdshim run` and `hvdshim distribute`. They check the settings and start this program again, preloaded. The
- * library then starts the ranks, as it does for any program that [launch] names. */
+/* `hvdshim run` and `hvdshim distribute`. They check the settings and start this program again, preloaded.
+ * The library then starts the ranks, as it does for any program that [launch] names. */
 #include "config/config.h"
 #include "launch/commands.h"
 #include "shim/base/variable.h"
@@ -47,7 +47,8 @@ static bool pass_settings(const char *command, const char *job_file)
     if (job_file || hvd_variable("HVDSHIM_CONFIG")) {
         struct stat status;
         char path[PATH_MAX];
-        bool lasting = realpath(job_file ? job_file : hvd_variable("HVDSHIM_CONFIG"), path) && stat(path, &status) == 0 && S_ISREG(status.st_mode);
+        bool lasting = realpath(job_file ? job_file : hvd_variable("HVDSHIM_CONFIG"), path) &&
+                       stat(path, &status) == 0 && S_ISREG(status.st_mode);
         hvd_variable_set("HVDSHIM_CONFIG", "%s", lasting ? path : "/dev/null");
     }
     hvd_config_as_variables(&config, hvd_variable_set);
@@ -56,11 +57,13 @@ static bool pass_settings(const char *command, const char *job_file)
 
 int hvd_command_run(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"np", required_argument, NULL, 'n'},     {"num-proc", required_argument, NULL, 'n'},
-        {"config", required_argument, NULL, 'c'}, {"hosts", required_argument, NULL, 'H'},
-        {"hostfile", required_argument, NULL, 'H'}, {"help", no_argument, NULL, 'h'},
-        {NULL, 0, NULL, 0}};
+    static const struct option options[] = {{"np", required_argument, NULL, 'n'},
+                                            {"num-proc", required_argument, NULL, 'n'},
+                                            {"config", required_argument, NULL, 'c'},
+                                            {"hosts", required_argument, NULL, 'H'},
+                                            {"hostfile", required_argument, NULL, 'H'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {NULL, 0, NULL, 0}};
     const char *job_file = NULL;
     bool distribute = !strcmp(argv[0], "distribute");
     argv[0] = distribute ? "hvdshim distribute" : "hvdshim run"; /* getopt starts its messages with this */
@@ -74,7 +77,8 @@ int hvd_command_run(int argc, char **argv)
                 return HVD_EXIT_USAGE;
             }
         } else if (option == 'H') {
-            fprintf(stderr, "%s: starts ranks on this host only; for several, use mpirun -x LD_PRELOAD=...\n", argv[0]);
+            fprintf(stderr, "%s: starts ranks on this host only; for several, use mpirun -x LD_PRELOAD=...\n",
+                    argv[0]);
             return HVD_EXIT_USAGE;
         } else {
             return option == 'h' ? hvd_usage(stdout, 0) : hvd_usage(stderr, HVD_EXIT_USAGE);

@@ -10,11 +10,12 @@ import time
 from pathlib import Path
 
 chooser, rank = random.Random(int(sys.argv[1])), os.environ.get("HVDSHIM_RANK", "0")
-top = os.getcwd()
+top, outcomes = os.getcwd(), []
 
 
 def path():
-    return "/".join(chooser.choice(["a", "b", "c", "d"]) for _ in range(chooser.choice([1, 1, 2, 2, 3])))
+    outcomes.append("/".join(chooser.choice("abcd") for _ in range(chooser.choice([1, 1, 2, 2, 3]))))
+    return outcomes[-1]
 
 
 def write(name, mode):
@@ -38,7 +39,11 @@ def visit(name):
 
 
 def tree():
-    return sorted((folder, sorted(folders), sorted(files)) for folder, folders, files in os.walk("."))
+    return sorted(
+        (folder, sorted(folders), sorted(files))
+        for folder, folders, files in os.walk(".")
+        if folder != "./results"
+    )
 
 
 OPERATIONS = [
@@ -62,10 +67,10 @@ OPERATIONS = [
 
 if sys.argv[4:] == [rank]:
     time.sleep(0.3)
-outcomes = []
 for _ in range(int(sys.argv[2])):
     try:
-        outcomes.append(chooser.choice(OPERATIONS)())
+        outcomes.append(chooser.randrange(len(OPERATIONS)))
+        outcomes.append(OPERATIONS[outcomes[-1]]())
     except OSError:
         outcomes.append("failed")
 Path(sys.argv[3], f"{rank}.json").write_text(json.dumps([*outcomes, tree()]))

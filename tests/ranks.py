@@ -9,7 +9,12 @@ HVDSHIM = BUILD / "hvdshim"
 SCRIPTS = ROOT / "tests/torch"
 CURRENT, OLDEST = BUILD / "tools/torch/bin/python", BUILD / "tools/torch21/bin/python"
 TIMEOUT = 400
-QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1"}
+QUIET = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
 
 
 def settings(**values):
@@ -21,8 +26,15 @@ def distribute(ranks):
 
 
 def mpirun(launcher, *where, **values):
-    variables = {"LD_PRELOAD": LIBRARY, **settings(job_mode="distribute", files_shared="results", report_file="report.json", **values)}
-    return [launcher, *where, *(flag for name, value in variables.items() for flag in ("-x", f"{name}={value}"))]
+    variables = {
+        "LD_PRELOAD": LIBRARY,
+        **settings(job_mode="distribute", files_shared="results", report_file="report.json", **values),
+    }
+    return [
+        launcher,
+        *where,
+        *(flag for name, value in variables.items() for flag in ("-x", f"{name}={value}")),
+    ]
 
 
 class Workplace(Sandbox):
@@ -33,7 +45,9 @@ class Workplace(Sandbox):
         self.temporary = folder / "tmp"
         for made in (self.folder / "results", self.temporary):
             made.mkdir(parents=True)
-        self.env.update(QUIET, TMPDIR=str(self.temporary), **settings(files_shared="results", report_file="report.json"))
+        self.env.update(
+            QUIET, TMPDIR=str(self.temporary), **settings(files_shared="results", report_file="report.json")
+        )
 
     def train(self, launcher, script, *arguments, python=CURRENT, **options):
         if not python.exists():
@@ -41,7 +55,9 @@ class Workplace(Sandbox):
         for old in (self.folder / "results").iterdir():
             old.unlink()
         outcome = self.run(*launcher, python, SCRIPTS / script, *arguments, timeout=TIMEOUT, **options)
-        outcome.results = [json.loads(path.read_text()) for path in sorted((self.folder / "results").iterdir())]
+        outcome.results = [
+            json.loads(path.read_text()) for path in sorted((self.folder / "results").iterdir())
+        ]
         assert not self.leftovers()
         return outcome
 
@@ -51,7 +67,9 @@ class Workplace(Sandbox):
 
 def distance(a, b):
     assert a["values"].keys() == b["values"].keys()
-    gaps = [abs(x - y) for key in a["values"] for x, y in zip(a["values"][key], b["values"][key], strict=True)]
+    gaps = [
+        abs(x - y) for key in a["values"] for x, y in zip(a["values"][key], b["values"][key], strict=True)
+    ]
     return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
 

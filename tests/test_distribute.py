@@ -7,7 +7,17 @@ import re
 import pytest
 from conftest import LIBRARY, MPI5, TESTHOSTS, unavailable
 from harness import MPIRUN
-from ranks import CURRENT, OLDEST, SCRIPTS, Workplace, assert_same_model, distance, distribute, mpirun, settings
+from ranks import (
+    CURRENT,
+    OLDEST,
+    SCRIPTS,
+    Workplace,
+    assert_same_model,
+    distance,
+    distribute,
+    mpirun,
+    settings,
+)
 
 EXACT = re.findall(r"^@case\ndef (\w+)", (SCRIPTS / "exact.py").read_text(), re.MULTILINE)
 
@@ -28,7 +38,11 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize(("ranks", "python"), [(2, CURRENT), (3, CURRENT), (4, CURRENT), (3, OLDEST)], ids=["2", "3", "4", "3-torch2.1"])
+@pytest.mark.parametrize(
+    ("ranks", "python"),
+    [(2, CURRENT), (3, CURRENT), (4, CURRENT), (3, OLDEST)],
+    ids=["2", "3", "4", "3-torch2.1"],
+)
 def test_same_weights(run, ranks, python, name):
     assert_same_model(run(0, python, "exact.py"), run(ranks, python, "exact.py"), name)
 
@@ -44,7 +58,9 @@ def test_gradients_are_summed_in_place(run, python):
 def test_copying_gives_the_same_bits(run, workplace):
     copying = workplace.train(distribute(3), "exact.py", "adam", "gan", env=settings(engine_zero_copy="off"))
     assert copying.report["gradients_zero_copy"] == 0
-    assert all(result == run(3, CURRENT, "exact.py").results[0][name] for name, result in copying.results[0].items())
+    assert all(
+        result == run(3, CURRENT, "exact.py").results[0][name] for name, result in copying.results[0].items()
+    )
 
 
 ROUNDED = ("autocast_off", "autocast_bf16", "autocast_fp16", "bf16_weights")
@@ -57,12 +73,16 @@ def test_own_precision(run, name):
     assert_same_model(alone, ranks, name, 0.03 if "16" in name else 1e-4)
     if name == "autocast_bf16":  # and no further from one process than that is from full precision
         results = alone.results[0]
-        assert distance(results[name], ranks.results[0][name]) < 2 * distance(results[name], results["autocast_off"])
+        assert distance(results[name], ranks.results[0][name]) < 2 * distance(
+            results[name], results["autocast_off"]
+        )
 
 
 @pytest.mark.parametrize("name", ["scripted", *COMPILED[:2]])
 def test_compilers_of_the_oldest_version(run, name):
-    assert_same_model(*(run(count, OLDEST, "inexact.py", "scripted", *COMPILED[:2]) for count in (0, 2)), name, 1e-4)
+    assert_same_model(
+        *(run(count, OLDEST, "inexact.py", "scripted", *COMPILED[:2]) for count in (0, 2)), name, 1e-4
+    )
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("lightning", 1e-7), ("hugging_face", 1e-5)])
@@ -92,13 +112,23 @@ def test_options(run, workplace, name):
 
 
 def test_ranks_that_end_early_serve_the_others(run, workplace):
-    ranks = workplace.train(distribute(3), "options.py", "own_loops", 3, python=OLDEST, env=settings(data_partition="reseed"))
+    ranks = workplace.train(
+        distribute(3), "options.py", "own_loops", 3, python=OLDEST, env=settings(data_partition="reseed")
+    )
     assert [result["own_loops"]["rows"] for result in ranks.results] == [36, 28, 20]
-    assert distance(run(0, OLDEST, "options.py", "own_loops", 3).results[0]["own_loops"], ranks.results[0]["own_loops"]) < 1e-7
+    assert (
+        distance(
+            run(0, OLDEST, "options.py", "own_loops", 3).results[0]["own_loops"],
+            ranks.results[0]["own_loops"],
+        )
+        < 1e-7
+    )
 
 
 def test_reseed_gives_each_rank_its_own_batches(workplace):
-    results = workplace.train(distribute(2), "unseeded.py", python=OLDEST, env=settings(data_partition="reseed")).results
+    results = workplace.train(
+        distribute(2), "unseeded.py", python=OLDEST, env=settings(data_partition="reseed")
+    ).results
     for key in ("validation", "weights"):
         assert sorted(results[0][key]) == sorted(results[1][key])
     later = [[step["samples"] for step in result["steps"] if step["epoch"]] for result in results]
@@ -136,8 +166,18 @@ def test_mpirun_on_two_hosts(run, workplace, launcher):
     if launcher != MPIRUN and not launcher.exists():
         unavailable("Open MPI 5 is not installed")
     del workplace.env["OMPI_MCA_rmaps_base_oversubscribe"]
-    names = ("adam", "tied_frozen_unused", "aliased_gradients", "sparse_embeddings", "gan", "workers_fork", "resuming")
-    ranks = workplace.train([TESTHOSTS, 2, *mpirun(launcher, "-H", "host1:2,host2:1", "-np", 3)], "exact.py", *names)
+    names = (
+        "adam",
+        "tied_frozen_unused",
+        "aliased_gradients",
+        "sparse_embeddings",
+        "gan",
+        "workers_fork",
+        "resuming",
+    )
+    ranks = workplace.train(
+        [TESTHOSTS, 2, *mpirun(launcher, "-H", "host1:2,host2:1", "-np", 3)], "exact.py", *names
+    )
     assert (ranks.report["hosts"], len(ranks.results)) == (2, 3)
     assert ranks.report["gradients_overlapped"] > 100
     for name in names:
@@ -148,7 +188,10 @@ def test_compression_between_hosts(run, workplace):
     workplace.need_namespaces()
     name = "single_precision"
     launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1,host2", "-np", 2, engine_compression="fp16")]
-    alone, ranks = run(0, OLDEST, "options.py", name, 2), workplace.train(launcher, "options.py", name, 2, python=OLDEST)
+    alone, ranks = (
+        run(0, OLDEST, "options.py", name, 2),
+        workplace.train(launcher, "options.py", name, 2, python=OLDEST),
+    )
     assert_same_model(alone, ranks, name, 1e-3)
     assert distance(alone.results[0][name], ranks.results[0][name]) > 1e-6
 
@@ -165,5 +208,10 @@ def test_wrapper_with_two_programs(run, workplace):
     workplace.write("job.ini", "[job]\nmode = distribute\n[launch]\nnp = 2\n")
     start = f"import runpy, sys; sys.path.append('{SCRIPTS}'); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     wrapper = f'set -e; mkdir out; cd out; ln -s ../results .; "$0" -B -I -c "{start}" "$1" sgd; "$0" "$@"'
-    ranks = workplace.train([distribute(2)[0], "run", "--config", "job.ini", "bash", "-c", wrapper], "exact.py", "adam", python=OLDEST)
+    ranks = workplace.train(
+        [distribute(2)[0], "run", "--config", "job.ini", "bash", "-c", wrapper],
+        "exact.py",
+        "adam",
+        python=OLDEST,
+    )
     assert_same_model(run(0, OLDEST, "exact.py"), ranks, "adam")

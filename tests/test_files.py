@@ -19,8 +19,12 @@ def contents(folder, exact=True):
             return None
         return path.read_bytes() if exact or path.suffix in (".log", ".csv") else path.stat().st_size
 
-    paths = [path for path in folder.rglob("*") if path.parent.name != "results" and path.name != "report.json"]
-    return sorted((re.sub(r"tfevents.*", "", str(path.relative_to(folder))), repr(read(path))) for path in paths)
+    paths = [
+        path for path in folder.rglob("*") if path.parent.name != "results" and path.name != "report.json"
+    ]
+    return sorted(
+        (re.sub(r"tfevents.*", "", str(path.relative_to(folder))), repr(read(path))) for path in paths
+    )
 
 
 @pytest.fixture
@@ -33,7 +37,10 @@ def test_a_script_that_keeps_files(pair):
     for place in pair:
         (place.folder / "runs").mkdir()
     for late in (0, 1):
-        alone, ranks = (place.train(launcher, "housekeeping.py", late) for place, launcher in zip(pair, ([], distribute(3))))
+        alone, ranks = (
+            place.train(launcher, "housekeeping.py", late)
+            for place, launcher in zip(pair, ([], distribute(3)))
+        )
         assert contents(pair[0].folder, exact=False) == contents(pair[1].folder, exact=False)
         assert (alone.out, len(ranks.results)) == (ranks.out, 3)
         for result in ranks.results:
@@ -48,10 +55,19 @@ def walk_both(pair, launcher, seed, *late, rounds=4):
         results = []
         for place, start in zip(pair, ([], launcher)):
             folder = place.folder / "results"
-            place.run(*start, sys.executable, "-S", ROOT / "tests/file_walk.py", 100 * seed + round_, 300, folder, *late)
-            results += [json.loads(path.read_text().replace(f'"{path.name}"', "0")) for path in sorted(folder.iterdir())]
-        without_results = [[re.sub(r"\['./results'.*?\]\]", "", str(outcome)) for outcome in result] for result in results]
-        assert without_results[1:] == without_results[:1] * 3
+            place.run(
+                *start,
+                sys.executable,
+                "-S",
+                ROOT / "tests/file_walk.py",
+                100 * seed + round_,
+                300,
+                folder,
+                *late,
+            )
+            results += [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
+        for at, outcomes in enumerate(zip(*results)):
+            assert outcomes == outcomes[:1] * 4, results[0][max(at - 12, 0) : at]
         assert 40 < results[0].count("failed") < 270
         assert contents(pair[0].folder) == contents(pair[1].folder)
         assert not pair[1].leftovers()

@@ -55,7 +55,10 @@ def test_warns_once(workplace, name):
     assert (outcome.err.count("hvdshim:"), outcome.out) == (1, "finished\n")
 
 
-@pytest.mark.parametrize(("name", "advice"), [("no_loader", {"data_partition": "reseed"}), ("flat_batches", {"data_slice_by": "indices"})])
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("no_loader", {"data_partition": "reseed"}), ("flat_batches", {"data_slice_by": "indices"})],
+)
 def test_the_advice_works(workplace, name, advice):
     outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST, env=settings(**advice))
     assert "hvdshim" not in outcome.err
@@ -71,7 +74,9 @@ def test_a_stuck_rank_is_named(workplace):
 def test_a_rank_without_the_shim_is_named(workplace):
     variables = {"LD_PRELOAD": LIBRARY, **settings(job_mode="distribute", launch_start_timeout="1s")}
     first = [flag for name, value in variables.items() for flag in ("-x", f"{name}={value}")]
-    outcome = workplace.train([MPIRUN, "-np", 1, "sleep", 60, ":", "-np", 1, *first], "faulty.py", "plain", python=OLDEST, ok=False)
+    outcome = workplace.train(
+        [MPIRUN, "-np", 1, "sleep", 60, ":", "-np", 1, *first], "faulty.py", "plain", python=OLDEST, ok=False
+    )
     assert "rank 0 has not shown up" in outcome.err
 
 

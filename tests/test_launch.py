@@ -19,7 +19,9 @@ def each_rank(workplace, launcher, words, **options):
 
 
 def test_output(workplace):
-    outcome = workplace.run(*distribute(2), "sh", "-c", r'echo "$0"; printf "\r50%%\r99%%\nbad $HVDSHIM_SIZE\n" >&2', "a 'b' $c")
+    outcome = workplace.run(
+        *distribute(2), "sh", "-c", r'echo "$0"; printf "\r50%%\r99%%\nbad $HVDSHIM_SIZE\n" >&2', "a 'b' $c"
+    )
     assert outcome.out == "a 'b' $c\n"
     assert [line for line in outcome.err.splitlines() if "rank" in line] == ["[rank 1] bad 2"]
 
@@ -28,7 +30,9 @@ def test_output(workplace):
 def test_devices_and_variables(workplace, launcher):
     cores = sorted(os.sched_getaffinity(0))
     words = "$(taskset -cp $$ | cut -d: -f2) $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES ${WANDB_MODE-on} ${OMPI_COMM_WORLD_SIZE-none} $PYTHONHASHSEED"
-    first, second = each_rank(workplace, launcher, words, env={"CUDA_VISIBLE_DEVICES": "3,GPU-ab", "OMP_NUM_THREADS": "999"})
+    first, second = each_rank(
+        workplace, launcher, words, env={"CUDA_VISIBLE_DEVICES": "3,GPU-ab", "OMP_NUM_THREADS": "999"}
+    )
     assert first[0] != second[0] or len(cores) == 1
     assert 1 <= int(first[1]) == int(second[1]) <= max(len(cores) // 2, 1)
     assert (first[2:5], second[2:5]) == (["3", "on", "none"], ["GPU-ab", "disabled", "none"])
@@ -95,15 +99,23 @@ def test_run_accelerates_an_mpi_program(workplace, mpi4):
 def test_nothing_outlives_the_launcher(workplace, number):
     script = 'echo x >file; echo $$ >"results/$HVDSHIM_RANK"; exec sleep 100'
     command = [*map(str, distribute(2)), "sh", "-c", script]
-    with subprocess.Popen(command, cwd=workplace.folder, env=workplace.env, stderr=subprocess.PIPE) as launcher:
+    with subprocess.Popen(
+        command, cwd=workplace.folder, env=workplace.env, stderr=subprocess.PIPE
+    ) as launcher:
         try:
             pids, deadline = [], time.monotonic() + 30
             while len(pids) < 2 and time.monotonic() < deadline:
-                pids = [pid for path in (workplace.folder / "results").iterdir() for pid in path.read_text().split()]
+                pids = [
+                    pid
+                    for path in (workplace.folder / "results").iterdir()
+                    for pid in path.read_text().split()
+                ]
             assert len(workplace.leftovers()) == 2
         finally:
             launcher.send_signal(number)
         launcher.communicate(timeout=30)
     assert launcher.returncode in (-signal.SIGKILL, 128 + signal.SIGTERM)
     assert not workplace.leftovers()
-    assert not any(path.exists() and path.read_text() for path in (Path(f"/proc/{pid}/cmdline") for pid in pids))
+    assert not any(
+        path.exists() and path.read_text() for path in (Path(f"/proc/{pid}/cmdline") for pid in pids)
+    )

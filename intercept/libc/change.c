@@ -5,7 +5,11 @@
 #include <sys/xattr.h>
 #include <utime.h>
 
-enum { NEW = HVD_FILE_CREATE | HVD_FILE_EXCLUSIVE, ALTER = HVD_FILE_ATTRIBUTES, ALTER_LINK = ALTER | HVD_FILE_NOFOLLOW };
+enum {
+    NEW = HVD_FILE_CREATE | HVD_FILE_EXCLUSIVE,
+    ALTER = HVD_FILE_ATTRIBUTES,
+    ALTER_LINK = ALTER | HVD_FILE_NOFOLLOW
+};
 
 static int remove_any(const char *path)
 {
@@ -19,7 +23,8 @@ static int make_link(int from_folder, const char *from, int to_folder, const cha
     if (flags & AT_EMPTY_PATH && !*from)
         return AT(to_folder, to, NEW, linkat(from_folder, from, AT_FDCWD, place.path, flags));
     /* The file can be changed through its new name. */
-    if (hvd_files_locate(from_folder, from, HVD_FILE_WRITE | (flags & AT_SYMLINK_FOLLOW ? ALTER : ALTER_LINK), &source) != 0)
+    if (hvd_files_locate(from_folder, from, HVD_FILE_WRITE | (flags & AT_SYMLINK_FOLLOW ? ALTER : ALTER_LINK),
+                         &source) != 0)
         return -1;
     return AT(to_folder, to, NEW, linkat(AT_FDCWD, source.path, AT_FDCWD, place.path, flags));
 }
@@ -28,7 +33,8 @@ static int change_owner(int folder, const char *path, uid_t user, gid_t group, i
 {
     if (flags & AT_EMPTY_PATH && !*path)
         return fchownat(folder, path, user, group, flags);
-    return AT(folder, path, ALTER | hvd_libc_following(flags), fchownat(AT_FDCWD, place.path, user, group, flags));
+    return AT(folder, path, ALTER | hvd_libc_following(flags),
+              fchownat(AT_FDCWD, place.path, user, group, flags));
 }
 
 /* clang-format off */

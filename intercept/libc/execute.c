@@ -3,8 +3,8 @@
 
 #include <spawn.h>
 
-/* The view is left before the call: after vfork, the parent's thread would stay inside it. A name without a slash
- * is left to the search of PATH. */
+/* The view is left before the call: after vfork, the parent's thread would stay inside it. A name without a
+ * slash is left to the search of PATH. */
 static const char *program_at(const char *path, HvdPlace *place)
 {
     if (!strchr(path, '/') || !hvd_files_enter_reading())
@@ -21,17 +21,17 @@ static const char *program_at(const char *path, HvdPlace *place)
     return same ? path : place->path;
 }
 
-#define EXECUTE(name, parameters, ...)  \
-    HVD_EXPORT int name parameters      \
-    {                                   \
-        HvdPlace place;                 \
+#define EXECUTE(name, parameters, ...)   \
+    HVD_EXPORT int name parameters       \
+    {                                    \
+        HvdPlace place;                  \
         path = program_at(path, &place); \
-        return NEXT(name)(__VA_ARGS__); \
+        return NEXT(name)(__VA_ARGS__);  \
     }
-#define SPAWN(name)                                                                                     \
-    EXECUTE(name,                                                                                       \
-            (pid_t * pid, const char *path, const posix_spawn_file_actions_t *actions,                  \
-             const posix_spawnattr_t *attributes, char *const argv[], char *const envp[]),              \
+#define SPAWN(name)                                                                        \
+    EXECUTE(name,                                                                          \
+            (pid_t * pid, const char *path, const posix_spawn_file_actions_t *actions,     \
+             const posix_spawnattr_t *attributes, char *const argv[], char *const envp[]), \
             pid, path, actions, attributes, argv, envp)
 
 EXECUTE(execv, (const char *path, char *const argv[]), path, argv)

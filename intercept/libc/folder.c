@@ -27,7 +27,8 @@ static int attach(DIR *handle, HvdListing listing)
         DIR *none = NULL;
         if (!atomic_compare_exchange_strong(&streams[i].handle, &none, handle))
             continue;
-        for (int used = streams_used; used <= i && !atomic_compare_exchange_weak(&streams_used, &used, i + 1);)
+        for (int used = streams_used;
+             used <= i && !atomic_compare_exchange_weak(&streams_used, &used, i + 1);)
             continue;
         streams[i].listing = listing;
         streams[i].next = 0;

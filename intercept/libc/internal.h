@@ -1,4 +1,5 @@
-/* What the files of the libc interceptor share. Outside `distribute`, each function only calls the real one. */
+/* What the files of the libc interceptor share. Outside `distribute`, each function only calls the real one.
+ */
 #pragma once
 
 #undef _FORTIFY_SOURCE /* its inline wrappers have the names that we define */
@@ -16,16 +17,17 @@
 #include <unistd.h>
 
 /* The next definition of `name`. The search does not allocate, so an allocator may call us as it starts. */
-#define NEXT(name)                                                                \
-    ({                                                                            \
-        static void *_Atomic next;                                                \
-        void *found = atomic_load_explicit(&next, memory_order_relaxed);          \
-        if (!found)                                                               \
+#define NEXT(name)                                                                               \
+    ({                                                                                           \
+        static void *_Atomic next;                                                               \
+        void *found = atomic_load_explicit(&next, memory_order_relaxed);                         \
+        if (!found)                                                                              \
             atomic_store_explicit(&next, found = dlsym(RTLD_NEXT, #name), memory_order_relaxed); \
-        (__typeof__(&name))found;                                                 \
+        (__typeof__(&name))found;                                                                \
     })
 
-/* Defines `name`, which gives the value of `in_view` if `enter` lets it in. Calls made there are real ones. */
+/* Defines `name`, which gives the value of `in_view` if `enter` lets it in. Calls made there are real ones.
+ */
 #define INTERPOSE(enter, type, name, parameters, arguments, in_view) \
     HVD_EXPORT type name parameters;                                 \
     type name parameters                                             \
@@ -40,14 +42,14 @@
 #define CHANGING(...) INTERPOSE(hvd_files_enter, __VA_ARGS__)
 
 /* The value of `call`, which finds the file at place.path and can be repeated. */
-#define AT(folder, path, intent, call)                                          \
-    ({                                                                          \
-        HvdPlace place;                                                         \
-        __typeof__(call) result;                                                \
-        do                                                                      \
+#define AT(folder, path, intent, call)                                             \
+    ({                                                                             \
+        HvdPlace place;                                                            \
+        __typeof__(call) result;                                                   \
+        do                                                                         \
             result = hvd_files_locate(folder, path, intent, &place) ? -1 : (call); \
-        while (hvd_files_stale(&place));                                        \
-        result;                                                                 \
+        while (hvd_files_stale(&place));                                           \
+        result;                                                                    \
     })
 
 #define HERE(path, intent, call) AT(AT_FDCWD, path, intent, call)

@@ -18,7 +18,8 @@ static unsigned intent_of(int flags)
 
 static bool enter_for(int flags)
 {
-    return intent_of(flags) & (HVD_FILE_WRITE | HVD_FILE_CREATE) ? hvd_files_enter() : hvd_files_enter_reading();
+    return intent_of(flags) & (HVD_FILE_WRITE | HVD_FILE_CREATE) ? hvd_files_enter()
+                                                                 : hvd_files_enter_reading();
 }
 
 int hvd_libc_open(int folder, const char *path, int flags, mode_t mode)
@@ -38,18 +39,18 @@ int hvd_libc_open(int folder, const char *path, int flags, mode_t mode)
     }
 }
 
-#define OPEN(name, folder, parameters, ...)                                       \
-    HVD_EXPORT int name parameters                                                \
-    {                                                                             \
-        va_list rest;                                                             \
-        va_start(rest, flags);                                                    \
-        mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(rest, mode_t) : 0;        \
-        va_end(rest);                                                             \
-        if (!enter_for(flags))                                                    \
-            return NEXT(name)(__VA_ARGS__, flags, mode);                          \
-        int fd = hvd_libc_open(folder, path, flags, mode);                        \
-        hvd_files_leave();                                                        \
-        return fd;                                                                \
+#define OPEN(name, folder, parameters, ...)                                \
+    HVD_EXPORT int name parameters                                         \
+    {                                                                      \
+        va_list rest;                                                      \
+        va_start(rest, flags);                                             \
+        mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(rest, mode_t) : 0; \
+        va_end(rest);                                                      \
+        if (!enter_for(flags))                                             \
+            return NEXT(name)(__VA_ARGS__, flags, mode);                   \
+        int fd = hvd_libc_open(folder, path, flags, mode);                 \
+        hvd_files_leave();                                                 \
+        return fd;                                                         \
     }
 
 OPEN(open, AT_FDCWD, (const char *path, int flags, ...), path)
@@ -96,7 +97,8 @@ static int make_temporary(char *pattern, int suffix, int flags)
         for (size_t i = 0; i < sizeof noise; i++)
             name[i] = letters[noise[i] % (sizeof letters - 1)];
         result = flags & O_DIRECTORY ? hvd_files_mkdir(AT_FDCWD, pattern, 0700)
-                                     : hvd_libc_open(AT_FDCWD, pattern, (flags & ~O_ACCMODE) | O_RDWR | O_CREAT | O_EXCL, 0600);
+                                     : hvd_libc_open(AT_FDCWD, pattern,
+                                                     (flags & ~O_ACCMODE) | O_RDWR | O_CREAT | O_EXCL, 0600);
         if (result >= 0 || errno != EEXIST)
             break;
     }

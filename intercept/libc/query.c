@@ -45,7 +45,8 @@ static int status_at(int folder, const char *path, void *status, int flags)
 {
     if (means_descriptor(path, flags))
         return identify(real_status(folder, "", status, flags), status, NULL, folder);
-    return AT(folder, path, hvd_libc_following(flags), identify(real_status(AT_FDCWD, place.path, status, flags), status, &place, -1));
+    return AT(folder, path, hvd_libc_following(flags),
+              identify(real_status(AT_FDCWD, place.path, status, flags), status, &place, -1));
 }
 
 static int descriptor_status(int fd, void *status)
@@ -74,10 +75,12 @@ static int extended_status(int folder, const char *path, int flags, unsigned mas
     }
 #if __GLIBC_PREREQ(2, 33)
 #define MODERN(...) READING(int, __VA_ARGS__)
-#define ANCIENT(name, parameters, arguments, in_view, modern) STATUS(name, parameters, arguments, in_view, ((void)version, modern))
+#define ANCIENT(name, parameters, arguments, in_view, modern) \
+    STATUS(name, parameters, arguments, in_view, ((void)version, modern))
 #else
 #define MODERN(...)
-#define ANCIENT(name, parameters, arguments, in_view, modern) READING(int, name, parameters, arguments, in_view)
+#define ANCIENT(name, parameters, arguments, in_view, modern) \
+    READING(int, name, parameters, arguments, in_view)
 #endif
 
 static ssize_t read_link(int folder, const char *path, char *out, size_t size)

@@ -13,11 +13,12 @@ static int call_in_view(Call *call, bool binding, int fd, __CONST_SOCKADDR_ARG a
     struct sockaddr_un found = {.sun_family = AF_UNIX};
     char path[sizeof found.sun_path + 1] = "";
     HvdPlace place;
-    if (!asked || length <= head || length > sizeof found || asked->sun_family != AF_UNIX || !*asked->sun_path ||
-        !(binding ? hvd_files_enter() : hvd_files_enter_reading()))
+    if (!asked || length <= head || length > sizeof found || asked->sun_family != AF_UNIX ||
+        !*asked->sun_path || !(binding ? hvd_files_enter() : hvd_files_enter_reading()))
         return call(fd, address, length);
     memcpy(path, asked->sun_path, length - head);
-    int result = binding ? hvd_files_locate_socket(path, &place) : hvd_files_locate(AT_FDCWD, path, 0, &place);
+    int result =
+        binding ? hvd_files_locate_socket(path, &place) : hvd_files_locate(AT_FDCWD, path, 0, &place);
     hvd_files_leave();
     if (result != 0)
         return -1;

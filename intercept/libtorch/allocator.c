@@ -2,7 +2,6 @@
 #include "shim/base/symbol.h"
 #include "shim/transport/arena.h"
 
-
 #define ALLOCATE "_ZN3c109alloc_cpuEm"
 #define RELEASE "_ZN3c108free_cpuEPv"
 

@@ -184,7 +184,9 @@ static int start(int *argc, char ***argv, int required, int *provided)
         return start_real(argc, argv, required, provided);
 
     if (hvd_seat.job.size) {
-        hvd_log(HVD_FATAL, "the program starts MPI, so it is distributed already; run it with mode = accelerate in [job]");
+        hvd_log(
+            HVD_FATAL,
+            "the program starts MPI, so it is distributed already; run it with mode = accelerate in [job]");
         _exit(EXIT_FAILURE);
     }
     const HvdConfig *config = &hvd_session.config;

@@ -5,8 +5,6 @@
 #include "shim/base/symbol.h"
 #include "shim/lifecycle/session.h"
 
-
-
 /* The function that the program would have called without the shim. Used inside the exported `name`. */
 #define HVD_REAL(name) ((__typeof__(&name))hvd_symbol_real(&real_##name, #name))
 #define HVD_DECLARE_REAL(name) static void *_Atomic real_##name

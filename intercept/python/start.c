@@ -1,5 +1,5 @@
-/* Starts the adapter inside CPython. An audit hook can be added before the interpreter exists, and is called just
- * before the script runs, so this needs no PYTHONPATH and works under -I and -S. */
+/* Starts the adapter inside CPython. An audit hook can be added before the interpreter exists, and is called
+ * just before the script runs, so this needs no PYTHONPATH and works under -I and -S. */
 #include "intercept/python/calls.h"
 #include "shim/base/log.h"
 #include "shim/lifecycle/startup.h"
@@ -15,13 +15,15 @@ __asm__(".section .rodata\n"
         "hvd_adapter: .incbin \"adapter.bin\"\n"
         "hvd_adapter_end:\n"
         ".previous");
-extern const char hvd_adapter[] __attribute__((visibility("hidden"))), hvd_adapter_end[] __attribute__((visibility("hidden")));
+extern const char hvd_adapter[] __attribute__((visibility("hidden"))),
+    hvd_adapter_end[] __attribute__((visibility("hidden")));
 
 /* It runs in __main__, and leaves no name there. */
 static const char bootstrap[] =
     "(lambda words: (lambda sources: exec(compile(sources['boot'], '<hvdshim>/boot.py', 'exec'), "
     "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d)}))"
-    "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR ", %td).decode().split('\\0'))";
+    "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR
+    ", %td).decode().split('\\0'))";
 
 static int on_audit(const char *event, void *arguments, void *context)
 {
@@ -47,7 +49,8 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY + 1))) static void start_up(void
     HvdIdentity job = hvd_identity_from_launcher();
     if (!hvd_seat.job.size && (job.size == 1 || job.rank != 0))
         return;
-    int (*add_hook)(int (*)(const char *, void *, void *), void *) = dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
+    int (*add_hook)(int (*)(const char *, void *, void *), void *) =
+        dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
     if (add_hook)
         add_hook(on_audit, NULL);
     else

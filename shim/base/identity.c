@@ -13,7 +13,8 @@ static const struct {
     const char *rank, *size, *local_rank, *local_size;
 } launchers[] = {
     {"_HVDSHIM_LAUNCH_RANK", "_HVDSHIM_LAUNCH_SIZE", "_HVDSHIM_LAUNCH_RANK", "_HVDSHIM_LAUNCH_SIZE"},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"},
 };
@@ -26,7 +27,8 @@ bool hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host)
             continue;
         /* Slurm writes "4(x2),3". */
         const char *local_size = hvd_variable(launchers[i].local_size);
-        *host = (HvdIdentity){hvd_variable_number(launchers[i].local_rank), local_size ? (int)strtol(local_size, NULL, 10) : 0};
+        *host = (HvdIdentity){hvd_variable_number(launchers[i].local_rank),
+                              local_size ? (int)strtol(local_size, NULL, 10) : 0};
         if (host->rank < 0 || host->rank >= host->size)
             *host = (HvdIdentity){0, 1};
         return true;
@@ -56,7 +58,8 @@ void hvd_identity_publish(HvdIdentity identity)
 
 static const char hidden[] = "_HVDSHIM_HIDDEN_";
 
-/* Moves each variable that starts with `prefix` to a name without its first `dropped` bytes, behind `added`. */
+/* Moves each variable that starts with `prefix` to a name without its first `dropped` bytes, behind `added`.
+ */
 static void move_variables(const char *prefix, size_t dropped, const char *added)
 {
     for (char **entry = environ; *entry;) {
@@ -77,8 +80,9 @@ static void move_variables(const char *prefix, size_t dropped, const char *added
 void hvd_identity_hide(void)
 {
     static const char *const prefixes[] = {
-        "OMPI_", "PMI_", "PMIX_", "MPI_LOCAL", "MV2_COMM_WORLD_", "SLURM_PROCID=", "SLURM_LOCALID=", "SLURM_NTASKS",
-        "SLURM_NPROCS=", "SLURM_STEP_NUM_TASKS=", "_HVDSHIM_LAUNCH_"};
+        "OMPI_",           "PMI_",           "PMIX_",        "MPI_LOCAL",     "MV2_COMM_WORLD_",
+        "SLURM_PROCID=",   "SLURM_LOCALID=", "SLURM_NTASKS", "SLURM_NPROCS=", "SLURM_STEP_NUM_TASKS=",
+        "_HVDSHIM_LAUNCH_"};
     for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
         move_variables(prefixes[i], 0, hidden);
 }
@@ -90,7 +94,8 @@ void hvd_identity_reveal(void)
 
 static void job_name(char *out, size_t size)
 {
-    static const char *const variables[] = {"SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID", "PMIX_NAMESPACE", "_HVDSHIM_HIDDEN_PMIX_NAMESPACE"};
+    static const char *const variables[] = {"SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID", "PMIX_NAMESPACE",
+                                            "_HVDSHIM_HIDDEN_PMIX_NAMESPACE"};
     for (size_t i = 0; i < sizeof variables / sizeof *variables; i++) {
         const char *name = hvd_variable(variables[i]);
         if (name && !strchr(name, '/')) {
@@ -103,12 +108,15 @@ static void job_name(char *out, size_t size)
 
 uint64_t hvd_identity_job_key(void)
 {
-    static const char *const names[] = {"_HVDSHIM_LAUNCH_KEY", "PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "SLURM_JOB_ID", "SLURM_STEP_ID"};
+    static const char *const names[] = {"_HVDSHIM_LAUNCH_KEY", "PMIX_NAMESPACE",
+                                        "OMPI_MCA_orte_precondition_transports", "SLURM_JOB_ID",
+                                        "SLURM_STEP_ID"};
     uint64_t key = 0;
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         key = hvd_digest_text(key, getenv(names[i]));
     /* MPICH names no job, but the ranks of a host have one parent. */
-    return hvd_variable("MPI_LOCALRANKID") && !hvd_variable(names[0]) ? hvd_mix(key, (uint64_t)getppid()) : key;
+    return hvd_variable("MPI_LOCALRANKID") && !hvd_variable(names[0]) ? hvd_mix(key, (uint64_t)getppid())
+                                                                      : key;
 }
 
 bool hvd_identity_expand_path(HvdIdentity identity, const char *pattern, char *out, size_t size)

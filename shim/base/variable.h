@@ -1,4 +1,5 @@
-/* Environment variables. Bash replaces setenv with one that must not run before its main, so we use libc's. */
+/* Environment variables. Bash replaces setenv with one that must not run before its main, so we use libc's.
+ */
 #pragma once
 
 /* NULL unless it is set and not empty. */

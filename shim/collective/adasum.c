@@ -29,7 +29,8 @@ void hvd_adasum_weights(const double *dots, int ranks, double *weights)
     for (int width = 1; width < ranks; width *= 2) {
         for (int first = 0; first + width < ranks; first += 2 * width) {
             Subtree a = {first, first + width}, b = {a.end, MIN(a.end + width, ranks)};
-            double common = dot(dots, ranks, weights, a, b), a_square = dot(dots, ranks, weights, a, a), b_square = dot(dots, ranks, weights, b, b);
+            double common = dot(dots, ranks, weights, a, b), a_square = dot(dots, ranks, weights, a, a),
+                   b_square = dot(dots, ranks, weights, b, b);
             shrink(weights, a, common, a_square);
             shrink(weights, b, common, b_square);
         }

@@ -1,7 +1,9 @@
-/* Adasum joins two vectors into (1 - a.b / 2a.a) a + (1 - a.b / 2b.b) b: their sum if they are orthogonal, and
- * their mean if they are equal. Ranks are joined in pairs up a tree, and one without a partner moves up as it is.
+/* Adasum joins two vectors into (1 - a.b / 2a.a) a + (1 - a.b / 2b.b) b: their sum if they are orthogonal,
+ * and their mean if they are equal. Ranks are joined in pairs up a tree, and one without a partner moves up
+ * as it is.
  *
- * The result is a weighted sum of the ranks' vectors, and the weights follow from their dot products alone. */
+ * The result is a weighted sum of the ranks' vectors, and the weights follow from their dot products alone.
+ */
 #pragma once
 
 /* `dots` has `ranks` rows of `ranks` products. */

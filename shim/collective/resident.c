@@ -37,8 +37,10 @@ static Entry *entry_of(const HvdResident *resident, int rank, uint64_t number)
 uint64_t hvd_resident_list(HvdResident *resident, const HvdTensor *tensor)
 {
     size_t offset = (uintptr_t)tensor->output - (uintptr_t)resident->bases[resident->rank];
-    *entry_of(resident, resident->rank, resident->listed) = (Entry){offset < resident->capacity ? offset : ELSEWHERE, tensor->count, tensor->type};
-    atomic_store_explicit(&list_of(resident, resident->rank)->listed, ++resident->listed, memory_order_release);
+    *entry_of(resident, resident->rank, resident->listed) =
+        (Entry){offset < resident->capacity ? offset : ELSEWHERE, tensor->count, tensor->type};
+    atomic_store_explicit(&list_of(resident, resident->rank)->listed, ++resident->listed,
+                          memory_order_release);
     return resident->listed - 1;
 }
 
@@ -63,7 +65,8 @@ static void sum_piece(const HvdResident *resident, uint64_t number, size_t start
         for (int rank = 0; rank < ranks; rank++)
             copies[rank] = resident->bases[rank] + entry_of(resident, rank, number)->offset + at;
         hvd_kernel_reduce(resident->kernels, type, HVD_SUM,
-                          &(HvdReduction){copies[0], copies[1], (const void *const *)copies, ranks, hvd_type_count(type, length)});
+                          &(HvdReduction){copies[0], copies[1], (const void *const *)copies, ranks,
+                                          hvd_type_count(type, length)});
         for (int rank = 2; rank < ranks; rank++)
             resident->kernels->copy(copies[rank], copies[0], length);
     }
@@ -91,8 +94,10 @@ bool hvd_resident_work(HvdResident *resident)
         uint64_t number = seen >> PIECE_BITS;
         const Entry *entry = entry_of(resident, 0, number);
         bool served = resident->size > 1 && hvd_resident_serves(resident, number);
-        size_t bytes = served ? entry->count * hvd_type_size(entry->type) : 0, start = (seen - (number << PIECE_BITS)) * PIECE_BYTES;
-        if (atomic_compare_exchange_weak(cursor, &seen, start + PIECE_BYTES < bytes ? seen + 1 : (number + 1) << PIECE_BITS)) {
+        size_t bytes = served ? entry->count * hvd_type_size(entry->type) : 0,
+               start = (seen - (number << PIECE_BITS)) * PIECE_BYTES;
+        if (atomic_compare_exchange_weak(
+                cursor, &seen, start + PIECE_BYTES < bytes ? seen + 1 : (number + 1) << PIECE_BITS)) {
             sum_piece(resident, number, start, MIN(start + PIECE_BYTES, bytes));
             return true;
         }

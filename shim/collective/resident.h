@@ -1,9 +1,9 @@
 /* Sums tensors that already lie in memory which all ranks of a host have mapped.
  *
- * Each rank lists where its tensors are. Once all have listed one, any rank may claim a piece of it, add up every
- * copy of that piece and write the sum back to all of them. On average that is S bytes read and S written for each
- * rank, with no staging, but one that is ahead can do more. Sums are in rank order, whoever does them, as on the
- * board, so both give the same bits. Nothing here waits. */
+ * Each rank lists where its tensors are. Once all have listed one, any rank may claim a piece of it, add up
+ * every copy of that piece and write the sum back to all of them. On average that is S bytes read and S
+ * written for each rank, with no staging, but one that is ahead can do more. Sums are in rank order, whoever
+ * does them, as on the board, so both give the same bits. Nothing here waits. */
 #pragma once
 
 #include "shim/collective/tensor.h"
@@ -22,8 +22,8 @@ typedef struct {
 /* The zeroed bytes that this takes at the end of each rank's memory. */
 size_t hvd_resident_overhead(void);
 
-/* Lists the next tensor, and returns its number. At most HVD_RESIDENT_LIST may be listed between two moments at
- * which all are summed. */
+/* Lists the next tensor, and returns its number. At most HVD_RESIDENT_LIST may be listed between two moments
+ * at which all are summed. */
 uint64_t hvd_resident_list(HvdResident *resident, const HvdTensor *tensor);
 
 /* Whether some rank has listed fewer tensors than this one. */

@@ -15,7 +15,8 @@ enum { QUICK_SPINS = 64 };
 /* A peer this late is loading or saving, and the core is better left to its helpers. */
 #define SLEEP_AFTER (10 * HVD_MILLISECOND)
 
-typedef struct { int spins;
+typedef struct {
+    int spins;
     int64_t since;
 } Patience;
 

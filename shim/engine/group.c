@@ -120,7 +120,9 @@ static HvdStatus open_lanes(HvdGroup *group, bool lean)
 {
     hvd_segment_withdraw(&group->card.offer);
     if (lean && !group->wire->ops->send) {
-        hvd_log(HVD_FATAL, "the ranks cannot share memory; start them with mpirun, and set shared_memory = off in [engine]");
+        hvd_log(
+            HVD_FATAL,
+            "the ranks cannot share memory; start them with mpirun, and set shared_memory = off in [engine]");
         return HVD_FAILED;
     }
     group->lean = lean;
@@ -164,7 +166,9 @@ static HvdStatus read_cards(HvdGroup *group)
     if (!group->wire->ops->send) {
         group->card.has_room = attached;
         group->state = HVD_GROUP_VOTING;
-        return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card) == HVD_OK ? HVD_PENDING : HVD_FAILED;
+        return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card) == HVD_OK
+                   ? HVD_PENDING
+                   : HVD_FAILED;
     }
     if (hvd_lane_init(&group->fusion.lane, &group->lean_layout, NULL, group->wire, VOTE_CHANNEL) != HVD_OK)
         return HVD_FAILED;
@@ -183,8 +187,8 @@ HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
         return status == HVD_OK ? read_cards(group) : status;
     }
     if (!group->wire->ops->send)
-return open_lanes(group, !all_have_room(group));
-HvdLane *vote = &group->fusion.lane;
+        return open_lanes(group, !all_have_room(group));
+    HvdLane *vote = &group->fusion.lane;
     HvdStatus status = hvd_lane_progress(vote, moved);
     if (status != HVD_OK)
         return status;

@@ -25,11 +25,13 @@ static int core_of(int cpu)
 /* False if the launcher was told to place the ranks, and so has divided the cores already. */
 static bool find_pool(cpu_set_t *pool)
 {
-    static const char *const orders[] = {"OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_rmaps_base_mapping_policy", "SLURM_CPU_BIND_LIST"};
+    static const char *const orders[] = {"OMPI_MCA_hwloc_base_binding_policy",
+                                         "OMPI_MCA_rmaps_base_mapping_policy", "SLURM_CPU_BIND_LIST"};
     cpu_set_t parents;
     CPU_ZERO(pool);
     sched_getaffinity(0, sizeof *pool, pool);
-    if (sched_getaffinity(getppid(), sizeof parents, &parents) != 0 || CPU_EQUAL(pool, &parents) || hvd_variable("_HVDSHIM_LAUNCH_RANK"))
+    if (sched_getaffinity(getppid(), sizeof parents, &parents) != 0 || CPU_EQUAL(pool, &parents) ||
+        hvd_variable("_HVDSHIM_LAUNCH_RANK"))
         return true;
     for (size_t i = 0; i < sizeof orders / sizeof *orders; i++)
         if (hvd_variable(orders[i]))

@@ -19,7 +19,8 @@ enum { ROOM_FOR_NAME = 64 };
 
 static _Noreturn void give_up(const char *path, const char *key)
 {
-    hvd_log(HVD_FATAL, "cannot keep the job's files in %s: %s; set %s in [files] to another folder", path, strerror(errno), key);
+    hvd_log(HVD_FATAL, "cannot keep the job's files in %s: %s; set %s in [files] to another folder", path,
+            strerror(errno), key);
     _exit(EXIT_FAILURE);
 }
 
@@ -29,7 +30,8 @@ static char *find_parent(const char *pattern, const char *key, char path[PATH_MA
     char expanded[PATH_MAX];
     const char *temporary = hvd_variable("TMPDIR");
     if (!*pattern)
-        snprintf(expanded, sizeof expanded, "%s", temporary && access(temporary, W_OK) == 0 ? temporary : "/tmp");
+        snprintf(expanded, sizeof expanded, "%s",
+                 temporary && access(temporary, W_OK) == 0 ? temporary : "/tmp");
     errno = ENAMETOOLONG;
     if (*pattern && !hvd_identity_expand_path((HvdIdentity){0, 1}, pattern, expanded, sizeof expanded))
         give_up(pattern, key);
@@ -90,16 +92,19 @@ void hvd_journal_release(HvdJournalHold *hold, int64_t patience)
     flock(hold->lock, LOCK_UN);
     int64_t deadline = hvd_now() + patience;
     int result = 0;
-    while ((result = flock(hold->lock, LOCK_EX | LOCK_NB)) != 0 && errno == EWOULDBLOCK && hvd_now() < deadline)
+    while ((result = flock(hold->lock, LOCK_EX | LOCK_NB)) != 0 && errno == EWOULDBLOCK &&
+           hvd_now() < deadline)
         nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
-    /* Where there are no locks, it goes with rank 0. Moving it first makes it vanish at once for a late comer. */
+    /* Where there are no locks, it goes with rank 0. Moving it first makes it vanish at once for a late
+     * comer. */
     char doomed[PATH_MAX + ROOM_FOR_NAME];
     snprintf(doomed, sizeof doomed, "%s-%d", hold->path, (int)getpid());
     struct stat held, named;
     char lock[PATH_MAX + ROOM_FOR_NAME];
     snprintf(lock, sizeof lock, "%s/lock", hold->path);
     bool last = result == 0 || (errno != EWOULDBLOCK && hvd_seat.job.rank == 0);
-    if (last && fstat(hold->lock, &held) == 0 && stat(lock, &named) == 0 && held.st_ino == named.st_ino && rename(hold->path, doomed) == 0)
+    if (last && fstat(hold->lock, &held) == 0 && stat(lock, &named) == 0 && held.st_ino == named.st_ino &&
+        rename(hold->path, doomed) == 0)
         hvd_files_erase(doomed);
     close(hold->lock);
     hvd_files_erase(doomed); /* NFS keeps a folder while a file in it is open */

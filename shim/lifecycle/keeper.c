@@ -1,5 +1,5 @@
-/* The keeper of a rank. It is no child of the program, which might wait for it, and has a session of its own, so
- * that it survives a launcher's kill. */
+/* The keeper of a rank. It is no child of the program, which might wait for it, and has a session of its own,
+ * so that it survives a launcher's kill. */
 #include "shim/base/log.h"
 #include "shim/lifecycle/startup.h"
 #include "shim/replica/files/files.h"
@@ -49,7 +49,8 @@ static ssize_t relay(int from, Line *line)
         else if (chunk[i] != '\n' && chunk[i] != '\r')
             line->text[line->used++] = chunk[i];
         /* An error may follow a bar on its line. */
-        if (line->redrawn && chunk[i] == ':' && (memmem(line->text, line->used, "hvdshim:", 8) || memmem(line->text, line->used, "Error:", 6)))
+        if (line->redrawn && chunk[i] == ':' &&
+            (memmem(line->text, line->used, "hvdshim:", 8) || memmem(line->text, line->used, "Error:", 6)))
             line->redrawn = false;
     }
     return count;
@@ -65,7 +66,8 @@ static void watch(pid_t rank, int ended, int errors)
             waits[1].fd = -1;
     }
     /* A daemon of the program may hold the pipe for ever. */
-    for (int i = 0; i < LAST_READS && waits[1].fd >= 0 && poll(waits + 1, 1, 0) > 0 && relay(errors, &line) > 0; i++)
+    for (int i = 0;
+         i < LAST_READS && waits[1].fd >= 0 && poll(waits + 1, 1, 0) > 0 && relay(errors, &line) > 0; i++)
         continue;
     emit(&line);
 }
@@ -85,7 +87,8 @@ static void close_all_but(const int *kept, size_t count)
         closedir(open_ones);
 }
 
-static _Noreturn void keep(pid_t rank, int ended, int errors, HvdJournalHold *hold, HvdMeeting *meeting, const char *scratch)
+static _Noreturn void keep(pid_t rank, int ended, int errors, HvdJournalHold *hold, HvdMeeting *meeting,
+                           const char *scratch)
 {
     sigset_t all;
     sigfillset(&all);
@@ -114,7 +117,8 @@ void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scr
         _exit(keeper < 0);
     }
     if (middle < 0 || (waitpid(middle, &status, 0) > 0 && status)) {
-        hvd_log(HVD_FATAL, "cannot start a process to clean up after this rank: %s", strerror(middle < 0 ? errno : EAGAIN));
+        hvd_log(HVD_FATAL, "cannot start a process to clean up after this rank: %s",
+                strerror(middle < 0 ? errno : EAGAIN));
         _exit(EXIT_FAILURE);
     }
     if (scratch) {

@@ -16,11 +16,13 @@ HvdSeat hvd_seat;
 
 bool hvd_seat_inherit(void)
 {
-    const char *journal = hvd_variable("_HVDSHIM_JOURNAL"), *key = hvd_variable("_HVDSHIM_KEY"), *shared = hvd_variable("_HVDSHIM_SHARED");
+    const char *journal = hvd_variable("_HVDSHIM_JOURNAL"), *key = hvd_variable("_HVDSHIM_KEY"),
+               *shared = hvd_variable("_HVDSHIM_SHARED");
     if (!journal || !key)
         return false;
     hvd_seat.job = (HvdIdentity){hvd_variable_number("_HVDSHIM_RANK"), hvd_variable_number("_HVDSHIM_SIZE")};
-    hvd_seat.host = (HvdIdentity){hvd_variable_number("_HVDSHIM_HOST_RANK"), hvd_variable_number("_HVDSHIM_HOST_SIZE")};
+    hvd_seat.host =
+        (HvdIdentity){hvd_variable_number("_HVDSHIM_HOST_RANK"), hvd_variable_number("_HVDSHIM_HOST_SIZE")};
     hvd_seat.key = strtoull(key, NULL, 16);
     snprintf(hvd_seat.journal, sizeof hvd_seat.journal, "%s", journal);
     hvd_log_configure(HVD_WARNING, false, hvd_seat.job.rank);
@@ -40,7 +42,8 @@ static void add_shared(char list[PATH_MAX], const char *path)
     for (char *slash; !realpath(known, real) && (slash = strrchr(known, '/')); real[0] = '\0')
         *slash = '\0';
     size_t used = strlen(list), found = strlen(known);
-    if (snprintf(list + used, PATH_MAX - used, "%s%.*s:", real, whole - (int)found, path + found) >= (int)(PATH_MAX - used)) {
+    if (snprintf(list + used, PATH_MAX - used, "%s%.*s:", real, whole - (int)found, path + found) >=
+        (int)(PATH_MAX - used)) {
         hvd_log(HVD_FATAL, "the paths under shared in [files] have more than %d bytes in all", PATH_MAX - 1);
         _exit(HVD_EXIT_BAD_SETTINGS);
     }
@@ -66,7 +69,7 @@ static void list_shared(const HvdConfig *config)
 static void silence(const char *scratch)
 {
     static const char *const uploaders[][2] = {
-        {"WANDB_MODE", "disabled"},  {"SWANLAB_MODE", "disabled"},   {"NEPTUNE_MODE", "debug"},
+        {"WANDB_MODE", "disabled"},  {"SWANLAB_MODE", "disabled"},  {"NEPTUNE_MODE", "debug"},
         {"COMET_START_ONLINE", "0"}, {"CLEARML_OFFLINE_MODE", "1"},
     };
     for (size_t i = 0; i < sizeof uploaders / sizeof *uploaders; i++)

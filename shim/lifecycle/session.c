@@ -40,7 +40,8 @@ static void configure_log(int rank)
 static bool load(bool spare_pipes)
 {
     complaint_count = 0;
-    bool valid = hvd_config_load(&hvd_session.config, &(HvdConfigRequest){.complain = keep_complaint, .spare_pipes = spare_pipes});
+    bool valid = hvd_config_load(&hvd_session.config,
+                                 &(HvdConfigRequest){.complain = keep_complaint, .spare_pipes = spare_pipes});
     configure_log(-1);
     return valid;
 }

@@ -49,12 +49,14 @@ static _Noreturn void become_mpirun(const HvdConfig *config, char **argv)
     char size[24], **command = hvd_allocate(count + 4, sizeof *command);
     snprintf(size, sizeof size, "%" PRId64, config->launch_np);
     if (command) {
-        memcpy(mempcpy(command, (char *[]){"mpirun", "-np", size}, 3 * sizeof *command), argv, count * sizeof *command);
+        memcpy(mempcpy(command, (char *[]){"mpirun", "-np", size}, 3 * sizeof *command), argv,
+               count * sizeof *command);
         execvp(command[0], command);
-        hvd_log(HVD_FATAL,
-                "cannot run mpirun: %s. It starts the ranks in mode = accelerate; a program that was written for "
-                "one process needs mode = distribute in [job]",
-                strerror(errno));
+        hvd_log(
+            HVD_FATAL,
+            "cannot run mpirun: %s. It starts the ranks in mode = accelerate; a program that was written for "
+            "one process needs mode = distribute in [job]",
+            strerror(errno));
     }
     _exit(EXIT_FAILURE);
 }
@@ -76,7 +78,8 @@ static void signal_ranks(const Job *job, int number, bool trainers_too)
     for (int rank = 0; rank < job->size; rank++) {
         /* A wrapper script does not pass signals on. */
         pid_t trainer = hvd_meeting_trainer(job->meeting, rank);
-        if (job->pids[rank] > 0 && trainers_too && trainer && trainer != job->pids[rank] && getsid(trainer) == getsid(0))
+        if (job->pids[rank] > 0 && trainers_too && trainer && trainer != job->pids[rank] &&
+            getsid(trainer) == getsid(0))
             kill(trainer, number);
         if (job->pids[rank] > 0)
             kill(job->pids[rank], number);
@@ -90,7 +93,8 @@ static void note_end(Job *job, int rank, int status)
     job->running--;
     if (!code)
         return;
-    if (WIFSIGNALED(status) && !job->status && WTERMSIG(status) != SIGINT && WTERMSIG(status) != SIGTERM && WTERMSIG(status) != SIGPIPE)
+    if (WIFSIGNALED(status) && !job->status && WTERMSIG(status) != SIGINT && WTERMSIG(status) != SIGTERM &&
+        WTERMSIG(status) != SIGPIPE)
         hvd_log(HVD_FATAL, "rank %d was ended by a signal: %s", rank, strsignal(WTERMSIG(status)));
     job->status = job->status ? job->status : code;
     if (job->next_signal == SIGTERM && (rank == 0 || !job->deadline))

@@ -23,7 +23,8 @@ static bool among(const char *path, const char *const *patterns)
 /* These pass the variables of a launcher further out along, without being its rank. */
 static bool is_launcher(const char *path)
 {
-    static const char *const names[] = {"mpirun*", "mpiexec*", "orte*", "prte*", "hydra_*", "srun", "hvdshim", NULL};
+    static const char *const names[] = {"mpirun*", "mpiexec*", "orte*",   "prte*",
+                                        "hydra_*", "srun",     "hvdshim", NULL};
     return among(path, names);
 }
 
@@ -80,7 +81,8 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     bool valid = hvd_session_peek();
     HvdIdentity job, host;
     bool launched = hvd_identity_find_launcher(&job, &host);
-    bool spawns = commanded || (job.size == 1 && !hvd_variable("_HVDSHIM_SPAWNED") && is_named_program(config, argv));
+    bool spawns =
+        commanded || (job.size == 1 && !hvd_variable("_HVDSHIM_SPAWNED") && is_named_program(config, argv));
     if (spawns)
         check_settings(valid, 0, !commanded);
     if (spawns && config->launch_np) {

@@ -27,8 +27,9 @@ void hvd_scratch_create(const HvdConfig *config, char path[PATH_MAX]);
 /* The last to let go removes the journal. Waits up to `patience` for being the last. */
 void hvd_journal_release(HvdJournalHold *hold, int64_t patience);
 
-/* keeper.c. Starts a process that outlives this one to clean up, however it ends. With `scratch`, it also passes
- * on this rank's standard error under the rank's name. Takes over `hold` and `meeting`, which may be NULL. */
+/* keeper.c. Starts a process that outlives this one to clean up, however it ends. With `scratch`, it also
+ * passes on this rank's standard error under the rank's name. Takes over `hold` and `meeting`, which may be
+ * NULL. */
 void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scratch);
 
 /* devices.c */

@@ -52,7 +52,7 @@ static bool put_report(const HvdReport *report, FILE *out)
     put_number(out, "schema", SCHEMA);
     put_string(out, "version", HVD_VERSION);
     put_string(out, "mode", report->training ? "distribute" : "accelerate");
-put_string(out, "library", report->library);
+    put_string(out, "library", report->library);
     put_string(out, "kernel", report->kernel);
     put_number(out, "ranks", (uint64_t)report->ranks);
     put_number(out, "hosts", (uint64_t)report->hosts);
@@ -135,7 +135,8 @@ void hvd_report_write(const HvdReport *report, const char *path)
 void hvd_report_log(const HvdReport *report)
 {
     if (report->training) {
-        hvd_log(HVD_INFO, "divided %" PRIu64 " of %" PRIu64 " backward passes among %d ranks", report->training->divided_passes, report->training->passes, report->ranks);
+        hvd_log(HVD_INFO, "divided %" PRIu64 " of %" PRIu64 " backward passes among %d ranks",
+                report->training->divided_passes, report->training->passes, report->ranks);
         return;
     }
     char reasons[512] = "";

@@ -21,17 +21,18 @@ typedef enum {
 
 /* What rank 0 did in `distribute`. */
 typedef struct {
-    uint64_t passes, divided_passes;   /* backward passes */
-    uint64_t samples, own_samples;     /* in the batches that fed them */
-    uint64_t gradients, zero_copy;     /* tensors */
-    uint64_t overlapped;               /* those sent off before their backward pass ended */
-HvdTotals unseen; /* routed, and not in the engine's count */
+    uint64_t passes, divided_passes; /* backward passes */
+    uint64_t samples, own_samples;   /* in the batches that fed them */
+    uint64_t gradients, zero_copy;   /* tensors */
+    uint64_t overlapped;             /* those sent off before their backward pass ended */
+    HvdTotals unseen;                /* routed, and not in the engine's count */
 } HvdTraining;
 
-typedef struct { int ranks, hosts; /* 0 hosts: not known */
+typedef struct {
+    int ranks, hosts; /* 0 hosts: not known */
     const char *library, *kernel;
     HvdTotals routed;
-const HvdTraining *training; /* NULL in `accelerate` */
+    const HvdTraining *training; /* NULL in `accelerate` */
     _Atomic uint64_t passed[HVD_PASS_COUNT];
     _Atomic int64_t watched_time;
 } HvdReport;

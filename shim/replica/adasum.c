@@ -28,7 +28,8 @@ static void scale(const HvdArray *array, double factor)
 /* Adds this rank's row of dot products to `row`. */
 static int multiply(const HvdArray *change, char *pieces, double *row)
 {
-    size_t ranks = (size_t)hvd_replica.size, bytes = (size_t)change->count * hvd_type_size((HvdType)change->type);
+    size_t ranks = (size_t)hvd_replica.size,
+           bytes = (size_t)change->count * hvd_type_size((HvdType)change->type);
     for (size_t at = 0; at < bytes; at += PIECE_BYTES) {
         size_t length = MIN(PIECE_BYTES, bytes - at);
         const char *own = (const char *)change->data + at;
@@ -37,7 +38,8 @@ static int multiply(const HvdArray *change, char *pieces, double *row)
         if (hvd_replica_sum(&(HvdArray){pieces, (int64_t)(ranks * length), HVD_U8}) < 0)
             return -1;
         for (size_t rank = 0; rank < ranks; rank++)
-            row[rank] += dot(own, pieces + rank * length, hvd_type_count((HvdType)change->type, length), (HvdType)change->type);
+            row[rank] += dot(own, pieces + rank * length, hvd_type_count((HvdType)change->type, length),
+                             (HvdType)change->type);
     }
     return 0;
 }

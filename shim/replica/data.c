@@ -1,6 +1,7 @@
 /* Which batches are divided, and how.
  *
- * A feed is left whole until it has been seen to lead to a backward pass. Whole is always right, only slower. */
+ * A feed is left whole until it has been seen to lead to a backward pass. Whole is always right, only slower.
+ */
 #include "shim/replica/internal.h"
 
 #include <stdio.h>
@@ -49,13 +50,15 @@ static HvdBatch cut(int64_t size, int64_t granule, int rank)
     if (size % granule || size / granule < ranks)
         granule = 1;
     int64_t each = size / granule / ranks, spare = size / granule % ranks;
-    return (HvdBatch){HVD_SLICED, size, (rank * each + MIN(rank, spare)) * granule, (each + (rank < spare)) * granule};
+    return (HvdBatch){HVD_SLICED, size, (rank * each + MIN(rank, spare)) * granule,
+                      (each + (rank < spare)) * granule};
 }
 
 int hvd_is_slice_size(int64_t size)
 {
     int64_t full = hvd_replica.share.size, granule = hvd_replica.granule;
-    return full && (size == cut(full, granule, 0).count || size == cut(full, granule, hvd_replica.size - 1).count);
+    return full &&
+           (size == cut(full, granule, 0).count || size == cut(full, granule, hvd_replica.size - 1).count);
 }
 
 static bool is_even(int64_t size, int64_t granule)
@@ -91,9 +94,11 @@ int hvd_feed_plan(int64_t feed, int64_t training, int64_t granule, HvdBatch *bat
     else if (hvd_policy.partition == HVD_PARTITION_ALTERNATE)
         batch->division = HVD_ALTERNATED;
     else if (size && size != state->full_size)
-        hvd_feed_obstacle("the batches differ in size; set partition = alternate in [data] to give each rank whole ones");
+        hvd_feed_obstacle(
+            "the batches differ in size; set partition = alternate in [data] to give each rank whole ones");
     else if (size && size < hvd_replica.size)
-        hvd_feed_obstacle("a batch has fewer samples than there are ranks; use fewer, or set partition = alternate in [data]");
+        hvd_feed_obstacle("a batch has fewer samples than there are ranks; use fewer, or set partition = "
+                          "alternate in [data]");
     else if (size && may_slice(feed, size, granule))
         *batch = cut(size, granule, hvd_replica.rank);
     return (int)batch->division;
@@ -130,7 +135,8 @@ void hvd_feed_pause(int64_t feed, int64_t exhausted)
     feeds[feed].running = false;
     if (exhausted)
         feeds[feed].fed_step = 0;
-    /* Where an iterator is dropped depends on the garbage collector, but a loop ends at the same point on all ranks. */
+    /* Where an iterator is dropped depends on the garbage collector, but a loop ends at the same point on all
+     * ranks. */
     for (int64_t i = 0; exhausted && i < fresh_count; i++) {
         if (fresh_ones[i] == feed) {
             fresh_ones[i] = fresh_ones[--fresh_count];
@@ -156,7 +162,8 @@ void hvd_feeds_credit(void)
     steps++;
     for (int64_t i = 0; i < fresh_count; i++) {
         Feed *feed = &feeds[fresh_ones[i]];
-        /* A loader that was opened for one batch and dropped is only being looked at, unless that happens each step. */
+        /* A loader that was opened for one batch and dropped is only being looked at, unless that happens
+         * each step. */
         feed->trains |= feed->running || (feed->fed_step && feed->fed_step + 1 == steps);
         feed->fed_step = steps;
         feed->fresh = false;
@@ -174,13 +181,17 @@ void hvd_feeds_advise(void)
         why = "the program has run no backward pass";
     else if (hvd_ranks_own_data() && hvd_replica.step.uniform && hvd_training.passes > 1)
         why = hvd_policy.partition == HVD_PARTITION_RESEED
-                  ? "all ranks draw the same batches; a generator of the program's own has a fixed seed, and needs HVDSHIM_RANK added"
-                  : "all ranks take the same batches; with partition = off in [data], the program must divide them by HVDSHIM_RANK";
+                  ? "all ranks draw the same batches; a generator of the program's own has a fixed seed, and "
+                    "needs HVDSHIM_RANK added"
+                  : "all ranks take the same batches; with partition = off in [data], the program must "
+                    "divide them by HVDSHIM_RANK";
     else if (2 * hvd_training.divided_passes >= hvd_training.passes || (hvd_training.divided_passes && !*why))
         return;
     else if (!*why)
         why = steps > 1 ? "no data loader has fed more than one backward pass"
-                        : "no batch comes from a data loader; if the program draws its own at random, set partition = reseed in [data]";
+                        : "no batch comes from a data loader; if the program draws its own at random, set "
+                          "partition = reseed in [data]";
     advised = true;
-    hvd_log(HVD_WARNING, "every rank does %s the work, so none is gained: %s", hvd_training.divided_passes && !hvd_ranks_own_data() ? "nearly all" : "all", why);
+    hvd_log(HVD_WARNING, "every rank does %s the work, so none is gained: %s",
+            hvd_training.divided_passes && !hvd_ranks_own_data() ? "nearly all" : "all", why);
 }

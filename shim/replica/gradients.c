@@ -1,9 +1,9 @@
 /* Which gradients are summed, and in what order.
  *
- * Ranks must send the same tensors in the same order, but each finishes them in its own, and may not have some at
- * all. So they follow a plan: the order that the last pass from this place in the program had. A rank sends what
- * is ready as far as the plan allows. When backward has ended they vote, drop what no rank has, which therefore
- * nobody has got past, and send the rest. */
+ * Ranks must send the same tensors in the same order, but each finishes them in its own, and may not have
+ * some at all. So they follow a plan: the order that the last pass from this place in the program had. A rank
+ * sends what is ready as far as the plan allows. When backward has ended they vote, drop what no rank has,
+ * which therefore nobody has got past, and send the rest. */
 #include "shim/replica/internal.h"
 #include "shim/replica/traffic.h"
 
@@ -35,8 +35,6 @@ static Vote *votes;
 static size_t slot_count, slot_capacity, next_in_plan, arrivals, plans_made;
 static Plan plans[MOST_PLANS], *plan;
 static bool more_rounds;
-
-
 
 static int begin(size_t count, uint64_t site)
 {
@@ -74,7 +72,8 @@ int hvd_gradients_begin(int64_t tensors, int64_t in_backward)
 
 static bool is_large(const HvdArray *gradient)
 {
-    return gradient->type != HVD_SPARSE && gradient->count * (int64_t)hvd_type_size((HvdType)gradient->type) >= hvd_policy.large_bytes;
+    return gradient->type != HVD_SPARSE &&
+           gradient->count * (int64_t)hvd_type_size((HvdType)gradient->type) >= hvd_policy.large_bytes;
 }
 
 static int send(Slot *slot, const HvdArray *gradient)
@@ -105,13 +104,15 @@ int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type)
 
 static int64_t shape_of(const HvdArray *gradient)
 {
-    return gradient->type == HVD_SPARSE ? VOTE_SPARSE : gradient->count ? gradient->count << TYPE_BITS | gradient->type : 0;
+    return gradient->type == HVD_SPARSE ? VOTE_SPARSE
+           : gradient->count            ? gradient->count << TYPE_BITS | gradient->type
+                                        : 0;
 }
 
 static int64_t vote(HvdArray *table)
 {
     more_rounds = false;
-    HVD_EACH_CALL(call)
+    HVD_EACH_CALL (call)
         more_rounds |= call->values[0] != 0;
     for (size_t i = 0; i < slot_count; i++) {
         if (slots[i].offered.data)
@@ -138,8 +139,9 @@ static int64_t vote(HvdArray *table)
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more)
 {
     hvd_traffic_capture(false);
-hvd_traffic_use_slack();
-    HvdCall mine = {.kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
+    hvd_traffic_use_slack();
+    HvdCall mine = {
+        .kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
     return hvd_roll_call(mine) < 0 ? -1 : vote(table);
 }
 
@@ -186,7 +188,8 @@ int hvd_gradients_serve(const HvdCall *call)
     bool failed = begin(call->count, call->site) < 0 || vote(table) < 0;
     for (size_t i = 0; !failed && i < call->count; i++)
         if (table[i].count)
-            failed = !(table[i].data = hvd_allocate((size_t)table[i].count, hvd_type_size((HvdType)table[i].type)));
+            failed = !(table[i].data =
+                           hvd_allocate((size_t)table[i].count, hvd_type_size((HvdType)table[i].type)));
     if (failed || hvd_gradients_finish(table) < 0)
         return hvd_replica_check(HVD_FAILED); /* the engine may still be using the memory */
     for (size_t i = 0; i < call->count; i++)

@@ -19,8 +19,8 @@ typedef enum {
     HVD_CALL_EXIT,
 } HvdCallKind;
 
-/* What a rank says in a roll call. One comes before every exchange, so that ranks which have gone different ways
- * stop with a message instead of adding up unrelated numbers. */
+/* What a rank says in a roll call. One comes before every exchange, so that ranks which have gone different
+ * ways stop with a message instead of adding up unrelated numbers. */
 typedef struct {
     uint64_t kind;
     uint64_t data_digest, hyperparameters_digest; /* filled in by the roll call */
@@ -42,12 +42,12 @@ typedef struct {
     int64_t granule, ragged_size;
 
     struct {
-        HvdBatch batch;     /* in use now */
-        bool identified;    /* a model's input has shown that it is */
+        HvdBatch batch;                              /* in use now */
+        bool identified;                             /* a model's input has shown that it is */
         bool forwarded, any_divided, any_whole_size; /* since the last backward pass */
-        uint64_t site;      /* of that pass, or 0 if the ranks differ on it */
+        uint64_t site;                               /* of that pass, or 0 if the ranks differ on it */
         double counted;
-        bool uniform;       /* every rank's input has been the same so far */
+        bool uniform; /* every rank's input has been the same so far */
     } step;
 } HvdReplica;
 
@@ -77,7 +77,7 @@ static inline double hvd_share(void)
 }
 
 /* Loops over the answers of the last roll call, without those of ranks that are done. */
-#define HVD_EACH_CALL(call)                                                                        \
+#define HVD_EACH_CALL(call)                                                                            \
     for (const HvdCall *call = hvd_replica.calls; call < hvd_replica.calls + hvd_replica.size; call++) \
         if (call->kind != HVD_CALL_EXIT)
 

@@ -38,18 +38,21 @@ static void derive_policy(void)
         .partition = config->data_partition,
         .slice_by = config->data_slice_by,
         .batch_dim = config->data_batch_dim - 1,
-        .sync_norm = config->optimizer_sync_batchnorm == HVD_SYNC_AUTO ? sync_by_default : config->optimizer_sync_batchnorm == HVD_SYNC_ON,
+        .sync_norm = config->optimizer_sync_batchnorm == HVD_SYNC_AUTO
+                         ? sync_by_default
+                         : config->optimizer_sync_batchnorm == HVD_SYNC_ON,
         .adasum = adasum,
         .sums_losses = config->optimizer_loss_reduction == HVD_REDUCTION_SUM,
         .scales_rate = config->optimizer_lr_scale != HVD_FACTOR_ONE,
         .large_bytes = LARGE_BYTES,
-.early_bytes = LARGE_BYTES,
+        .early_bytes = LARGE_BYTES,
     };
 }
 
 void hvd_replica_start(HvdConfig *config, HvdEngine **engine, int *hosts)
 {
-    hvd_replica = (HvdReplica){.config = config, .rank = hvd_seat.job.rank, .size = hvd_seat.job.size, .step.uniform = true};
+    hvd_replica = (HvdReplica){
+        .config = config, .rank = hvd_seat.job.rank, .size = hvd_seat.job.size, .step.uniform = true};
     engine_out = engine;
     hosts_out = hosts;
     derive_policy();
@@ -94,7 +97,8 @@ static HvdWire *connect_ranks(int *hosts)
     if (uses_mpi)
         return hvd_mpi_world_start(hvd_seat.job, config->launch_start_timeout, hosts);
     HvdMeeting *meeting = hvd_meeting_open(hvd_seat.journal, hvd_replica.size);
-    HvdMeetingLimits limits = {config->launch_start_timeout, config->stall_warn_after, config->stall_abort_after};
+    HvdMeetingLimits limits = {config->launch_start_timeout, config->stall_warn_after,
+                               config->stall_abort_after};
     return meeting ? hvd_meeting_wire(meeting, hvd_replica.rank, limits) : NULL;
 }
 
@@ -104,10 +108,12 @@ static HvdStatus share_settings(HvdWire *wire)
     hvd_config_export(hvd_replica.config, mine.settings);
     HvdStatus status = HVD_FAILED;
     if (all)
-        status = uses_mpi ? hvd_mpi_world_gather(&mine, all, sizeof mine) : wire->ops->greet(wire, &mine, all, sizeof mine);
+        status = uses_mpi ? hvd_mpi_world_gather(&mine, all, sizeof mine)
+                          : wire->ops->greet(wire, &mine, all, sizeof mine);
     for (int rank = 0; status == HVD_OK && rank < hvd_replica.size; rank++) {
         if (all[rank].protocol != HVD_PROTOCOL) {
-            hvd_log(HVD_FATAL, "rank %d has another version of libhvdshim.so; install the same one on every host", rank);
+            hvd_log(HVD_FATAL,
+                    "rank %d has another version of libhvdshim.so; install the same one on every host", rank);
             status = HVD_FAILED;
         }
     }
@@ -132,14 +138,16 @@ static HvdStatus form_group(int *numbers)
     hvd_replica.on_one_host = *hosts_out == 1;
     *engine_out = hvd_replica.engine = hvd_engine_create(hvd_replica.config, NULL);
     if (hvd_replica.engine)
-        hvd_replica.group = hvd_group_open(hvd_replica.engine, &(HvdMembers){hvd_replica.rank, size, hosts, ids}, wire);
+        hvd_replica.group =
+            hvd_group_open(hvd_replica.engine, &(HvdMembers){hvd_replica.rank, size, hosts, ids}, wire);
     return hvd_replica.group ? hvd_group_settle(hvd_replica.group) : HVD_FAILED;
 }
 
 int hvd_replica_join(void)
 {
     if (hvd_replica.abandoned && !hvd_replica.failed)
-        return hvd_replica_refuse("the program trains on after a backward pass was cut short, so the ranks may differ");
+        return hvd_replica_refuse(
+            "the program trains on after a backward pass was cut short, so the ranks may differ");
     if (hvd_replica.group || hvd_replica.failed)
         return hvd_replica_check(HVD_OK);
     size_t size = (size_t)hvd_replica.size;
@@ -153,7 +161,8 @@ int hvd_replica_join(void)
     if (hvd_replica_check(status) < 0 || hvd_traffic_setup() < 0)
         return -1;
     if (hvd_replica.rank == 0)
-        hvd_log(HVD_INFO, "version " HVD_VERSION " distributes the training; ranks: %zu, hosts: %d", size, *hosts_out);
+        hvd_log(HVD_INFO, "version " HVD_VERSION " distributes the training; ranks: %zu, hosts: %d", size,
+                *hosts_out);
     return 0;
 }
 

@@ -20,7 +20,8 @@ int hvd_loss_combine(HvdLoss *loss)
     loss->is_total = loss->is_sum && slicing && as_written;
     if (!hvd_step_is_divided() && !(loss->has_gradient && hvd_replica.step.any_divided))
         return 0;
-    HvdCall mine = {.kind = HVD_CALL_LOSS, .digest = hvd_digest(loss->digest, &loss->value, sizeof loss->value)};
+    HvdCall mine = {.kind = HVD_CALL_LOSS,
+                    .digest = hvd_digest(loss->digest, &loss->value, sizeof loss->value)};
     mine.values[0] = loss->value;
     mine.values[1] = !slicing ? hvd_step_is_active() : loss->is_sum ? hvd_share() : loss->terms;
     mine.values[2] = loss->rows == hvd_replica.share.size && hvd_replica.step.any_whole_size;
@@ -29,7 +30,7 @@ int hvd_loss_combine(HvdLoss *loss)
 
     double weights = 0, weighted = 0, sum = 0;
     bool whole_size = true, same = hvd_roll_agrees();
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         weights += call->values[1];
         weighted += call->values[1] ? call->values[1] * call->values[0] : 0;
         sum += call->values[0];
@@ -42,7 +43,7 @@ int hvd_loss_combine(HvdLoss *loss)
     if (slicing) {
         double part = loss->is_total ? 1 : weights ? mine.values[1] / weights : 0;
         loss->root = hvd_policy.sums_losses ? 1 : hvd_share();
-loss->factor = part / loss->root;
+        loss->factor = part / loss->root;
     }
     return 1;
 }
@@ -53,8 +54,8 @@ void hvd_loss_counted(double amount)
         hvd_replica.step.counted += amount;
 }
 
-/* `loss / len(x)` must become a division by the whole batch's size, and `loss / 64` must stay. The two look the
- * same from here, but only the first had another divisor when the batch was whole. */
+/* `loss / len(x)` must become a division by the whole batch's size, and `loss / 64` must stay. The two look
+ * the same from here, but only the first had another divisor when the batch was whole. */
 int hvd_loss_divide(HvdDivisor *division)
 {
     Divisor *known = &divisors[division->site % REMEMBERED_SITES];
@@ -65,19 +66,23 @@ int hvd_loss_divide(HvdDivisor *division)
         known->when_whole = own;
         return 0;
     }
-    HvdCall mine = {.kind = HVD_CALL_DIVISOR, .digest = hvd_digest(0, &own, sizeof own), .values = {own, division->counts_slice != 0}};
+    HvdCall mine = {.kind = HVD_CALL_DIVISOR,
+                    .digest = hvd_digest(0, &own, sizeof own),
+                    .values = {own, division->counts_slice != 0}};
     if (hvd_roll_call(mine) < 0)
         return -1;
     bool counts_slice = true;
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         sum += call->values[0];
         counts_slice &= call->values[1] != 0;
     }
-    if (!hvd_roll_agrees() || (own != known->when_whole && (counts_slice || division->is_integer || sum == known->when_whole)))
+    if (!hvd_roll_agrees() ||
+        (own != known->when_whole && (counts_slice || division->is_integer || sum == known->when_whole)))
         known->is_count = true;
     if (known->is_count) {
         division->divisor = sum;
-        /* What was added to a total before this division is a sum over the slice, and will be weighted as a mean. */
+        /* What was added to a total before this division is a sum over the slice, and will be weighted as a
+         * mean. */
         division->other_divisor = sum * (hvd_policy.sums_losses ? 1 : hvd_share());
     }
     return 0;

@@ -1,12 +1,14 @@
-/* What `distribute` means, for any framework. An adapter reports events from one thread, and does with its tensors
- * what the answers say.
+/* What `distribute` means, for any framework. An adapter reports events from one thread, and does with its
+ * tensors what the answers say.
  *
- * Everything rests on one rule: a rank's gradient is its part of the whole batch's, so that the plain sum over the
- * ranks is what one process computes. A mean over a slice is weighted by the rank's share before backward begins.
- * That weight is right for a term that every rank computes whole, too, because the shares add up to 1.
+ * Everything rests on one rule: a rank's gradient is its part of the whole batch's, so that the plain sum
+ * over the ranks is what one process computes. A mean over a slice is weighted by the rank's share before
+ * backward begins. That weight is right for a term that every rank computes whole, too, because the shares
+ * add up to 1.
  *
- * A function that returns a number gives a negative one once the job has failed. The cause has been logged, and
- * the adapter must end the process. Structures hold only 8-byte fields, so that any language can mirror them. */
+ * A function that returns a number gives a negative one once the job has failed. The cause has been logged,
+ * and the adapter must end the process. Structures hold only 8-byte fields, so that any language can mirror
+ * them. */
 #pragma once
 
 #include "shim/observe/report.h"
@@ -27,7 +29,7 @@ typedef struct {
     int64_t partition, slice_by, batch_dim; /* -1 for a dimension that is not given */
     int64_t sync_norm, adasum, sums_losses, scales_rate;
     int64_t large_bytes; /* gradients from this size on are summed where they lie */
-int64_t early_bytes; /* and from this size on they are worth offering during backward */
+    int64_t early_bytes; /* and from this size on they are worth offering during backward */
 } HvdPolicy;
 
 extern HvdPolicy hvd_policy;
@@ -59,8 +61,8 @@ int hvd_replica_agree(uint64_t digest);
 int hvd_replica_broadcast(void *data, int64_t bytes);
 int hvd_replica_sum(const HvdArray *array);
 
-/* For a gather: the sum of all ranks' counts, and in *before that of the lower ranks'. Each then fills in its own
- * part of a zeroed buffer, and sums it as bytes. */
+/* For a gather: the sum of all ranks' counts, and in *before that of the lower ranks'. Each then fills in its
+ * own part of a zeroed buffer, and sums it as bytes. */
 int64_t hvd_replica_span(int64_t count, int64_t *before);
 
 /* ---- Batches (data.c). A feed is one loader, read from one place in the program. */
@@ -69,7 +71,8 @@ typedef enum { HVD_WHOLE, HVD_SLICED, HVD_ALTERNATED } HvdDivision;
 
 typedef struct {
     int64_t division;
-    int64_t size, first, count; /* this rank has `count` of `size` samples; 0 for a repeat that does not count */
+    int64_t size, first,
+        count; /* this rank has `count` of `size` samples; 0 for a repeat that does not count */
 } HvdBatch;
 
 int64_t hvd_feed_open(void);
@@ -99,8 +102,8 @@ typedef struct {
     uint64_t digest;
 } HvdInput;
 
-/* A model is called on a batch that the adapter has recognised, or else on `input`. Returns whether it runs on this
- * rank's own data. The digest is needed only if hvd_step_is_unsure. */
+/* A model is called on a batch that the adapter has recognised, or else on `input`. Returns whether it runs
+ * on this rank's own data. The digest is needed only if hvd_step_is_unsure. */
 int hvd_step_forward(const HvdBatch *batch, const HvdInput *input);
 int hvd_step_is_unsure(void);
 
@@ -113,12 +116,12 @@ typedef enum { HVD_PASS_REDUCES, HVD_PASS_OPENS, HVD_PASS_ADDS, HVD_PASS_CLOSES,
 
 typedef struct {
     uint64_t site, model_digest, weights_digest;
-uint64_t sample_digest; /* of what a loader's first batch held, or 0 */
+    uint64_t sample_digest; /* of what a loader's first batch held, or 0 */
     int64_t from_scalar;
     double loss;
 
-    /* The answer. A pass that reduces sets earlier gradients aside, and adds the sum to them. One that opens a run
-     * of passes multiplies them by `carry`; they then accumulate on the rank until one closes it. */
+    /* The answer. A pass that reduces sets earlier gradients aside, and adds the sum to them. One that opens
+     * a run of passes multiplies them by `carry`; they then accumulate on the rank until one closes it. */
     int64_t role, divided;
     double root, before_sum, after_sum, carry; /* factors for the loss, and for the gradients */
     double share;                              /* the weight of this rank's means */
@@ -147,7 +150,7 @@ typedef struct {
 
     /* The answer, with `value` replaced. */
     double factor, root; /* for the gradient: now, and when backward begins */
-    int64_t is_total; /* it adds up over the whole batch, so a count of the slice is no divisor for it */
+    int64_t is_total;    /* it adds up over the whole batch, so a count of the slice is no divisor for it */
 } HvdLoss;
 
 /* Returns 0 if the loss is to stay as it is. */
@@ -167,7 +170,8 @@ int hvd_loss_divide(HvdDivisor *division);
 /* In a backward pass: this much of the loss came from a combined one, and so is the same on every rank. */
 void hvd_loss_counted(double amount);
 
-/* Replace each rank's mean and biased variance of `count` values by those of all, and return how many that is. */
+/* Replace each rank's mean and biased variance of `count` values by those of all, and return how many that
+ * is. */
 double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t count);
 
 /* ---- Gradients (gradients.c, adasum.c). Tensors are numbered alike on all ranks. */
@@ -177,9 +181,9 @@ int hvd_gradients_begin(int64_t tensors, int64_t in_backward);
 /* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. */
 int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type);
 
-/* `table` has every gradient that was not offered, and zeros for none. It then has the count and type of each that
- * some rank has. Returns how many of them need memory from the adapter; a sparse one is left to it altogether.
- * `more` asks for another round, for what has arrived after its gradient was offered. */
+/* `table` has every gradient that was not offered, and zeros for none. It then has the count and type of each
+ * that some rank has. Returns how many of them need memory from the adapter; a sparse one is left to it
+ * altogether. `more` asks for another round, for what has arrived after its gradient was offered. */
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more);
 
 /* Returns when all sums are in place: 1 if some rank has asked for another round. */

@@ -25,7 +25,8 @@ int hvd_replica_allreduce(void *data, size_t count, HvdType type, HvdOp op)
         return hvd_replica_check(HVD_OK);
     HvdStatus status = hvd_allreduce(hvd_replica.group, &tensor);
     if (status == HVD_DECLINED)
-        return hvd_replica_fail("the ranks cannot set up their buffers; raise memory_limit, or set shared_memory = off, in [engine]");
+        return hvd_replica_fail("the ranks cannot set up their buffers; raise memory_limit, or set "
+                                "shared_memory = off, in [engine]");
     return hvd_replica_check(status);
 }
 
@@ -44,31 +45,40 @@ static int gather(HvdCall call)
 static int compare(const HvdCall *first, const HvdCall *call, int rank)
 {
     uint64_t passes = hvd_training.passes;
-    /* A rank may be done before rank 0, and then misses the last updates. Rank 0 may not: it saves the model. */
-    if (call->kind == HVD_CALL_EXIT && hvd_ranks_own_data() && (first->kind != HVD_CALL_EXIT || call->site != first->site))
+    /* A rank may be done before rank 0, and then misses the last updates. Rank 0 may not: it saves the model.
+     */
+    if (call->kind == HVD_CALL_EXIT && hvd_ranks_own_data() &&
+        (first->kind != HVD_CALL_EXIT || call->site != first->site))
         return 0;
     if (first->kind == HVD_CALL_EXIT && call->kind != HVD_CALL_EXIT && hvd_ranks_own_data())
-        return hvd_replica_fail("rank 0 has ended while rank %d still trains, so what it has saved lacks the last steps. Give rank 0 the most batches, or take them from a data loader", rank);
+        return hvd_replica_fail("rank 0 has ended while rank %d still trains, so what it has saved lacks the "
+                                "last steps. Give rank 0 the most batches, or take them from a data loader",
+                                rank);
     if (call->kind != first->kind || call->count != first->count || call->type != first->type)
-        return hvd_replica_fail(
-            "the ranks have gone different ways after %" PRIu64 " backward passes: rank 0 %s, and rank %d %s%s. The "
-            "program must decide alike on all of them, so not by the clock, a random draw or one slice's data",
-            passes, activities[first->kind], rank, activities[call->kind], call->kind == first->kind ? " of another size" : "");
+        return hvd_replica_fail("the ranks have gone different ways after %" PRIu64
+                                " backward passes: rank 0 %s, and rank %d %s%s. The "
+                                "program must decide alike on all of them, so not by the clock, a random "
+                                "draw or one slice's data",
+                                passes, activities[first->kind], rank, activities[call->kind],
+                                call->kind == first->kind ? " of another size" : "");
     if (call->data_digest != first->data_digest)
         return hvd_replica_fail(
-            "ranks 0 and %d were given different batches after %" PRIu64 " backward passes, so their parts do not "
+            "ranks 0 and %d were given different batches after %" PRIu64
+            " backward passes, so their parts do not "
             "make up one. Seed the shuffle with a fixed number, or set partition = reseed in [data]",
             rank, passes);
     if (call->hyperparameters_digest != first->hyperparameters_digest)
         return hvd_replica_fail(
-            "ranks 0 and %d differ in their optimizer's hyperparameters after %" PRIu64 " backward passes. A schedule "
+            "ranks 0 and %d differ in their optimizer's hyperparameters after %" PRIu64
+            " backward passes. A schedule "
             "may follow the clock, or a number that was counted over one slice of the training batches",
             rank, passes);
     if (call->weights_digest != first->weights_digest)
-        return hvd_replica_fail(
-            "ranks 0 and %d have different weights after %" PRIu64 " backward passes. The program changes them from "
-            "something other than the gradients, such as random draws or one slice's data, which cannot be followed",
-            rank, passes);
+        return hvd_replica_fail("ranks 0 and %d have different weights after %" PRIu64
+                                " backward passes. The program changes them from "
+                                "something other than the gradients, such as random draws or one slice's "
+                                "data, which cannot be followed",
+                                rank, passes);
     return 0;
 }
 
@@ -88,14 +98,15 @@ int hvd_roll_call(HvdCall call)
 bool hvd_roll_agrees(void)
 {
     bool same = true;
-    HVD_EACH_CALL(call)
+    HVD_EACH_CALL (call)
         same &= call->digest == hvd_replica.calls->digest;
     return same;
 }
 
 int hvd_roll_sum(HvdCallKind kind, const HvdArray *array)
 {
-    if (hvd_roll_call((HvdCall){.kind = kind, .count = (uint64_t)array->count, .type = (uint64_t)array->type}) < 0)
+    if (hvd_roll_call(
+            (HvdCall){.kind = kind, .count = (uint64_t)array->count, .type = (uint64_t)array->type}) < 0)
         return -1;
     return hvd_replica_allreduce(array->data, (size_t)array->count, (HvdType)array->type, HVD_SUM);
 }
@@ -107,7 +118,8 @@ static int serve(HvdCall call)
     if (!call.count)
         return 0;
     void *zeros = hvd_allocate(call.count, hvd_type_size((HvdType)call.type));
-    int result = zeros ? hvd_replica_allreduce(zeros, call.count, (HvdType)call.type, HVD_SUM) : hvd_replica_check(HVD_FAILED);
+    int result = zeros ? hvd_replica_allreduce(zeros, call.count, (HvdType)call.type, HVD_SUM)
+                       : hvd_replica_check(HVD_FAILED);
     free(zeros);
     return result;
 }
@@ -123,7 +135,6 @@ int hvd_roll_exit(uint64_t weights_digest)
             return 0;
         if (serve(*first) < 0)
             return -1;
-        
     }
 }
 
@@ -149,7 +160,7 @@ int64_t hvd_replica_span(int64_t count, int64_t *before)
     if (hvd_roll_call((HvdCall){.kind = HVD_CALL_SPAN, .digest = (uint64_t)count}) < 0)
         return -1;
     int64_t total = 0;
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         if (call == &hvd_replica.calls[hvd_replica.rank])
             *before = total;
         total += (int64_t)call->digest;

@@ -1,4 +1,5 @@
-/* A rank's place in a `distribute` job. Every process under that rank has it: wrappers, the trainer, workers. */
+/* A rank's place in a `distribute` job. Every process under that rank has it: wrappers, the trainer, workers.
+ */
 #pragma once
 
 #include "shim/base/identity.h"

@@ -1,8 +1,6 @@
 /* A training step: which batch it runs on, and the weight of its gradients. */
 #include "shim/replica/internal.h"
 
-
-
 enum { ADVICE_AFTER = 32, SURVEYS_IN_A_ROW = 3 };
 
 static int64_t open_passes; /* whose gradients are still this rank's own */
@@ -31,7 +29,7 @@ static int identify(const HvdInput *input)
     hvd_replica.step.uniform &= same;
     if (hvd_ranks_own_data())
         return 0;
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         fits &= call->values[0] != 0;
         same_rows &= call->values[1] == mine.values[1];
     }
@@ -49,7 +47,9 @@ int hvd_step_forward(const HvdBatch *batch, const HvdInput *input)
     if (!input->training && (hvd_ranks_own_data() || hvd_policy.partition == HVD_PARTITION_ALTERNATE))
         return batch && batch->division != HVD_WHOLE;
     if (!input->training)
-        return batch ? batch->division != HVD_WHOLE : hvd_step_is_divided() && (hvd_is_slice_size(input->rows) || hvd_is_slice_size(input->columns));
+        return batch ? batch->division != HVD_WHOLE
+                     : hvd_step_is_divided() &&
+                           (hvd_is_slice_size(input->rows) || hvd_is_slice_size(input->columns));
     if (batch)
         hvd_replica.step.batch = *batch;
     if ((!batch || hvd_ranks_own_data()) && hvd_step_is_unsure() && identify(input) < 0)
@@ -88,18 +88,20 @@ static double weigh(HvdPass *pass)
 {
     double total = 0, active = 0, present = 0, mean = 0, sum = 0;
     bool same_loss = true, same_site = true;
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         total += call->values[0];
         active += call->values[0] != 0;
         present++;
         same_loss &= call->values[1] == pass->loss;
         same_site &= call->site == pass->site;
     }
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         mean += call->values[0] ? weight_of(call, total) * call->values[1] : 0;
         sum += call->values[1];
     }
-    pass->share = hvd_policy.partition == HVD_PARTITION_SLICE ? hvd_share() : weight_of(&hvd_replica.calls[hvd_replica.rank], total);
+    pass->share = hvd_policy.partition == HVD_PARTITION_SLICE
+                      ? hvd_share()
+                      : weight_of(&hvd_replica.calls[hvd_replica.rank], total);
     pass->carry = 1 / present;
     hvd_replica.step.site = same_site ? pass->site : 0;
     if (hvd_policy.sums_losses && pass->divided && hvd_policy.partition == HVD_PARTITION_SLICE)
@@ -114,10 +116,12 @@ static void compare_samples(void)
 {
     static bool warned;
     double first = hvd_replica.calls->values[2];
-    HVD_EACH_CALL(call) {
+    HVD_EACH_CALL (call) {
         if (first && call->values[2] && call->values[2] != first && !warned) {
-            hvd_replica_warn("a loader's first batch differs between the ranks. If their data sets differ, in order or in "
-                             "how they were split, samples are repeated and left out; seed what builds them with a fixed number");
+            hvd_replica_warn(
+                "a loader's first batch differs between the ranks. If their data sets differ, in order or in "
+                "how they were split, samples are repeated and left out; seed what builds them with a fixed "
+                "number");
             warned = true;
         }
     }
@@ -130,19 +134,25 @@ static int call_roll(HvdPass *pass, bool accumulates)
         return -1;
     bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
     pass->divided = hvd_replica.step.forwarded ? hvd_replica.step.any_divided : hvd_step_is_divided();
-    HvdCall mine = {.kind = HVD_CALL_BACKWARD, .digest = pass->model_digest, .weights_digest = pass->weights_digest, .site = pass->site};
+    HvdCall mine = {.kind = HVD_CALL_BACKWARD,
+                    .digest = pass->model_digest,
+                    .weights_digest = pass->weights_digest,
+                    .site = pass->site};
     mine.values[0] = slicing ? hvd_share() : hvd_step_is_active();
     mine.values[1] = pass->loss;
-mine.values[2] = hvd_ranks_own_data() ? 0 : (double)(uint32_t)pass->sample_digest;
+    mine.values[2] = hvd_ranks_own_data() ? 0 : (double)(uint32_t)pass->sample_digest;
     if (hvd_roll_call(mine) < 0)
         return -1;
     if (!hvd_roll_agrees())
-        return hvd_replica_fail("the ranks train different sets of parameters; the program must build the same model on each");
-    if (!pass->from_scalar && pass->divided && slicing && config->optimizer_loss_reduction == HVD_REDUCTION_AUTO)
-        return hvd_replica_fail("the program starts backward from a tensor and a gradient of its own. Set loss_reduction in "
-                                "[optimizer]: to mean if it divides that gradient by the batch's size, else to sum");
+        return hvd_replica_fail(
+            "the ranks train different sets of parameters; the program must build the same model on each");
+    if (!pass->from_scalar && pass->divided && slicing &&
+        config->optimizer_loss_reduction == HVD_REDUCTION_AUTO)
+        return hvd_replica_fail(
+            "the program starts backward from a tensor and a gradient of its own. Set loss_reduction in "
+            "[optimizer]: to mean if it divides that gradient by the batch's size, else to sum");
     compare_samples();
-double active = weigh(pass);
+    double active = weigh(pass);
     double weight = slicing && hvd_policy.sums_losses && pass->divided ? 1 : pass->share;
     double op = config->optimizer_op == HVD_COMBINE_SUM ? active : 1;
     pass->root = weight;
@@ -173,7 +183,9 @@ int hvd_step_backward(HvdPass *pass)
     else if (per_step == 1)
         pass->role = HVD_PASS_REDUCES;
     else
-        pass->role = !open_passes ? HVD_PASS_OPENS : open_passes + 1 < per_step ? HVD_PASS_ADDS : HVD_PASS_CLOSES;
+        pass->role = !open_passes                 ? HVD_PASS_OPENS
+                     : open_passes + 1 < per_step ? HVD_PASS_ADDS
+                                                  : HVD_PASS_CLOSES;
     open_passes = pass->role == HVD_PASS_OPENS || pass->role == HVD_PASS_ADDS ? open_passes + 1 : 0;
     hvd_replica.step.counted = 0;
     return 0;
@@ -190,7 +202,9 @@ int hvd_step_backward_end(HvdPass *pass)
     hvd_training.passes++;
     hvd_training.divided_passes += pass->divided != 0;
     const HvdBatch *batch = &hvd_replica.step.batch;
-    hvd_training.samples += (uint64_t)batch->size * (batch->division == HVD_ALTERNATED || hvd_ranks_own_data() ? (uint64_t)hvd_replica.size : 1);
+    hvd_training.samples +=
+        (uint64_t)batch->size *
+        (batch->division == HVD_ALTERNATED || hvd_ranks_own_data() ? (uint64_t)hvd_replica.size : 1);
     hvd_training.own_samples += (uint64_t)batch->count;
     hvd_feeds_credit();
     hvd_replica.step.identified = hvd_replica.step.forwarded = false;
@@ -226,5 +240,7 @@ double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step)
     double scale = (double)config->optimizer_lr_scale / HVD_FACTOR_ONE;
     if (config->optimizer_lr_scale < 0)
         scale = config->optimizer_lr_scale == HVD_LR_LINEAR ? hvd_replica.size : root_of(hvd_replica.size);
-    return step < config->optimizer_lr_warmup ? 1 + (scale - 1) * (double)step / (double)config->optimizer_lr_warmup : scale;
+    return step < config->optimizer_lr_warmup
+               ? 1 + (scale - 1) * (double)step / (double)config->optimizer_lr_warmup
+               : scale;
 }

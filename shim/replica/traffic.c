@@ -1,5 +1,6 @@
-/* On one host, the ranks that are ahead do the sums, between two nodes of their backward pass: the cores are all
- * busy, so a thread would only take turns with it. Between hosts, the engine's thread keeps the network busy. */
+/* On one host, the ranks that are ahead do the sums, between two nodes of their backward pass: the cores are
+ * all busy, so a thread would only take turns with it. Between hosts, the engine's thread keeps the network
+ * busy. */
 #include "shim/replica/traffic.h"
 #include "shim/base/clock.h"
 #include "shim/collective/resident.h"
@@ -43,9 +44,11 @@ int hvd_traffic_setup(void)
     static HvdSegmentOffer offers[HVD_RESIDENT_RANKS];
     if (!(pack = hvd_allocate(1, PACK_BYTES)))
         return hvd_replica_check(HVD_FAILED);
-    if (!hvd_replica.on_one_host || !config->engine_shared_memory || !config->engine_zero_copy || hvd_replica.size > HVD_RESIDENT_RANKS)
+    if (!hvd_replica.on_one_host || !config->engine_shared_memory || !config->engine_zero_copy ||
+        hvd_replica.size > HVD_RESIDENT_RANKS)
         return 0;
-    char *own = hvd_arena_is_wired() ? hvd_arena_open(&offers[hvd_replica.rank], hvd_resident_overhead()) : NULL;
+    char *own =
+        hvd_arena_is_wired() ? hvd_arena_open(&offers[hvd_replica.rank], hvd_resident_overhead()) : NULL;
     resident.bases[hvd_replica.rank] = own;
     if (hvd_replica_allreduce(offers, (size_t)hvd_replica.size * sizeof *offers, HVD_U8, HVD_SUM) < 0)
         return -1;
@@ -58,8 +61,8 @@ int hvd_traffic_setup(void)
     resident.rank = hvd_replica.rank;
     resident.size = usable ? hvd_replica.size : 0;
     resident.capacity = hvd_arena_size();
-if (usable)
-hvd_policy.early_bytes = EARLY_BYTES_IN_PLACE;
+    if (usable)
+        hvd_policy.early_bytes = EARLY_BYTES_IN_PLACE;
     return 0;
 }
 
@@ -84,8 +87,14 @@ static void on_done(HvdTensor *tensor, HvdStatus status)
 
 int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient)
 {
-    *parcel = (HvdParcel){{.input = gradient->data, .output = gradient->data, .count = (size_t)gradient->count,
-                           .type = (HvdType)gradient->type, .op = HVD_SUM, .done = on_done}, UNLISTED, NULL};
+    *parcel = (HvdParcel){{.input = gradient->data,
+                           .output = gradient->data,
+                           .count = (size_t)gradient->count,
+                           .type = (HvdType)gradient->type,
+                           .op = HVD_SUM,
+                           .done = on_done},
+                          UNLISTED,
+                          NULL};
     if (!resident.size) {
         undone++;
         return hvd_replica_check(hvd_allreduce_post(hvd_replica.group, &parcel->tensor));
@@ -102,7 +111,8 @@ int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient)
 void hvd_traffic_use_slack(void)
 {
     /* The others may never come, so the waiting proper is left to the engine. */
-    for (int64_t last_work = hvd_now(); resident.size && hvd_resident_ahead(&resident) && hvd_now() - last_work < SLACK;) {
+    for (int64_t last_work = hvd_now();
+         resident.size && hvd_resident_ahead(&resident) && hvd_now() - last_work < SLACK;) {
         if (hvd_resident_work(&resident))
             last_work = hvd_now();
         else

@@ -21,7 +21,8 @@ int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient);
 /* After backward: works on what was sent for as long as other ranks are still sending it. */
 void hvd_traffic_use_slack(void);
 
-/* Sums the gradients in `table` that are smaller than hvd_policy.large_bytes, one collective for each type. */
+/* Sums the gradients in `table` that are smaller than hvd_policy.large_bytes, one collective for each type.
+ */
 int hvd_traffic_sum_small(const HvdArray *table, size_t count);
 
 int hvd_traffic_wait(void);

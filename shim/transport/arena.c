@@ -40,7 +40,8 @@ size_t hvd_arena_size(void)
 static void after_fork(void)
 {
     if (!arena.forked)
-        (void)mmap(arena.base, arena.capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, arena.fd, 0);
+        (void)mmap(arena.base, arena.capacity, PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, arena.fd, 0);
     arena.forked = true;
     arena.capturing = false;
 }

@@ -1,5 +1,5 @@
-/* Memory that a framework allocates gradients from, and that the other ranks of the host can reach. A process has
- * one. It is a sparse segment, so only the blocks in use cost memory. */
+/* Memory that a framework allocates gradients from, and that the other ranks of the host can reach. A process
+ * has one. It is a sparse segment, so only the blocks in use cost memory. */
 #pragma once
 
 #include "shim/transport/segment.h"
@@ -7,7 +7,8 @@
 /* The same on every rank of a host. */
 size_t hvd_arena_size(void);
 
-/* Creates the arena, and returns its base, or NULL. The offer stays open. The last `spare` bytes are the caller's. */
+/* Creates the arena, and returns its base, or NULL. The offer stays open. The last `spare` bytes are the
+ * caller's. */
 char *hvd_arena_open(HvdSegmentOffer *offer, size_t spare);
 
 /* Allows two more blocks of this size: a gradient, and a temporary that looks like one. */

@@ -12,7 +12,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Nobody can be two greetings ahead, so two cards are enough. The count goes on from one program to the next. */
+/* Nobody can be two greetings ahead, so two cards are enough. The count goes on from one program to the next.
+ */
 typedef struct {
     _Atomic int state;
     _Atomic pid_t trainer;
@@ -33,11 +34,14 @@ HvdMeeting *hvd_meeting_open(const char *folder, int size)
     snprintf(path, sizeof path, "%s/meeting", folder);
     size_t bytes = (size_t)size * sizeof(Chair);
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    /* With its blocks in place, a full disk cannot end in SIGBUS. posix_fallocate might write over a chair. */
-    bool sized = fd >= 0 && (fallocate(fd, 0, 0, (off_t)bytes) == 0 || (errno == EOPNOTSUPP && ftruncate(fd, (off_t)bytes) == 0));
+    /* With its blocks in place, a full disk cannot end in SIGBUS. posix_fallocate might write over a chair.
+     */
+    bool sized = fd >= 0 && (fallocate(fd, 0, 0, (off_t)bytes) == 0 ||
+                             (errno == EOPNOTSUPP && ftruncate(fd, (off_t)bytes) == 0));
     Chair *chairs = sized ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
     if (chairs == MAP_FAILED)
-        hvd_log(HVD_FATAL, "cannot use %s: %s; set scratch_dir in [files] to another place", path, strerror(errno));
+        hvd_log(HVD_FATAL, "cannot use %s: %s; set scratch_dir in [files] to another place", path,
+                strerror(errno));
     if (fd >= 0)
         close(fd);
     HvdMeeting *meeting = chairs == MAP_FAILED ? NULL : hvd_allocate(1, sizeof *meeting);
@@ -77,17 +81,21 @@ static HvdStatus await(const HvdMeeting *meeting, int rank, uint64_t greetings, 
         }
         if (state == HVD_RANK_UNHEARD && waited > limits->unheard) {
             hvd_log(HVD_FATAL,
-                    "rank %d has not shown up in %.1f s. Every rank needs the shim, mode = distribute and the same "
+                    "rank %d has not shown up in %.1f s. Every rank needs the shim, mode = distribute and "
+                    "the same "
                     "scratch_dir; if it is only slow to start, raise start_timeout in [launch]",
                     rank, hvd_seconds(waited));
             return HVD_FAILED;
         }
         if (limits->abort && waited > limits->abort) {
-            hvd_log(HVD_FATAL, "rank %d has not begun to train in %.1f s; stopping, as abort_after in [stall] asks", rank, hvd_seconds(waited));
+            hvd_log(HVD_FATAL,
+                    "rank %d has not begun to train in %.1f s; stopping, as abort_after in [stall] asks",
+                    rank, hvd_seconds(waited));
             return HVD_FAILED;
         }
         if (limits->warn && waited > limits->warn && !warned) {
-            hvd_log(HVD_WARNING, "has waited %.1f s for rank %d to begin training", hvd_seconds(waited), rank);
+            hvd_log(HVD_WARNING, "has waited %.1f s for rank %d to begin training", hvd_seconds(waited),
+                    rank);
             warned = true;
         }
     }

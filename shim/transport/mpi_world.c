@@ -19,19 +19,23 @@ static bool load_from(const char *variable, const char *folder)
 {
     char path[PATH_MAX];
     const char *prefix = hvd_variable(variable);
-    return prefix && snprintf(path, sizeof path, "%s%s/" LIBRARY, prefix, folder) < PATH_MAX && dlopen(path, RTLD_NOW | RTLD_GLOBAL);
+    return prefix && snprintf(path, sizeof path, "%s%s/" LIBRARY, prefix, folder) < PATH_MAX &&
+           dlopen(path, RTLD_NOW | RTLD_GLOBAL);
 }
 
 static bool load(void)
 {
     /* Open MPI 5 names its folder. 4.1 puts it on the search path, unless it is the system's. */
-    if (!load_from("OMPI_LIBDIR_LOC", "") && !load_from("OPAL_PREFIX", "/lib") && !dlopen(LIBRARY, RTLD_NOW | RTLD_GLOBAL)) {
-        hvd_log(HVD_FATAL, "a job on several hosts needs Open MPI: %s; add its folder to LD_LIBRARY_PATH", dlerror());
+    if (!load_from("OMPI_LIBDIR_LOC", "") && !load_from("OPAL_PREFIX", "/lib") &&
+        !dlopen(LIBRARY, RTLD_NOW | RTLD_GLOBAL)) {
+        hvd_log(HVD_FATAL, "a job on several hosts needs Open MPI: %s; add its folder to LD_LIBRARY_PATH",
+                dlerror());
         return false;
     }
     if (hvd_ompi_resolve())
         return true;
-    hvd_log(HVD_FATAL, "a job on several hosts needs Open MPI 4.1 or 5.0, and this is \"%s\"", hvd_ompi.version);
+    hvd_log(HVD_FATAL, "a job on several hosts needs Open MPI 4.1 or 5.0, and this is \"%s\"",
+            hvd_ompi.version);
     return false;
 }
 
@@ -42,7 +46,8 @@ static void *remind(void *patience)
     until = hvd_timespec(until.tv_sec * HVD_SECOND + until.tv_nsec + *(int64_t *)patience);
     if (sem_timedwait(&started, &until) != 0)
         hvd_log(HVD_WARNING,
-                "has waited %.1f s for the other ranks to begin training. Each needs the shim and mode = distribute; "
+                "has waited %.1f s for the other ranks to begin training. Each needs the shim and mode = "
+                "distribute; "
                 "mpirun passes variables on only with -x",
                 hvd_seconds(*(int64_t *)patience));
     return NULL;
@@ -70,14 +75,16 @@ static bool initialize(int64_t patience)
 int hvd_mpi_host_of(void *comm, int rank)
 {
     MpiHandle neighbours = NULL;
-    bool failed = hvd_ompi.Comm_split_type(comm, OMPI_COMM_TYPE_SHARED, rank, hvd_ompi.info_null, &neighbours) ||
-                  hvd_ompi.Bcast(&rank, 1, hvd_ompi.integer, 0, neighbours) || hvd_ompi.Comm_free(&neighbours);
+    bool failed =
+        hvd_ompi.Comm_split_type(comm, OMPI_COMM_TYPE_SHARED, rank, hvd_ompi.info_null, &neighbours) ||
+        hvd_ompi.Bcast(&rank, 1, hvd_ompi.integer, 0, neighbours) || hvd_ompi.Comm_free(&neighbours);
     return failed ? -1 : rank;
 }
 
 HvdStatus hvd_mpi_world_gather(const void *mine, void *all, size_t size)
 {
-    int error = hvd_ompi.Allgather(mine, (int)size, hvd_ompi.byte, all, (int)size, hvd_ompi.byte, hvd_ompi.world);
+    int error =
+        hvd_ompi.Allgather(mine, (int)size, hvd_ompi.byte, all, (int)size, hvd_ompi.byte, hvd_ompi.world);
     if (error != OMPI_SUCCESS)
         hvd_log(HVD_FATAL, "MPI_Allgather failed with error %d", error);
     return error == OMPI_SUCCESS ? HVD_OK : HVD_FAILED;
@@ -94,13 +101,16 @@ HvdWire *hvd_mpi_world_start(HvdIdentity job, int64_t patience, int *hosts)
     hvd_ompi.Comm_rank(hvd_ompi.world, &seen.rank);
     hvd_ompi.Comm_size(hvd_ompi.world, &seen.size);
     if (seen.rank != job.rank || seen.size != job.size) {
-        hvd_log(HVD_FATAL, "%s does not understand this launcher: it sees %d ranks, not %d; use its mpirun", hvd_ompi.version, seen.size, job.size);
+        hvd_log(HVD_FATAL, "%s does not understand this launcher: it sees %d ranks, not %d; use its mpirun",
+                hvd_ompi.version, seen.size, job.size);
         return NULL;
     }
     hvd_ompi.Comm_set_errhandler(hvd_ompi.world, hvd_ompi.errors_return);
     for (int rank = 0; rank < job.size; rank++)
         hosts[rank] = rank;
-    HvdWire *wire = hvd_mpi_wire_setup(hvd_ompi.world) == HVD_OK ? hvd_mpi_wire_create(hvd_ompi.world, true, hosts, job.size) : NULL;
+    HvdWire *wire = hvd_mpi_wire_setup(hvd_ompi.world) == HVD_OK
+                        ? hvd_mpi_wire_create(hvd_ompi.world, true, hosts, job.size)
+                        : NULL;
     int host = hvd_mpi_host_of(hvd_ompi.world, job.rank);
     if (wire && hvd_mpi_world_gather(&host, hosts, sizeof host) == HVD_OK)
         return wire;

@@ -62,7 +62,9 @@ def case(function):
 
 
 def record(results):
-    Path(f"results/{RANK}.json").write_text(json.dumps(results, default=lambda tensor: tensor.flatten().tolist()))
+    Path(f"results/{RANK}.json").write_text(
+        json.dumps(results, default=lambda tensor: tensor.flatten().tolist())
+    )
 
 
 def run_cases(dtype=torch.float64):

@@ -37,7 +37,9 @@ def adamw():
 @case
 def lbfgs():
     model = mlp()
-    optimizer = optim.LBFGS(model.parameters(), 0.5, max_iter=3, history_size=4, line_search_fn="strong_wolfe")
+    optimizer = optim.LBFGS(
+        model.parameters(), 0.5, max_iter=3, history_size=4, line_search_fn="strong_wolfe"
+    )
     for x, y in loader(batch_size=48, dataset=data(960)):
 
         def closure(x=x, y=y):
@@ -144,7 +146,9 @@ def early_stopping():
     for _ in range(30):
         train(model.train(), optimizer, training, epochs=1)
         with torch.no_grad():
-            history.append([sum(criterion(model(x), y).item() for x, y in part) for part in (validation, training)])
+            history.append(
+                [sum(criterion(model(x), y).item() for x, y in part) for part in (validation, training)]
+            )
         if history[-1] == min(history):
             best = copy.deepcopy(model.state_dict())
         elif min(history) not in history[-2:]:
@@ -263,10 +267,15 @@ def sparse_embeddings():
 @case
 def gan():
     """Its noise comes with the batch, because draws inside a step are other draws."""
-    maker = nn.Sequential(nn.Linear(5, WIDE), nn.BatchNorm1d(WIDE), nn.Linear(WIDE, WIDE), nn.Linear(WIDE, 10))
+    maker = nn.Sequential(
+        nn.Linear(5, WIDE), nn.BatchNorm1d(WIDE), nn.Linear(WIDE, WIDE), nn.Linear(WIDE, 10)
+    )
     judge = nn.Sequential(Counted(), nn.Linear(10, WIDE), nn.BatchNorm1d(WIDE), nn.Tanh(), nn.Linear(WIDE, 1))
     making, judging = (optim.SGD(model.parameters(), 0.02, momentum=0.5) for model in (maker, judge))
-    batches, criterion = loader(TensorDataset(torch.randn(480, 10) + 1, torch.randn(480, 5))), nn.BCEWithLogitsLoss()
+    batches, criterion = (
+        loader(TensorDataset(torch.randn(480, 10) + 1, torch.randn(480, 5))),
+        nn.BCEWithLogitsLoss(),
+    )
     for real, noise in itertools.chain(batches, batches):
         judging.zero_grad()
         criterion(judge(real), torch.ones(len(real), 1)).backward()
@@ -351,7 +360,9 @@ def workers_fork():
 
 @case
 def workers_spawn():
-    return train(mlp(), batches=loader(num_workers=1, multiprocessing_context="spawn", persistent_workers=True))
+    return train(
+        mlp(), batches=loader(num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+    )
 
 
 class Stream(IterableDataset):
@@ -365,7 +376,13 @@ class Stream(IterableDataset):
 def iterable_dataset():
     np.random.seed(1)
     random.seed(1)
-    return {**train(mlp(), batches=DataLoader(Stream(), 24)), **{f"worker.{key}": value for key, value in train(mlp(), batches=DataLoader(Stream(), 24, num_workers=1)).items()}}
+    return {
+        **train(mlp(), batches=DataLoader(Stream(), 24)),
+        **{
+            f"worker.{key}": value
+            for key, value in train(mlp(), batches=DataLoader(Stream(), 24, num_workers=1)).items()
+        },
+    }
 
 
 class Sentences(Dataset):
@@ -377,7 +394,10 @@ class Sentences(Dataset):
 
 
 def pad(samples):
-    return {"text": nn.utils.rnn.pad_sequence([text for text, _ in samples]), "labels": [y for _, y in samples]}
+    return {
+        "text": nn.utils.rnn.pad_sequence([text for text, _ in samples]),
+        "labels": [y for _, y in samples],
+    }
 
 
 @case
@@ -386,7 +406,9 @@ def time_first_padding():
     batches = DataLoader(Sentences(), 10, shuffle=True, collate_fn=pad)
 
     def loss_of(model, batch):  # the padding counts, so a rank must pad as far as the whole batch does
-        return F.cross_entropy(Counted()(model[1](model[0](batch["text"]))[0][-1]), torch.tensor(batch["labels"]))
+        return F.cross_entropy(
+            Counted()(model[1](model[0](batch["text"]))[0][-1]), torch.tensor(batch["labels"])
+        )
 
     return train(model, batches=([batch] for batch in batches), loss_of=loss_of, epochs=1)
 
@@ -417,8 +439,12 @@ def reading_ahead():
 @case
 def two_loaders():
     inputs, targets = loader(data().tensors[0], num_workers=1), loader(torch.randn(480, 4))
-    return train(mlp(), batches=itertools.chain.from_iterable(zip(inputs, targets) for _ in range(2)),
-                 loss_of=lambda model, x, y: (model(x) - y).abs().mean(), epochs=1)
+    return train(
+        mlp(),
+        batches=itertools.chain.from_iterable(zip(inputs, targets) for _ in range(2)),
+        loss_of=lambda model, x, y: (model(x) - y).abs().mean(),
+        epochs=1,
+    )
 
 
 @case

@@ -45,7 +45,9 @@ def mpi():
 
 def functional():
     x, y = data().tensors
-    gradients = torch.func.grad(lambda weights: F.cross_entropy(torch.func.functional_call(model, weights, x), y))
+    gradients = torch.func.grad(
+        lambda weights: F.cross_entropy(torch.func.functional_call(model, weights, x), y)
+    )
     for parameter, gradient in zip(model.parameters(), gradients(dict(model.named_parameters())).values()):
         parameter.grad = gradient.detach()
     optimizer.step()
@@ -123,14 +125,22 @@ def fixed_size():
 
 def no_loader():
     x, y = data().tensors
-    train(model, batches=((x[chosen], y[chosen]) for chosen in (torch.randint(480, (24,)) for _ in range(40))), epochs=1)
+    train(
+        model,
+        batches=((x[chosen], y[chosen]) for chosen in (torch.randint(480, (24,)) for _ in range(40))),
+        epochs=1,
+    )
 
 
 def flat_batches():
     def collate(samples):
         return torch.cat([x for x, _ in samples]), torch.stack([y for _, y in samples])
 
-    train(model, batches=DataLoader(data(), 24, collate_fn=collate), loss_of=lambda model, x, y: cross_entropy(model, x.view(-1, 10), y))
+    train(
+        model,
+        batches=DataLoader(data(), 24, collate_fn=collate),
+        loss_of=lambda model, x, y: cross_entropy(model, x.view(-1, 10), y),
+    )
 
 
 def summing():

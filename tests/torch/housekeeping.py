@@ -77,4 +77,11 @@ shutil.rmtree("before-import")
 rows = [line for line in database.iterdump()]
 database.close()
 texts = [Path(name).read_text() for name in ("train.log", "history.csv")]
-record({"run": {"values": model.state_dict(), "read back": [rows, texts, sorted(glob.glob("runs/*/checkpoints/*"))]}})
+record(
+    {
+        "run": {
+            "values": model.state_dict(),
+            "read back": [rows, texts, sorted(glob.glob("runs/*/checkpoints/*"))],
+        }
+    }
+)

@@ -45,7 +45,11 @@ def autocast_fp16():
 @case
 def bf16_weights():
     model = mlp(nn.Linear(256, 256), width=256).bfloat16()
-    return train(model, optim.SGD(model.parameters(), 0.02), loss_of=lambda model, x, y: cross_entropy(model, x.bfloat16(), y))
+    return train(
+        model,
+        optim.SGD(model.parameters(), 0.02),
+        loss_of=lambda model, x, y: cross_entropy(model, x.bfloat16(), y),
+    )
 
 
 def counting(loss_of):

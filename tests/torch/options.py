@@ -80,7 +80,11 @@ def alternate():
 
 
 def shard(rank):
-    return loader(torch.utils.data.Subset(dataset, range(100 * rank, 100 * rank + 48 + 24 * (rank % 2))), 12, shuffle=False)
+    return loader(
+        torch.utils.data.Subset(dataset, range(100 * rank, 100 * rank + 48 + 24 * (rank % 2))),
+        12,
+        shuffle=False,
+    )
 
 
 def own_shards():
@@ -97,13 +101,18 @@ def own_loops():
         return dataset[40 * rank + 4 * at : 40 * rank + 4 * at + 4]
 
     mine = [[batch(RANK, at)] for at in range(9 - 2 * RANK)]
-    steps(mine if SHIM else [[batch(rank, at) for rank in range(RANKS) if at < 9 - 2 * rank] for at in range(9)])
+    steps(
+        mine if SHIM else [[batch(rank, at) for rank in range(RANKS) if at < 9 - 2 * rank] for at in range(9)]
+    )
 
 
 def join(changes):
     while len(changes) > 1:
         pairs = zip(changes[::2], changes[1::2])
-        joined = [(1 - (a * b).sum() / 2 / (a * a).sum()) * a + (1 - (a * b).sum() / 2 / (b * b).sum()) * b for a, b in pairs]
+        joined = [
+            (1 - (a * b).sum() / 2 / (a * a).sum()) * a + (1 - (a * b).sum() / 2 / (b * b).sum()) * b
+            for a, b in pairs
+        ]
         changes = joined + changes[2 * len(joined) :]
     return changes[0]
 
@@ -135,7 +144,11 @@ def different_starts():
     if RANK == 0:
         for parameter in model.parameters():
             parameter.data += 0.01
-            optimizer.state[parameter] = {"step": torch.tensor(5.0), "exp_avg": parameter.data / 50, "exp_avg_sq": parameter.data**2}
+            optimizer.state[parameter] = {
+                "step": torch.tensor(5.0),
+                "exp_avg": parameter.data / 50,
+                "exp_avg_sq": parameter.data**2,
+            }
     train(model, optimizer, loader(dataset))
 
 

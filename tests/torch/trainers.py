@@ -33,8 +33,16 @@ def lightning():
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "loss_epoch"}}
 
     best = ModelCheckpoint(monitor="validation")
-    trainer = L.Trainer(max_epochs=4, accelerator="cpu", precision="64-true", accumulate_grad_batches=2, gradient_clip_val=0.5,
-                        val_check_interval=10, log_every_n_steps=5, callbacks=[best, EarlyStopping("validation", patience=9)])
+    trainer = L.Trainer(
+        max_epochs=4,
+        accelerator="cpu",
+        precision="64-true",
+        accumulate_grad_batches=2,
+        gradient_clip_val=0.5,
+        val_check_interval=10,
+        log_every_n_steps=5,
+        callbacks=[best, EarlyStopping("validation", patience=9)],
+    )
     training, validation = torch.utils.data.random_split(data(590), [490, 100])
     trainer.fit(Model(), loader(training), loader(validation, shuffle=False))
     return {**Model.load_from_checkpoint(best.best_model_path).state_dict(), "losses": torch.tensor(losses)}
@@ -46,14 +54,44 @@ def hugging_face():
 
     def collate(samples):
         tokens = nn.utils.rnn.pad_sequence([sample["input_ids"] for sample in samples], batch_first=True)
-        return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": tokens.masked_fill(tokens == 0, -100)}
+        return {
+            "input_ids": tokens,
+            "attention_mask": (tokens > 0).long(),
+            "labels": tokens.masked_fill(tokens == 0, -100),
+        }
 
-    texts = [{"input_ids": (torch.randint(40, ()) + torch.arange(torch.randint(3, 14, ()))) % 49 + 1} for _ in range(250)]
-    config = GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=2, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
+    texts = [
+        {"input_ids": (torch.randint(40, ()) + torch.arange(torch.randint(3, 14, ()))) % 49 + 1}
+        for _ in range(250)
+    ]
+    config = GPT2Config(
+        vocab_size=50,
+        n_positions=16,
+        n_embd=16,
+        n_layer=2,
+        n_head=2,
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
     model = GPT2LMHeadModel(config)
     model.transformer.ln_f.register_forward_hook(lambda module, inputs, output: Counted()(output))
-    arguments = TrainingArguments("gpt", per_device_train_batch_size=12, gradient_accumulation_steps=2, num_train_epochs=3, learning_rate=3e-3,
-        logging_steps=1, eval_strategy="epoch", save_strategy="epoch", save_total_limit=2, load_best_model_at_end=True, report_to=[], use_cpu=True)
+    arguments = TrainingArguments(
+        "gpt",
+        per_device_train_batch_size=12,
+        gradient_accumulation_steps=2,
+        num_train_epochs=3,
+        learning_rate=3e-3,
+        logging_steps=1,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        save_total_limit=2,
+        load_best_model_at_end=True,
+        report_to=[],
+        use_cpu=True,
+    )
     trainer = Trainer(model, arguments, collate, texts[:230], texts[230:])
     trainer.train()
     curve = [entry.get("loss", entry.get("eval_loss", 0)) for entry in trainer.state.log_history]

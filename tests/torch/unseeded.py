@@ -11,7 +11,12 @@ from torch.utils.data import DataLoader, Dataset, random_split
 
 
 def draws():
-    return [torch.rand((), dtype=torch.float64).item(), random.random(), np.random.rand(), np.random.default_rng().random()]
+    return [
+        torch.rand((), dtype=torch.float64).item(),
+        random.random(),
+        np.random.rand(),
+        np.random.default_rng().random(),
+    ]
 
 
 class Augmented(Dataset):
@@ -25,7 +30,11 @@ class Augmented(Dataset):
         return self.x[index], index, torch.tensor(draws(), dtype=torch.float64)
 
 
-seen = {"vocabulary": list({f"word{i}" for i in range(30)}), "start": [*draws(), random.Random().random()], "steps": []}
+seen = {
+    "vocabulary": list({f"word{i}" for i in range(30)}),
+    "start": [*draws(), random.Random().random()],
+    "steps": [],
+}
 training, validation = random_split(Augmented(), [250, 50])
 model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.5), nn.Linear(64, 2))
 masks = []

@@ -16,7 +16,9 @@ from _hvdshim.state import job, originals, replace
 
 
 def refuse_process_group(*args: Any, **kwargs: Any) -> None:
-    refuse("the program starts torch.distributed (DDP, FSDP or the like), so it synchronises itself; run it with mode = accelerate in [job], under its own launcher")
+    refuse(
+        "the program starts torch.distributed (DDP, FSDP or the like), so it synchronises itself; run it with mode = accelerate in [job], under its own launcher"
+    )
 
 
 def compile_with_breaks(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,8 +35,15 @@ def leave() -> None:
         return
     error = getattr(sys, "last_value", None)
     if error is not None:
-        if isinstance(error, Exception) and job.divided and not job.divided_passes and c.policy.partition == SLICE:
-            c.replica_warn(b"that was in the first step on a slice of the batch. If the program takes the batch's size from a constant rather than from its tensors, set partition = alternate in [data]")
+        if (
+            isinstance(error, Exception)
+            and job.divided
+            and not job.divided_passes
+            and c.policy.partition == SLICE
+        ):
+            c.replica_warn(
+                b"that was in the first step on a slice of the batch. If the program takes the batch's size from a constant rather than from its tensors, set partition = alternate in [data]"
+            )
         c.replica_refuse(None)
     job.thread = None
     ok(c.session_resign(backward.digest_weights()))
@@ -45,7 +54,11 @@ def install(is_rank: bool) -> None:
     loader.install()
     optimizer.install()
     if torch.distributed.is_available():
-        for owner in (torch.distributed, torch.distributed.distributed_c10d, getattr(torch.distributed, "device_mesh", None)):
+        for owner in (
+            torch.distributed,
+            torch.distributed.distributed_c10d,
+            getattr(torch.distributed, "device_mesh", None),
+        ):
             if hasattr(owner, "init_process_group"):
                 replace(owner, "init_process_group", refuse_process_group)
     if not is_rank:

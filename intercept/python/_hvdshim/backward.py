@@ -33,12 +33,16 @@ def describe(outputs: list[Any], given: list[Any]) -> Pass:
     if not job.is_here():
         refuse("the program runs backward in another thread than the main one, which cannot be followed")
     ok(c.replica_join())
-    parameters.adopt((tensor for reference in unseen_parameters if (tensor := reference()) is not None), loose=True)
+    parameters.adopt(
+        (tensor for reference in unseen_parameters if (tensor := reference()) is not None), loose=True
+    )
     unseen_parameters.clear()
     due = c.step_due()
     if due & DUE_SURVEY:
         survey.run(outputs)
-    plan = Pass(call_site(), parameters.shapes_digest, digest_weights() if due & DUE_WEIGHTS else 0, job.sample_digest)
+    plan = Pass(
+        call_site(), parameters.shapes_digest, digest_weights() if due & DUE_WEIGHTS else 0, job.sample_digest
+    )
     job.sample_digest = 0
     plan.from_scalar = all(gradient is None or gradient.numel() == 1 for gradient in given)
     plan.loss = float(outputs[0].detach()) if is_loss(outputs) else 0
@@ -67,7 +71,10 @@ def unpack(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
 def is_ours(outputs: list[Any]) -> bool:
     """Not a pass inside another, or one that tracing makes. What has no graph is left to raise its error."""
     nested = job.in_backward and (job.is_here() or torch._C._current_graph_task_id() >= 0)
-    real = all(not isinstance(output, Tensor) or (output.requires_grad and not tensors.is_stand_in(output)) for output in outputs)
+    real = all(
+        not isinstance(output, Tensor) or (output.requires_grad and not tensors.is_stand_in(output))
+        for output in outputs
+    )
     return bool(job.thread and outputs and real and not nested)
 
 
@@ -131,7 +138,11 @@ def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, 
     finally:
         gradients.current.clear()
     if plan.role == LOCAL:
-        _recent[:] = [tensor for known in parameters.references if (tensor := known()) is not None and tensor.grad is not None]
+        _recent[:] = [
+            tensor
+            for known in parameters.references
+            if (tensor := known()) is not None and tensor.grad is not None
+        ]
     end_pass(plan, outputs)
 
 
@@ -150,7 +161,9 @@ def add_up_returned(gradient: Any, parameter: Tensor, plan: Pass) -> Any:
     return total + (own - own.detach()) / plan.root if own.requires_grad and plan.root else total
 
 
-def grad(original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+def grad(
+    original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """It skips the accumulation hooks, so the gradients of parameters are summed here."""
     outputs, given = unpack(outputs, grad_outputs)
     if not isinstance(inputs, (Tensor, Mapping)) and hasattr(inputs, "__next__"):
@@ -168,7 +181,10 @@ def grad(original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *ar
     with in_backward(plan.root):
         found = original(outputs, inputs, weighted(outputs, given, plan.root), *args, **kwargs)
     own = list(found.values()) if isinstance(found, Mapping) else found
-    summed = [add_up_returned(gradient, tensor, plan) if is_trained else gradient for gradient, tensor, is_trained in zip(own, wanted, trained)]
+    summed = [
+        add_up_returned(gradient, tensor, plan) if is_trained else gradient
+        for gradient, tensor, is_trained in zip(own, wanted, trained)
+    ]
     if not any(gradient is not None and gradient.requires_grad for gradient in summed):
         _recent[:] = [tensor for tensor, is_trained in zip(wanted, trained) if is_trained]
         end_pass(plan, outputs)

@@ -46,7 +46,9 @@ class Cutter:
         """For a loader that leaves batching to its data set."""
         first = next(tensors_in(data), None)
         if first is None or not 0 <= self.given_dim < first.dim():
-            raise Uncuttable("the data set makes its own batches; set batch_dim in [data] to the dimension that counts their samples")
+            raise Uncuttable(
+                "the data set makes its own batches; set batch_dim in [data] to the dimension that counts their samples"
+            )
         return int(first.shape[self.given_dim])
 
     def cut(self, data: Any, batch: Batch, path: tuple[Any, ...] = ()) -> Any:
@@ -64,7 +66,11 @@ class Cutter:
         raise Uncuttable(f"a batch holds a {type(data).__name__}, which cannot be cut; {ASK_FOR_INDICES}")
 
     def cut_sequence(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> Any:
-        if len(data) == batch.size and not hasattr(data, "_fields") and not self.holds_fields(data, batch, path):
+        if (
+            len(data) == batch.size
+            and not hasattr(data, "_fields")
+            and not self.holds_fields(data, batch, path)
+        ):
             return data[batch.first : batch.first + batch.count]
         if path and data and not self.stacked and next(tensors_in(data), None) is None:
             raise Uncuttable(f"a batch of {batch.size} holds a list of {len(data)} values; {ASK_FOR_INDICES}")
@@ -75,23 +81,32 @@ class Cutter:
         """A sequence as long as the batch may have an item for each sample, or just that many fields."""
         if self.stacked:
             return not isinstance(data[0], (str, bytes))
-        sizes = (item.shape[:2] if hasattr(item, "shape") else (len(item),) if hasattr(item, "__len__") else () for item in data)
+        sizes = (
+            item.shape[:2] if hasattr(item, "shape") else (len(item),) if hasattr(item, "__len__") else ()
+            for item in data
+        )
         return not path and all(batch.size in size for size in sizes)
 
     def cut_array(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> Any:
         fitting = [dim for dim, size in enumerate(data.shape[:2]) if size == batch.size]
         if not fitting or getattr(data, "is_sparse", False):
-            raise Uncuttable(f"a batch of {batch.size} holds a tensor of shape {tuple(data.shape)}; {ASK_FOR_INDICES}")
+            raise Uncuttable(
+                f"a batch of {batch.size} holds a tensor of shape {tuple(data.shape)}; {ASK_FOR_INDICES}"
+            )
         if len(fitting) == 1:
             dim = fitting[0]
             if self.dims.setdefault(path, dim) != dim:
                 raise Uncuttable(f"the samples of a batch do not keep to one dimension; {ASK_FOR_INDICES}")
         elif path in self.dims or self.given_dim >= 0:
             dim = self.dims.get(path, self.given_dim)
-        elif self.stacked or (path and path[-1] in ("input_ids", "attention_mask", "token_type_ids", "labels")):
+        elif self.stacked or (
+            path and path[-1] in ("input_ids", "attention_mask", "token_type_ids", "labels")
+        ):
             dim = 0
         else:
-            raise Uncuttable(f"either of two dimensions of a {tuple(data.shape)} tensor could count its samples; set batch_dim in [data]")
+            raise Uncuttable(
+                f"either of two dimensions of a {tuple(data.shape)} tensor could count its samples; set batch_dim in [data]"
+            )
         part = data[(slice(None),) * dim + (slice(batch.first, batch.first + batch.count),)]
         # A view would drag the whole batch along, and could not be reshaped as the program may expect.
         return part.clone() if isinstance(part, Tensor) else part.copy()

@@ -36,10 +36,20 @@ def adopt(model: nn.Module) -> None:
         if id(owner) in _owners:
             continue
         _owners[id(owner)] = owner
-        own = {name: buffer for name, buffer in owner.named_buffers(recurse=False) if tensors.is_plain(buffer) and not nn.parameter.is_lazy(buffer)}
+        own = {
+            name: buffer
+            for name, buffer in owner.named_buffers(recurse=False)
+            if tensors.is_plain(buffer) and not nn.parameter.is_lazy(buffer)
+        }
         state += own.values()
-        if c.policy.sync_norm and isinstance(owner, torch.jit.ScriptModule) and "BatchNorm" in owner.original_name:
-            refuse("batch norm inside TorchScript sees only one rank's samples; to accept that, set sync_batchnorm = off in [optimizer]")
+        if (
+            c.policy.sync_norm
+            and isinstance(owner, torch.jit.ScriptModule)
+            and "BatchNorm" in owner.original_name
+        ):
+            refuse(
+                "batch norm inside TorchScript sees only one rank's samples; to accept that, set sync_batchnorm = off in [optimizer]"
+            )
         if not (c.policy.sync_norm and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
             _watched.extend(Watched(owner, name) for name in own)
     if state:
@@ -49,9 +59,13 @@ def adopt(model: nn.Module) -> None:
 def average(share: float) -> None:
     if not _watched:
         return
-    changed = tensors.add_up(torch.tensor([entry.has_changed() for entry in _watched], dtype=torch.int64, device="cpu"))
+    changed = tensors.add_up(
+        torch.tensor([entry.has_changed() for entry in _watched], dtype=torch.int64, device="cpu")
+    )
     entries = [entry for entry, count in zip(_watched, changed.tolist()) if count]
-    found = [buffer.data for entry in entries if (buffer := getattr(entry.owner(), entry.name, None)) is not None]
+    found = [
+        buffer.data for entry in entries if (buffer := getattr(entry.owner(), entry.name, None)) is not None
+    ]
     for buffer in found:
         if not buffer.is_floating_point():
             tensors.broadcast(buffer)

@@ -27,9 +27,13 @@ def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
     """One that is laid out as on the other ranks, and whose memory nothing else reads."""
     if gradient.requires_grad:
         gradient = gradient.detach().clone()
-    alike = (gradient.is_contiguous() and parameter.is_contiguous()) or gradient.stride() == torch.empty_like(parameter, device="meta").stride()
+    alike = (gradient.is_contiguous() and parameter.is_contiguous()) or gradient.stride() == torch.empty_like(
+        parameter, device="meta"
+    ).stride()
     # Backward may have passed one tensor both to the parameter and onward.
-    if not alike or ((scale != 1 or gradient.nbytes >= c.policy.large_bytes) and users_of(gradient) > ONE_USER):
+    if not alike or (
+        (scale != 1 or gradient.nbytes >= c.policy.large_bytes) and users_of(gradient) > ONE_USER
+    ):
         gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
     return gradient if scale == 1 else gradient.mul_(scale)
 
@@ -38,10 +42,18 @@ def add_up_sparse(gradient: Tensor | None, parameter: Tensor) -> Tensor:
     dims = 0 if gradient is None else gradient.sparse_dim()
     dims = int(tensors.gather(torch.tensor([dims], device="cpu")).max())
     if gradient is None:
-        indices, values = torch.empty((dims, 0), dtype=torch.int64), parameter.new_empty((0, *parameter.shape[dims:]))
+        indices, values = (
+            torch.empty((dims, 0), dtype=torch.int64),
+            parameter.new_empty((0, *parameter.shape[dims:])),
+        )
     else:
         indices, values = gradient._indices(), gradient._values()
-    return torch.sparse_coo_tensor(tensors.gather(indices.t()).t().contiguous(), tensors.gather(values), parameter.shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        tensors.gather(indices.t()).t().contiguous(),
+        tensors.gather(values),
+        parameter.shape,
+        check_invariants=False,
+    )
 
 
 class Exchange:
@@ -103,7 +115,11 @@ class Exchange:
             elif self.before != 1:
                 gradient.mul_(self.before)
             found[index] = gradient
-            table[at], table[at + 1], table[at + 2] = gradient.data_ptr(), gradient.numel(), TYPES[gradient.dtype]
+            table[at], table[at + 1], table[at + 2] = (
+                gradient.data_ptr(),
+                gradient.numel(),
+                TYPES[gradient.dtype],
+            )
         return found, late
 
     def supply(self, table: array.array[int], found: dict[int, Tensor]) -> list[int]:
@@ -114,8 +130,14 @@ class Exchange:
             if table[at + 2] == SPARSE:
                 sparse.append(index)
             elif table[at + 1] and not table[at]:
-                if parameter is None or parameter.numel() != table[at + 1] or TYPES[parameter.dtype] != table[at + 2]:
-                    refuse("another rank has a gradient for a parameter that this one lacks, or has in another shape")
+                if (
+                    parameter is None
+                    or parameter.numel() != table[at + 1]
+                    or TYPES[parameter.dtype] != table[at + 2]
+                ):
+                    refuse(
+                        "another rank has a gradient for a parameter that this one lacks, or has in another shape"
+                    )
                 zeros = torch.zeros_like(parameter)
                 found[index] = zeros.add_(found[index]) if index in found else zeros
                 table[at] = zeros.data_ptr()
@@ -126,11 +148,15 @@ class Exchange:
         if self.after != 1:
             total.mul_(self.after)
         own = None if index in self.offered else parameter.grad
-        if own is not None and own.requires_grad:  # create_graph: the value of all, and this rank's derivative
+        if (
+            own is not None and own.requires_grad
+        ):  # create_graph: the value of all, and this rank's derivative
             total = total + (own - own.detach()) * self.stretch
         earlier = self.earlier.pop(index, None)
         if earlier is not None:
-            in_place = not (earlier.requires_grad or total.requires_grad) and (total.is_sparse or not earlier.is_sparse)
+            in_place = not (earlier.requires_grad or total.requires_grad) and (
+                total.is_sparse or not earlier.is_sparse
+            )
             total = earlier.add_(total) if in_place else total + earlier
         if late is not None or self.more:
             self.earlier[index], parameter.grad = total, late

@@ -39,7 +39,9 @@ class Finder:
         if name not in _after and name not in _before:
             return None
         for finder in sys.meta_path:
-            spec = finder is not self and hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            spec = (
+                finder is not self and hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            )
             if isinstance(spec, ModuleSpec):
                 if spec.loader:
                     spec.loader = Loader(spec.loader)  # type: ignore[assignment]

@@ -28,7 +28,9 @@ def count_terms(name: str, given: dict[str, Any], inputs: list[Tensor]) -> float
     if name in BY_CLASS and target is not None and not target.is_floating_point():
         ignored = given.get("ignore_index")
         counted = target != (-100 if ignored is None else ignored)
-        return float(counted.sum() if weight is None else weight.detach()[target[counted].long()].double().sum())
+        return float(
+            counted.sum() if weight is None else weight.detach()[target[counted].long()].double().sum()
+        )
     if name in ("mse_loss", "l1_loss") and weight is not None:
         return float(weight.detach().double().sum())
     if name == "ctc_loss":
@@ -40,7 +42,13 @@ def count_terms(name: str, given: dict[str, Any], inputs: list[Tensor]) -> float
 
 def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Tensor:
     inputs = [value for value in given.values() if isinstance(value, Tensor)]
-    if own.requires_grad and not job.nested and not job.in_backward and not model.has_run() and recognise(inputs):
+    if (
+        own.requires_grad
+        and not job.nested
+        and not job.in_backward
+        and not model.has_run()
+        and recognise(inputs)
+    ):
         model.report_input(inputs, True)  # the model is a plain function
     is_sum, terms = given["reduction"] == "sum", count_terms(name, given, inputs)
     rows = len(inputs[0]) if inputs[0].dim() else 0
@@ -52,7 +60,9 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         result = own * loss.factor
         result.data.fill_(loss.value)
         if result.requires_grad:
-            result.grad_fn.metadata.update({survey.ROOT: loss.root, **({survey.TOTAL: True} if loss.is_total else {})})
+            result.grad_fn.metadata.update(
+                {survey.ROOT: loss.root, **({survey.TOTAL: True} if loss.is_total else {})}
+            )
         if result.requires_grad and c.policy.sums_losses:
             result.register_hook(lambda gradient: c.loss_counted(float(gradient) / job.root * loss.value))
     if loss.is_total and result.requires_grad:
@@ -68,7 +78,12 @@ def compute(name: str, signature: inspect.Signature, original: Any, *args: Any, 
         own = original(*args, **kwargs)
         if isinstance(own, Tensor) and not own.dim() and is_stand_in(own):
             leave_graph(torch.ops.aten.nll_loss.default)
-        if not is_plain(own) or own.dim() or not (own.requires_grad or job.divided) or torch._C._get_tracing_state():
+        if (
+            not is_plain(own)
+            or own.dim()
+            or not (own.requires_grad or job.divided)
+            or torch._C._get_tracing_state()
+        ):
             return own
         given = {"reduction": "mean", **dict(zip(signature.parameters, args)), **kwargs}
         legacy = given.pop("size_average", None), given.pop("reduce", None)

@@ -38,7 +38,9 @@ class Array(ctypes.Structure):
 class Policy(ctypes.Structure):
     _fields_ = [
         *_fields(rank="i", size="i", key="i", partition="i", slice_by="i", batch_dim="i"),
-        *_fields(sync_norm="i", adasum="i", sums_losses="i", scales_rate="i", large_bytes="i", early_bytes="i"),
+        *_fields(
+            sync_norm="i", adasum="i", sums_losses="i", scales_rate="i", large_bytes="i", early_bytes="i"
+        ),
     ]
 
 
@@ -52,7 +54,9 @@ class Input(ctypes.Structure):
 
 class Pass(ctypes.Structure):
     _fields_ = [
-        *_fields(site="u", model_digest="u", weights_digest="u", sample_digest="u", from_scalar="i", loss="d"),
+        *_fields(
+            site="u", model_digest="u", weights_digest="u", sample_digest="u", from_scalar="i", loss="d"
+        ),
         *_fields(role="i", divided="i", root="d", before_sum="d", after_sum="d", carry="d", share="d"),
     ]
 

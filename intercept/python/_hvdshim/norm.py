@@ -33,7 +33,9 @@ def differentiable(x: Tensor, weight: Any, bias: Any, count: float, eps: float) 
     """The same in plain operations, for a program that takes the gradient of a gradient."""
     others = [0, *range(2, x.dim())]
     centred = x - along_channels(Summed.apply(x.sum(others)) / count, x)
-    result = centred * along_channels(torch.rsqrt(Summed.apply(centred.square().sum(others)) / count + eps), x)
+    result = centred * along_channels(
+        torch.rsqrt(Summed.apply(centred.square().sum(others)) / count + eps), x
+    )
     result = result if weight is None else result * along_channels(weight, x)
     return result if bias is None else result + along_channels(bias, x)
 
@@ -44,23 +46,42 @@ def derive(context: Any, gradient: Tensor) -> list[Any]:
     count, eps, needed = context.count, context.eps, context.needs_input_grad[:3]
     if torch.is_grad_enabled():
         wanted = [tensor for tensor, need in zip((x, weight, bias), needed) if need]
-        found = iter(torch.autograd.grad(differentiable(x, weight, bias, count, eps), wanted, gradient, create_graph=True))
+        found = iter(
+            torch.autograd.grad(
+                differentiable(x, weight, bias, count, eps), wanted, gradient, create_graph=True
+            )
+        )
         return [next(found) if need else None for need in needed]
     # PyTorch's kernel for fixed statistics gives the direct term, and the two sums that the others are made of.
     scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
-    direct, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(gradient, x, scale, mean, variance, None, None, False, eps, [needed[0], True, True])
+    direct, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
+        gradient, x, scale, mean, variance, None, None, False, eps, [needed[0], True, True]
+    )
     if needed[0]:
         sums = tensors.add_up(torch.stack([by_weight, by_bias]).double()) / count
         inverse = torch.rsqrt(variance.double() + eps)
         slope = -scale * inverse * inverse * sums[0]
         offset = -scale * inverse * sums[1] - slope * mean
-        direct = direct.to(mean.dtype).addcmul_(x, along_channels(slope.to(mean.dtype), x)).add_(along_channels(offset.to(mean.dtype), x))
+        direct = (
+            direct.to(mean.dtype)
+            .addcmul_(x, along_channels(slope.to(mean.dtype), x))
+            .add_(along_channels(offset.to(mean.dtype), x))
+        )
     return [value if need else None for value, need in zip((direct, by_weight, by_bias), needed)]
 
 
 class Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, count: float, eps: float) -> Tensor:
+    def forward(
+        context: Any,
+        x: Tensor,
+        weight: Any,
+        bias: Any,
+        mean: Tensor,
+        variance: Tensor,
+        count: float,
+        eps: float,
+    ) -> Tensor:
         context.save_for_backward(x, weight, bias, mean, variance)
         context.count, context.eps = count, eps
         weight, bias = (None if tensor is None else tensor.to(mean.dtype) for tensor in (weight, bias))
@@ -71,16 +92,31 @@ class Normalise(torch.autograd.Function):
         return (*derive(context, gradient), None, None, None, None)
 
 
-def batch_norm(original: Any, input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
-    training: bool = False, momentum: float = 0.1, eps: float = 1e-5) -> Tensor:
+def batch_norm(
+    original: Any,
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
     shared = training and c.policy.sync_norm and job.is_here()
     if shared and tensors.is_stand_in(input):
         leave_graph(torch.ops.aten.batch_norm.default)
     if not (shared and job.divided and tensors.is_plain(input)) or torch._C._get_tracing_state():
         return original(input, running_mean, running_var, weight, bias, training, momentum, eps)
     values = input.detach() if input.dtype == torch.float64 else input.detach().float()
-    mean, variance = (torch.batch_norm_update_stats(values, None, None, 0.0) if values.numel() else values.new_zeros((2, input.shape[1])))
-    count = ok(c.norm_moments(tensors.describe(mean), tensors.describe(variance), input.numel() // input.shape[1]))
+    mean, variance = (
+        torch.batch_norm_update_stats(values, None, None, 0.0)
+        if values.numel()
+        else values.new_zeros((2, input.shape[1]))
+    )
+    count = ok(
+        c.norm_moments(tensors.describe(mean), tensors.describe(variance), input.numel() // input.shape[1])
+    )
     if running_mean is not None:
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:

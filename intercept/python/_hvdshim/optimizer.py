@@ -28,8 +28,17 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def digest_hyperparameters(optimizer: Optimizer) -> int:
-    values = (item for group in optimizer.param_groups for value in group.values() for item in (value if type(value) is tuple else [value]))
-    numbers = (float(item) for item in values if isinstance(item, (int, float)) or (isinstance(item, Tensor) and item.dim() == 0))
+    values = (
+        item
+        for group in optimizer.param_groups
+        for value in group.values()
+        for item in (value if type(value) is tuple else [value])
+    )
+    numbers = (
+        float(item)
+        for item in values
+        if isinstance(item, (int, float)) or (isinstance(item, Tensor) and item.dim() == 0)
+    )
     return hash(tuple(number for number in numbers if number == number)) % 2**64
 
 
@@ -45,7 +54,9 @@ def equalise_state(optimizer: Optimizer) -> int:
         tensors.broadcast(torch.frombuffer(data, dtype=torch.uint8))
         if c.policy.rank:
             optimizer.load_state_dict(torch.load(io.BytesIO(data), weights_only=False))
-    counts = [entry["step"] for entry in optimizer.state.values() if isinstance(entry, dict) and "step" in entry]
+    counts = [
+        entry["step"] for entry in optimizer.state.values() if isinstance(entry, dict) and "step" in entry
+    ]
     return int(max(counts, default=0))
 
 
@@ -77,7 +88,9 @@ def adasum(trained: list[Tensor]) -> Iterator[None]:
 
 def check_followed(trained: list[Tensor]) -> None:
     if not job.passes and any(parameter.grad is not None for parameter in trained):
-        refuse("an optimizer uses gradients that did not come from backward() or torch.autograd.grad(), which cannot be followed")
+        refuse(
+            "an optimizer uses gradients that did not come from backward() or torch.autograd.grad(), which cannot be followed"
+        )
 
 
 @eager
@@ -85,9 +98,13 @@ def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
     if _stepping and job.is_here():
         return False
     if not job.is_here():
-        refuse("the program trains in a child process or another thread, which cannot be followed; only the main thread of the first process that imports torch is a rank")
+        refuse(
+            "the program trains in a child process or another thread, which cannot be followed; only the main thread of the first process that imports torch is a rank"
+        )
     if job.in_backward:
-        refuse("an optimizer steps inside backward(), before the ranks have added up their gradients, which cannot be followed")
+        refuse(
+            "an optimizer steps inside backward(), before the ranks have added up their gradients, which cannot be followed"
+        )
     backward.flush()
     if optimizer not in _steps:
         trained = parameters_of(optimizer)

@@ -23,7 +23,9 @@ def is_adopted(tensor: object) -> bool:
 
 def equalise(state: Sequence[Tensor]) -> None:
     """Gives every rank the values of rank 0. With shared seeds they mostly have them already."""
-    if not ok(c.replica_agree(hash(tuple((*tensor.shape, tensor.element_size()) for tensor in state)) % 2**64)):
+    if not ok(
+        c.replica_agree(hash(tuple((*tensor.shape, tensor.element_size()) for tensor in state)) % 2**64)
+    ):
         refuse("the ranks have built different models; the program must build the same one on each")
     if not ok(c.replica_agree(tensors.digest(state))):
         for tensor in state:
@@ -33,15 +35,23 @@ def equalise(state: Sequence[Tensor]) -> None:
 def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
     """`loose` ones were not found in a module."""
     global shapes_digest
-    new = {id(tensor): tensor for tensor in candidates if not is_adopted(tensor) and not torch.nn.parameter.is_lazy(tensor)}
+    new = {
+        id(tensor): tensor
+        for tensor in candidates
+        if not is_adopted(tensor) and not torch.nn.parameter.is_lazy(tensor)
+    }
     for tensor in new.values():
         if not tensors.is_plain(tensor):
-            kind = f"on {tensor.device}" if not tensor.is_cpu else f"a {tensor.layout} {type(tensor).__name__}"
+            kind = (
+                f"on {tensor.device}" if not tensor.is_cpu else f"a {tensor.layout} {type(tensor).__name__}"
+            )
             refuse(f"distribute trains dense parameters on the CPU, and one of this program's is {kind}")
         if tensor.requires_grad and tensor.dtype not in tensors.TYPES:
             refuse(f"cannot add up gradients of type {tensor.dtype}")
         if loose and job.divided and tensor.dim() and c.is_slice_size(len(tensor)):
-            refuse("the program optimizes a tensor with a row for each sample of the batch, which cannot be told from a weight that all ranks share")
+            refuse(
+                "the program optimizes a tensor with a row for each sample of the batch, which cannot be told from a weight that all ranks share"
+            )
     if not new:
         return
     equalise(list(new.values()))

@@ -20,7 +20,9 @@ class Streams:
 
     def __init__(self) -> None:
         self.key = 0
-        self.entropy = _random.Random()  # in place of the system's, for generators that are made without a seed
+        self.entropy = (
+            _random.Random()
+        )  # in place of the system's, for generators that are made without a seed
         self.torch: Any = None
         self.shared: tuple[Any, ...] | None = None  # set aside while the rank's own is in use
 
@@ -123,6 +125,9 @@ def share_seeds(key: int) -> None:
 
     streams.key = key
     streams.entropy.seed(key)
-    os.register_at_fork(before=count_fork, after_in_child=lambda: streams.entropy.seed(streams.entropy.getrandbits(64) + forks))
+    os.register_at_fork(
+        before=count_fork,
+        after_in_child=lambda: streams.entropy.seed(streams.entropy.getrandbits(64) + forks),
+    )
     imports.after("random", seed_random)
     imports.after("numpy.random", seed_numpy)

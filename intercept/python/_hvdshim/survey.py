@@ -63,22 +63,32 @@ def check_terms(root: Any) -> None:
         seen.add(node)
         name = type(node).__name__
         if TOTAL in node.metadata and by_slice:
-            warn("a summed loss seems to be divided by the size of one slice; if so, set loss_reduction = mean in [optimizer]")
+            warn(
+                "a summed loss seems to be divided by the size of one slice; if so, set loss_reduction = mean in [optimizer]"
+            )
         if ROOT in node.metadata or not name.startswith(tuple(f"{kind}Backward" for kind in LINEAR)):
             continue
         sizes = getattr(node, "_saved_self_sym_sizes", ()) if name.startswith("Sum") else ()
         if sizes and c.is_slice_size(sizes[0]) and "Stack" not in type(node.next_functions[0][0]).__name__:
             if not divided and not c.policy.sums_losses:
-                warn("the loss has a hand-written term that seems to add up over the batch, and is taken for a mean; if it is a sum, set loss_reduction = sum in [optimizer]")
+                warn(
+                    "the loss has a hand-written term that seems to add up over the batch, and is taken for a mean; if it is a sum, set loss_reduction = sum in [optimizer]"
+                )
             continue
         if name.startswith("Div"):
             divided = True
-            by_slice = by_slice or (DIVIDED not in node.metadata and name.endswith("0") and is_slice_size(node._saved_other))
+            by_slice = by_slice or (
+                DIVIDED not in node.metadata and name.endswith("0") and is_slice_size(node._saved_other)
+            )
         terms += [(child, divided, by_slice) for child, _ in node.next_functions]
 
 
 def run(outputs: list[Any]) -> None:
-    nodes = [node for output in outputs if (node := getattr(output, "grad_fn", getattr(output, "node", None))) is not None]
+    nodes = [
+        node
+        for output in outputs
+        if (node := getattr(output, "grad_fn", getattr(output, "node", None))) is not None
+    ]
     for node in nodes if job.divided and c.policy.partition == SLICE else ():
         check_terms(node)
     strangers = [leaf for leaf in leaves(nodes) if not parameters.is_adopted(leaf)]
@@ -86,6 +96,8 @@ def run(outputs: list[Any]) -> None:
     lasting = [leaf for leaf in strangers if is_trained(leaf)]
     sliced = job.divided_passes and c.policy.partition == SLICE
     if lasting and sliced and not ok(c.replica_agree(tensors.digest(lasting))):
-        refuse("a tensor outside any module and optimizer has been trained on one slice's data; give it to an optimizer, or use it from the first step on")
+        refuse(
+            "a tensor outside any module and optimizer has been trained on one slice's data; give it to an optimizer, or use it from the first step on"
+        )
     parameters.adopt(declared, loose=True)
     parameters.adopt(lasting)

@@ -34,7 +34,9 @@ def is_stand_in(tensor: Tensor) -> bool:
 
 
 def is_plain(value: object) -> bool:
-    dense = isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and not value.is_nested
+    dense = (
+        isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and not value.is_nested
+    )
     return dense and not is_stand_in(value)
 
 

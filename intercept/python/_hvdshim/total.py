@@ -12,7 +12,20 @@ from _hvdshim import survey
 from _hvdshim.native import Divisor, c, ok, ref
 from _hvdshim.state import call_site, eager, job, transparent
 
-ADDING = {"add", "add_", "__add__", "__radd__", "__iadd__", "sub", "sub_", "__sub__", "__rsub__", "__isub__", "neg", "__neg__"}
+ADDING = {
+    "add",
+    "add_",
+    "__add__",
+    "__radd__",
+    "__iadd__",
+    "sub",
+    "sub_",
+    "__sub__",
+    "__rsub__",
+    "__isub__",
+    "neg",
+    "__neg__",
+}
 SCALING = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "clone", "float", "double", "mean", "sum"}
 DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"}
 
@@ -52,7 +65,13 @@ def is_scalar(value: Any) -> bool:
 def divide(total: Total, divisor: Any) -> Total:
     is_tensor = isinstance(divisor, Tensor)
     own = float(divisor)
-    asked = Divisor(call_site(within_line=True), is_tensor and not divisor.is_floating_point(), own in total.counts or survey.is_slice_size(own), own, own)
+    asked = Divisor(
+        call_site(within_line=True),
+        is_tensor and not divisor.is_floating_point(),
+        own in total.counts or survey.is_slice_size(own),
+        own,
+        own,
+    )
     if id(divisor) not in whole_counts:
         ok(c.loss_divide(ref(asked)))
     part = total.part / asked.divisor
@@ -70,14 +89,28 @@ def divide(total: Total, divisor: Any) -> Total:
 def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, values = getattr(function, "__name__", ""), plain(tuple(args))
     totals = [arg for arg in args if isinstance(arg, Total) and arg.born == job.passes]
-    followed = totals and not kwargs and torch.is_grad_enabled() and job.is_here() and all(map(is_scalar, values))
-    if followed and name in DIVIDING and args[0] is totals[0] and not getattr(args[1], "requires_grad", False):
+    followed = (
+        totals and not kwargs and torch.is_grad_enabled() and job.is_here() and all(map(is_scalar, values))
+    )
+    if (
+        followed
+        and name in DIVIDING
+        and args[0] is totals[0]
+        and not getattr(args[1], "requires_grad", False)
+    ):
         return divide(args[0], values[1])
     part = None
     if followed and name in ADDING:
         zero = torch.zeros_like(totals[0].part)
-        part = function(*(arg.part.clone() if any(arg is total for total in totals) else zero.clone() for arg in args))
+        part = function(
+            *(arg.part.clone() if any(arg is total for total in totals) else zero.clone() for arg in args)
+        )
     elif followed and name in SCALING and len(totals) == 1:
-        part = function(*(arg.part.clone() if arg is totals[0] else arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
+        part = function(
+            *(
+                arg.part.clone() if arg is totals[0] else arg.clone() if isinstance(arg, Tensor) else arg
+                for arg in args
+            )
+        )
     value = function(*values, **{key: plain(item) for key, item in kwargs.items()})
     return value if part is None else wrap(value, part, set().union(*(total.counts for total in totals)))

@@ -17,7 +17,9 @@ def is_sliced(data: Any) -> bool:
     return batch is not None and batch.division == SLICED
 
 
-def get_batch_samples(original: Any, trainer: Any, iterator: Any, number: int, *args: Any, **kwargs: Any) -> Any:
+def get_batch_samples(
+    original: Any, trainer: Any, iterator: Any, number: int, *args: Any, **kwargs: Any
+) -> Any:
     """Hugging Face's Trainer divides by the tokens of all the batches of a step, of which some may be whole."""
     batches, count = original(trainer, iterator, number, *args, **kwargs)
     if count is None or not job.is_here():

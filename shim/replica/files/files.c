@@ -16,7 +16,8 @@ void hvd_files_start(const char *journal, const char *scratch, const char *share
 {
     snprintf(hvd_view.home[HVD_LAYER_JOURNAL], PATH_MAX, "%s", journal);
     snprintf(hvd_view.home[HVD_LAYER_OWN], PATH_MAX, "%s", scratch ? scratch : "");
-    snprintf(hvd_view.shared, sizeof hvd_view.shared, ":/dev:/proc:/sys:%s:%s:%s:", journal, scratch ? scratch : "", shared);
+    snprintf(hvd_view.shared, sizeof hvd_view.shared, ":/dev:/proc:/sys:%s:%s:%s:", journal,
+             scratch ? scratch : "", shared);
     hvd_view.layers = scratch ? HVD_IN(HVD_LAYER_COUNT) - 1 : HVD_IN(HVD_LAYER_REAL);
     if (scratch)
         hvd_trap_handle();
@@ -102,24 +103,18 @@ int hvd_files_remove(int folder, const char *path, bool is_folder)
         return hvd_scratch_remove(&node, is_folder);
     if (node.exempt)
         return unlinkat(AT_FDCWD, node.name, is_folder ? AT_REMOVEDIR : 0);
-    return hvd_journal_remove(&node) != 0 ? -1 : unlinkat(folder, path, is_folder ? AT_REMOVEDIR : 0);
+    return hvd_journal_remove(&node, folder, path, is_folder);
 }
 
 int hvd_files_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags)
 {
     HvdNode source, target;
-    if (hvd_node_resolve(from_folder, from, false, &source) != 0 || hvd_node_resolve(to_folder, to, false, &target) != 0)
+    if (hvd_node_resolve(from_folder, from, false, &source) != 0 ||
+        hvd_node_resolve(to_folder, to, false, &target) != 0)
         return -1;
     if (source.exempt && target.exempt)
         return hvd_rename(AT_FDCWD, source.name, AT_FDCWD, target.name, flags);
-    if (!hvd_view_is_real())
-        return hvd_scratch_rename(&source, &target, flags);
-    if (source.exempt && hvd_node_probe(&source, HVD_IN(HVD_LAYER_REAL)) != 0)
-        return -1;
-    /* The other ranks cannot follow an exchange. Callers know this answer from file systems that lack it. */
-    if (flags & RENAME_EXCHANGE)
-        return hvd_refuse(EINVAL);
-    return hvd_journal_rename(&source, &target) != 0 ? -1 : hvd_rename(from_folder, from, to_folder, to, flags);
+    return (hvd_view_is_real() ? hvd_journal_rename : hvd_scratch_rename)(&source, &target, flags);
 }
 
 int hvd_files_locate_socket(const char *path, HvdPlace *place)
@@ -133,7 +128,8 @@ int hvd_files_locate_socket(const char *path, HvdPlace *place)
         snprintf(place->path, PATH_MAX, "%s", path);
         return 0;
     }
-    if (snprintf(place->path, PATH_MAX, "%s/%08" PRIx32, hvd_view.home[HVD_LAYER_OWN], (uint32_t)hvd_digest_text(0, link)) >= PATH_MAX)
+    if (snprintf(place->path, PATH_MAX, "%s/%08" PRIx32, hvd_view.home[HVD_LAYER_OWN],
+                 (uint32_t)hvd_digest_text(0, link)) >= PATH_MAX)
         return hvd_refuse(ENAMETOOLONG);
     unlink(place->path);
     return symlink(place->path, link);

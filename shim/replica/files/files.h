@@ -1,8 +1,9 @@
 /* What the ranks see of the file system in `distribute`. docs/architecture.md has the reasoning.
  *
- * Rank 0 works on the real files. Before it first changes a path, it keeps the old state in the job's journal.
- * Every other rank sees its own scratch layer, over the journal, over the real files. That is the file system as
- * it was when the job began, plus the rank's own changes: what one process would see, whoever runs ahead.
+ * Rank 0 works on the real files. Before it first changes a path, it keeps the old state in the job's
+ * journal. Every other rank sees its own scratch layer, over the journal, over the real files. That is the
+ * file system as it was when the job began, plus the rank's own changes: what one process would see, whoever
+ * runs ahead.
  *
  * Nothing here takes a lock, and only listings allocate, because programs open files in signal handlers and
  * between vfork and exec. Functions that return an int give -1 and set errno on failure, as libc does. */
@@ -20,8 +21,9 @@ void hvd_files_start(const char *journal, const char *scratch, const char *share
 /* Once, on a rank other than 0: also catches renames that bypass libc, here and in every process to come. */
 void hvd_files_confine(void);
 
-/* Calls between these two reach the real file system, and the functions below belong there. False, with no leave
- * owed, if the thread is there already or the process has no view. `reading` is also false on rank 0. */
+/* Calls between these two reach the real file system, and the functions below belong there. False, with no
+ * leave owed, if the thread is there already or the process has no view. `reading` is also false on rank 0.
+ */
 bool hvd_files_enter(void);
 bool hvd_files_enter_reading(void);
 void hvd_files_leave(void);
@@ -49,7 +51,8 @@ int hvd_files_locate(int folder, const char *path, unsigned intent, HvdPlace *pl
 /* Ask after the call. If rank 0 got in between, drop the result and locate the file again. Keeps errno. */
 bool hvd_files_stale(const HvdPlace *place);
 
-/* Call on opening a place, before asking whether it is stale. Rank 0 then waits with its changes for the close. */
+/* Call on opening a place, before asking whether it is stale. Rank 0 then waits with its changes for the
+ * close. */
 void hvd_files_hold(const HvdPlace *place, int fd);
 
 int hvd_files_mkdir(int folder, const char *path, mode_t mode);
@@ -62,7 +65,8 @@ int hvd_files_locate_socket(const char *path, HvdPlace *place);
 /* Turns a place back into the path that the program knows. */
 void hvd_files_name(char *path);
 
-/* A folder may lie in several layers, so its identity is made from its name. `fd` is used if `place` is NULL. */
+/* A folder may lie in several layers, so its identity is made from its name. `fd` is used if `place` is NULL.
+ */
 ino_t hvd_files_folder_id(const HvdPlace *place, int fd);
 
 /* A folder's entries, as struct dirent64 records of d_reclen bytes. */

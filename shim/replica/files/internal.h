@@ -5,7 +5,8 @@
 
 #include <errno.h>
 
-/* A layer is a folder that mirrors absolute paths. A link to this target hides the path in the layers below. */
+/* A layer is a folder that mirrors absolute paths. A link to this target hides the path in the layers below.
+ */
 #define HVD_WHITEOUT "\001hvdshim: gone"
 
 typedef enum { HVD_LAYER_OWN, HVD_LAYER_JOURNAL, HVD_LAYER_REAL, HVD_LAYER_COUNT } HvdLayer;
@@ -68,8 +69,8 @@ int hvd_node_each(const HvdNode *node, int (*visit)(HvdNode *child, void *contex
 
 /* journal.c: rank 0's side. */
 int hvd_journal_prepare(const HvdNode *node, unsigned intent);
-int hvd_journal_remove(const HvdNode *node);
-int hvd_journal_rename(HvdNode *from, const HvdNode *to);
+int hvd_journal_remove(const HvdNode *node, int folder, const char *path, bool is_folder);
+int hvd_journal_rename(HvdNode *from, HvdNode *to, unsigned flags);
 
 /* scratch.c: the other ranks' side. */
 int hvd_scratch_prepare(const HvdNode *node, unsigned intent, char path[PATH_MAX]);

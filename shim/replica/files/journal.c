@@ -4,6 +4,7 @@
 #include "shim/replica/files/internal.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -32,8 +33,8 @@ static bool is_kept(const char *name)
 
 static void await_readers(const char *name)
 {
-    /* Closing any descriptor drops the process's POSIX locks on a file, but it has none yet: this is the first
-     * time that it opens the file to write. */
+    /* Closing any descriptor drops the process's POSIX locks on a file, but it has none yet: this is the
+     * first time that it opens the file to write. */
     int fd = open(name, O_RDONLY | O_CLOEXEC);
     for (int64_t start = hvd_now(); fd >= 0; nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL)) {
         struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = HVD_HOLD_OFFSET, .l_len = 1};
@@ -60,11 +61,13 @@ static int keep(const HvdNode *node, bool doomed)
     if (result == 0 && node->layers &&
         !(doomed && lstat(node->name, &status) == 0 && status.st_nlink == 1 && link(node->name, path) == 0))
         result = hvd_layer_copy(HVD_LAYER_JOURNAL, node->name, path, true);
-    /* Another thread may have got ahead. And a process that outlives the job has no journal, and needs none. */
+    /* Another thread may have got ahead. And a process that outlives the job has no journal, and needs none.
+     */
     int error = errno;
     if (result == 0 || is_kept(node->name) || !hvd_journal_has("", 0))
         return 0;
-    hvd_log(HVD_ERROR, "cannot keep the old state of %s in %s: %s; set journal_dir in [files] to a place with room",
+    hvd_log(HVD_ERROR,
+            "cannot keep the old state of %s in %s: %s; set journal_dir in [files] to a place with room",
             node->name, hvd_view.home[HVD_LAYER_JOURNAL], strerror(error));
     return hvd_refuse(error);
 }
@@ -73,8 +76,8 @@ int hvd_journal_prepare(const HvdNode *node, unsigned intent)
 {
     if (!node->layers)
         return intent & HVD_FILE_CREATE ? keep(node, false) : 0;
-    if (!(intent & HVD_FILE_WRITE) || intent & HVD_FILE_EXCLUSIVE || !S_ISREG(node->mode) || is_kept(node->name) ||
-        faccessat(AT_FDCWD, node->name, W_OK, AT_EACCESS) != 0)
+    if (!(intent & HVD_FILE_WRITE) || intent & HVD_FILE_EXCLUSIVE || !S_ISREG(node->mode) ||
+        is_kept(node->name) || faccessat(AT_FDCWD, node->name, W_OK, AT_EACCESS) != 0)
         return 0;
     if (keep(node, false) != 0)
         return -1;
@@ -82,9 +85,26 @@ int hvd_journal_prepare(const HvdNode *node, unsigned intent)
     return 0;
 }
 
-int hvd_journal_remove(const HvdNode *node)
+/* A doomed file that is still there can be changed after all, so its second name must become a copy. */
+static int confirm(const HvdNode *node, int result)
 {
-    return node->layers ? keep(node, true) : 0;
+    char path[PATH_MAX], draft[PATH_MAX + 32];
+    struct stat real, kept;
+    int error = errno;
+    snprintf(draft, sizeof draft, "%s/survivor-%d", hvd_view.home[HVD_LAYER_JOURNAL], (int)gettid());
+    if (S_ISREG(node->mode) && hvd_layer_path(HVD_LAYER_JOURNAL, node->name, path) == 0 &&
+        lstat(node->name, &real) == 0 && lstat(path, &kept) == 0 && real.st_ino == kept.st_ino &&
+        real.st_dev == kept.st_dev && hvd_layer_copy(HVD_LAYER_JOURNAL, node->name, draft, true) == 0)
+        rename(draft, path);
+    errno = error;
+    return result;
+}
+
+int hvd_journal_remove(const HvdNode *node, int folder, const char *path, bool is_folder)
+{
+    return node->layers && keep(node, true) != 0
+               ? -1
+               : confirm(node, unlinkat(folder, path, is_folder ? AT_REMOVEDIR : 0));
 }
 
 static int keep_tree(HvdNode *node, void *context)
@@ -101,18 +121,23 @@ static int keep_tree(HvdNode *node, void *context)
 /* `node` is about to arrive inside the folder `context`, which the other ranks must still see without it. */
 static int keep_arrival(HvdNode *node, void *context)
 {
-    HvdNode target = *(const HvdNode *)context;
-    target.layers = 0;
-    if (hvd_node_child(&target, basename(node->name), &target) != 0 || keep(&target, false) != 0)
+    HvdNode target;
+    if (hvd_node_child(context, basename(node->name), &target) != 0 || keep(&target, false) != 0)
         return -1;
     return S_ISDIR(node->mode) ? hvd_node_each(node, keep_arrival, &target) : 0;
 }
 
-int hvd_journal_rename(HvdNode *from, const HvdNode *to)
+int hvd_journal_rename(HvdNode *from, HvdNode *to, unsigned flags)
 {
-    if (!from->layers)
-        return 0;
-    if ((!from->exempt && keep_tree(from, NULL) != 0) || keep(to, true) != 0)
+    /* The other ranks cannot follow an exchange. Callers know this answer from file systems that lack it. */
+    if (flags & RENAME_EXCHANGE)
+        return hvd_refuse(EINVAL);
+    if (from->exempt && hvd_node_probe(from, HVD_IN(HVD_LAYER_REAL)) != 0)
         return -1;
-    return S_ISDIR(from->mode) && !to->exempt ? hvd_node_each(from, keep_arrival, (void *)to) : 0;
+    if (!from->layers)
+        return hvd_refuse(ENOENT);
+    if ((!from->exempt && keep_tree(from, NULL) != 0) || keep(to, true) != 0 ||
+        (S_ISDIR(from->mode) && !to->exempt && hvd_node_each(from, keep_arrival, to) != 0))
+        return confirm(to, -1);
+    return confirm(to, hvd_rename(AT_FDCWD, from->name, AT_FDCWD, to->name, flags));
 }

@@ -57,7 +57,8 @@ static int copy_content(const char *source, int to)
     return moved < 0 ? -1 : 0;
 }
 
-static int copy_file(HvdLayer layer, const char *source, const struct stat *status, const char *path, bool with_content)
+static int copy_file(HvdLayer layer, const char *source, const struct stat *status, const char *path,
+                     bool with_content)
 {
     char draft[PATH_MAX + 32];
     snprintf(draft, sizeof draft, "%s/draft-%d", hvd_view.home[layer], (int)gettid());
@@ -66,7 +67,8 @@ static int copy_file(HvdLayer layer, const char *source, const struct stat *stat
         return -1;
     if (with_content && status->st_size >= WORTH_A_WARNING)
         hvd_log(HVD_WARNING,
-                "copying %s (%lld MiB), because the program may change it; if it only reads it, list it under shared in [files]",
+                "copying %s (%lld MiB), because the program may change it; if it only reads it, list it "
+                "under shared in [files]",
                 source, (long long)status->st_size >> 20);
     int result = with_content ? copy_content(source, fd) : 0;
     fchmod(fd, status->st_mode & 0777);

@@ -81,8 +81,8 @@ static void settle(HvdListing *listing, bool sorted)
         qsort(entries, kept, sizeof *entries, by_arrival);
 }
 
-/* File systems list in different orders, and programs make data sets from listings. So a folder that a rank has
- * changed is sorted. */
+/* File systems list in different orders, and programs make data sets from listings. So a folder that a rank
+ * has changed is sorted. */
 static bool is_changed(const HvdNode *node)
 {
     if (!hvd_view_is_real())
@@ -120,7 +120,8 @@ int hvd_files_list(int folder, HvdListing *listing)
     HvdNode node;
     if (hvd_node_resolve(folder, ".", true, &node) != 0 || node.exempt)
         return 0;
-    if (hvd_view_is_real() && !is_changed(&node) && faccessat(folder, basename(hvd_view.home[HVD_LAYER_JOURNAL]), F_OK, 0) != 0)
+    if (hvd_view_is_real() && !is_changed(&node) &&
+        faccessat(folder, basename(hvd_view.home[HVD_LAYER_JOURNAL]), F_OK, 0) != 0)
         return 0;
     return hvd_node_list(&node, listing) == 0 ? 1 : -1;
 }

@@ -151,7 +151,8 @@ static int redirect(HvdNode *node, bool is_link, const char *rest, char path[PAT
     }
     const char *slash = strrchr(node->name, '/');
     int kept = *target == '/' || !slash ? 0 : (int)(slash - node->name);
-    if (snprintf(link, sizeof link, "%.*s%s%s%s", kept, node->name, *target == '/' ? "" : "/", target, rest) >= PATH_MAX)
+    if (snprintf(link, sizeof link, "%.*s%s%s%s", kept, node->name, *target == '/' ? "" : "/", target,
+                 rest) >= PATH_MAX)
         return hvd_refuse(ENAMETOOLONG);
     stpcpy(path, link);
     return 0;

@@ -42,8 +42,8 @@ static int copy_up(const HvdNode *node, bool with_content, char path[PATH_MAX])
         result = hvd_layer_copy(HVD_LAYER_OWN, source, path, with_content);
     }
     if (result != 0)
-        hvd_log(HVD_ERROR, "cannot copy %s to %s: %s; set scratch_dir in [files] to a place with room", node->name,
-                hvd_view.home[HVD_LAYER_OWN], strerror(errno));
+        hvd_log(HVD_ERROR, "cannot copy %s to %s: %s; set scratch_dir in [files] to a place with room",
+                node->name, hvd_view.home[HVD_LAYER_OWN], strerror(errno));
     return result;
 }
 
@@ -147,7 +147,8 @@ int hvd_scratch_rename(HvdNode *from, HvdNode *to, unsigned flags)
         return hvd_refuse(ENOENT);
     if (from->exempt || to->exempt)
         return hvd_refuse(EXDEV);
-    if (flags & ~(unsigned)RENAME_NOREPLACE || (!strncmp(from->name, to->name, length) && to->name[length] == '/'))
+    if (flags & ~(unsigned)RENAME_NOREPLACE ||
+        (!strncmp(from->name, to->name, length) && to->name[length] == '/'))
         return hvd_refuse(EINVAL);
     if (to->layers && flags)
         return hvd_refuse(EEXIST);

@@ -1,5 +1,5 @@
-/* Rust's tempfile crate, and so safetensors, renames by a system call of its own, past libc. On ranks other than 0
- * the kernel turns such a call into a signal, and the handler makes it in the view. */
+/* Rust's tempfile crate, and so safetensors, renames by a system call of its own, past libc. On ranks other
+ * than 0 the kernel turns such a call into a signal, and the handler makes it in the view. */
 #include "shim/replica/files/internal.h"
 
 #include <linux/audit.h>
@@ -26,7 +26,8 @@ enum { PASSWORD = 0x68766473 };
 
 int hvd_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags)
 {
-    return (int)syscall(flags ? SYS_renameat2 : SYS_renameat, from_folder, from, to_folder, to, flags, PASSWORD);
+    return (int)syscall(flags ? SYS_renameat2 : SYS_renameat, from_folder, from, to_folder, to, flags,
+                        PASSWORD);
 }
 
 static void on_trap(int number, siginfo_t *info, void *context)
@@ -41,8 +42,9 @@ static void on_trap(int number, siginfo_t *info, void *context)
     bool entered = hvd_files_enter();
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
     const char *from = (const char *)ARGUMENT(state, 1), *to = (const char *)ARGUMENT(state, 3);
-    int result = (entered ? hvd_files_rename : hvd_rename)((int)ARGUMENT(state, 0), from, (int)ARGUMENT(state, 2), to,
-                                                          info->si_syscall == SYS_renameat2 ? (unsigned)ARGUMENT(state, 4) : 0);
+    int result = (entered ? hvd_files_rename
+                          : hvd_rename)((int)ARGUMENT(state, 0), from, (int)ARGUMENT(state, 2), to,
+                                        info->si_syscall == SYS_renameat2 ? (unsigned)ARGUMENT(state, 4) : 0);
     RESULT(state) = result == 0 ? 0 : -errno;
     if (entered)
         hvd_files_leave();
@@ -51,7 +53,8 @@ static void on_trap(int number, siginfo_t *info, void *context)
 
 void hvd_trap_handle(void)
 {
-    sigaction(SIGSYS, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_NODEFER}, NULL);
+    sigaction(SIGSYS, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_NODEFER},
+              NULL);
 }
 
 void hvd_files_confine(void)
