@@ -1,4 +1,4 @@
-"""`make demo`, on Fashion-MNIST: an MPI trainer, stock and preloaded, and a PyTorch script, alone and on two ranks."""
+"""`make demo`, on Fashion-MNIST: an MPI trainer and a PyTorch script, each with and without the shim."""
 
 import argparse
 import json

@@ -121,11 +121,13 @@ def main() -> None:
     for model in args.models:
         times = results[model] = measure(model, args.build.resolve(), args.turns)
         print(
-            f"\n{model}: medians of {args.turns} turns; ratios, with quartiles, to no communication and to DDP"
+            f"\n{model}: medians of {args.turns} turns; ratios, with quartiles, to no communication and to"
+            " DDP"
         )
         for name, own in times.items():
             print(
-                f"{name:26}{format_seconds(statistics.median(own)):>10}  {compare(own, times[BASELINE])}  {compare(own, times[DDP])}",
+                f"{name:26}{format_seconds(statistics.median(own)):>10}  {compare(own, times[BASELINE])}  "
+                f"{compare(own, times[DDP])}",
                 flush=True,
             )
     (args.build / "bench-distribute.json").write_text(

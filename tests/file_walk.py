@@ -1,4 +1,4 @@
-"""Makes seeded random file operations, and notes the outcome of each: file_walk.py SEED STEPS RESULTS [LATE_RANK]"""
+"""Notes the outcomes of seeded random file operations: file_walk.py SEED STEPS RESULTS [LATE_RANK]"""
 
 import json
 import os

@@ -206,7 +206,8 @@ def test_plain_preloading(run, workplace):
 def test_wrapper_with_two_programs(run, workplace):
     """They are isolated, and leave the folder with the settings."""
     workplace.write("job.ini", "[job]\nmode = distribute\n[launch]\nnp = 2\n")
-    start = f"import runpy, sys; sys.path.append('{SCRIPTS}'); runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    start = f"import runpy, sys; sys.path.append('{SCRIPTS}'); "
+    start += "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     wrapper = f'set -e; mkdir out; cd out; ln -s ../results .; "$0" -B -I -c "{start}" "$1" sgd; "$0" "$@"'
     ranks = workplace.train(
         [distribute(2)[0], "run", "--config", "job.ini", "bash", "-c", wrapper],

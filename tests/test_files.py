@@ -94,7 +94,8 @@ def test_other_ranks_change_nothing_real(workplace):
     workplace.write("old/file", "old")
     before = contents(workplace.folder)
     script = """[ "$HVDSHIM_RANK" = 0 ] && exit; set -e
-        echo new >>old/file; chmod 600 old/file; sed -i s/old/older/ old/file; ln old/file link; cp -a old copy; mv old moved
+        echo new >>old/file; chmod 600 old/file; sed -i s/old/older/ old/file
+        ln old/file link; cp -a old copy; mv old moved
         tar cf all.tar moved; rm -r moved; tar xf all.tar; mkfifo pipe; d=$(mktemp -d -p .); touch "$d/x"
         echo 'int main(void) { return 0; }' >a.c; cc a.c; ./a.out
         find . -name file | sort | xargs cat >results/seen"""
@@ -106,7 +107,8 @@ def test_other_ranks_change_nothing_real(workplace):
 
 def test_a_file_is_not_rewritten_under_its_reader(workplace):
     workplace.write("file", "old")
-    script = """if [ "$HVDSHIM_RANK" = 0 ]; then until [ -e results/open ]; do sleep 0.01; done; echo new >file
+    script = """if [ "$HVDSHIM_RANK" = 0 ]; then until [ -e results/open ]; do sleep 0.01; done
+            echo new >file
         else exec 3<file; touch results/open; sleep 0.5; cat <&3 >results/seen; fi"""
     workplace.run(*distribute(2), "bash", "-c", script)
     assert [(workplace.folder / name).read_text() for name in ("file", "results/seen")] == ["new\n", "old"]

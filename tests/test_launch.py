@@ -29,7 +29,8 @@ def test_output(workplace):
 @pytest.mark.parametrize("launcher", [distribute(2), mpirun(MPIRUN, "-np", 2)], ids=["own", "mpirun"])
 def test_devices_and_variables(workplace, launcher):
     cores = sorted(os.sched_getaffinity(0))
-    words = "$(taskset -cp $$ | cut -d: -f2) $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES ${WANDB_MODE-on} ${OMPI_COMM_WORLD_SIZE-none} $PYTHONHASHSEED"
+    words = "$(taskset -cp $$ | cut -d: -f2) $OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES "
+    words += "${WANDB_MODE-on} ${OMPI_COMM_WORLD_SIZE-none} $PYTHONHASHSEED"
     first, second = each_rank(
         workplace, launcher, words, env={"CUDA_VISIBLE_DEVICES": "3,GPU-ab", "OMP_NUM_THREADS": "999"}
     )

@@ -145,7 +145,8 @@ def test_library_needs_and_exports_little(sandbox):
     assert "MPI_Allreduce" in exported
     libc = sandbox.run("cc", "-print-file-name=libc.so.6").out.strip()
     known = re.findall(r"^\w+", sandbox.run("nm", "-D", "--format=just-symbols", libc).out, re.M)
-    mpi = "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|Request_get_status|Comm_(free|disconnect|idup))"
+    mpi = "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|"
+    mpi += "Request_get_status|Comm_(free|disconnect|idup))"
     assert all(
         re.fullmatch(rf"{mpi}|_ZN3c10\d(alloc|free)_cpu\w+", name) for name in set(exported) - set(known)
     )

@@ -1,4 +1,4 @@
-"""Trains, and keeps files as scripts do. Its argument is the rank that dawdles, so that each side is ahead once."""
+"""Trains, and keeps files as scripts do. Its argument is the rank that dawdles, so that either can be ahead."""
 
 import csv
 import glob

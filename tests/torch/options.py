@@ -1,4 +1,4 @@
-"""One script for each of Horovod's options, and what the option should make of it, worked out in one process."""
+"""One script for each of Horovod's options, and what it should come to, worked out in one process."""
 
 import copy
 import math

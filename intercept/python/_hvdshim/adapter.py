@@ -17,7 +17,8 @@ from _hvdshim.state import job, originals, replace
 
 def refuse_process_group(*args: Any, **kwargs: Any) -> None:
     refuse(
-        "the program starts torch.distributed (DDP, FSDP or the like), so it synchronises itself; run it with mode = accelerate in [job], under its own launcher"
+        "the program starts torch.distributed (DDP, FSDP or the like), so it synchronises itself; run it "
+        "with mode = accelerate in [job], under its own launcher"
     )
 
 
@@ -42,7 +43,8 @@ def leave() -> None:
             and c.policy.partition == SLICE
         ):
             c.replica_warn(
-                b"that was in the first step on a slice of the batch. If the program takes the batch's size from a constant rather than from its tensors, set partition = alternate in [data]"
+                b"that was in the first step on a slice of the batch. If the program takes the batch's "
+                b"size from a constant rather than from its tensors, set partition = alternate in [data]"
             )
         c.replica_refuse(None)
     job.thread = None

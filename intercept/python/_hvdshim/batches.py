@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from _hvdshim.native import Batch
+from _hvdshim.state import forgetting
 from _hvdshim.tensors import tensors_in
 
 ASK_FOR_INDICES = "if the collate function treats each sample on its own, set slice_by = indices in [data]"
@@ -19,7 +20,7 @@ _marks: dict[int, tuple[weakref.ref[Tensor], Batch]] = {}
 
 def mark(data: Any, batch: Batch) -> None:
     for tensor in tensors_in(data):
-        _marks[id(tensor)] = (weakref.ref(tensor, lambda _, key=id(tensor): _marks.pop(key, None)), batch)  # type: ignore[misc]
+        _marks[id(tensor)] = (forgetting(_marks, tensor), batch)
 
 
 def recognise(tensors: Iterable[Tensor]) -> Batch | None:
@@ -47,7 +48,8 @@ class Cutter:
         first = next(tensors_in(data), None)
         if first is None or not 0 <= self.given_dim < first.dim():
             raise Uncuttable(
-                "the data set makes its own batches; set batch_dim in [data] to the dimension that counts their samples"
+                "the data set makes its own batches; set batch_dim in [data] to the dimension that counts"
+                " their samples"
             )
         return int(first.shape[self.given_dim])
 
@@ -105,7 +107,8 @@ class Cutter:
             dim = 0
         else:
             raise Uncuttable(
-                f"either of two dimensions of a {tuple(data.shape)} tensor could count its samples; set batch_dim in [data]"
+                f"either of two dimensions of a {tuple(data.shape)} tensor could count its samples; set "
+                "batch_dim in [data]"
             )
         part = data[(slice(None),) * dim + (slice(batch.first, batch.first + batch.count),)]
         # A view would drag the whole batch along, and could not be reshaped as the program may expect.

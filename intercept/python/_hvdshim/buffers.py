@@ -1,4 +1,4 @@
-"""Buffers that a forward pass changes from one slice's data. They are averaged, so that the ranks stay alike."""
+"""Buffers that a forward pass changes from one slice's data. They are averaged to keep the ranks alike."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictiona
 
 
 def adopt(model: nn.Module) -> None:
-    state = []
+    state: list[torch.Tensor] = []
     for owner in model.modules():
         if id(owner) in _owners:
             continue
@@ -48,7 +48,8 @@ def adopt(model: nn.Module) -> None:
             and "BatchNorm" in owner.original_name
         ):
             refuse(
-                "batch norm inside TorchScript sees only one rank's samples; to accept that, set sync_batchnorm = off in [optimizer]"
+                "batch norm inside TorchScript sees only one rank's samples; to accept that, set "
+                "sync_batchnorm = off in [optimizer]"
             )
         if not (c.policy.sync_norm and isinstance(owner, nn.modules.batchnorm._BatchNorm)):
             _watched.extend(Watched(owner, name) for name in own)

@@ -57,7 +57,7 @@ def add_up_sparse(gradient: Tensor | None, parameter: Tensor) -> Tensor:
 
 
 class Exchange:
-    """A gradient that is on its way is taken from its parameter, so that autograd cannot add to it meanwhile."""
+    """A gradient on its way is taken from its parameter, so that autograd cannot add to it meanwhile."""
 
     def __init__(self, plan: Pass, in_backward: bool, sets_aside: bool) -> None:
         self.before, self.after = plan.before_sum, plan.after_sum
@@ -136,7 +136,8 @@ class Exchange:
                     or TYPES[parameter.dtype] != table[at + 2]
                 ):
                     refuse(
-                        "another rank has a gradient for a parameter that this one lacks, or has in another shape"
+                        "another rank has a gradient for a parameter that this one lacks, or has in "
+                        "another shape"
                     )
                 zeros = torch.zeros_like(parameter)
                 found[index] = zeros.add_(found[index]) if index in found else zeros

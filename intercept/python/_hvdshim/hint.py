@@ -1,4 +1,4 @@
-"""In `accelerate`: tells a program that trains on several ranks, and exchanges nothing, about `distribute`."""
+"""In `accelerate`: tells a program whose ranks train and exchange nothing about `distribute`."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class Feed:
 
 
 def take_turn(first: Any, rest: Iterator[Any], batch: Batch) -> tuple[Any, list[Any]]:
-    """This rank's of the next N items, and all of them. If there are too few, it repeats one that does not count."""
+    """This rank's of the next N items, and all of them. If too few are left, a repeat with no weight."""
     items = [first, *itertools.islice(rest, c.policy.size - 1)]
     batch.size = max(batch.size, 1)
     batch.count = batch.size if c.policy.rank < len(items) else 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from _hvdshim import buffers, parameters
 from _hvdshim.batches import recognise
 from _hvdshim.native import Input, c, ok, ref
-from _hvdshim.state import eager, job, transparent
+from _hvdshim.state import eager, forgetting, job, transparent
 from _hvdshim.tensors import SAMPLE_BYTES, digest, is_stand_in, tensors_in
 
 MOST_INPUTS = 16
@@ -22,7 +21,7 @@ class Root:
     """A module with state that the program calls itself."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = weakref.ref(module, lambda _, key=id(module): _roots.pop(key, None))  # type: ignore[misc]
+        self.module = forgetting(_roots, module)
         self.adopted = False
         self.mode_called: bool | None = None  # `training` in its latest call with gradients
         self.mode_trained = True  # and in the one that led to a backward pass

@@ -135,7 +135,7 @@ def connect(address: int) -> None:
 
 
 def stop() -> NoReturn:
-    """An exception could be caught, and the program would train on. So this saves what is buffered, and exits."""
+    """Saves what is buffered, and exits. The program could catch an exception, and train on."""
     for candidate in gc.get_objects():
         if issubclass(type(candidate), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(Exception):

@@ -52,7 +52,7 @@ def derive(context: Any, gradient: Tensor) -> list[Any]:
             )
         )
         return [next(found) if need else None for need in needed]
-    # PyTorch's kernel for fixed statistics gives the direct term, and the two sums that the others are made of.
+    # PyTorch's kernel for fixed statistics gives the direct term, and the two sums for the others.
     scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
     direct, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
         gradient, x, scale, mean, variance, None, None, False, eps, [needed[0], True, True]

@@ -43,7 +43,7 @@ def digest_hyperparameters(optimizer: Optimizer) -> int:
 
 
 def equalise_state(optimizer: Optimizer) -> int:
-    """Gives every rank the state of rank 0, which alone may have found a checkpoint. Returns the steps taken."""
+    """Gives every rank the state of rank 0, which alone may have found a checkpoint. Returns its step."""
     state = [optimizer.state.get(parameter) for parameter in parameters_of(optimizer)]
     if not ok(c.replica_agree(tensors.digest(tensors.tensors_in(state)))):
         saved = io.BytesIO()
@@ -89,7 +89,8 @@ def adasum(trained: list[Tensor]) -> Iterator[None]:
 def check_followed(trained: list[Tensor]) -> None:
     if not job.passes and any(parameter.grad is not None for parameter in trained):
         refuse(
-            "an optimizer uses gradients that did not come from backward() or torch.autograd.grad(), which cannot be followed"
+            "an optimizer uses gradients that did not come from backward() or torch.autograd.grad(), "
+            "which cannot be followed"
         )
 
 
@@ -99,11 +100,13 @@ def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
         return False
     if not job.is_here():
         refuse(
-            "the program trains in a child process or another thread, which cannot be followed; only the main thread of the first process that imports torch is a rank"
+            "the program trains in a child process or another thread, which cannot be followed; only the "
+            "main thread of the first process that imports torch is a rank"
         )
     if job.in_backward:
         refuse(
-            "an optimizer steps inside backward(), before the ranks have added up their gradients, which cannot be followed"
+            "an optimizer steps inside backward(), before the ranks have added up their gradients, which "
+            "cannot be followed"
         )
     backward.flush()
     if optimizer not in _steps:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from _hvdshim import tensors
 from _hvdshim.native import c, ok, refuse
-from _hvdshim.state import job
+from _hvdshim.state import forgetting, job
 
 references: list[weakref.ref[Tensor]] = []
 shapes_digest = 0
@@ -50,12 +50,13 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
             refuse(f"cannot add up gradients of type {tensor.dtype}")
         if loose and job.divided and tensor.dim() and c.is_slice_size(len(tensor)):
             refuse(
-                "the program optimizes a tensor with a row for each sample of the batch, which cannot be told from a weight that all ranks share"
+                "the program optimizes a tensor with a row for each sample of the batch, which cannot be "
+                "told from a weight that all ranks share"
             )
     if not new:
         return
     equalise(list(new.values()))
     for key, tensor in new.items():
-        _known[key] = weakref.ref(tensor, lambda _, key=key: _known.pop(key, None))  # type: ignore[misc]
+        _known[key] = forgetting(_known, tensor)
         references.append(_known[key])
         shapes_digest = hash((shapes_digest, *tensor.shape)) % 2**64

@@ -34,7 +34,7 @@ def redirect_libraries() -> None:
             spec.origin = origin
         return create_dynamic(spec, *rest)
 
-    _imp.create_dynamic = create  # type: ignore[assignment]
+    _imp.create_dynamic = create
     ctypes._dlopen = lambda path, *rest: dlopen(loadable(path), *rest)  # type: ignore[attr-defined]
 
 

@@ -1,4 +1,4 @@
-"""The two random streams. The shared one is what one process would have; a rank's own serves its own samples."""
+"""The two random streams. One is shared, as in one process, and a rank's own serves its own samples."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import traceback
+import weakref
 from types import FrameType
 from typing import Any, Callable, TypeVar, cast
 
@@ -43,9 +44,15 @@ job = Job()
 originals: dict[int, Any] = {}  # by the id of what has replaced them
 
 
+def forgetting(table: dict[int, Any], target: Any) -> weakref.ref[Any]:
+    """A weak reference that takes the entry for its target's id out of `table` when the target goes."""
+    key = id(target)
+    return weakref.ref(target, lambda _: table.pop(key, None))
+
+
 def call_site(within_line: bool = False) -> int:
     """Stands for the whole call stack, and is the same on every rank."""
-    places = []
+    places: list[int] = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
         file = frame.f_code.co_filename
@@ -57,13 +64,13 @@ def call_site(within_line: bool = False) -> int:
 
 
 def transparent(function: Function) -> Function:
-    """For a wrapper that many calls share. torch.compile would compile it for each, and then give up on all."""
+    """For a wrapper that many calls share. torch.compile would compile it for each, and soon give up."""
     imports.after("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
     return function
 
 
 def eager(function: Function) -> Function:
-    """Keeps torch.compile out of a function. It cannot trace a call into the library, and must not skip one."""
+    """Keeps torch.compile out of a function. It can neither trace a call into the library nor skip one."""
     target = function
 
     def hide(dynamo: Any) -> None:
@@ -79,8 +86,8 @@ def eager(function: Function) -> Function:
 
 
 def leave_graph(function: Any) -> None:
-    """torch.compile puts PyTorch's own functions and layers into its graph unread, after one call with fake tensors.
-    This answer to that call makes it run them eagerly instead. An export is for use elsewhere, and is left whole."""
+    """torch.compile puts PyTorch's own functions and layers into its graph unread, after one call with fake
+    tensors. This answer to that call makes it run them eagerly. An export, for use elsewhere, stays whole."""
     callers = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
     compiling = any(code.co_name == "get_fake_value" for code in callers)
     if compiling and not any("export" in code.co_name and "torch" in code.co_filename for code in callers):

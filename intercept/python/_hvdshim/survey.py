@@ -1,4 +1,4 @@
-"""A look through the graph of a loss, now and then: for trained tensors outside modules, and for doubtful terms."""
+"""An occasional look through a loss's graph, for trained tensors outside modules and for doubtful terms."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from _hvdshim import parameters, tensors
 from _hvdshim.native import SLICE, c, ok, refuse
-from _hvdshim.state import job
+from _hvdshim.state import forgetting, job
 
 ROOT, TOTAL, DIVIDED = "hvdshim root", "hvdshim total", "hvdshim divided"  # keys in a node's metadata
 LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "Div", "Stack", "Sum", "Clone", "Alias", "ToCopy")
@@ -39,7 +39,7 @@ def leaves(nodes: list[Any]) -> Iterator[Tensor]:
 def is_trained(leaf: Tensor) -> bool:
     """An input may ask for its gradient too, but does not outlive its batch."""
     now = job.progress or job.passes
-    entry = (weakref.ref(leaf, lambda _, key=id(leaf): _strangers.pop(key, None)), now)  # type: ignore[misc]
+    entry = (forgetting(_strangers, leaf), now)
     return _strangers.setdefault(id(leaf), entry)[1] != now
 
 
@@ -64,7 +64,8 @@ def check_terms(root: Any) -> None:
         name = type(node).__name__
         if TOTAL in node.metadata and by_slice:
             warn(
-                "a summed loss seems to be divided by the size of one slice; if so, set loss_reduction = mean in [optimizer]"
+                "a summed loss seems to be divided by the size of one slice; if so, set loss_reduction = "
+                "mean in [optimizer]"
             )
         if ROOT in node.metadata or not name.startswith(tuple(f"{kind}Backward" for kind in LINEAR)):
             continue
@@ -72,7 +73,8 @@ def check_terms(root: Any) -> None:
         if sizes and c.is_slice_size(sizes[0]) and "Stack" not in type(node.next_functions[0][0]).__name__:
             if not divided and not c.policy.sums_losses:
                 warn(
-                    "the loss has a hand-written term that seems to add up over the batch, and is taken for a mean; if it is a sum, set loss_reduction = sum in [optimizer]"
+                    "the loss has a hand-written term that seems to add up over the batch, and is taken "
+                    "for a mean; if it is a sum, set loss_reduction = sum in [optimizer]"
                 )
             continue
         if name.startswith("Div"):
@@ -97,7 +99,8 @@ def run(outputs: list[Any]) -> None:
     sliced = job.divided_passes and c.policy.partition == SLICE
     if lasting and sliced and not ok(c.replica_agree(tensors.digest(lasting))):
         refuse(
-            "a tensor outside any module and optimizer has been trained on one slice's data; give it to an optimizer, or use it from the first step on"
+            "a tensor outside any module and optimizer has been trained on one slice's data; give it to "
+            "an optimizer, or use it from the first step on"
         )
     parameters.adopt(declared, loose=True)
     parameters.adopt(lasting)

@@ -20,7 +20,7 @@ def is_sliced(data: Any) -> bool:
 def get_batch_samples(
     original: Any, trainer: Any, iterator: Any, number: int, *args: Any, **kwargs: Any
 ) -> Any:
-    """Hugging Face's Trainer divides by the tokens of all the batches of a step, of which some may be whole."""
+    """Hugging Face's Trainer divides by the tokens of all batches of a step, and some may be whole."""
     batches, count = original(trainer, iterator, number, *args, **kwargs)
     if count is None or not job.is_here():
         return batches, count
