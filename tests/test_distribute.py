@@ -150,7 +150,7 @@ def test_unseeded(run):
             noise += step["noise"] if step["epoch"] < 2 or not whole else []
     training = sorted(set(range(300)) - set(results[0]["validation"]))
     assert [sorted(seen) for seen in samples.values()] == [training] * 3
-    assert (len(training), sliced) == (250, 34)
+    assert (len(training), sliced) == (250, 32)
     assert samples[0] != samples[1]
     assert (len(set(masks)), len(set(noise))) == (len(masks), len(noise))
 

@@ -114,6 +114,19 @@ def test_a_file_is_not_rewritten_under_its_reader(workplace):
     assert [(workplace.folder / name).read_text() for name in ("file", "results/seen")] == ["new\n", "old"]
 
 
+def test_shared_folders_and_locks_do_not_leak(workplace):
+    workplace.write("file", "old")
+    script = """if [ "$HVDSHIM_RANK" = 0 ]; then until [ -e results/held ]; do sleep 0.01; done
+            flock -n other touch results/free; touch results/done; ! echo 2>/dev/null >new/
+        else ln -s ../file results/link; echo new >results/link; echo new >results/../leak
+            exec 3<results/../other; flock 3; touch results/held
+            until [ -e results/done ]; do sleep 0.01; done; fi"""
+    workplace.write("other", "")
+    workplace.run(*distribute(2), "bash", "-c", script)
+    assert contents(workplace.folder) == [("file", "b'old'"), ("other", "b''"), ("results", "None")]
+    assert (workplace.folder / "results/free").exists()
+
+
 def test_a_bad_scratch_folder_is_named(workplace):
     outcome = workplace.run(*distribute(2), "true", env=settings(files_scratch_dir="/proc/none"), ok=False)
     assert "/proc/none: No such file or directory; set scratch_dir in [files]" in outcome.err

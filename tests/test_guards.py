@@ -17,6 +17,7 @@ STOPS = {
     "step_in_backward": "steps inside backward",
     "per_sample": "a row for each sample",
     "other_device": "parameters on the CPU, and one of this program's is on meta",
+    "inner_step": "gradients for an inner step",
     "own_gradient": "Set loss_reduction",
     "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
     "rate_by_slice": "differ in their optimizer's hyperparameters after 6",
@@ -32,6 +33,9 @@ WARNINGS = {
     "no_loader": "every rank does all the work.*set partition = reseed",
     "flat_batches": r"tensor of shape \(240,\).*set slice_by = indices",
     "summing": "set loss_reduction = sum",
+    "summing_over_a_constant": "set loss_reduction = sum",
+    "decay_by_length": "scaled by what seems to be len",
+    "root_of_a_mean": "each slice has its own",
     "data_apart": "first batch differs between the ranks",
 }
 
@@ -63,6 +67,12 @@ def test_the_advice_works(workplace, name, advice):
     outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST, env=settings(**advice))
     assert "hvdshim" not in outcome.err
     assert outcome.report["divided_passes"] >= 39
+
+
+def test_a_caught_interrupt_is_no_failure(workplace):
+    outcome = workplace.train(distribute(2), "faulty.py", "interrupted", python=OLDEST)
+    assert outcome.out == "saved\nfinished\n"
+    assert all("a signal has stopped" in line for line in outcome.err.splitlines() if "rank 0:" in line)
 
 
 def test_a_stuck_rank_is_named(workplace):

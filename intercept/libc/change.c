@@ -1,6 +1,7 @@
-/* Calls that make, move, remove or alter a path. */
+/* Calls that make, move, remove, lock or alter a path. */
 #include "intercept/libc/internal.h"
 
+#include <sys/file.h>
 #include <sys/time.h>
 #include <sys/xattr.h>
 #include <utime.h>
@@ -65,6 +66,7 @@ CHANGING(int, truncate64, (const char *path, off64_t size), (path, size),
          HERE(path, HVD_FILE_WRITE, truncate(place.path, size)))
 
 /* Rank 0 keeps no record of these. */
+READING(int, flock, (int fd, int operation), (fd, operation), hvd_files_is_borrowed(fd) ? 0 : flock(fd, operation))
 READING(int, chmod, (const char *path, mode_t mode), (path, mode), HERE(path, ALTER, chmod(place.path, mode)))
 READING(int, fchmodat, (int folder, const char *path, mode_t mode, int flags), (folder, path, mode, flags),
         AT(folder, path, ALTER | hvd_libc_following(flags), fchmodat(AT_FDCWD, place.path, mode, flags)))

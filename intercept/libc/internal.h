@@ -16,14 +16,20 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The next definition of `name`. The search does not allocate, so an allocator may call us as it starts. */
-#define NEXT(name)                                                                               \
-    ({                                                                                           \
-        static void *_Atomic next;                                                               \
-        void *found = atomic_load_explicit(&next, memory_order_relaxed);                         \
-        if (!found)                                                                              \
-            atomic_store_explicit(&next, found = dlsym(RTLD_NEXT, #name), memory_order_relaxed); \
-        (__typeof__(&name))found;                                                                \
+typedef struct {
+    _Alignas(16) void *_Atomic function;
+    const char *name;
+} HvdNext;
+
+/* next.c. The search does not allocate, so an allocator may call us as it starts. */
+void *hvd_libc_find(HvdNext *next);
+
+/* The next definition of `name`. */
+#define NEXT(name)                                                                \
+    ({                                                                            \
+        __attribute__((section("hvd_next"))) static HvdNext next = {NULL, #name}; \
+        void *found = atomic_load_explicit(&next.function, memory_order_relaxed); \
+        (__typeof__(&name))(found ? found : hvd_libc_find(&next));                \
     })
 
 /* Defines `name`, which gives the value of `in_view` if `enter` lets it in. Calls made there are real ones.

@@ -30,6 +30,7 @@ typedef struct {
     HvdMeeting *meeting;
     int64_t deadline; /* 0 while all is well */
     int next_signal;
+    bool interrupted; /* then only rank 0's status counts */
 } Job;
 
 /* A distributed program needs its MPI's own launcher. */
@@ -96,7 +97,8 @@ static void note_end(Job *job, int rank, int status)
     if (WIFSIGNALED(status) && !job->status && WTERMSIG(status) != SIGINT && WTERMSIG(status) != SIGTERM &&
         WTERMSIG(status) != SIGPIPE)
         hvd_log(HVD_FATAL, "rank %d was ended by a signal: %s", rank, strsignal(WTERMSIG(status)));
-    job->status = job->status ? job->status : code;
+    if (!job->status && (!job->interrupted || rank == 0))
+        job->status = code;
     if (job->next_signal == SIGTERM && (rank == 0 || !job->deadline))
         job->deadline = hvd_now() + (job->pids[0] ? GRACE_FOR_RANK_0 : GRACE_FOR_OTHERS);
 }
@@ -108,6 +110,7 @@ static void supervise(Job *job, const sigset_t *signals)
         int64_t left = job->deadline ? job->deadline - hvd_now() : 3600 * HVD_SECOND;
         struct timespec timeout = hvd_timespec(left > 0 ? left : 0);
         int number = sigtimedwait(signals, &info, &timeout);
+        job->interrupted |= number == SIGINT || number == SIGTERM;
         /* The terminal has signalled the ranks itself. */
         if (number > 0 && number != SIGCHLD && info.si_code != SI_KERNEL)
             signal_ranks(job, number, number == SIGTERM);

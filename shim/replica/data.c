@@ -74,6 +74,7 @@ static bool may_slice(int64_t feed, int64_t size, int64_t granule)
         return size == current || (is_even(size, granule) && is_even(current, granule));
     owner = feed;
     hvd_replica.share = cut(size, granule, hvd_replica.rank);
+    hvd_policy.share = (double)hvd_replica.share.count / (double)size;
     hvd_replica.granule = granule;
     feeds[feed].running = true;
     feeds[feed].fed_step = MAX(feeds[feed].fed_step, steps - 1);

@@ -42,10 +42,10 @@ typedef struct {
     int64_t granule, ragged_size;
 
     struct {
-        HvdBatch batch;                              /* in use now */
-        bool identified;                             /* a model's input has shown that it is */
-        bool forwarded, any_divided, any_whole_size; /* since the last backward pass */
-        uint64_t site;                               /* of that pass, or 0 if the ranks differ on it */
+        HvdBatch batch;              /* in use now */
+        bool identified;             /* a model's input has shown that it is */
+        bool forwarded, any_divided; /* since the last backward pass */
+        uint64_t site;               /* of that pass, or 0 if the ranks differ on it */
         double counted;
         bool uniform; /* every rank's input has been the same so far */
     } step;
@@ -69,13 +69,6 @@ static inline bool hvd_step_is_active(void)
     return hvd_replica.step.batch.count || !hvd_replica.step.batch.size;
 }
 
-/* This rank's part of a sliced batch. */
-static inline double hvd_share(void)
-{
-    const HvdBatch *share = &hvd_replica.share;
-    return share->size ? (double)share->count / (double)share->size : 1.0 / hvd_replica.size;
-}
-
 /* Loops over the answers of the last roll call, without those of ranks that are done. */
 #define HVD_EACH_CALL(call)                                                                            \
     for (const HvdCall *call = hvd_replica.calls; call < hvd_replica.calls + hvd_replica.size; call++) \
@@ -84,6 +77,10 @@ static inline double hvd_share(void)
 /* job.c. For a cause that all ranks see, so that only rank 0 prints it. Returns -1. */
 __attribute__((format(printf, 1, 2))) int hvd_replica_fail(const char *format, ...);
 int hvd_replica_check(HvdStatus status);
+
+/* interrupt.c */
+void hvd_interrupts_watch(void);
+bool hvd_interrupted(void);
 
 /* roll.c */
 int hvd_roll_call(HvdCall call);

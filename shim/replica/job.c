@@ -46,6 +46,7 @@ static void derive_policy(void)
         .scales_rate = config->optimizer_lr_scale != HVD_FACTOR_ONE,
         .large_bytes = LARGE_BYTES,
         .early_bytes = LARGE_BYTES,
+        .share = 1.0 / hvd_seat.job.size,
     };
 }
 
@@ -65,7 +66,11 @@ int hvd_replica_fail(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    hvd_log(hvd_replica.rank ? HVD_DEBUG : HVD_FATAL, "%s", text);
+    if (hvd_interrupted())
+        hvd_replica_warn("a signal has stopped the ranks at different points, so they cannot train on; rank "
+                         "0's model is the one that counts");
+    else
+        hvd_log(hvd_replica.rank ? HVD_DEBUG : HVD_FATAL, "%s", text);
     hvd_replica.failed = true;
     return -1;
 }
@@ -160,6 +165,7 @@ int hvd_replica_join(void)
     free(numbers);
     if (hvd_replica_check(status) < 0 || hvd_traffic_setup() < 0)
         return -1;
+    hvd_interrupts_watch();
     if (hvd_replica.rank == 0)
         hvd_log(HVD_INFO, "version " HVD_VERSION " distributes the training; ranks: %zu, hosts: %d", size,
                 *hosts_out);
@@ -171,7 +177,7 @@ int hvd_replica_leave(uint64_t weights_digest)
     if (hvd_replica.abandoned || hvd_replica.failed)
         return 0;
     if (hvd_replica.group && hvd_roll_exit(weights_digest) < 0)
-        return -1;
+        return hvd_interrupted() ? 0 : -1;
     hvd_feeds_advise();
     return 0;
 }

@@ -1,16 +1,27 @@
 /* The framework's own loss functions give the whole batch's value, and this rank's part of its gradient. */
 #include "shim/replica/internal.h"
 
-enum { REMEMBERED_SITES = 256 };
+#include <sys/param.h>
 
-/* A place where the program divides a summed loss. */
+enum { REMEMBERED_SITES = 1024 };
+
+/* A place in the program that sums a loss, or divides one. */
 typedef struct {
     uint64_t site;
-    double when_whole;
-    bool is_count;
-} Divisor;
+    double when_whole; /* its rows or its divisor, on a full batch */
+    enum { UNDECIDED, COUNTS_SLICE, IS_SHARED } divisor;
+} Place;
 
-static Divisor divisors[REMEMBERED_SITES];
+static Place *place_of(uint64_t site)
+{
+    static Place places[REMEMBERED_SITES];
+    size_t at = site % REMEMBERED_SITES;
+    for (int tries = 0; tries < REMEMBERED_SITES && places[at].site && places[at].site != site; tries++)
+        at = (at + 1) % REMEMBERED_SITES;
+    if (places[at].site != site)
+        places[at] = (Place){.site = site};
+    return &places[at];
+}
 
 int hvd_loss_combine(HvdLoss *loss)
 {
@@ -18,13 +29,16 @@ int hvd_loss_combine(HvdLoss *loss)
     bool as_written = hvd_replica.config->optimizer_loss_reduction != HVD_REDUCTION_MEAN;
     loss->factor = loss->root = 1;
     loss->is_total = loss->is_sum && slicing && as_written;
-    if (!hvd_step_is_divided() && !(loss->has_gradient && hvd_replica.step.any_divided))
+    Place *place = loss->is_sum ? place_of(loss->site) : &(Place){0};
+    if (!hvd_step_is_divided() && !(loss->has_gradient && hvd_replica.step.any_divided)) {
+        place->when_whole = MAX(place->when_whole, (double)loss->rows);
         return 0;
+    }
     HvdCall mine = {.kind = HVD_CALL_LOSS,
                     .digest = hvd_digest(loss->digest, &loss->value, sizeof loss->value)};
     mine.values[0] = loss->value;
-    mine.values[1] = !slicing ? hvd_step_is_active() : loss->is_sum ? hvd_share() : loss->terms;
-    mine.values[2] = loss->rows == hvd_replica.share.size && hvd_replica.step.any_whole_size;
+    mine.values[1] = !slicing ? hvd_step_is_active() : loss->is_sum ? hvd_policy.share : loss->terms;
+    mine.values[2] = loss->rows >= hvd_replica.share.size && (double)loss->rows == place->when_whole;
     if (hvd_roll_call(mine) < 0)
         return -1;
 
@@ -36,13 +50,14 @@ int hvd_loss_combine(HvdLoss *loss)
         sum += call->values[0];
         whole_size &= call->values[2] != 0;
     }
-    /* Equal inputs, or as many rows as the whole batch: every rank has computed all of it, or one like it. */
+    /* Equal inputs, or as many rows as on a whole batch: every rank has computed all of it, or one like it.
+     */
     loss->is_total &= !same && !whole_size;
     if (loss->is_total || !same)
         loss->value = loss->is_total ? sum : weighted / weights;
     if (slicing) {
         double part = loss->is_total ? 1 : weights ? mine.values[1] / weights : 0;
-        loss->root = hvd_policy.sums_losses ? 1 : hvd_share();
+        loss->root = hvd_policy.sums_losses ? 1 : hvd_policy.share;
         loss->factor = part / loss->root;
     }
     return 1;
@@ -58,32 +73,31 @@ void hvd_loss_counted(double amount)
  * the same from here, but only the first had another divisor when the batch was whole. */
 int hvd_loss_divide(HvdDivisor *division)
 {
-    Divisor *known = &divisors[division->site % REMEMBERED_SITES];
+    Place *place = place_of(division->site);
     double own = division->other_divisor = division->divisor, sum = 0;
-    if (known->site != division->site)
-        *known = (Divisor){.site = division->site};
     if (!hvd_step_is_divided() && !hvd_replica.step.any_divided) {
-        known->when_whole = own;
+        place->when_whole = MAX(place->when_whole, own);
         return 0;
     }
     HvdCall mine = {.kind = HVD_CALL_DIVISOR,
                     .digest = hvd_digest(0, &own, sizeof own),
-                    .values = {own, division->counts_slice != 0}};
+                    .values = {own, division->counts_slice != 0, division->rest}};
     if (hvd_roll_call(mine) < 0)
         return -1;
-    bool counts_slice = true;
+    bool counts_slice = true, same_rest = true;
     HVD_EACH_CALL (call) {
         sum += call->values[0];
         counts_slice &= call->values[1] != 0;
+        same_rest &= call->values[2] == hvd_replica.calls->values[2];
     }
-    if (!hvd_roll_agrees() ||
-        (own != known->when_whole && (counts_slice || division->is_integer || sum == known->when_whole)))
-        known->is_count = true;
-    if (known->is_count) {
+    if (!hvd_roll_agrees())
+        place->divisor = COUNTS_SLICE;
+    else if (place->divisor == UNDECIDED && own != place->when_whole)
+        place->divisor = counts_slice || sum == place->when_whole ? COUNTS_SLICE : IS_SHARED;
+    if (place->divisor == COUNTS_SLICE) {
         division->divisor = sum;
-        /* What was added to a total before this division is a sum over the slice, and will be weighted as a
-         * mean. */
-        division->other_divisor = sum * (hvd_policy.sums_losses ? 1 : hvd_share());
+        /* A rest that differs between the ranks is a sum over the slice, and will be weighted as a mean. */
+        division->other_divisor = sum * (hvd_policy.sums_losses || same_rest ? 1 : hvd_policy.share);
     }
     return 0;
 }

@@ -30,6 +30,7 @@ typedef struct {
     int64_t sync_norm, adasum, sums_losses, scales_rate;
     int64_t large_bytes; /* gradients from this size on are summed where they lie */
     int64_t early_bytes; /* and from this size on they are worth offering during backward */
+    double share;        /* this rank's part of a sliced batch */
 } HvdPolicy;
 
 extern HvdPolicy hvd_policy;
@@ -145,6 +146,7 @@ double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step);
 
 typedef struct {
     int64_t is_sum, has_gradient, rows;
+    uint64_t site;
     uint64_t digest;     /* of its inputs */
     double value, terms; /* `terms` is what a mean divides by */
 
@@ -158,10 +160,11 @@ int hvd_loss_combine(HvdLoss *loss);
 
 typedef struct {
     uint64_t site;
-    int64_t is_integer, counts_slice; /* an integer tensor; equal to a size of the loss's input */
+    int64_t counts_slice; /* the divisor equals a size of the loss's input */
+    double rest;          /* what has been added to the total */
     double divisor;
 
-    double other_divisor; /* the answer, with `divisor` replaced: for terms that are not totals */
+    double other_divisor; /* the answer, with `divisor` replaced: for the rest */
 } HvdDivisor;
 
 /* The program divides a total. */

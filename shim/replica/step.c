@@ -56,7 +56,7 @@ int hvd_step_forward(const HvdBatch *batch, const HvdInput *input)
         return -1;
     hvd_replica.step.identified = hvd_replica.step.forwarded = true;
     hvd_replica.step.any_divided |= hvd_step_is_divided();
-    hvd_replica.step.any_whole_size |= input->rows == hvd_replica.share.size;
+
     return hvd_step_is_divided();
 }
 
@@ -100,7 +100,7 @@ static double weigh(HvdPass *pass)
         sum += call->values[1];
     }
     pass->share = hvd_policy.partition == HVD_PARTITION_SLICE
-                      ? hvd_share()
+                      ? hvd_policy.share
                       : weight_of(&hvd_replica.calls[hvd_replica.rank], total);
     pass->carry = 1 / present;
     hvd_replica.step.site = same_site ? pass->site : 0;
@@ -138,7 +138,7 @@ static int call_roll(HvdPass *pass, bool accumulates)
                     .digest = pass->model_digest,
                     .weights_digest = pass->weights_digest,
                     .site = pass->site};
-    mine.values[0] = slicing ? hvd_share() : hvd_step_is_active();
+    mine.values[0] = slicing ? hvd_policy.share : hvd_step_is_active();
     mine.values[1] = pass->loss;
     mine.values[2] = hvd_ranks_own_data() ? 0 : (double)(uint32_t)pass->sample_digest;
     if (hvd_roll_call(mine) < 0)
@@ -208,7 +208,7 @@ int hvd_step_backward_end(HvdPass *pass)
     hvd_training.own_samples += (uint64_t)batch->count;
     hvd_feeds_credit();
     hvd_replica.step.identified = hvd_replica.step.forwarded = false;
-    hvd_replica.step.any_divided = hvd_replica.step.any_whole_size = false;
+    hvd_replica.step.any_divided = false;
     if (hvd_training.passes == ADVICE_AFTER && (!hvd_training.divided_passes || hvd_ranks_own_data()))
         hvd_feeds_advise();
     return hvd_replica_check(HVD_OK);

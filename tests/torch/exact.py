@@ -301,7 +301,7 @@ def gradient_penalty():
 @case
 def adversarial():
     def loss_of(model, x, y):
-        (slope,) = torch.autograd.grad(F.cross_entropy(model(x.requires_grad_()), y), x)
+        (slope,) = torch.autograd.grad(2 * F.cross_entropy(model(x.requires_grad_()), y), x)
         return F.cross_entropy(model(x.detach() + 3 * slope), y)
 
     return train(mlp(), loss_of=loss_of)
@@ -330,6 +330,31 @@ def sum_over_own_count():
         return loss + F.l1_loss(out, x[:, :4], reduction="sum") / 11 / 8
 
     return with_loss(loss_of)
+
+
+@case
+def arithmetic_on_a_sum():
+    def loss_of(model, x, y):
+        out = model(torch.cat([x, -x]))  # on two ranks, as many rows as the whole batch
+        loss, other = (F.cross_entropy(out, torch.cat([y, y]), reduction="sum") for _ in range(2))
+        loss.mul_(0.3)
+        loss.add_(model[1].weight.square().sum())
+        loss.div_(len(x))
+        return loss + other * (1 / len(out))
+
+    return with_loss(loss_of)
+
+
+@case
+def count_from_the_collate_function():
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x, y, (y != 0).sum()
+
+    def loss_of(model, x, y, count):
+        return F.cross_entropy(model(x), y, ignore_index=0, reduction="sum") / count.double()
+
+    return train(mlp(), batches=loader(collate_fn=collate), loss_of=loss_of)
 
 
 @case
@@ -385,12 +410,53 @@ def iterable_dataset():
     }
 
 
+class Squares(IterableDataset):
+    def __iter__(self):
+        return iter(torch.randn(12 * 20 + 5, 12, 10))
+
+
+@case
+def as_long_as_the_batch_is_large():
+    return train(
+        mlp(),
+        batches=([x] for _ in range(2) for x in DataLoader(Squares(), 12)),
+        loss_of=lambda model, x: model(x)[:, -1].square().mean(),
+        epochs=1,
+    )
+
+
+@case
+def shuffling_with_the_loader_open():
+    samples, model = list(data()), mlp()
+    batches, optimizer = DataLoader(samples, 24), optim.SGD(model.parameters(), 0.1)
+    random.seed(0)
+
+    def epochs():
+        for _ in range(2):
+            random.shuffle(samples)
+            reading = iter(batches)
+            yield from (next(reading) for _ in range(len(batches)))
+
+    return train(model, optimizer, epochs(), epochs=1)
+
+
+@case
+def saliency_afterwards():
+    model, batches, maps = mlp(), loader(), []
+    results = train(model, batches=batches)
+    layers = model[1:].eval()
+    for x, _ in batches:
+        layers(x.requires_grad_()).sum().backward()
+        maps.append(x.grad)
+    return {**results, "maps": torch.cat(maps)}
+
+
 class Sentences(Dataset):
     def __len__(self):
         return 480
 
     def __getitem__(self, index):
-        return torch.arange(index, index + 3 + index % 8) % 20, index % 4
+        return torch.arange(index, index + 3 + index % 10) % 20, index % 4
 
 
 def pad(samples):
@@ -403,7 +469,7 @@ def pad(samples):
 @case
 def time_first_padding():
     model = nn.ModuleList([nn.Embedding(20, 6), nn.GRU(6, 4)])
-    batches = DataLoader(Sentences(), 10, shuffle=True, collate_fn=pad)
+    batches = DataLoader(Sentences(), 12, shuffle=True, collate_fn=pad)
 
     def loss_of(model, batch):  # the padding counts, so a rank must pad as far as the whole batch does
         return F.cross_entropy(

@@ -147,6 +147,40 @@ def summing():
     train(model, loss_of=lambda model, x, y: 1e-3 * model(x).square().sum())
 
 
+def summing_over_a_constant():
+    train(model, loss_of=lambda model, x, y: model(x).flatten().square().sum() / 24)
+
+
+def decay_by_length():
+    train(
+        model,
+        loss_of=lambda model, x, y: cross_entropy(model, x, y) + model[1].weight.square().sum() / len(x),
+    )
+
+
+def root_of_a_mean():
+    train(model, loss_of=lambda model, x, y: model(x).square().mean().sqrt())
+
+
+def inner_step():
+    for x, y in loader():
+        torch.autograd.grad(cross_entropy(model, x, y), model.parameters(), create_graph=True)[
+            0
+        ].sum().backward()
+
+
+def interrupted():
+    try:
+        steps = iter(range(1000))
+        train(
+            model,
+            before_step=lambda: next(steps) == 5 and RANK == 0 and os.kill(os.getppid(), signal.SIGINT),
+            epochs=40,
+        )
+    except KeyboardInterrupt:
+        print("saved")
+
+
 def plain():
     train(model)
 

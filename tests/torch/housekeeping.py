@@ -1,4 +1,4 @@
-"""Trains, and keeps files as scripts do. Its argument is the rank that dawdles, so that either can be ahead."""
+"""Trains, and keeps files as scripts do. Its argument is the rank that dawdles, to let others get ahead."""
 
 import csv
 import glob

@@ -44,7 +44,8 @@ def leave() -> None:
         ):
             c.replica_warn(
                 b"that was in the first step on a slice of the batch. If the program takes the batch's "
-                b"size from a constant rather than from its tensors, set partition = alternate in [data]"
+                b"size from a constant, or carries a state over from a whole batch, set partition = "
+                b"alternate in [data]"
             )
         c.replica_refuse(None)
     job.thread = None

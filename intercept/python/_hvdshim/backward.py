@@ -9,9 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _hvdshim import buffers, gradients, model, parameters, survey, tensors
+from _hvdshim import buffers, gradients, model, parameters, survey, tensors, terms
 from _hvdshim.gradients import Exchange
-from _hvdshim.native import CLOSES, DUE_SURVEY, DUE_WEIGHTS, LOCAL, OPENS, REDUCES, Pass, c, ok, ref, refuse
+from _hvdshim.native import (
+    CLOSES,
+    DUE_SURVEY,
+    DUE_WEIGHTS,
+    LOCAL,
+    OPENS,
+    REDUCES,
+    SLICE,
+    Pass,
+    c,
+    ok,
+    ref,
+    refuse,
+)
 from _hvdshim.state import call_site, job, replace
 from _hvdshim.total import plain
 
@@ -157,8 +170,13 @@ def add_up_returned(gradient: Any, parameter: Tensor, plan: Pass) -> Any:
     if not tensors.add_up(torch.tensor(int(gradient is not None), device="cpu")):
         return None
     own = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-    total = tensors.add_up(own * plan.before_sum).mul_(plan.after_sum)
-    return total + (own - own.detach()) / plan.root if own.requires_grad and plan.root else total
+    return tensors.add_up(own * plan.before_sum).mul_(plan.after_sum)
+
+
+def is_fast_weight(tensor: Any) -> bool:
+    if not isinstance(tensor, Tensor) or tensor.is_leaf or not tensor.dim() or c.is_slice_size(len(tensor)):
+        return False
+    return any(getattr(known(), "shape", None) == tensor.shape for known in parameters.references)
 
 
 def grad(
@@ -170,9 +188,20 @@ def grad(
         inputs = list(inputs)
     wanted = list(inputs.values()) if isinstance(inputs, Mapping) else as_list(inputs)
     trained = [type(tensor) is nn.Parameter or parameters.is_adopted(tensor) for tensor in wanted]
-    if not is_ours(outputs) or not any(trained) or c.policy.adasum:
-        # With respect to the samples, a loss of the framework has the gradient that it has in one process.
-        root = survey.root_of(outputs[0]) if len(outputs) == 1 else 1.0
+    second_order = any(trained) and kwargs.get("create_graph", len(args) > 1 and args[1])
+    if (
+        is_ours(outputs)
+        and job.divided
+        and c.policy.partition == SLICE
+        and (second_order or any(map(is_fast_weight, wanted)))
+    ):
+        refuse(
+            "the program takes gradients for an inner step or a penalty, which may be meant for the batch"
+            " or for each sample, and so cannot be followed; with partition = alternate in [data] each "
+            "rank takes them on its own batch"
+        )
+    if not is_ours(outputs) or not any(trained) or second_order or c.policy.adasum:
+        root = terms.root_of(outputs[0]) if len(outputs) == 1 else 1.0
         with in_backward(root):
             return original(outputs, inputs, weighted(outputs, given, root), *args, **kwargs)
     parameters.adopt(tensor for tensor, is_trained in zip(wanted, trained) if is_trained)
@@ -185,9 +214,8 @@ def grad(
         add_up_returned(gradient, tensor, plan) if is_trained else gradient
         for gradient, tensor, is_trained in zip(own, wanted, trained)
     ]
-    if not any(gradient is not None and gradient.requires_grad for gradient in summed):
-        _recent[:] = [tensor for tensor, is_trained in zip(wanted, trained) if is_trained]
-        end_pass(plan, outputs)
+    _recent[:] = [tensor for tensor, is_trained in zip(wanted, trained) if is_trained]
+    end_pass(plan, outputs)
     return dict(zip(found, summed)) if isinstance(found, Mapping) else tuple(summed)
 
 

@@ -14,6 +14,7 @@ from _hvdshim.state import forgetting
 from _hvdshim.tensors import tensors_in
 
 ASK_FOR_INDICES = "if the collate function treats each sample on its own, set slice_by = indices in [data]"
+BATCH_FIRST = ("input_ids", "attention_mask", "token_type_ids", "labels")  # Hugging Face's names
 
 _marks: dict[int, tuple[weakref.ref[Tensor], Batch]] = {}
 
@@ -35,19 +36,25 @@ class Uncuttable(Exception):
     pass
 
 
+class Undecided(Uncuttable):
+    """A later batch may settle it."""
+
+
 class Cutter:
     """Cuts the batches of one loader. It remembers which dimension of each field counts the samples."""
 
-    def __init__(self, given_dim: int, stacked: bool) -> None:
+    def __init__(self, given_dim: int, stacked: bool, streamed: bool) -> None:
         self.given_dim = given_dim
         self.stacked = stacked  # by PyTorch's own collate function
+        self.streamed = streamed  # then the size of a batch is only presumed
+        self.square: set[tuple[Any, ...]] = set()
         self.dims: dict[tuple[Any, ...], int] = {}
 
     def size_of(self, data: Any) -> int:
         """For a loader that leaves batching to its data set."""
         first = next(tensors_in(data), None)
         if first is None or not 0 <= self.given_dim < first.dim():
-            raise Uncuttable(
+            raise Undecided(
                 "the data set makes its own batches; set batch_dim in [data] to the dimension that counts"
                 " their samples"
             )
@@ -90,26 +97,23 @@ class Cutter:
         return not path and all(batch.size in size for size in sizes)
 
     def cut_array(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> Any:
-        fitting = [dim for dim, size in enumerate(data.shape[:2]) if size == batch.size]
-        if not fitting or getattr(data, "is_sparse", False):
-            raise Uncuttable(
-                f"a batch of {batch.size} holds a tensor of shape {tuple(data.shape)}; {ASK_FOR_INDICES}"
-            )
-        if len(fitting) == 1:
-            dim = fitting[0]
-            if self.dims.setdefault(path, dim) != dim:
-                raise Uncuttable(f"the samples of a batch do not keep to one dimension; {ASK_FOR_INDICES}")
-        elif path in self.dims or self.given_dim >= 0:
-            dim = self.dims.get(path, self.given_dim)
-        elif self.stacked or (
-            path and path[-1] in ("input_ids", "attention_mask", "token_type_ids", "labels")
-        ):
-            dim = 0
-        else:
-            raise Uncuttable(
-                f"either of two dimensions of a {tuple(data.shape)} tensor could count its samples; set "
-                "batch_dim in [data]"
-            )
+        shape = tuple(data.shape)
+        fitting = [dim for dim, size in enumerate(shape[: 1 if self.stacked else 2]) if size == batch.size]
+        if len(fitting) == 2:
+            self.square.add(path)
+        if path not in self.dims:
+            if len(fitting) == 1 and not (self.streamed and path in self.square):
+                self.dims[path] = fitting[0]
+            elif fitting and (self.given_dim >= 0 or (path and path[-1] in BATCH_FIRST)):
+                self.dims[path] = max(self.given_dim, 0)
+            elif fitting:
+                raise Undecided(
+                    f"either of two dimensions of a {shape} tensor could count its samples; "
+                    "set batch_dim in [data]"
+                )
+        dim = self.dims.get(path)
+        if dim is None or dim not in fitting or getattr(data, "is_sparse", False):
+            raise Uncuttable(f"a batch of {batch.size} holds a tensor of shape {shape}; {ASK_FOR_INDICES}")
         part = data[(slice(None),) * dim + (slice(batch.first, batch.first + batch.count),)]
         # A view would drag the whole batch along, and could not be reshaped as the program may expect.
         return part.clone() if isinstance(part, Tensor) else part.copy()

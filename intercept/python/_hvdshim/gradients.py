@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 from typing import Any
 
@@ -16,11 +17,26 @@ from _hvdshim.tensors import SPARSE, TYPES
 FIELDS = 3  # of an HvdArray
 
 
+def read_use_count(storage: int) -> int:
+    return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+# Older builds without CUDA lack the function. The count follows the pointer to the virtual table.
+use_count = getattr(torch._C, "_storage_Use_Count", read_use_count)
+
+
 def users_of(tensor: Tensor) -> int:
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+    return int(use_count(tensor.untyped_storage()._cdata))
 
 
-ONE_USER = users_of(torch.empty(1, device="cpu"))
+def count_for_one_user() -> int:
+    """-1, which makes every tensor look shared, if the count does not behave as one."""
+    probe = torch.empty(1, device="cpu")
+    alone, view = users_of(probe), probe.view(1)
+    return alone if users_of(view) == alone + 1 else -1
+
+
+ONE_USER = count_for_one_user()
 
 
 def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, dataloader
 from torch.utils.data._utils import collate, fetch, worker
 
 from _hvdshim import model
-from _hvdshim.batches import Cutter, Uncuttable, mark
+from _hvdshim.batches import Cutter, Uncuttable, Undecided, mark
 from _hvdshim.native import ALTERNATED, BY_AUTO, BY_INDICES, RESEED, SLICED, WHOLE, Batch, c, ok, ref
 from _hvdshim.randomness import streams
 from _hvdshim.state import call_site, job, replace
@@ -47,7 +47,7 @@ class Feed:
         self.streamed = isinstance(loader.dataset, IterableDataset)
         self.batched = loader.batch_sampler is not None
         self.stacked = self.batched and loader.collate_fn is collate.default_collate
-        self.cutter: Cutter | None = Cutter(c.policy.batch_dim, self.stacked)
+        self.cutter: Cutter | None = Cutter(c.policy.batch_dim, self.stacked, self.streamed)
         # Equal indices into different splits are different samples.
         self.digest, dataset = 0, loader.dataset
         while isinstance(dataset, Subset):
@@ -79,11 +79,13 @@ class Reading:
         self.feed = feed
         self.planned: collections.deque[tuple[Batch, int]] = collections.deque()
         self.latest: Any = None
+        self.has_cut = False
 
     def __del__(self) -> None:
         if job and job.is_here() and not job.nested:
             c.feed_pause(self.feed.number, False)
-            streams.leave_own() if c.policy.partition != RESEED else None
+            if c.policy.partition != RESEED:
+                streams.leave_own()
 
     def choose(self, next_indices: Callable[[], Any], in_workers: bool) -> Any:
         indices = every = next_indices()
@@ -114,12 +116,14 @@ class Reading:
             if batch.division == ALTERNATED and feed.streamed:
                 return take_turn(data, iter(next_data, object()), batch)[0], batch
             if batch.division == SLICED and feed.cutter:
-                return feed.cutter.cut(data, batch), batch
+                part, self.has_cut = feed.cutter.cut(data, batch), True
+                return part, batch
             if not size and feed.cutter and not feed.is_new:
                 feed.cutter.size_of(data)
         except Uncuttable as why:
             c.feed_obstacle(str(why).encode())
-            feed.cutter = None if "batch_dim" not in str(why) else feed.cutter
+            if not isinstance(why, Undecided) and not (feed.streamed and self.has_cut):
+                feed.cutter = None  # a later batch could fit by chance
         return data, Batch(WHOLE, size, 0, size)
 
     def load(self, next_data: Callable[[], Any], batch_size: int) -> tuple[Any, Batch, int]:
@@ -131,7 +135,11 @@ class Reading:
             job.sample_digest = digest(tensors_in(data), SAMPLE_BYTES)
         if batch is None:
             # A stream has no indices. Its last batch is short in every field, and so is not cut.
-            full = all(batch_size in tensor.shape[:2] for tensor in tensors_in(data) if tensor.dim())
+            full = all(
+                batch_size in tensor.shape[: 1 if self.feed.stacked else 2]
+                for tensor in tensors_in(data)
+                if tensor.dim()
+            )
             batch = Batch(WHOLE, batch_size if full or self.feed.is_new else len(next(tensors_in(data))))
         if batch.division == WHOLE:
             whole = data
@@ -153,6 +161,7 @@ class Reading:
             data, batch, indices_digest = copy.deepcopy(self.latest[0]), Batch(WHOLE, 1), 0
         feed.is_new = False
         job.progress += 1
+        job.stepped = None
         mark(data, batch)
         job.set_divided(c.feed_deliver(feed.number, training, ref(batch), indices_digest % 2**64))
         return data

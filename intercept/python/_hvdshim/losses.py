@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import _reduction, functional
 
-from _hvdshim import model, survey, total
+from _hvdshim import model, total
 from _hvdshim.batches import recognise
 from _hvdshim.native import Loss, c, ok, ref
-from _hvdshim.state import job, leave_graph, replace
+from _hvdshim.state import call_site, job, leave_graph, replace
 from _hvdshim.tensors import digest, is_plain, is_stand_in
+from _hvdshim.terms import ROOT, TOTAL
 
 DIGESTED_BYTES = 4096
 BY_CLASS = ("cross_entropy", "nll_loss", "linear_cross_entropy")
@@ -52,7 +53,15 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         model.report_input(inputs, True)  # the model is a plain function
     is_sum, terms = given["reduction"] == "sum", count_terms(name, given, inputs)
     rows = len(inputs[0]) if inputs[0].dim() else 0
-    loss = Loss(is_sum, own.requires_grad, rows, digest(inputs, DIGESTED_BYTES), float(own.detach()), terms)
+    loss = Loss(
+        is_sum,
+        own.requires_grad,
+        rows,
+        call_site() if is_sum else 0,
+        digest(inputs, DIGESTED_BYTES),
+        float(own.detach()),
+        terms,
+    )
     result = own
     if ok(c.loss_combine(ref(loss))):
         if not terms and not is_sum:  # the mean of nothing is NaN, and so might its gradient be
@@ -60,13 +69,11 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         result = own * loss.factor
         result.data.fill_(loss.value)
         if result.requires_grad:
-            result.grad_fn.metadata.update(
-                {survey.ROOT: loss.root, **({survey.TOTAL: True} if loss.is_total else {})}
-            )
+            result.grad_fn.metadata.update({ROOT: loss.root, **({TOTAL: True} if loss.is_total else {})})
         if result.requires_grad and c.policy.sums_losses:
             result.register_hook(lambda gradient: c.loss_counted(float(gradient) / job.root * loss.value))
     if loss.is_total and result.requires_grad:
-        return total.wrap(result, result.clone(), {rows, terms, inputs[0].numel()})
+        return total.wrap(result, result.clone(), {terms}, {rows, inputs[0].numel()})
     return result
 
 

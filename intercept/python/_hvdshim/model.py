@@ -25,6 +25,7 @@ class Root:
         self.adopted = False
         self.mode_called: bool | None = None  # `training` in its latest call with gradients
         self.mode_trained = True  # and in the one that led to a backward pass
+        self.steps_in_eval = False
 
 
 _roots: dict[int, Root] = {}
@@ -32,8 +33,15 @@ _trained: list[Root] = []  # in the last backward pass
 
 
 def is_training() -> bool:
-    modules = [module for root in _trained if root.mode_trained and (module := root.module()) is not None]
-    return torch.is_grad_enabled() and (not modules or any(module.training for module in modules))
+    """Gradients in evaluation mode may be for saliency or an attack, unless an optimizer has used them."""
+    roots = [(root, module) for root in _trained if (module := root.module()) is not None]
+    trains = (module.training if root.mode_trained else root.steps_in_eval for root, module in roots)
+    return torch.is_grad_enabled() and (not roots or any(trains))
+
+
+def note_step() -> None:
+    for root in _trained if not any(root.mode_trained for root in _trained) else ():
+        root.steps_in_eval = True
 
 
 def has_run() -> bool:
@@ -53,6 +61,8 @@ def report_input(inputs: list[Tensor], training: bool) -> None:
     if inputs and not inputs[0].is_nested:
         described.rows, described.columns = (*map(int, inputs[0].shape[:2]), 0, 0)[:2]
         described.is_float = inputs[0].is_floating_point()
+    if training and job.stepped is not None:
+        job.midway.add(job.stepped)
     if training and c.step_is_unsure():
         described.digest = digest(inputs, SAMPLE_BYTES)
     job.set_divided(ok(c.step_forward(batch and ref(batch), ref(described))))
@@ -63,7 +73,8 @@ def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if not job.is_here() or job.in_backward or isinstance(module, nn.modules.loss._Loss):
         return False
     inputs = list(itertools.islice(tensors_in((args, kwargs)), MOST_INPUTS))
-    if torch._C._get_tracing_state() or any(map(is_stand_in, inputs)):
+    transformed = torch._C._functorch.peek_interpreter_stack() is not None  # by torch.func
+    if transformed or torch._C._get_tracing_state() or any(map(is_stand_in, inputs)):
         return False
     root = _roots.get(id(module))
     if root is None:
@@ -75,7 +86,7 @@ def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if with_gradients:
         root.mode_called = module.training
     if training and not root.adopted:
-        parameters.adopt(module.parameters())
+        parameters.adopt(parameter for parameter in module.parameters() if parameter.is_leaf)
         buffers.adopt(module)
         root.adopted = True
     report_input(inputs, training)

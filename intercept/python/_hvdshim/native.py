@@ -39,7 +39,13 @@ class Policy(ctypes.Structure):
     _fields_ = [
         *_fields(rank="i", size="i", key="i", partition="i", slice_by="i", batch_dim="i"),
         *_fields(
-            sync_norm="i", adasum="i", sums_losses="i", scales_rate="i", large_bytes="i", early_bytes="i"
+            sync_norm="i",
+            adasum="i",
+            sums_losses="i",
+            scales_rate="i",
+            large_bytes="i",
+            early_bytes="i",
+            share="d",
         ),
     ]
 
@@ -63,13 +69,13 @@ class Pass(ctypes.Structure):
 
 class Loss(ctypes.Structure):
     _fields_ = [
-        *_fields(is_sum="i", has_gradient="i", rows="i", digest="u", value="d", terms="d"),
+        *_fields(is_sum="i", has_gradient="i", rows="i", site="u", digest="u", value="d", terms="d"),
         *_fields(factor="d", root="d", is_total="i"),
     ]
 
 
 class Divisor(ctypes.Structure):
-    _fields_ = _fields(site="u", is_integer="i", counts_slice="i", divisor="d", other_divisor="d")
+    _fields_ = _fields(site="u", counts_slice="i", rest="d", divisor="d", other_divisor="d")
 
 
 # The result, and then the arguments. Structures go by `ref`.

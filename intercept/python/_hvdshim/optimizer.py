@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from _hvdshim import backward, parameters, tensors
+from _hvdshim import backward, model, parameters, tensors
 from _hvdshim.native import c, ok, refuse
 from _hvdshim.randomness import streams
 from _hvdshim.state import eager, job, replace, transparent
@@ -116,8 +116,10 @@ def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
         parameters.adopt(trained, loose=True)
         _steps[optimizer] = itertools.count(equalise_state(optimizer))
     job.progress += 1
+    model.note_step()
     factor = c.step_optimizer(digest_hyperparameters(optimizer), next(_steps[optimizer]))
     with contextlib.ExitStack() as stack:
+        stack.callback(job.note_step, id(optimizer))
         if c.policy.adasum:
             stack.enter_context(adasum(parameters_of(optimizer)))
         if factor != 1:

@@ -25,13 +25,19 @@ class Streams:
         )  # in place of the system's, for generators that are made without a seed
         self.torch: Any = None
         self.shared: tuple[Any, ...] | None = None  # set aside while the rank's own is in use
+        self.paused: tuple[Any, ...] | None = None
 
     def enter_own(self, seed: int | None = None) -> None:
         if self.shared:
             return
         random, numpy = sys.modules["random"], sys.modules.get("numpy.random")
-        state = self.torch.get_state()
-        self.shared = (state, random.getstate(), self.entropy, numpy and numpy.get_state(legacy=False))
+        self.shared = self.paused or (
+            self.torch.get_state(),
+            random.getstate(),
+            self.entropy,
+            numpy and numpy.get_state(legacy=False),
+        )
+        state, self.paused = self.shared[0], None
         if seed is None:
             seed = c.replica_seed(c.digest(0, state.data_ptr(), state.numel()))
         self.torch.manual_seed(seed)
@@ -41,7 +47,14 @@ class Streams:
         if numpy:
             numpy.seed((seed >> 32) % 2**32)
 
+    def pause_own(self) -> None:
+        """Where a step has probably ended. If it goes on instead, its draws meanwhile are taken back."""
+        shared = self.shared or self.paused
+        self.leave_own()
+        self.paused = shared
+
     def leave_own(self) -> None:
+        self.paused = None
         if not self.shared:
             return
         state, random_state, self.entropy, numpy_state = self.shared
@@ -49,7 +62,7 @@ class Streams:
         self.torch.set_state(state)
         sys.modules["random"].setstate(random_state)
         if numpy_state:
-            if "key" in numpy_state["state"]:  # NumPy reads a list ten times faster
+            if hasattr(numpy_state["state"].get("key"), "tolist"):  # NumPy reads a list much faster
                 numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
             sys.modules["numpy.random"].set_state(numpy_state)
 

@@ -28,9 +28,17 @@ class Job:
         self.divided_passes = 0
         self.progress = 0  # batches and optimizer steps
         self.sample_digest = 0
+        self.stepped: int | None = None  # the id of an optimizer that has stepped since the last batch
+        self.midway: set[int] = set()  # those after whose step the same batch has been used again
 
     def is_here(self) -> bool:
         return self.thread == threading.get_ident()
+
+    def note_step(self, optimizer: int) -> None:
+        """What follows may be the next epoch's shuffle, with the loader still open."""
+        self.stepped = optimizer
+        if optimizer not in self.midway and c.policy.partition != RESEED:
+            streams.pause_own()
 
     def set_divided(self, divided: int) -> None:
         self.divided = bool(divided)

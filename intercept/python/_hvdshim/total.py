@@ -8,26 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim import survey
 from _hvdshim.native import Divisor, c, ok, ref
 from _hvdshim.state import call_site, eager, job, transparent
+from _hvdshim.terms import DIVIDED, is_slice_size
 
-ADDING = {
-    "add",
-    "add_",
-    "__add__",
-    "__radd__",
-    "__iadd__",
-    "sub",
-    "sub_",
-    "__sub__",
-    "__rsub__",
-    "__isub__",
-    "neg",
-    "__neg__",
-}
-SCALING = {"mul", "mul_", "__mul__", "__rmul__", "__imul__", "clone", "float", "double", "mean", "sum"}
-DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"}
+ADDING = {"add", "radd", "sub", "rsub", "neg"}
+MULTIPLYING = {"mul", "rmul"}
+KEEPING = {"clone", "float", "double", "mean", "sum"}
+DIVIDING = {"div", "divide", "true_divide", "truediv"}
+IN_PLACE = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div", "__idiv__": "div"}
 
 whole_counts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # right as they are
 
@@ -37,7 +26,8 @@ class Total(Tensor):
 
     value: Tensor
     part: Tensor
-    counts: set[float]  # sizes of the losses' inputs
+    terms: set[float]  # how many those losses have
+    sizes: set[float]  # of their inputs
     born: int
 
     @classmethod
@@ -46,9 +36,9 @@ class Total(Tensor):
         return apply(function, args, kwargs or {})
 
 
-def wrap(value: Tensor, part: Tensor, counts: set[float]) -> Total:
+def wrap(value: Tensor, part: Tensor, terms: set[float], sizes: set[float]) -> Total:
     total: Total = value.as_subclass(Total)
-    total.value, total.part, total.counts, total.born = value, part, counts, job.passes
+    total.value, total.part, total.terms, total.sizes, total.born = value, part, terms, sizes, job.passes
     return total
 
 
@@ -63,54 +53,65 @@ def is_scalar(value: Any) -> bool:
 
 
 def divide(total: Total, divisor: Any) -> Total:
-    is_tensor = isinstance(divisor, Tensor)
-    own = float(divisor)
+    own, rest = float(divisor), total.value - total.part
+    is_size = not isinstance(divisor, Tensor) and (own in total.sizes or is_slice_size(own))
     asked = Divisor(
-        call_site(within_line=True),
-        is_tensor and not divisor.is_floating_point(),
-        own in total.counts or survey.is_slice_size(own),
-        own,
-        own,
+        call_site(within_line=True), is_size or own in total.terms, float(rest.detach()), own, own
     )
     if id(divisor) not in whole_counts:
         ok(c.loss_divide(ref(asked)))
-    part = total.part / asked.divisor
-    value = total.value / asked.divisor
-    if asked.other_divisor != asked.divisor:
-        rest = (total.value - total.part) / asked.other_divisor
-        value = part + rest
-        rest.grad_fn.metadata[survey.DIVIDED] = True
-    for result in (part, value):
-        result.grad_fn.metadata[survey.DIVIDED] = True
-    return wrap(value, part, total.counts)
+    part, rest = total.part / asked.divisor, rest / asked.other_divisor
+    value = total.value / asked.divisor if asked.other_divisor == asked.divisor else part + rest
+    for result in (part, rest, value):
+        result.grad_fn.metadata[DIVIDED] = True
+    return wrap(value, part, total.terms, total.sizes)
+
+
+def reciprocal_of(factor: Any) -> int:
+    """n for 1/n, and otherwise 0."""
+    count = round(1 / factor) if isinstance(factor, float) and 1e-9 < factor <= 1 else 0
+    return count if count and 1 / count == factor else 0
+
+
+def follow(name: str, function: Any, args: Any, totals: list[Total]) -> Total | None:
+    others = [plain(arg) for arg in args if arg is not totals[0]]
+    if (
+        name in DIVIDING
+        and args[0] is totals[0]
+        and others
+        and not getattr(others[0], "requires_grad", False)
+    ):
+        return divide(args[0], others[0])
+    if name in MULTIPLYING and others and reciprocal_of(others[0]):
+        return divide(totals[0], reciprocal_of(others[0]))
+    if name in ADDING:
+        zero = torch.zeros_like(totals[0].part)
+        part = function(*(arg.part if any(arg is total for total in totals) else zero for arg in args))
+    elif name in MULTIPLYING | KEEPING and len(totals) == 1:
+        part = function(*(arg.part if arg is totals[0] else plain(arg) for arg in args))
+    else:
+        return None
+    terms, sizes = (set().union(*(getattr(total, key) for total in totals)) for key in ("terms", "sizes"))
+    return wrap(function(*plain(tuple(args))), part, terms, sizes)
 
 
 @eager
 def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, values = getattr(function, "__name__", ""), plain(tuple(args))
     totals = [arg for arg in args if isinstance(arg, Total) and arg.born == job.passes]
-    followed = (
-        totals and not kwargs and torch.is_grad_enabled() and job.is_here() and all(map(is_scalar, values))
-    )
-    if (
-        followed
-        and name in DIVIDING
-        and args[0] is totals[0]
-        and not getattr(args[1], "requires_grad", False)
-    ):
-        return divide(args[0], values[1])
-    part = None
-    if followed and name in ADDING:
-        zero = torch.zeros_like(totals[0].part)
-        part = function(
-            *(arg.part.clone() if any(arg is total for total in totals) else zero.clone() for arg in args)
-        )
-    elif followed and name in SCALING and len(totals) == 1:
-        part = function(
-            *(
-                arg.part.clone() if arg is totals[0] else arg.clone() if isinstance(arg, Tensor) else arg
-                for arg in args
-            )
-        )
-    value = function(*values, **{key: plain(item) for key, item in kwargs.items()})
-    return value if part is None else wrap(value, part, set().union(*(total.counts for total in totals)))
+    in_place = name in IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    changed = args[0] if in_place and isinstance(args[0], Total) else None
+    name = IN_PLACE.get(name, name.strip("_"))
+    if totals and not kwargs and torch.is_grad_enabled() and job.is_here() and all(map(is_scalar, values)):
+        result = follow(name, getattr(Tensor, name, None) if in_place else function, args, totals)
+        if result is not None and changed is not None:
+            changed.value, changed.part = result.value, result.part
+            changed.terms, changed.sizes, changed.born = result.terms, result.sizes, result.born
+            return changed
+        if result is not None and in_place:  # on a plain tensor, such as a running sum that began as zeros
+            return wrap(values[0].copy_(result.value), result.part, result.terms, result.sizes)
+        if result is not None:
+            return result
+    if changed is not None:
+        changed.born = -1
+    return function(*values, **{key: plain(item) for key, item in kwargs.items()})

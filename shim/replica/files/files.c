@@ -41,17 +41,36 @@ void hvd_files_leave(void)
     inside = false;
 }
 
+static int as_given(int folder, const char *path, char out[PATH_MAX])
+{
+    if (!path)
+        return hvd_refuse(EFAULT);
+    int length = folder == AT_FDCWD || *path == '/' || !*path
+                     ? snprintf(out, PATH_MAX, "%s", path)
+                     : snprintf(out, PATH_MAX, "/proc/self/fd/%d/%s", folder, path);
+    return length < PATH_MAX ? 0 : hvd_refuse(ENAMETOOLONG);
+}
+
 int hvd_files_locate(int folder, const char *path, unsigned intent, HvdPlace *place)
 {
     HvdNode node;
     place->borrowed = false;
     place->type = 0;
-    if (hvd_node_resolve(folder, path, !(intent & (HVD_FILE_NOFOLLOW | HVD_FILE_EXCLUSIVE)), &node) != 0)
+    bool follow = !(intent & (HVD_FILE_NOFOLLOW | HVD_FILE_EXCLUSIVE));
+    if (hvd_view_is_real()) {
+        /* Rank 0 makes the program's own call, and gets the kernel's own answer. */
+        if (intent & (HVD_FILE_WRITE | HVD_FILE_CREATE) &&
+            hvd_node_resolve(folder, path, follow, &node) == 0 && !node.exempt &&
+            hvd_journal_prepare(&node, intent) != 0)
+            return -1;
+        return as_given(folder, path, place->path);
+    }
+    if (hvd_node_resolve(folder, path, follow, &node) != 0)
         return -1;
-    if (!node.exempt && hvd_view_is_real() && hvd_journal_prepare(&node, intent) != 0)
-        return -1;
-    if (node.exempt || hvd_view_is_real())
+    if (node.exempt)
         return hvd_layer_path(HVD_LAYER_REAL, node.name, place->path);
+    if (!node.layers && intent & HVD_FILE_CREATE && path[strlen(path) - 1] == '/')
+        return hvd_refuse(EISDIR);
 
     if (node.layers ? intent & HVD_FILE_EXCLUSIVE : !(intent & HVD_FILE_CREATE))
         return hvd_refuse(node.layers ? EEXIST : ENOENT);
@@ -84,6 +103,18 @@ void hvd_files_hold(const HvdPlace *place, int fd)
         fcntl(fd, F_OFD_SETLK, &lock);
 }
 
+bool hvd_files_is_borrowed(int fd)
+{
+    char link[32], path[PATH_MAX] = "", name[PATH_MAX];
+    HvdNode node;
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    if (readlink(link, path, sizeof path - 1) < 0 || *path != '/')
+        return false;
+    stpcpy(name, path);
+    hvd_files_name(name);
+    return !strcmp(name, path) && (hvd_node_resolve(AT_FDCWD, path, false, &node) != 0 || !node.exempt);
+}
+
 int hvd_files_mkdir(int folder, const char *path, mode_t mode)
 {
     HvdNode node;
@@ -103,7 +134,9 @@ int hvd_files_remove(int folder, const char *path, bool is_folder)
         return hvd_scratch_remove(&node, is_folder);
     if (node.exempt)
         return unlinkat(AT_FDCWD, node.name, is_folder ? AT_REMOVEDIR : 0);
-    return hvd_journal_remove(&node, folder, path, is_folder);
+    return hvd_journal_remove(&node) != 0
+               ? -1
+               : hvd_journal_confirm(&node, unlinkat(folder, path, is_folder ? AT_REMOVEDIR : 0));
 }
 
 int hvd_files_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags)
@@ -114,7 +147,11 @@ int hvd_files_rename(int from_folder, const char *from, int to_folder, const cha
         return -1;
     if (source.exempt && target.exempt)
         return hvd_rename(AT_FDCWD, source.name, AT_FDCWD, target.name, flags);
-    return (hvd_view_is_real() ? hvd_journal_rename : hvd_scratch_rename)(&source, &target, flags);
+    if (!hvd_view_is_real())
+        return hvd_scratch_rename(&source, &target, flags);
+    int result = hvd_journal_rename(&source, &target, flags);
+    return hvd_journal_confirm(&target,
+                               result == 0 ? hvd_rename(from_folder, from, to_folder, to, flags) : -1);
 }
 
 int hvd_files_locate_socket(const char *path, HvdPlace *place)

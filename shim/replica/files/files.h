@@ -55,6 +55,9 @@ bool hvd_files_stale(const HvdPlace *place);
  * close. */
 void hvd_files_hold(const HvdPlace *place, int fd);
 
+/* Whether a descriptor is for a real file that is not shared, where a lock of this rank would bar rank 0. */
+bool hvd_files_is_borrowed(int fd);
+
 int hvd_files_mkdir(int folder, const char *path, mode_t mode);
 int hvd_files_remove(int folder, const char *path, bool is_folder);
 int hvd_files_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);

@@ -69,8 +69,11 @@ int hvd_node_each(const HvdNode *node, int (*visit)(HvdNode *child, void *contex
 
 /* journal.c: rank 0's side. */
 int hvd_journal_prepare(const HvdNode *node, unsigned intent);
-int hvd_journal_remove(const HvdNode *node, int folder, const char *path, bool is_folder);
+int hvd_journal_remove(const HvdNode *node);
 int hvd_journal_rename(HvdNode *from, HvdNode *to, unsigned flags);
+
+/* After either, with the node that was to go. Returns `result`, and keeps errno. */
+int hvd_journal_confirm(const HvdNode *node, int result);
 
 /* scratch.c: the other ranks' side. */
 int hvd_scratch_prepare(const HvdNode *node, unsigned intent, char path[PATH_MAX]);

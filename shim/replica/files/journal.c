@@ -86,7 +86,7 @@ int hvd_journal_prepare(const HvdNode *node, unsigned intent)
 }
 
 /* A doomed file that is still there can be changed after all, so its second name must become a copy. */
-static int confirm(const HvdNode *node, int result)
+int hvd_journal_confirm(const HvdNode *node, int result)
 {
     char path[PATH_MAX], draft[PATH_MAX + 32];
     struct stat real, kept;
@@ -100,11 +100,9 @@ static int confirm(const HvdNode *node, int result)
     return result;
 }
 
-int hvd_journal_remove(const HvdNode *node, int folder, const char *path, bool is_folder)
+int hvd_journal_remove(const HvdNode *node)
 {
-    return node->layers && keep(node, true) != 0
-               ? -1
-               : confirm(node, unlinkat(folder, path, is_folder ? AT_REMOVEDIR : 0));
+    return node->layers ? keep(node, true) : 0;
 }
 
 static int keep_tree(HvdNode *node, void *context)
@@ -138,6 +136,6 @@ int hvd_journal_rename(HvdNode *from, HvdNode *to, unsigned flags)
         return hvd_refuse(ENOENT);
     if ((!from->exempt && keep_tree(from, NULL) != 0) || keep(to, true) != 0 ||
         (S_ISDIR(from->mode) && !to->exempt && hvd_node_each(from, keep_arrival, to) != 0))
-        return confirm(to, -1);
-    return confirm(to, hvd_rename(AT_FDCWD, from->name, AT_FDCWD, to->name, flags));
+        return -1;
+    return 0;
 }

@@ -103,7 +103,7 @@ static int descend(HvdNode *node, const char *part, size_t length)
     if (append(node->name, part, length) != 0)
         return -1;
     node->parent_layers = node->layers;
-    node->exempt = is_exempt(node->name);
+    node->exempt |= is_exempt(node->name);
     return hvd_node_probe(node, node->exempt ? HVD_IN(HVD_LAYER_REAL) : node->layers);
 }
 
@@ -177,7 +177,8 @@ static int walk(char path[PATH_MAX], bool follow, HvdNode *node, int *links)
             return redirect(node, false, rest, path) == 0 ? 1 : -1;
         if (descend(node, part, length) != 0)
             return -1;
-        if (node->exempt)
+        /* The links there are the kernel's to follow. */
+        if (!strcmp(node->name, "/proc") || !strcmp(node->name, "/dev") || !strcmp(node->name, "/sys"))
             return *rest ? append(node->name, rest + 1, strlen(rest + 1)) : 0;
         if (S_ISLNK(node->mode) && (follow || *rest)) {
             if (++*links > MOST_LINKS)

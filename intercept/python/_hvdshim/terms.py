@@ -1,0 +1,130 @@
+"""The terms of a loss, read from its graph. Warns of those that a slice changes in a way we cannot undo."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from _hvdshim.native import SLICE, c
+from _hvdshim.state import job
+
+ROOT, TOTAL, DIVIDED = "hvdshim root", "hvdshim total", "hvdshim divided"  # keys in a node's metadata
+LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "Div", "Stack", "Clone", "Alias", "ToCopy")
+CURVED = ("Sqrt", "Log", "Log10", "Exp", "Pow")
+
+SUMS = (
+    "the loss has a hand-written term that seems to add up over the batch, and is taken for a mean; if it"
+    " is a sum, set loss_reduction = sum in [optimizer]"
+)
+DIVIDES = (
+    "a summed loss seems to be divided by the size of one slice; if so, set loss_reduction = mean in "
+    "[optimizer]"
+)
+SCALES = (
+    "a term of the loss is scaled by what seems to be len(x), which counts one slice, so it has another "
+    "weight than in one process; use the loader's batch_size there"
+)
+COUPLES = (
+    "the loss is a ratio or another function of a hand-written sum or mean over the batch, so each slice "
+    "has its own, and the model will differ from that of one process"
+)
+
+_when_whole: set[Any] = set()  # constants and shapes that do not come from the slice
+_warned: set[str] = set()
+
+
+def kind_of(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def is_slice_size(value: float) -> bool:
+    return value.is_integer() and abs(value) < 2**62 and bool(c.is_slice_size(int(value)))
+
+
+def constant_of(node: Any) -> float | None:
+    """What a node multiplies or divides by, if that has no gradient."""
+    sides = dict(zip(("_saved_self", "_saved_other"), node.next_functions))
+    fixed = [name for name, (child, _) in sides.items() if child is None]
+    if (
+        kind_of(node) not in ("Mul", "Div")
+        or not fixed
+        or (kind_of(node), fixed[0]) == ("Div", "_saved_self")
+    ):
+        return None
+    value = getattr(node, fixed[0], None)
+    return float(value) if isinstance(value, Tensor) and value.numel() == 1 else None
+
+
+def effect_of(node: Any) -> str:
+    """What a node does to the terms below it."""
+    kind, constant = kind_of(node), constant_of(node)
+    if kind in CURVED or (
+        kind == "Div" and len(node.next_functions) == 2 and node.next_functions[1][0] is not None
+    ):
+        return "curve"
+    if constant and not job.divided:
+        _when_whole.add(constant)
+    if DIVIDED in node.metadata:
+        return "count"
+    if not constant or constant in _when_whole:
+        return ""
+    divisor = constant if kind == "Div" else round(1 / constant, 6)
+    if kind == "Mul" and is_slice_size(constant):
+        return "times size"
+    return "by size" if is_slice_size(divisor) else "count" if divisor.is_integer() else ""
+
+
+def terms_of(root: Any) -> Iterator[tuple[Any, list[str]]]:
+    waiting: list[tuple[Any, list[str]]] = [(root, [])]
+    seen = set()
+    while waiting:
+        node, effects = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        kind, children = kind_of(node), [child for child, _ in node.next_functions]
+        of_stack = kind in ("Sum", "Mean") and kind_of(children[0]) == "Stack"
+        if ROOT not in node.metadata and (of_stack or kind in LINEAR + CURVED):
+            waiting += [(child, [*effects, effect_of(node)]) for child in children]
+        else:
+            yield node, effects
+
+
+def runs_over_slice(node: Any) -> bool:
+    shape = tuple(getattr(node, "_saved_self_sym_sizes", ())) if kind_of(node) in ("Sum", "Mean") else ()
+    if not job.divided:
+        _when_whole.add(shape)
+    return bool(shape) and shape not in _when_whole
+
+
+def root_of(output: Any) -> float:
+    """The factor that makes a loss's gradient with respect to the samples what it is in one process."""
+    if job.divided and c.policy.partition == SLICE and isinstance(output, Tensor) and output.numel() == 1:
+        for node, _ in terms_of(output.grad_fn):
+            if ROOT in node.metadata:
+                return float(node.metadata[ROOT])
+            if kind_of(node) == "Mean" and runs_over_slice(node):
+                return float(c.policy.share)
+    return 1.0
+
+
+def doubt_about(node: Any, effects: list[str]) -> str | None:
+    over_slice, power = runs_over_slice(node), effects.count("times size") - effects.count("by size")
+    if TOTAL in node.metadata:
+        return DIVIDES if power < 0 else None
+    if over_slice and "curve" in effects:
+        return COUPLES
+    if over_slice and kind_of(node) == "Sum":
+        return SUMS if power >= 0 and "count" not in effects and not c.policy.sums_losses else None
+    return SCALES if power and not c.policy.sums_losses else None
+
+
+def check(root: Any) -> None:
+    """On a whole batch this only learns."""
+    for node, effects in terms_of(root) if c.policy.partition == SLICE else ():
+        doubt = doubt_about(node, effects)
+        if doubt and job.divided and doubt not in _warned:
+            _warned.add(doubt)
+            c.replica_warn(doubt.encode())
