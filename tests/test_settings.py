@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 from conftest import BUILD, LIBRARY, ROOT, shim
@@ -136,6 +137,14 @@ def test_harmless_with_nothing_to_intercept(sandbox):
     assert after - before == {str(LIBRARY.resolve())}
     assert "Threads:\t1\n" in preloaded.out
     assert (preloaded.err, preloaded.report) == ("", None)
+
+
+def test_python_without_pytorch_is_left_alone(sandbox):
+    env = {"LD_PRELOAD": str(LIBRARY), "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    stock, preloaded = (
+        sandbox.run(sys.executable, "-c", "import sys; print(*sys.modules)", env=e) for e in ({}, env)
+    )
+    assert (preloaded.out, preloaded.err) == (stock.out, "")
 
 
 def test_library_needs_and_exports_little(sandbox):

@@ -7,7 +7,9 @@ extern HvdNext end[] __asm__("__stop_hvd_next") __attribute__((visibility("hidde
 
 void *hvd_libc_find(HvdNext *next)
 {
-    return next->function = dlsym(RTLD_NEXT, next->name);
+    void *function = dlsym(RTLD_NEXT, next->name);
+    next->function = function;
+    return function;
 }
 
 /* Later, dlsym would wipe out the program's dlerror, or might run in a signal handler. */

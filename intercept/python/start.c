@@ -25,11 +25,32 @@ static const char bootstrap[] =
     "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR
     ", %td).decode().split('\\0'))";
 
+static bool imports_torch(const char *event, void *arguments)
+{
+    static void *(*item)(void *tuple, ssize_t index);
+    static const char *(*text)(void *string);
+    if (strcmp(event, "import") != 0)
+        return false;
+    if (!item) {
+        item = dlsym(RTLD_DEFAULT, "PyTuple_GetItem");
+        text = dlsym(RTLD_DEFAULT, "PyUnicode_AsUTF8");
+    }
+    const char *name = item && text ? text(item(arguments, 0)) : NULL;
+    return name && !strncmp(name, "torch", strlen("torch")) && strchr(".", name[strlen("torch")]);
+}
+
+/* Outside `distribute`, a process without PyTorch is left as it is. */
+static bool is_time(const char *event, void *arguments)
+{
+    return hvd_seat.job.size ? !strncmp(event, "cpython.run_", strlen("cpython.run_"))
+                             : imports_torch(event, arguments);
+}
+
 static int on_audit(const char *event, void *arguments, void *context)
 {
     static bool started;
-    (void)arguments, (void)context;
-    if (started || strncmp(event, "cpython.run_", strlen("cpython.run_")) != 0)
+    (void)context;
+    if (started || !is_time(event, arguments))
         return 0;
     started = true;
     char code[sizeof bootstrap + 128];

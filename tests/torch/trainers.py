@@ -62,7 +62,7 @@ def hugging_face():
 
     texts = [
         {"input_ids": (torch.randint(40, ()) + torch.arange(torch.randint(3, 14, ()))) % 49 + 1}
-        for _ in range(250)
+        for _ in range(650)
     ]
     config = GPT2Config(
         vocab_size=50,
@@ -92,7 +92,7 @@ def hugging_face():
         report_to=[],
         use_cpu=True,
     )
-    trainer = Trainer(model, arguments, collate, texts[:230], texts[230:])
+    trainer = Trainer(model, arguments, collate, texts[:630], texts[630:])
     trainer.train()
     curve = [entry.get("loss", entry.get("eval_loss", 0)) for entry in trainer.state.log_history]
     return {**model.state_dict(), "losses": torch.tensor(curve)}

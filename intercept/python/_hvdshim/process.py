@@ -75,6 +75,7 @@ def adapt_torch(torch: Any) -> None:
     if version < OLDEST_TORCH:
         refuse(f"distribute needs PyTorch 2.1 or later, and this is {torch.__version__}")
     is_rank = ok(c.session_claim(f"PyTorch {torch.__version__}".encode()))
+    os.environ["_HVDSHIM_CLAIMED"] = "1"  # for children that are given a copy of os.environ
     from _hvdshim import adapter
 
     adapter.install(bool(is_rank))
