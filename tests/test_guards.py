@@ -35,6 +35,7 @@ WARNINGS = {
     "summing": "set loss_reduction = sum",
     "summing_over_a_constant": "set loss_reduction = sum",
     "decay_by_length": "scaled by what seems to be len",
+    "decay_among_sums": "scaled by what seems to be len",
     "root_of_a_mean": "each slice has its own",
     "data_apart": "first batch differs between the ranks",
 }

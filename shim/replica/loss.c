@@ -38,7 +38,8 @@ int hvd_loss_combine(HvdLoss *loss)
                     .digest = hvd_digest(loss->digest, &loss->value, sizeof loss->value)};
     mine.values[0] = loss->value;
     mine.values[1] = !slicing ? hvd_step_is_active() : loss->is_sum ? hvd_policy.share : loss->terms;
-    mine.values[2] = loss->rows >= hvd_replica.share.size && (double)loss->rows == place->when_whole;
+    double whole_rows = place->when_whole ? place->when_whole : (double)hvd_replica.share.size;
+    mine.values[2] = hvd_replica.step.any_whole_size && (double)loss->rows == whole_rows;
     if (hvd_roll_call(mine) < 0)
         return -1;
 
@@ -50,7 +51,8 @@ int hvd_loss_combine(HvdLoss *loss)
         sum += call->values[0];
         whole_size &= call->values[2] != 0;
     }
-    /* Equal inputs, or as many rows as on a whole batch: every rank has computed all of it, or one like it.
+    /* With equal inputs, or a model that ran on a whole batch and as many rows as that gives, every rank has
+     * computed all of it, or one like it.
      */
     loss->is_total &= !same && !whole_size;
     if (loss->is_total || !same)

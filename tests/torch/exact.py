@@ -334,13 +334,17 @@ def sum_over_own_count():
 
 @case
 def arithmetic_on_a_sum():
+    steps = itertools.count(1)
+
     def loss_of(model, x, y):
         out = model(torch.cat([x, -x]))  # on two ranks, as many rows as the whole batch
         loss, other = (F.cross_entropy(out, torch.cat([y, y]), reduction="sum") for _ in range(2))
         loss.mul_(0.3)
         loss.add_(model[1].weight.square().sum())
         loss.div_(len(x))
-        return loss + other * (1 / len(out))
+        weight = torch.tensor(min(next(steps) / 10, 1.0))
+        weight *= other
+        return loss + weight / len(out) + 0.01 * other * min(1.0, next(steps) / 12)
 
     return with_loss(loss_of)
 
@@ -438,6 +442,20 @@ def shuffling_with_the_loader_open():
             yield from (next(reading) for _ in range(len(batches)))
 
     return train(model, optimizer, epochs(), epochs=1)
+
+
+@case
+def drawing_after_the_step():
+    """The draws feed nothing, but the next shuffle must still be the same on all ranks."""
+    model, batches = mlp(), loader(batch_size=13, generator=torch.Generator().manual_seed(1))
+    optimizer, draws = optim.SGD(model.parameters(), 0.1), set()
+    for x, y in itertools.chain(batches, batches):
+        train(model, optimizer, [(x, y)], epochs=1)
+        draws.add(torch.rand(len(x))[0].item())
+    assert len(draws) == 2 * len(batches)
+    weights = copy.deepcopy(model.state_dict())
+    train(model, epochs=1)
+    return weights
 
 
 @case

@@ -158,6 +158,16 @@ def decay_by_length():
     )
 
 
+def decay_among_sums():
+    def loss_of(model, x, y):
+        out = model(x)
+        return (
+            F.cross_entropy(out, y, reduction="sum") + out.abs().sum() + model[1].weight.abs().sum()
+        ) / len(x)
+
+    train(model, loss_of=loss_of)
+
+
 def root_of_a_mean():
     train(model, loss_of=lambda model, x, y: model(x).square().mean().sqrt())
 

@@ -223,6 +223,7 @@ def next_batch(original: Any, iterator: Any) -> Any:
         if reading and reading.planned:
             reading.planned.popleft()
         return original(iterator)
+    job.note_loop()
     with loading():
         return reading.deliver(lambda: original(iterator), iterator._hvdshim_size)
 

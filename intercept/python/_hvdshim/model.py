@@ -61,8 +61,6 @@ def report_input(inputs: list[Tensor], training: bool) -> None:
     if inputs and not inputs[0].is_nested:
         described.rows, described.columns = (*map(int, inputs[0].shape[:2]), 0, 0)[:2]
         described.is_float = inputs[0].is_floating_point()
-    if training and job.stepped is not None:
-        job.midway.add(job.stepped)
     if training and c.step_is_unsure():
         described.digest = digest(inputs, SAMPLE_BYTES)
     job.set_divided(ok(c.step_forward(batch and ref(batch), ref(described))))

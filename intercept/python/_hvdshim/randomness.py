@@ -53,6 +53,17 @@ class Streams:
         self.leave_own()
         self.paused = shared
 
+    def drew_in_pause(self) -> bool:
+        assert self.paused
+        state, random_state, _, numpy_state = self.paused
+        now = numpy_state and sys.modules["numpy.random"].get_state(legacy=False)
+        numpy_moved = now and now["state"].get("pos") != numpy_state["state"].get("pos")
+        return bool(
+            numpy_moved
+            or not state.equal(self.torch.get_state())
+            or random_state != sys.modules["random"].getstate()
+        )
+
     def leave_own(self) -> None:
         self.paused = None
         if not self.shared:

@@ -40,8 +40,15 @@ class Job:
         if optimizer not in self.midway and c.policy.partition != RESEED:
             streams.pause_own()
 
+    def note_loop(self) -> None:
+        """The loop goes on, so draws since the step were part of it. Uneven slices draw unevenly."""
+        if streams.paused and c.policy.share != 1 / c.policy.size and streams.drew_in_pause():
+            self.set_divided(True)
+
     def set_divided(self, divided: int) -> None:
         self.divided = bool(divided)
+        if divided and self.stepped is not None:
+            self.midway.add(self.stepped)
         if divided:
             streams.enter_own()
         elif c.policy.partition != RESEED:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from _hvdshim import parameters
 from _hvdshim.native import SLICE, c
 from _hvdshim.state import job
 
@@ -60,14 +61,12 @@ def constant_of(node: Any) -> float | None:
 def effect_of(node: Any) -> str:
     """What a node does to the terms below it."""
     kind, constant = kind_of(node), constant_of(node)
-    if kind in CURVED or (
-        kind == "Div" and len(node.next_functions) == 2 and node.next_functions[1][0] is not None
-    ):
+    if kind in CURVED:
         return "curve"
     if constant and not job.divided:
         _when_whole.add(constant)
     if DIVIDED in node.metadata:
-        return "count"
+        return str(node.metadata[DIVIDED])
     if not constant or constant in _when_whole:
         return ""
     divisor = constant if kind == "Div" else round(1 / constant, 6)
@@ -87,7 +86,8 @@ def terms_of(root: Any) -> Iterator[tuple[Any, list[str]]]:
         kind, children = kind_of(node), [child for child, _ in node.next_functions]
         of_stack = kind in ("Sum", "Mean") and kind_of(children[0]) == "Stack"
         if ROOT not in node.metadata and (of_stack or kind in LINEAR + CURVED):
-            waiting += [(child, [*effects, effect_of(node)]) for child in children]
+            own = [effect_of(node), "curve"] if kind == "Div" else [effect_of(node)] * len(children)
+            waiting += [(child, [*effects, effect]) for child, effect in zip(children, own)]
         else:
             yield node, effects
 
@@ -96,7 +96,8 @@ def runs_over_slice(node: Any) -> bool:
     shape = tuple(getattr(node, "_saved_self_sym_sizes", ())) if kind_of(node) in ("Sum", "Mean") else ()
     if not job.divided:
         _when_whole.add(shape)
-    return bool(shape) and shape not in _when_whole
+    weights = (getattr(known(), "shape", None) for known in parameters.references)
+    return bool(shape) and shape not in _when_whole and shape not in weights
 
 
 def root_of(output: Any) -> float:
@@ -114,6 +115,7 @@ def doubt_about(node: Any, effects: list[str]) -> str | None:
     over_slice, power = runs_over_slice(node), effects.count("times size") - effects.count("by size")
     if TOTAL in node.metadata:
         return DIVIDES if power < 0 else None
+    power -= effects.count("rest by size")
     if over_slice and "curve" in effects:
         return COUPLES
     if over_slice and kind_of(node) == "Sum":

@@ -13,8 +13,7 @@ from _hvdshim.state import call_site, eager, job, transparent
 from _hvdshim.terms import DIVIDED, is_slice_size
 
 ADDING = {"add", "radd", "sub", "rsub", "neg"}
-MULTIPLYING = {"mul", "rmul"}
-KEEPING = {"clone", "float", "double", "mean", "sum"}
+SCALING = {"mul", "rmul", "clone", "float", "double", "mean", "sum"}
 DIVIDING = {"div", "divide", "true_divide", "truediv"}
 IN_PLACE = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div", "__idiv__": "div"}
 
@@ -63,14 +62,10 @@ def divide(total: Total, divisor: Any) -> Total:
     part, rest = total.part / asked.divisor, rest / asked.other_divisor
     value = total.value / asked.divisor if asked.other_divisor == asked.divisor else part + rest
     for result in (part, rest, value):
-        result.grad_fn.metadata[DIVIDED] = True
+        result.grad_fn.metadata[DIVIDED] = "count"
+    if asked.other_divisor != asked.divisor:
+        rest.grad_fn.metadata[DIVIDED] = "rest by size"
     return wrap(value, part, total.terms, total.sizes)
-
-
-def reciprocal_of(factor: Any) -> int:
-    """n for 1/n, and otherwise 0."""
-    count = round(1 / factor) if isinstance(factor, float) and 1e-9 < factor <= 1 else 0
-    return count if count and 1 / count == factor else 0
 
 
 def follow(name: str, function: Any, args: Any, totals: list[Total]) -> Total | None:
@@ -82,12 +77,10 @@ def follow(name: str, function: Any, args: Any, totals: list[Total]) -> Total | 
         and not getattr(others[0], "requires_grad", False)
     ):
         return divide(args[0], others[0])
-    if name in MULTIPLYING and others and reciprocal_of(others[0]):
-        return divide(totals[0], reciprocal_of(others[0]))
     if name in ADDING:
         zero = torch.zeros_like(totals[0].part)
         part = function(*(arg.part if any(arg is total for total in totals) else zero for arg in args))
-    elif name in MULTIPLYING | KEEPING and len(totals) == 1:
+    elif name in SCALING and len(totals) == 1:
         part = function(*(arg.part if arg is totals[0] else plain(arg) for arg in args))
     else:
         return None
@@ -103,7 +96,8 @@ def apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     changed = args[0] if in_place and isinstance(args[0], Total) else None
     name = IN_PLACE.get(name, name.strip("_"))
     if totals and not kwargs and torch.is_grad_enabled() and job.is_here() and all(map(is_scalar, values)):
-        result = follow(name, getattr(Tensor, name, None) if in_place else function, args, totals)
+        operands = (args[0].clone(), *args[1:]) if in_place and changed is None else args
+        result = follow(name, getattr(Tensor, name, None) if in_place else function, operands, totals)
         if result is not None and changed is not None:
             changed.value, changed.part = result.value, result.part
             changed.terms, changed.sizes, changed.born = result.terms, result.sizes, result.born
