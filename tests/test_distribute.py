@@ -34,7 +34,16 @@ def run(tmp_path_factory):
         assert "hvdshim" not in outcome.err
         return outcome
 
-    return run_once
+    failed = set()
+
+    def run_unless_failed(*key):
+        assert key not in failed, "the run that this test shares has failed; see the first failure"
+        failed.add(key)
+        outcome = run_once(*key)
+        failed.remove(key)
+        return outcome
+
+    return run_unless_failed
 
 
 @pytest.mark.parametrize("name", EXACT)
