@@ -25,7 +25,7 @@ all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 
 # Only what is marked HVD_EXPORT may leak into the processes that preload us, and inih least of all.
 $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(wildcard intercept/*/*.c))
-	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
+	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
 $(BUILD)/hvdshim: $(call objects,$(CONFIG) shim/base/variable.c $(wildcard launch/*.c))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)

@@ -122,10 +122,7 @@ static char *real_path(const char *path, char *out)
 static char *working_folder(char *out, size_t size)
 {
     char path[PATH_MAX];
-    if (!getcwd(path, sizeof path))
-        return NULL;
-    hvd_files_name(path);
-    return deliver(path, out, size);
+    return hvd_files_folder_name(AT_FDCWD, path) == 0 ? deliver(path, out, size) : NULL;
 }
 
 /* clang-format off */

@@ -46,8 +46,8 @@ for epoch, workers in enumerate([0, 0, 1]):
     for x, index, noise in batches:
         optimizer.zero_grad()
         F.cross_entropy(model.train()(x), index % 2).backward()
-        optimizer.step()
         noise = [*noise.flatten().tolist(), *draws()]
+        optimizer.step()
         seen["steps"].append({"epoch": epoch, "samples": index, "masks": masks[-1], "noise": noise})
     with torch.no_grad():
         checked = [(index, model.eval()(x).sum()) for x, index, _ in DataLoader(validation, 20)]

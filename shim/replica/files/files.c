@@ -51,6 +51,18 @@ static int as_given(int folder, const char *path, char out[PATH_MAX])
     return length < PATH_MAX ? 0 : hvd_refuse(ENAMETOOLONG);
 }
 
+/* A real folder that rank 0 has put in the place of an old one, and that would answer to another name. */
+static bool is_impostor(const HvdNode *node)
+{
+    char link[PATH_MAX + 64];
+    struct stat status;
+    if (!S_ISDIR(node->mode) || !(node->layers & HVD_IN(HVD_LAYER_JOURNAL)) ||
+        lstat(node->name, &status) != 0)
+        return false;
+    hvd_journal_name_link(&status, link);
+    return lstat(link, &status) == 0;
+}
+
 int hvd_files_locate(int folder, const char *path, unsigned intent, HvdPlace *place)
 {
     HvdNode node;
@@ -78,7 +90,7 @@ int hvd_files_locate(int folder, const char *path, unsigned intent, HvdPlace *pl
     if (!node.layers || intent & HVD_FILE_ATTRIBUTES || (intent & HVD_FILE_WRITE && S_ISREG(node.mode)))
         return hvd_scratch_prepare(&node, intent, place->path);
     /* A folder in several layers goes by the real one, where calls that we do not see still work. */
-    place->borrowed = node.layers & HVD_IN(HVD_LAYER_REAL);
+    place->borrowed = node.layers & HVD_IN(HVD_LAYER_REAL) && !is_impostor(&node);
     place->frontier = node.frontier;
     return hvd_layer_path(place->borrowed ? HVD_LAYER_REAL : hvd_node_top(&node), node.name, place->path);
 }

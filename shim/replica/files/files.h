@@ -65,6 +65,9 @@ int hvd_files_rename(int from_folder, const char *from, int to_folder, const cha
 /* Where to bind a Unix socket. Its address is too short for a path in the scratch layer. */
 int hvd_files_locate_socket(const char *path, HvdPlace *place);
 
+/* The path that the program knows an open folder by, or the working one. */
+int hvd_files_folder_name(int folder, char out[PATH_MAX]);
+
 /* Turns a place back into the path that the program knows. */
 void hvd_files_name(char *path);
 

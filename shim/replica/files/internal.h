@@ -52,6 +52,8 @@ int hvd_node_child(const HvdNode *parent, const char *entry, HvdNode *child);
 /* Looks the node up again, in these of its parent's layers. */
 int hvd_node_probe(HvdNode *node, unsigned layers);
 int hvd_layer_path(HvdLayer layer, const char *name, char path[PATH_MAX]);
+/* Where the journal keeps the first name of a real folder that rank 0 moves or removes. */
+void hvd_journal_name_link(const struct stat *folder, char link[PATH_MAX + 64]);
 bool hvd_journal_has(const char *name, size_t length);
 
 /* layer.c */

@@ -49,6 +49,20 @@ static void await_readers(const char *name)
         close(fd);
 }
 
+/* Returns whether the node is a folder that the other ranks see too. */
+static bool keep_name(const HvdNode *node)
+{
+    char path[PATH_MAX + 64];
+    struct stat kept, real;
+    if (!S_ISDIR(node->mode) || hvd_layer_path(HVD_LAYER_JOURNAL, node->name, path) != 0 ||
+        lstat(path, &kept) != 0 || !S_ISDIR(kept.st_mode) || lstat(node->name, &real) != 0)
+        return false;
+    hvd_journal_name_link(&real, path);
+    if (symlink(node->name, path) != 0)
+        errno = 0; /* it has been moved before */
+    return true;
+}
+
 /* If the file is `doomed`, nothing can change it any more, and a second name is as good as a copy. */
 static int keep(const HvdNode *node, bool doomed)
 {
@@ -102,18 +116,17 @@ int hvd_journal_confirm(const HvdNode *node, int result)
 
 int hvd_journal_remove(const HvdNode *node)
 {
-    return node->layers ? keep(node, true) : 0;
+    int result = keep(node, true);
+    if (result == 0)
+        keep_name(node);
+    return result;
 }
 
 static int keep_tree(HvdNode *node, void *context)
 {
-    char path[PATH_MAX];
-    struct stat status;
     if (keep(node, false) != 0)
         return -1;
-    bool was_folder = hvd_layer_path(HVD_LAYER_JOURNAL, node->name, path) == 0 && lstat(path, &status) == 0 &&
-                      S_ISDIR(status.st_mode);
-    return S_ISDIR(node->mode) && was_folder ? hvd_node_each(node, keep_tree, context) : 0;
+    return keep_name(node) ? hvd_node_each(node, keep_tree, context) : 0;
 }
 
 /* `node` is about to arrive inside the folder `context`, which the other ranks must still see without it. */
@@ -134,7 +147,7 @@ int hvd_journal_rename(HvdNode *from, HvdNode *to, unsigned flags)
         return -1;
     if (!from->layers)
         return hvd_refuse(ENOENT);
-    if ((!from->exempt && keep_tree(from, NULL) != 0) || keep(to, true) != 0 ||
+    if ((!from->exempt && keep_tree(from, NULL) != 0) || hvd_journal_remove(to) != 0 ||
         (S_ISDIR(from->mode) && !to->exempt && hvd_node_each(from, keep_arrival, to) != 0))
         return -1;
     return 0;

@@ -113,25 +113,38 @@ int hvd_node_child(const HvdNode *parent, const char *entry, HvdNode *child)
     return descend(child, entry, strlen(entry));
 }
 
+void hvd_journal_name_link(const struct stat *folder, char link[PATH_MAX + 64])
+{
+    snprintf(link, PATH_MAX + 64, "%s/name-%llx", hvd_view.home[HVD_LAYER_JOURNAL],
+             (unsigned long long)folder->st_ino ^ (unsigned long long)folder->st_dev << 48);
+}
+
+int hvd_files_folder_name(int folder, char out[PATH_MAX])
+{
+    char link[PATH_MAX + 64] = "/proc/self/cwd", first[PATH_MAX];
+    struct stat status;
+    if (folder != AT_FDCWD)
+        snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
+    ssize_t length = readlink(link, out, PATH_MAX - 1);
+    if (length < 0 || *out != '/')
+        return hvd_refuse(length < 0 ? EBADF : ENOTDIR);
+    out[length] = '\0';
+    /* Rank 0 may have moved or removed a folder that this rank is in. It leaves the name behind first. */
+    if (!hvd_view_is_real() && without_layer(out) == out &&
+        fstatat(folder, "", &status, AT_EMPTY_PATH) == 0) {
+        hvd_journal_name_link(&status, link);
+        if ((length = readlink(link, first, sizeof first - 1)) > 0)
+            *(char *)mempcpy(out, first, (size_t)length) = '\0';
+    }
+    hvd_files_name(out);
+    return 0;
+}
+
 static int make_absolute(int folder, const char *path, char out[PATH_MAX])
 {
-    static const char deleted[] = " (deleted)";
     out[0] = '\0';
-    if (*path != '/' && folder == AT_FDCWD && !getcwd(out, PATH_MAX))
+    if (*path != '/' && hvd_files_folder_name(folder, out) != 0)
         return -1;
-    if (*path != '/' && folder != AT_FDCWD) {
-        char link[32];
-        struct stat status;
-        snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
-        ssize_t length = readlink(link, out, PATH_MAX - 1);
-        if (length < 0 || *out != '/')
-            return hvd_refuse(length < 0 ? EBADF : ENOTDIR);
-        out[length] = '\0';
-        /* Rank 0 may have removed a folder that this rank still sees. */
-        char *tail = out + length - strlen(deleted);
-        if ((size_t)length > strlen(deleted) && !strcmp(tail, deleted) && lstat(out, &status) != 0)
-            *tail = '\0';
-    }
     path += *path == '/';
     return append(out, path, strlen(path));
 }
