@@ -1,5 +1,6 @@
 /* MPI_Init: the ranks find each other, take rank 0's settings, and decide together whether to route. */
 #include "intercept/mpi/internal.h"
+#include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
@@ -84,10 +85,23 @@ static void start_engine(void)
         hvd_mpi_abort();
 }
 
+/* Open MPI 4.1's mpirun can deadlock or crash if one rank aborts while another is in MPI_Finalize's fence. So
+ * no rank goes on to it while a peer might still abort on finding it gone. */
+static void await_the_others(void)
+{
+    MpiHandle request;
+    HVD_MPI(Ibarrier, carrier, &request);
+    for (int done = 0; !done; nanosleep(&(struct timespec){0, 100 * HVD_MICROSECOND}, NULL))
+        HVD_MPI(Test, &request, &done, NULL);
+}
+
 static int on_finalize(MpiHandle comm, int key, void *value, void *state)
 {
     (void)comm, (void)key, (void)value, (void)state;
+    bool routed = hvd_session.engine;
     hvd_session_end();
+    if (routed)
+        await_the_others();
     free(hvd_mpi_job.hosts);
     hvd_mpi_job.hosts = NULL;
     return hvd_ompi.Comm_free(&carrier);

@@ -55,6 +55,7 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(Group_free, MpiHandle *)                                                                     \
     X(Group_translate_ranks, MpiHandle, int, const int *, MpiHandle, int *)                        \
     X(Iallgather, const void *, int, MpiHandle, void *, int, MpiHandle, MpiHandle, MpiHandle *)    \
+    X(Ibarrier, MpiHandle, MpiHandle *)                                                            \
     X(Init_thread, int *, char ***, int, int *)                                                    \
     X(Iprobe, int, int, MpiHandle, int *, MpiStatus *)                                             \
     X(Irecv, void *, int, MpiHandle, int, int, MpiHandle, MpiHandle *)                             \
