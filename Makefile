@@ -38,6 +38,9 @@ $(BUILD)/obj/adapter.bin: $(ADAPTER) intercept/python/_hvdshim
 	@mkdir -p $(@D)
 	for file in $(ADAPTER); do printf '%s\0' "$$(basename $$file .py)" && cat $$file && printf '\0' || exit; done >$@
 
+# C++ exceptions pass through these.
+$(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions
+
 AVX2 = -mavx2 -mf16c
 AVX512 = -mavx512f -mavx512bw -mavx512dq -mavx512vl
 $(BUILD)/obj/shim/kernel/avx2.o: PRODUCT += $(AVX2)

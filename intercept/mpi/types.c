@@ -107,9 +107,9 @@ bool hvd_mpi_translate(MpiHandle type, MpiHandle op, HvdTensor *tensor, HvdPassR
     *why = i < known_count ? HVD_PASS_OPERATION : HVD_PASS_TYPE;
     if (i == known_count)
         return false;
-    const MpiHandle ops[HVD_OP_COUNT] = {hvd_ompi.sum, hvd_ompi.product, hvd_ompi.min, hvd_ompi.max};
+    const MpiHandle ops[] = {hvd_ompi.sum, hvd_ompi.product, hvd_ompi.min, hvd_ompi.max};
     tensor->type = known[i].type;
-    for (tensor->op = HVD_SUM; tensor->op < HVD_OP_COUNT; tensor->op++)
+    for (tensor->op = HVD_SUM; tensor->op <= HVD_MAX; tensor->op++)
         if (ops[tensor->op] == op)
             return hvd_op_defined(tensor->type, tensor->op);
     return false;

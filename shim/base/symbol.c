@@ -73,6 +73,17 @@ void *hvd_symbol_resolve(void *_Atomic *cache, const char *name)
     return function;
 }
 
+void *hvd_symbol_for_caller(const void *caller, const char *name)
+{
+    Dl_info info;
+    void *library = dladdr(caller, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    void *symbol = library ? dlsym(library, name) : NULL;
+    if (library)
+        dlclose(library);
+    dlerror();
+    return symbol && !is_ours(symbol) ? symbol : NULL;
+}
+
 void *hvd_symbol_find(const char *name)
 {
     void *symbol = dlsym(RTLD_DEFAULT, name);

@@ -20,6 +20,18 @@ static inline void *hvd_symbol_real(void *_Atomic *cache, const char *name)
     return function ? function : hvd_symbol_resolve(cache, name);
 }
 
+/* Begins the definition of an entry point with a mangled name. HVD_NEXT(function) is the one that it hides.
+ */
+#define HVD_INTERPOSE(Result, function, symbol, ...)         \
+    static const char function##_symbol[] = symbol;          \
+    static void *_Atomic function##_real;                    \
+    HVD_EXPORT Result function(__VA_ARGS__) __asm__(symbol); \
+    Result function(__VA_ARGS__)
+#define HVD_NEXT(function) ((__typeof__(function) *)hvd_symbol_real(&function##_real, function##_symbol))
+
+/* The definition in the library that holds `caller`, or in one that it needs. NULL if there is none. */
+void *hvd_symbol_for_caller(const void *caller, const char *name);
+
 /* The definition that the program uses, or NULL. For data that is the executable's copy, if it has one. */
 void *hvd_symbol_find(const char *name);
 

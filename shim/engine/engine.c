@@ -91,6 +91,11 @@ HvdTotals hvd_engine_totals(HvdEngine *engine)
                        engine->cache_hits};
 }
 
+size_t hvd_engine_buffer_bytes(HvdEngine *engine)
+{
+    return engine->reserved;
+}
+
 bool hvd_engine_busy(HvdEngine *engine)
 {
     return atomic_load(&engine->undone) != 0;
@@ -133,8 +138,13 @@ bool hvd_engine_work_until(HvdEngine *engine, bool (*finished)(void *context), v
 HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire)
 {
     HvdGroup *group = hvd_group_create(engine, members, wire);
-    if (group)
-        hvd_progress_adopt(group);
+    if (!group)
+        return NULL;
+    /* Such a wire's greetings wait, and may throw, so they must not run under the engine's lock. */
+    for (bool moved = false; !wire->ops->send && group->state < HVD_GROUP_READY;)
+        if (hvd_group_form(group, &moved) == HVD_FAILED)
+            group->state = HVD_GROUP_BROKEN;
+    hvd_progress_adopt(group);
     return group;
 }
 
@@ -147,7 +157,19 @@ HvdStatus hvd_group_settle(HvdGroup *group)
 {
     if (!is_settled(group))
         help(group->engine, false, is_settled, group);
-    return group->state == HVD_GROUP_READY ? HVD_OK : HVD_FAILED;
+    if (group->state != HVD_GROUP_READY)
+        return HVD_FAILED;
+    return group->lean && !group->wire->ops->send ? HVD_DECLINED : HVD_OK;
+}
+
+void hvd_group_set_timeout(HvdGroup *group, int64_t timeout)
+{
+    group->timeout = timeout;
+}
+
+const HvdFailure *hvd_group_failure(const HvdGroup *group)
+{
+    return &group->failure;
 }
 
 static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)

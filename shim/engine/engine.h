@@ -19,6 +19,14 @@ typedef struct {
     uint64_t agreements, cache_hits; /* rounds of agreement, and how many of them the cache foresaw */
 } HvdTotals;
 
+enum { HVD_FAILURE_MAX = 512 };
+
+/* Why a wait was given up. */
+typedef struct {
+    enum { HVD_CAUSE_OTHER, HVD_CAUSE_GONE, HVD_CAUSE_STALL, HVD_CAUSE_TIMEOUT } cause;
+    char text[HVD_FAILURE_MAX - 128];
+} HvdFailure;
+
 /* `config` must outlive the engine, and its JOB keys must be equal on all ranks. `nudge` is called while a
  * thread waits in the engine, and now and then besides, for a library that is owed progress in every blocking
  * call. Without one, a long wait sleeps. */
@@ -30,12 +38,22 @@ void hvd_engine_destroy(HvdEngine *engine);
 
 HvdTotals hvd_engine_totals(HvdEngine *engine);
 
+/* What its groups hold against memory_limit. */
+size_t hvd_engine_buffer_bytes(HvdEngine *engine);
+
 /* Collective, but waits only if the wire's greeting does: the group forms while it is used. Copies `members`
  * and takes over `wire`. Returns NULL on failure. */
 HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
 
-/* Waits until the group has formed. There is no need to. */
+/* Waits until the group has formed. There is no need to. HVD_DECLINED if its wire cannot send and its ranks
+ * cannot share memory. */
 HvdStatus hvd_group_settle(HvdGroup *group);
+
+/* A call fails after this many nanoseconds without progress. 0, the default, is never. */
+void hvd_group_set_timeout(HvdGroup *group, int64_t timeout);
+
+/* After HVD_FAILED. Any cause but a timeout has been logged. */
+const HvdFailure *hvd_group_failure(const HvdGroup *group);
 
 /* Returns at once. Tensors that were posted still complete. */
 void hvd_group_close(HvdGroup *group);

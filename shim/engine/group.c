@@ -4,10 +4,12 @@
 #include "shim/engine/internal.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
@@ -119,12 +121,6 @@ HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire
 static HvdStatus open_lanes(HvdGroup *group, bool lean)
 {
     hvd_segment_withdraw(&group->card.offer);
-    if (lean && !group->wire->ops->send) {
-        hvd_log(
-            HVD_FATAL,
-            "the ranks cannot share memory; start them with mpirun, and set shared_memory = off in [engine]");
-        return HVD_FAILED;
-    }
     group->lean = lean;
     if (lean)
         release_memory(group);
@@ -180,7 +176,7 @@ static HvdStatus read_cards(HvdGroup *group)
 HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
 {
     if (group->state == HVD_GROUP_GREETING) {
-        HvdStatus status = group->wire->ops->greeted(group->wire);
+        HvdStatus status = group->wire->ops->send ? group->wire->ops->greeted(group->wire) : HVD_OK;
         if (status == HVD_FAILED)
             hvd_log(HVD_FATAL, "cannot reach the other ranks of a new communicator");
         *moved |= status == HVD_OK;
@@ -196,6 +192,17 @@ HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
     return open_lanes(group, vote->header.veto);
 }
 
+/* kill alone would miss a process that its parent has not reaped yet. */
+static bool has_exited(pid_t pid)
+{
+    struct pollfd process = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
+    if (process.fd < 0)
+        return kill(pid, 0) != 0 && errno == ESRCH;
+    bool exited = poll(&process, 1, 0) > 0;
+    close(process.fd);
+    return exited;
+}
+
 bool hvd_group_peer_gone(const HvdGroup *group, int rank)
 {
     const HvdLayout *layout = &group->layout;
@@ -203,8 +210,7 @@ bool hvd_group_peer_gone(const HvdGroup *group, int rank)
     for (int member = 0;
          group->state == HVD_GROUP_READY && group->segment.base && member < layout->member_count; member++)
         if (layout->members[member] == rank)
-            return atomic_load(&departures(group)[member]) ||
-                   (kill(group->cards[rank].pid, 0) != 0 && errno == ESRCH);
+            return atomic_load(&departures(group)[member]) || has_exited(group->cards[rank].pid);
     return false;
 }
 

@@ -79,6 +79,8 @@ struct HvdGroup {
     bool lean; /* fell back on lean_layout */
     unsigned calls;
     long nudged_at;
+    int64_t timeout;
+    HvdFailure failure;
 
     /* Blocking calls need no agreement, so they have their own lane, which only their caller touches. */
     HvdLane blocking;
@@ -100,7 +102,7 @@ HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t 
 void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status);
 
 /* stall.c. Call while `lane` (NULL for the greeting) does not move. */
-HvdStatus hvd_stall_check(const HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now);
+HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now);
 
 /* progress.c. Advances every active group once. Returns whether any moved, and sets *due to the time before
  * which none can, or to 0. */

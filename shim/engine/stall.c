@@ -18,7 +18,16 @@ static void describe(const HvdGroup *group, const HvdLane *lane, int rank, int64
     snprintf(out, size, "an allreduce (%s) has waited %.1f s for %s", call, hvd_seconds(waited), who);
 }
 
-HvdStatus hvd_stall_check(const HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
+static HvdStatus give_up(HvdGroup *group, int cause, const char *text, const char *ending)
+{
+    group->failure.cause = cause;
+    snprintf(group->failure.text, sizeof group->failure.text, "%s%s", text, ending);
+    /* A timeout is the program's own, and it may expect one. */
+    hvd_log(cause == HVD_CAUSE_TIMEOUT ? HVD_DEBUG : HVD_FATAL, "%s", group->failure.text);
+    return HVD_FAILED;
+}
+
+HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
 {
     if (!stall->since)
         *stall = (HvdStall){.since = now, .next_check = now + CHECK_INTERVAL};
@@ -33,14 +42,12 @@ HvdStatus hvd_stall_check(const HvdGroup *group, const HvdLane *lane, HvdStall *
     describe(group, lane, rank, waited, text, sizeof text);
     /* A peer may do its part and leave between our two looks, so look at the lane again after seeing it gone.
      */
-    if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_lane_awaited(lane) == rank) {
-        hvd_log(HVD_FATAL, "%s, which has exited or freed the communicator", text);
-        return HVD_FAILED;
-    }
-    if (config->stall_abort_after && waited >= config->stall_abort_after) {
-        hvd_log(HVD_FATAL, "%s; stopping, as abort_after in [stall] asks", text);
-        return HVD_FAILED;
-    }
+    if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_lane_awaited(lane) == rank)
+        return give_up(group, HVD_CAUSE_GONE, text, ", which has exited or freed the communicator");
+    if (group->timeout && waited >= group->timeout)
+        return give_up(group, HVD_CAUSE_TIMEOUT, text, "");
+    if (config->stall_abort_after && waited >= config->stall_abort_after)
+        return give_up(group, HVD_CAUSE_STALL, text, "; stopping, as abort_after in [stall] asks");
     if (config->stall_warn_after && waited >= config->stall_warn_after && !stall->warned) {
         hvd_log(HVD_WARNING, "%s", text);
         stall->warned = true;

@@ -28,7 +28,7 @@
 #define HVD_TYPE_BYTES(type, name, bytes) bytes,
 
 typedef enum { HVD_TYPES(HVD_TYPE_ENUMERATOR) HVD_TYPE_COUNT } HvdType;
-typedef enum { HVD_SUM, HVD_PRODUCT, HVD_MIN, HVD_MAX, HVD_OP_COUNT } HvdOp;
+typedef enum { HVD_SUM, HVD_PRODUCT, HVD_MIN, HVD_MAX, HVD_AND, HVD_OR, HVD_XOR, HVD_OP_COUNT } HvdOp;
 
 static inline size_t hvd_type_size(HvdType type)
 {
@@ -50,7 +50,7 @@ static inline const char *hvd_type_name(HvdType type)
 
 static inline const char *hvd_op_name(HvdOp op)
 {
-    static const char *const names[] = {"sum", "product", "min", "max"};
+    static const char *const names[] = {"sum", "product", "min", "max", "and", "or", "xor"};
     return names[op];
 }
 
@@ -59,8 +59,8 @@ static inline bool hvd_type_is_half(HvdType type)
     return type == HVD_F16 || type == HVD_BF16;
 }
 
-/* Complex numbers have no order. */
+/* Complex numbers have no order, and only integers have bits. */
 static inline bool hvd_op_defined(HvdType type, HvdOp op)
 {
-    return type < HVD_C64 || op == HVD_SUM || op == HVD_PRODUCT;
+    return op <= HVD_PRODUCT || type <= (op <= HVD_MAX ? HVD_LONG_DOUBLE : HVD_U64);
 }

@@ -10,6 +10,9 @@ enum { LINE = 64, AHEAD = 1024 };
 
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
+#define AND(a, b) ((a) & (b))
+#define OR(a, b) ((a) | (b))
+#define XOR(a, b) ((a) ^ (b))
 #define LEAST(a, b) BLEND(((b) < (a)) | ((b) != (b)), b, a)
 #define GREATEST(a, b) BLEND(((b) > (a)) | ((b) != (b)), b, a)
 #define SCALAR_LEAST(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
@@ -75,6 +78,9 @@ enum { LINE = 64, AHEAD = 1024 };
 /* Unsigned arithmetic gives the wrapped signed result too. */
 #define INTEGERS(bits)                          \
     ARITHMETIC(NATIVE, u##bits, uint##bits##_t) \
+    NATIVE(u##bits##_and, uint##bits##_t, AND)  \
+    NATIVE(u##bits##_or, uint##bits##_t, OR)    \
+    NATIVE(u##bits##_xor, uint##bits##_t, XOR)  \
     ORDER(NATIVE, u##bits, uint##bits##_t)      \
     ORDER(NATIVE, i##bits, int##bits##_t)
 
@@ -147,28 +153,27 @@ CONVERT(narrow_bf16, Floats, Halves, to_bf16)
 CONVERT(widen_f16, Halves, Floats, from_f16)
 CONVERT(widen_bf16, Halves, Floats, from_bf16)
 
-#define ROW(arithmetic, order)                                           \
-    {                                                                    \
-        arithmetic##_sum, arithmetic##_product, order##_min, order##_max \
-    }
+#define REAL_ROW(name) name##_sum, name##_product, name##_min, name##_max
+#define INTEGER_ROW(bits, order) \
+    u##bits##_sum, u##bits##_product, order##_min, order##_max, u##bits##_and, u##bits##_or, u##bits##_xor
 
 const HvdKernels KERNELS = {
     .name = KERNELS_NAME,
     .reduce =
         {
-            [HVD_I8] = ROW(u8, i8),
-            [HVD_U8] = ROW(u8, u8),
-            [HVD_I16] = ROW(u16, i16),
-            [HVD_U16] = ROW(u16, u16),
-            [HVD_I32] = ROW(u32, i32),
-            [HVD_U32] = ROW(u32, u32),
-            [HVD_I64] = ROW(u64, i64),
-            [HVD_U64] = ROW(u64, u64),
-            [HVD_F16] = ROW(f16, f16),
-            [HVD_BF16] = ROW(bf16, bf16),
-            [HVD_F32] = ROW(f32, f32),
-            [HVD_F64] = ROW(f64, f64),
-            [HVD_LONG_DOUBLE] = ROW(long_double, long_double),
+            [HVD_I8] = {INTEGER_ROW(8, i8)},
+            [HVD_U8] = {INTEGER_ROW(8, u8)},
+            [HVD_I16] = {INTEGER_ROW(16, i16)},
+            [HVD_U16] = {INTEGER_ROW(16, u16)},
+            [HVD_I32] = {INTEGER_ROW(32, i32)},
+            [HVD_U32] = {INTEGER_ROW(32, u32)},
+            [HVD_I64] = {INTEGER_ROW(64, i64)},
+            [HVD_U64] = {INTEGER_ROW(64, u64)},
+            [HVD_F16] = {REAL_ROW(f16)},
+            [HVD_BF16] = {REAL_ROW(bf16)},
+            [HVD_F32] = {REAL_ROW(f32)},
+            [HVD_F64] = {REAL_ROW(f64)},
+            [HVD_LONG_DOUBLE] = {REAL_ROW(long_double)},
             [HVD_C64] = {c64_sum, c64_product},
             [HVD_C128] = {c128_sum, c128_product},
             [HVD_LONG_COMPLEX] = {long_complex_sum, long_complex_product},

@@ -1,4 +1,5 @@
 #include "shim/lifecycle/session.h"
+#include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
 #include "shim/kernel/kernel.h"
@@ -18,7 +19,7 @@ static struct {
 } complaints[MOST_COMPLAINTS];
 static int complaint_count;
 
-static pid_t reporter; /* rank 0, until it has reported; not a child that it forked */
+static pid_t reporter; /* rank 0, and not a child that it forked */
 static char report_path[PATH_MAX];
 
 static void keep_complaint(void *context, bool is_error, const char *message)
@@ -95,26 +96,33 @@ void hvd_session_begin(HvdIdentity identity)
         report_path[0] = '\0';
 }
 
-__attribute__((destructor)) static void report_once(void)
+__attribute__((destructor)) void hvd_session_report(void)
 {
-    if (!reporter || reporter != getpid())
+    static HvdTotals engine_totals; /* they outlast the engine */
+    static uint64_t written;
+    HvdReport *report = &hvd_session.report;
+    if (reporter != getpid())
         return;
-    reporter = 0;
     if (hvd_session.engine)
-        hvd_session.report.routed = hvd_engine_totals(hvd_session.engine);
-    if (hvd_session.report.training) {
-        /* Gradients that were packed, or reduced where they lay, are one tensor or none to the engine. */
-        hvd_session.report.routed.tensors += hvd_session.report.training->unseen.tensors;
-        hvd_session.report.routed.bytes += hvd_session.report.training->unseen.bytes;
-    }
-    hvd_report_log(&hvd_session.report);
+        engine_totals = hvd_engine_totals(hvd_session.engine);
+    /* Gradients that were packed, or reduced where they lay, are one tensor or none to the engine. */
+    HvdTotals unseen = report->training ? report->training->unseen : (HvdTotals){0};
+    report->routed = engine_totals;
+    report->routed.tensors += unseen.tensors + hvd_session.other_calls;
+    report->routed.bytes += unseen.bytes + hvd_session.other_bytes;
+    report->routed.collectives += hvd_session.other_calls;
+    uint64_t digest = hvd_digest(1, report, sizeof *report);
+    if (digest == written)
+        return;
+    written = digest;
+    hvd_report_log(report);
     if (report_path[0])
-        hvd_report_write(&hvd_session.report, report_path);
+        hvd_report_write(report, report_path);
 }
 
 void hvd_session_end(void)
 {
-    report_once();
+    hvd_session_report();
     HvdEngine *engine = hvd_session.engine;
     hvd_session.engine = NULL;
     if (engine)

@@ -9,6 +9,7 @@ typedef struct {
     HvdConfig config;
     HvdEngine *engine; /* NULL unless calls are routed */
     HvdReport report;
+    _Atomic uint64_t other_calls, other_bytes; /* routed through other engines */
 } HvdSession;
 
 extern HvdSession hvd_session;
@@ -36,9 +37,18 @@ int hvd_session_claim(const char *framework);
 /* Ends what a claim began. Returns -1 if the ranks do not part in agreement. */
 int hvd_session_resign(uint64_t weights_digest);
 
+/* Writes the report as it stands. It is written again at the end if it has changed. */
+void hvd_session_report(void);
+
 /* Writes the report and ends the engine. If the program never gets here, the report is
  * written when it exits. */
 void hvd_session_end(void);
+
+static inline void hvd_session_routed(size_t bytes)
+{
+    atomic_fetch_add_explicit(&hvd_session.other_calls, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session.other_bytes, bytes, memory_order_relaxed);
+}
 
 static inline void hvd_session_passed(HvdPassReason reason)
 {

@@ -22,6 +22,8 @@ static const char *const reason_names[HVD_PASS_COUNT] = {
     [HVD_PASS_OPERATION] = "operation",
     [HVD_PASS_EMPTY] = "empty",
     [HVD_PASS_MEMORY] = "memory",
+    [HVD_PASS_HOSTS] = "spans_hosts",
+    [HVD_PASS_PEER] = "peer",
 };
 
 static uint64_t passed_total(const HvdReport *report)

@@ -16,6 +16,8 @@ typedef enum {
     HVD_PASS_OPERATION,
     HVD_PASS_EMPTY,
     HVD_PASS_MEMORY,
+    HVD_PASS_HOSTS,
+    HVD_PASS_PEER,
     HVD_PASS_COUNT
 } HvdPassReason;
 

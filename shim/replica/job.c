@@ -145,7 +145,12 @@ static HvdStatus form_group(int *numbers)
     if (hvd_replica.engine)
         hvd_replica.group =
             hvd_group_open(hvd_replica.engine, &(HvdMembers){hvd_replica.rank, size, hosts, ids}, wire);
-    return hvd_replica.group ? hvd_group_settle(hvd_replica.group) : HVD_FAILED;
+    HvdStatus status = hvd_replica.group ? hvd_group_settle(hvd_replica.group) : HVD_FAILED;
+    if (status == HVD_DECLINED)
+        hvd_log(
+            HVD_FATAL,
+            "the ranks cannot share memory; start them with mpirun, and set shared_memory = off in [engine]");
+    return status;
 }
 
 int hvd_replica_join(void)

@@ -117,12 +117,6 @@ static HvdStatus wire_greet(HvdWire *wire, const void *mine, void *all, size_t s
     return HVD_OK;
 }
 
-static HvdStatus wire_greeted(HvdWire *wire)
-{
-    (void)wire;
-    return HVD_OK;
-}
-
 static void wire_destroy(HvdWire *wire)
 {
     HvdMeeting *meeting = (HvdMeeting *)wire;
@@ -132,7 +126,7 @@ static void wire_destroy(HvdWire *wire)
 
 HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, HvdMeetingLimits limits)
 {
-    static const HvdWireOps ops = {.greet = wire_greet, .greeted = wire_greeted, .destroy = wire_destroy};
+    static const HvdWireOps ops = {.greet = wire_greet, .destroy = wire_destroy};
     meeting->wire.ops = &ops;
     meeting->rank = rank;
     meeting->limits = limits;

@@ -16,7 +16,7 @@ typedef void *HvdTransfer;
 /* Failures are left for the caller to log: only it knows whether one follows from another. */
 typedef struct {
     /* Gathers `size` bytes from every rank into `all`. It comes first, and must end before any send. A wire
-     * for ranks that must share memory has no `send`, and can greet again instead. Its `greet` waits. */
+     * for ranks that must share memory has only `greet`, which waits and can be repeated, and `destroy`. */
     HvdStatus (*greet)(HvdWire *wire, const void *mine, void *all, size_t size);
     HvdStatus (*greeted)(HvdWire *wire);
     HvdStatus (*send)(HvdWire *wire, int peer, int channel, const void *data, size_t size,

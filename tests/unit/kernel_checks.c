@@ -42,6 +42,9 @@ static uint16_t nearest_half(HvdType type, float value)
 #define WRAPPING(a, b)                                   \
     (op == HVD_SUM       ? (uint64_t)(a) + (uint64_t)(b) \
      : op == HVD_PRODUCT ? (uint64_t)(a) * (uint64_t)(b) \
+     : op == HVD_AND     ? (uint64_t)(a) & (uint64_t)(b) \
+     : op == HVD_OR      ? (uint64_t)(a) | (uint64_t)(b) \
+     : op == HVD_XOR     ? (uint64_t)(a) ^ (uint64_t)(b) \
                          : (uint64_t)ORDER_ONLY(a, b))
 #define ORDER_ONLY(a, b) ((op == HVD_MIN) == ((b) < (a)) ? (b) : (a))
 #define UNORDERED(a, b) (op == HVD_SUM ? (a) + (b) : (a) * (b))

@@ -1,0 +1,181 @@
+/* Whether a group is routed. Its ranks decide that together, in its first allreduce. */
+#include "intercept/gloo/internal.h"
+#include "shim/base/digest.h"
+#include "shim/base/log.h"
+#include "shim/base/variable.h"
+#include "shim/base/version.h"
+#include "shim/lifecycle/startup.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+typedef struct {
+    uint64_t host;
+    int64_t id, settings[HVD_KEY_COUNT];
+} Card;
+
+/* It can only greet, as ranks on one host need no more. */
+typedef struct {
+    HvdWire wire;
+    HvdGlooGroup *group;
+} Wire;
+
+static HvdIdentity job;
+static _Atomic size_t buffer_bytes; /* of all groups: each has an engine, for its own rank 0's settings */
+
+static void unlock(pthread_mutex_t **lock)
+{
+    pthread_mutex_unlock(*lock);
+}
+
+/* The first group is the world, unless that uses NCCL. Then torchrun's variables still say who we are. */
+static void begin_session(HvdIdentity first_group)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static pid_t begun;
+    HVD_FINALLY(unlock) pthread_mutex_t *held = &lock;
+    pthread_mutex_lock(held);
+    if (begun == getpid())
+        return;
+    job = (HvdIdentity){hvd_variable_number("RANK"), hvd_variable_number("WORLD_SIZE")};
+    if (job.rank < 0 || job.rank >= job.size || job.size < first_group.size)
+        job = first_group;
+    bool under_mpi = !begun && hvd_session.report.ranks;
+    if (!under_mpi) {
+        bool valid = hvd_session_peek();
+        if (!valid || job.rank == 0)
+            hvd_session_complain(job.rank, true);
+        if (!valid)
+            _exit(HVD_EXIT_BAD_SETTINGS);
+        hvd_session.report.library = "Gloo";
+        hvd_session_begin(job);
+    }
+    begun = getpid();
+}
+
+void hvd_gloo_group_start(HvdGlooGroup *group)
+{
+    if (hvd_seat.job.size) {
+        hvd_log(HVD_FATAL, "the program starts a Gloo process group, so it is distributed already; run it "
+                           "with mode = accelerate in [job]");
+        _exit(EXIT_FAILURE);
+    }
+    begin_session(group->identity);
+    group->config = hvd_session.config;
+    if (group->config.intercept_gloo != HVD_INTERCEPT_ROUTE)
+        hvd_gloo_group_decline(group, HVD_PASS_SETTING);
+    else if (!hvd_gloo_sign(group->store, group->identity.rank))
+        hvd_gloo_group_decline(group, HVD_PASS_LIBRARY);
+}
+
+void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason)
+{
+    static const char *const warnings[HVD_PASS_COUNT] = {
+        [HVD_PASS_LIBRARY] = "this build of PyTorch is laid out in a way that the shim does not know",
+        [HVD_PASS_PEER] =
+            "some rank lacks the shim, has another version of it or of PyTorch, or does not have "
+            "gloo = route in [intercept]",
+    };
+    static _Atomic bool warned[HVD_PASS_COUNT];
+    if (warnings[reason] && !atomic_exchange(&warned[reason], true))
+        hvd_log(HVD_WARNING, "Gloo's allreduces pass through: %s", warnings[reason]);
+    hvd_gloo_group_release(group);
+    group->reason = reason;
+    group->state = HVD_GLOO_PASSING;
+}
+
+static uint64_t this_host(void)
+{
+    struct utsname names;
+    char boot[64] = "";
+    uname(&names);
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (file) {
+        (void)!fgets(boot, sizeof boot, file);
+        fclose(file);
+    }
+    return hvd_digest_text(hvd_digest_text(0, names.nodename), boot);
+}
+
+static HvdStatus wire_greet(HvdWire *wire, const void *mine, void *all, size_t size)
+{
+    const HvdGlooGroup *group = ((Wire *)wire)->group;
+    hvd_gloo_gather(group->call, group->identity, mine, all, size);
+    return HVD_OK;
+}
+
+static void wire_destroy(HvdWire *wire)
+{
+    free(wire);
+}
+
+static HvdStatus open_group(HvdGlooGroup *group, const int *hosts, const int *ids)
+{
+    static const HvdWireOps ops = {.greet = wire_greet, .destroy = wire_destroy};
+    group->config.engine_memory_limit -= MIN(group->config.engine_memory_limit, (int64_t)buffer_bytes);
+    group->engine = hvd_engine_create(&group->config, NULL);
+    Wire *wire = group->engine ? hvd_allocate(1, sizeof *wire) : NULL;
+    if (!wire)
+        return HVD_FAILED;
+    *wire = (Wire){{&ops}, group};
+    HvdMembers members = {group->identity.rank, group->identity.size, hosts, ids};
+    if (!(group->group = hvd_group_open(group->engine, &members, &wire->wire)))
+        return HVD_FAILED;
+    buffer_bytes += group->buffer_bytes = hvd_engine_buffer_bytes(group->engine);
+    return hvd_group_settle(group->group);
+}
+
+static void free_cards(Card **cards)
+{
+    free(*cards);
+}
+
+void hvd_gloo_group_form(HvdGlooGroup *group)
+{
+    int size = group->identity.size, host_count = 0;
+    if (!hvd_gloo_all_signed(group->store, size)) {
+        hvd_gloo_group_decline(group, HVD_PASS_PEER);
+        return;
+    }
+    Card mine = {.host = this_host(), .id = job.rank};
+    hvd_config_export(&group->config, mine.settings);
+    HVD_FINALLY(free_cards) Card *cards = hvd_allocate((size_t)size, sizeof mine + 2 * sizeof(int));
+    if (!cards)
+        return;
+    hvd_gloo_gather(group->call, group->identity, &mine, cards, sizeof mine);
+    hvd_config_import(&group->config, cards->settings);
+    int *hosts = (int *)(cards + size), *ids = hosts + size;
+    for (int rank = 0; rank < size; rank++) {
+        while (cards[hosts[rank]].host != cards[rank].host)
+            hosts[rank]++;
+        host_count += hosts[rank] == rank;
+        ids[rank] = (int)cards[rank].id;
+    }
+    if (size == job.size)
+        hvd_session.report.hosts = host_count;
+
+    bool wanted = host_count == 1 && group->config.engine_shared_memory;
+    HvdStatus status = wanted ? open_group(group, hosts, ids) : HVD_DECLINED;
+    if (status == HVD_OK)
+        group->state = HVD_GLOO_ROUTED;
+    else if (status == HVD_DECLINED)
+        hvd_gloo_group_decline(group, host_count > 1 ? HVD_PASS_HOSTS
+                                      : wanted       ? HVD_PASS_MEMORY
+                                                     : HVD_PASS_SETTING);
+    if (group->identity.rank == 0)
+        hvd_log(HVD_INFO, "version " HVD_VERSION " %s the allreduces of a Gloo group; ranks: %d, hosts: %d",
+                status == HVD_OK ? "routes" : "passes on", size, host_count);
+}
+
+void hvd_gloo_group_release(HvdGlooGroup *group)
+{
+    if (group->engine)
+        hvd_engine_destroy(group->engine);
+    buffer_bytes -= group->buffer_bytes;
+    group->buffer_bytes = 0;
+    group->engine = NULL;
+    group->group = NULL;
+}

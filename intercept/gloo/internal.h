@@ -1,0 +1,81 @@
+/* PyTorch's ProcessGroupGloo queues each collective for its worker threads, which call Gloo. We stand at that
+ * call, so c10d still does the futures, the hooks, and the copies of strided or GPU tensors. */
+#pragma once
+
+#include "shim/base/cxx.h"
+#include "shim/lifecycle/session.h"
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#define HVD_GLOO_ALLREDUCE "_ZN4gloo9allreduceERKNS_16AllreduceOptionsE"
+#define HVD_GLOO_ENQUEUE                                                                             \
+    "_ZN4c10d16ProcessGroupGloo7enqueueEN3c1013intrusive_ptrINS0_9AsyncWorkENS1_6detail34intrusive_" \
+    "target_default_null_typeIS3_EEEE"
+
+/* gloo::transport::UnboundBuffer */
+typedef struct GlooBuffer {
+    void (*const *methods)(struct GlooBuffer *);
+    void *data;
+    size_t bytes;
+} GlooBuffer;
+
+/* gloo::AllreduceOptions. hvd_gloo_options_fit checks each one against this. */
+typedef struct {
+    void *context, *context_owner;
+    int64_t timeout_ms;
+    int algorithm;
+    HvdVector inputs, outputs; /* of GlooBuffer pointers */
+    size_t count, element_bytes;
+    HvdFunction reduce;
+    uint32_t tag;
+    size_t segment_bytes;
+} GlooOptions;
+
+typedef enum { HVD_GLOO_NEW, HVD_GLOO_ROUTED, HVD_GLOO_PASSING, HVD_GLOO_BROKEN } HvdGlooState;
+
+/* Our side of one ProcessGroupGloo. */
+typedef struct HvdGlooGroup {
+    struct HvdGlooGroup *next;
+    const void *process_group;
+    void *store;
+    pid_t pid;
+    HvdIdentity identity;
+    uint64_t queued, served; /* allreduces */
+    pthread_cond_t turn;
+
+    /* Only for the thread whose turn it is. */
+    _Atomic HvdGlooState state;
+    HvdPassReason reason;
+    const GlooOptions *call;
+    HvdConfig config;
+    HvdEngine *engine;
+    HvdGroup *group;
+    size_t buffer_bytes;
+    char failure[HVD_FAILURE_MAX];
+} HvdGlooGroup;
+
+/* options.c */
+bool hvd_gloo_options_fit(const GlooOptions *options);
+/* Finds the type and the operation that the options' function computes. */
+bool hvd_gloo_identify(const GlooOptions *options, HvdTensor *tensor);
+void hvd_gloo_real_allreduce(const GlooOptions *options);
+/* An allgather in the place of `call`, which every rank is making. */
+void hvd_gloo_gather(const GlooOptions *call, HvdIdentity identity, const void *mine, void *all,
+                     size_t bytes);
+
+/* roster.c. Both are false for a PyTorch whose stores we cannot call. */
+bool hvd_gloo_sign(void *store, int rank);
+bool hvd_gloo_all_signed(void *store, int size);
+
+/* forming.c */
+void hvd_gloo_group_start(HvdGlooGroup *group);
+void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason);
+/* After an allreduce that all ranks have made through Gloo. */
+void hvd_gloo_group_form(HvdGlooGroup *group);
+void hvd_gloo_group_release(HvdGlooGroup *group);
+
+/* queue.c. Waits for the turn of the allreduce that this thread is running, and returns its group, or NULL if
+ * it is none of c10d's. */
+HvdGlooGroup *hvd_gloo_turn_take(void);
+void hvd_gloo_turn_end(HvdGlooGroup **group);
