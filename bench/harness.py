@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -39,6 +40,12 @@ LOCAL_MPI = {
 
 class HarnessError(Exception):
     """A run failed, or its results cannot be trusted."""
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def execute(

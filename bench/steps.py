@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
+from turns import serve
 
 TIMED_STEPS = 3  # of a turn, after one that brings the ranks together and warms the caches
 BATCHES = 16
@@ -85,9 +86,7 @@ def main() -> None:
             "gloo", f"file://{args.folder}/store", world_size=2, rank=args.half
         )
     rank, turns = os.environ.get("HVDSHIM_RANK", args.half), train(args.model, args.half, args.ddp)
-    with open(args.folder / f"go{rank}") as orders, open(args.folder / f"done{rank}", "w") as results:
-        while orders.readline().strip():
-            print(next(turns), file=results, flush=True)
+    serve(args.folder, rank, lambda _: next(turns))
 
 
 if __name__ == "__main__":
