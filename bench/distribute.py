@@ -1,4 +1,4 @@
-"""`make bench-distribute`: a step on two ranks, against no communication and against DDP, stock and preloaded."""
+"""`make bench-distribute`: a step on two ranks, against no communication and DDP, stock and preloaded."""
 
 from __future__ import annotations
 

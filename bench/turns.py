@@ -1,4 +1,4 @@
-"""Programs that stay alive and take short turns, because a machine's speed drifts by more than they differ."""
+"""Programs that stay alive and take short turns: a machine's speed drifts by more than they differ."""
 
 from __future__ import annotations
 

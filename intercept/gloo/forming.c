@@ -120,6 +120,7 @@ static HvdStatus open_group(HvdGlooGroup *group, const int *hosts, const int *id
     Wire *wire = group->engine ? hvd_allocate(1, sizeof *wire) : NULL;
     if (!wire)
         return HVD_FAILED;
+    hvd_engine_be_polite(group->engine);
     *wire = (Wire){{&ops}, group};
     HvdMembers members = {group->identity.rank, group->identity.size, hosts, ids};
     if (!(group->group = hvd_group_open(group->engine, &members, &wire->wire)))

@@ -245,3 +245,21 @@ void hvd_board_collect(HvdBoard *board, uint64_t number, const HvdSlice *slice)
         }
     }
 }
+
+void hvd_board_relay(HvdBoard *board, uint64_t number, const HvdSlice *oldest)
+{
+    int me = board->layout->member_index, peer = 1 - me;
+    size_t bytes = oldest->shape.bytes, own = part_of(board->layout, oldest, me).first,
+           other = part_of(board->layout, oldest, peer).first;
+    const char *input = hvd_slice_input(oldest);
+    char *output = hvd_slice_output(oldest), *theirs = slot(board, number + 1, peer) + own;
+    board->sources[me] = input + bytes + own;
+    board->sources[peer] = theirs;
+    HvdMove moves[] = {{slot(board, number + 2, me) + other, input + 2 * bytes + other},
+                       {output + other, home(board, number, peer) + other}};
+    HvdReduction sum = {theirs, output + bytes + own, board->sources, 2,
+                        hvd_type_count(oldest->shape.type, bytes / 2)};
+    hvd_kernel_sum_and_move(board->layout->kernels, oldest->shape.type, &sum, moves);
+    atomic_store_explicit(&notice(board, number + 1, me)->reduced, number + 1, memory_order_release);
+    atomic_store_explicit(&notice(board, number + 2, me)->posted, number + 2, memory_order_release);
+}

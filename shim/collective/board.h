@@ -49,3 +49,7 @@ void hvd_board_publish(HvdBoard *board, uint64_t number, const HvdHeader *header
  * with the group's header. */
 int hvd_board_awaited(const HvdBoard *board, uint64_t number, const HvdSlice *slice, HvdHeader *header);
 void hvd_board_collect(HvdBoard *board, uint64_t number, const HvdSlice *slice);
+
+/* Between two members and no wire, for three full slices in a row of one f32 or f64 sum: collects the oldest,
+ * reduces the next and posts the third, in one pass. */
+void hvd_board_relay(HvdBoard *board, uint64_t number, const HvdSlice *oldest);

@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+enum { RELAY_BYTES = 1 << 20 };
+
 static unsigned exchange_count(const HvdLayout *layout)
 {
     return hvd_layout_wired(layout) && layout->member_index == 0 ? layout->window : 0;
@@ -169,8 +171,45 @@ static bool try_collect(HvdLane *lane)
     return true;
 }
 
+/* Whether two ranks are in the middle of a long sum, with both slices in flight and the next all full. */
+static bool can_relay(const HvdLane *lane)
+{
+    const HvdTensor *tensor = lane->cursor.tensor;
+    size_t slice = lane->layout->slice_bytes;
+    return tensor && lane->cursor.offset >= 3 * slice &&
+           lane->cursor.offset + slice <= hvd_tensor_bytes(tensor) &&
+           hvd_tensor_bytes(tensor) >= RELAY_BYTES && lane->layout->member_count == 2 &&
+           !hvd_layout_wired(lane->layout) && tensor->op == HVD_SUM &&
+           (tensor->type == HVD_F32 || tensor->type == HVD_F64);
+}
+
+/* Brings the lane to where one slice awaits each stage, and keeps it there. The peer can always get as far
+ * as this waits for, whether or not it relays too. */
+static HvdStatus relay(HvdLane *lane, bool *moved)
+{
+    uint64_t oldest = lane->collected + 1;
+    if (lane->posted <= oldest) {
+        *moved |= try_post(lane);
+    } else if (lane->reduced < oldest) {
+        return try_reduce(lane, moved) == HVD_OK ? HVD_PENDING : HVD_FAILED;
+    } else if (lane->reduced > oldest) {
+        *moved |= try_collect(lane);
+    } else if (hvd_board_missing(&lane->board, oldest, HVD_REDUCED) < 0 &&
+               hvd_board_missing(&lane->board, oldest + 1, HVD_POSTED) < 0) {
+        hvd_board_relay(&lane->board, oldest, &lane->flights[seat(lane, oldest)].slice);
+        hvd_slice_cut(lane->layout, &lane->cursor, false, &lane->flights[seat(lane, oldest + 2)].slice);
+        lane->collected++;
+        lane->reduced++;
+        lane->posted++;
+        *moved = true;
+    }
+    return HVD_PENDING;
+}
+
 HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved)
 {
+    if (can_relay(lane))
+        return relay(lane, moved);
     *moved |= try_post(lane);
     if (try_reduce(lane, moved) != HVD_OK || (lane->exchanges && try_exchange(lane, moved) != HVD_OK))
         return HVD_FAILED;
@@ -192,5 +231,7 @@ int hvd_lane_awaited(const HvdLane *lane)
         member = hvd_board_missing(&lane->board, number, HVD_REDUCED);
     else if (flight->exchanging)
         return hvd_exchange_awaited(&lane->exchanges[seat(lane, number)]);
+    if (member < 0 && lane->reduced < lane->posted)
+        member = hvd_board_missing(&lane->board, lane->reduced + 1, HVD_POSTED);
     return member < 0 ? -1 : lane->layout->members[member];
 }

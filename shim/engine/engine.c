@@ -39,7 +39,7 @@ static int64_t idle(const HvdEngine *engine, Patience *patience)
         patience->since = now;
     else if (!engine->nudge && now - patience->since > SLEEP_AFTER)
         nanosleep(&(struct timespec){0, 50 * HVD_MICROSECOND}, NULL);
-    else if (now - patience->since > YIELD_AFTER)
+    else if (engine->polite || now - patience->since > YIELD_AFTER)
         sched_yield();
     return now;
 }
@@ -71,6 +71,11 @@ HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void))
     pthread_cond_init(&engine->wake, &monotonic);
     pthread_condattr_destroy(&monotonic);
     return engine;
+}
+
+void hvd_engine_be_polite(HvdEngine *engine)
+{
+    engine->polite = true;
 }
 
 void hvd_engine_destroy(HvdEngine *engine)

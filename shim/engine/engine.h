@@ -32,6 +32,10 @@ typedef struct {
  * call. Without one, a long wait sleeps. */
 HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void));
 
+/* For callers that are a framework's background threads: a wait yields at once, because the core may be
+ * shared with the program's main thread, or with the very peer that it waits for. */
+void hvd_engine_be_polite(HvdEngine *engine);
+
 /* Closes the groups that are still open. Tensors that are not done never will be: their memory may be gone.
  */
 void hvd_engine_destroy(HvdEngine *engine);

@@ -19,6 +19,7 @@ typedef struct {
 struct HvdEngine {
     const HvdConfig *config;
     void (*nudge)(void);
+    bool polite;
     _Atomic uint64_t tensors, bytes, collectives, agreements, cache_hits;
     _Atomic size_t reserved; /* against [engine] memory_limit */
     _Atomic size_t undone;   /* posted tensors */

@@ -93,6 +93,14 @@ void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const 
     restore_mode(mode);
 }
 
+void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
+                             const HvdMove moves[2])
+{
+    uint64_t mode = enter_default_mode();
+    kernels->sum_and_move[type == HVD_F64](reduction, moves);
+    restore_mode(mode);
+}
+
 void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,
                        size_t count)
 {

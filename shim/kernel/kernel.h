@@ -12,11 +12,17 @@ typedef struct {
 } HvdReduction;
 
 typedef struct {
+    char *to;
+    const char *from;
+} HvdMove;
+
+typedef struct {
     const char *name;
     void (*reduce[HVD_TYPE_COUNT][HVD_OP_COUNT])(const HvdReduction *reduction);
     /* memcpy's string instructions are slower on lines that another core holds. */
     void (*copy)(void *to, const void *from, size_t bytes);
-    void (*narrow[2])(void *halves, const void *floats, size_t count); /* fp16, bf16 */
+    void (*sum_and_move[2])(const HvdReduction *reduction, const HvdMove moves[2]); /* f32, f64 */
+    void (*narrow[2])(void *halves, const void *floats, size_t count);              /* fp16, bf16 */
     void (*widen[2])(void *floats, const void *halves, size_t count);
 } HvdKernels;
 
@@ -28,6 +34,11 @@ const HvdKernels *hvd_kernels_select(HvdKernelChoice limit);
 /* Combines the sources from left to right. 16-bit floats are combined in fp32 and rounded once. Integers
  * wrap, and min and max keep a NaN. */
 void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const HvdReduction *reduction);
+
+/* A sum of two f32 or f64 sources into both outputs, and two copies of its size, in one loop: some of the
+ * memory is in a peer's cache and some in none, and the waits overlap. The size is a multiple of 64 bytes. */
+void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
+                             const HvdMove moves[2]);
 
 /* Between fp32 and a 16-bit float type, rounding to nearest even. */
 void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,

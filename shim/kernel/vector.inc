@@ -130,6 +130,29 @@ static void copy_bytes(void *to, const void *from, size_t bytes)
         memcpy((char *)to + at, (const char *)from + at, bytes - at);
 }
 
+#define SUM_AND_MOVE(name, Element)                                                             \
+    static void name(const HvdReduction *r, const HvdMove moves[2])                             \
+    {                                                                                           \
+        typedef Element Many __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias)); \
+        PROLOGUE(Element);                                                                      \
+        const HvdMove one = moves[0], other = moves[1];                                         \
+        while (at < end) {                                                                      \
+            __builtin_prefetch(first + at + AHEAD);                                             \
+            __builtin_prefetch(second + at + AHEAD);                                            \
+            __builtin_prefetch(one.from + at + AHEAD);                                          \
+            __builtin_prefetch(other.from + at + AHEAD);                                        \
+            for (size_t line_end = at + LINE; at < line_end; at += sizeof(Many)) {              \
+                *(Many *)(one.to + at) = *(const Many *)(one.from + at);                        \
+                Many total = *(const Many *)(first + at) + *(const Many *)(second + at);        \
+                *(Many *)(out + at) = *(Many *)(copy + at) = total;                             \
+                *(Many *)(other.to + at) = *(const Many *)(other.from + at);                    \
+            }                                                                                   \
+        }                                                                                       \
+    }
+
+SUM_AND_MOVE(f32_sum_and_move, float)
+SUM_AND_MOVE(f64_sum_and_move, double)
+
 #define CONVERT_LANES(From, To, convert, lanes)                                                          \
     {                                                                                                    \
         From item = {0};                                                                                 \
@@ -179,6 +202,7 @@ const HvdKernels KERNELS = {
             [HVD_LONG_COMPLEX] = {long_complex_sum, long_complex_product},
         },
     .copy = copy_bytes,
+    .sum_and_move = {f32_sum_and_move, f64_sum_and_move},
     .narrow = {narrow_f16, narrow_bf16},
     .widen = {widen_f16, widen_bf16},
 };
