@@ -12,8 +12,11 @@ PRODUCT = $(COMMON) -I. -fPIC -fvisibility=hidden -ffp-contract=off -pthread
 
 CONFIG = $(wildcard config/*.c)
 SHIM = $(wildcard shim/*/*.c shim/*/*/*.c)
+INTERCEPT = $(wildcard intercept/*/*.c)
 ifeq ($(filter x86_64%,$(shell $(CC) -dumpmachine)),)
 SHIM := $(filter-out shim/kernel/avx%,$(SHIM))
+# The libtorch adapter relies on how x86-64 returns C++ objects.
+INTERCEPT := $(filter-out intercept/libtorch/%,$(INTERCEPT)) $(addprefix intercept/libtorch/,allocator.c unreachable.c)
 endif
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
@@ -24,7 +27,7 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 
 # Only what is marked HVD_EXPORT may leak into the processes that preload us, and inih least of all.
-$(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(wildcard intercept/*/*.c))
+$(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
 $(BUILD)/hvdshim: $(call objects,$(CONFIG) shim/base/variable.c $(wildcard launch/*.c))
@@ -38,8 +41,10 @@ $(BUILD)/obj/adapter.bin: $(ADAPTER) intercept/python/_hvdshim
 	@mkdir -p $(@D)
 	for file in $(ADAPTER); do printf '%s\0' "$$(basename $$file .py)" && cat $$file && printf '\0' || exit; done >$@
 
-# C++ exceptions pass through these.
-$(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions
+# These read C++ objects, and C++ exceptions pass through them.
+$(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions -fno-strict-aliasing
+# A square root is then one instruction, and needs no libm.
+$(BUILD)/obj/intercept/libtorch/norm.o: PRODUCT += -O2 -fno-math-errno
 
 AVX2 = -mavx2 -mf16c
 AVX512 = -mavx512f -mavx512bw -mavx512dq -mavx512vl

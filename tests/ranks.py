@@ -17,6 +17,12 @@ QUIET = {
 }
 
 
+def installed(program):
+    if not program.exists():
+        unavailable(f"{program} is not installed")
+    return program
+
+
 def settings(**values):
     return {f"HVDSHIM_{name.upper()}": str(value) for name, value in values.items()}
 
@@ -50,11 +56,12 @@ class Workplace(Sandbox):
         )
 
     def train(self, launcher, script, *arguments, python=CURRENT, **options):
-        if not python.exists():
-            unavailable(f"{python} is not installed")
+        return self.collect([*launcher, installed(python), SCRIPTS / script, *arguments], **options)
+
+    def collect(self, command, **options):
         for old in (self.folder / "results").iterdir():
             old.unlink()
-        outcome = self.run(*launcher, python, SCRIPTS / script, *arguments, timeout=TIMEOUT, **options)
+        outcome = self.run(*command, timeout=TIMEOUT, **options)
         outcome.results = [
             json.loads(path.read_text()) for path in sorted((self.folder / "results").iterdir())
         ]

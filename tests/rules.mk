@@ -48,6 +48,20 @@ $(BUILD)/tests/libuct_cuda.so: tests/mpi/gpu_driver.c
 	@mkdir -p $(@D)
 	$(CC) -shared -fPIC -o $@ $<
 
+# One program for each libtorch. It is stripped, as a user's may be.
+LIBTORCH_TESTS = $(foreach tool,torch torch21,$(if $(wildcard $(TOOLS)/$(tool)/bin/python),$(BUILD)/tests/$(tool)/trainer))
+$(BUILD)/tests/%/trainer: $(wildcard tests/libtorch/*.cpp tests/libtorch/*.hpp)
+	@mkdir -p $(@D)
+	scripts/libtorch-c++ $(TOOLS)/$*/bin/python -Wall -Wextra $(WERROR) -O0 -s -o $@ tests/libtorch/trainer.cpp
+
+$(BUILD)/tests/libodd_torch.so: tests/libtorch/odd_torch.c
+	@mkdir -p $(@D)
+	$(CC) -shared -fPIC -o $@ $<
+
+$(BUILD)/tests/static_torch: tests/libtorch/static_torch.c
+	@mkdir -p $(@D)
+	$(CC) -s -o $@ $<
+
 .PHONY: test lint test-tools test-programs plain-programs asan-programs tsan-programs arm64-programs
 test-programs:
 	@$(MAKE) WERROR=-Werror plain-programs
@@ -56,13 +70,14 @@ test-programs:
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread tsan-programs
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 CC=aarch64-linux-gnu-gcc arm64-programs
 
-plain-programs: all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/tests/libuct_cuda.so \
+plain-programs: $(LIBTORCH_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
+    all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/tests/libuct_cuda.so \
     $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
     $(addprefix $(BUILD)/tests/mpich/,fuzz fortran) \
     $(if $(wildcard $(MPI5)/bin/mpirun),$(addprefix $(BUILD)/tests/openmpi5/,$(MPI_PROGRAMS)))
 asan-programs: all $(UNIT) $(addprefix $(BUILD)/tests/openmpi4/,fuzz legal)
 tsan-programs: $(BUILD)/tests/test_engine
-arm64-programs: $(BUILD)/tests/kernel_main $(call objects,$(SHIM) $(wildcard intercept/*/*.c))
+arm64-programs: $(BUILD)/tests/kernel_main $(call objects,$(SHIM) $(INTERCEPT))
 
 test-tools:
 	@scripts/install-packages test

@@ -4,6 +4,7 @@
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -79,6 +80,21 @@ static void construct(Constructor *real, void *self, void **store, int rank, int
 CONSTRUCTOR(hvd_gloo_construct, "C1")
 CONSTRUCTOR(hvd_gloo_construct_base, "C2")
 
+/* It joins the workers, and one may need Python's lock to free a tensor. Older PyTorch holds that lock here,
+ * and deadlocks if the last collective has only just ended, which a faster one makes more likely. */
+static void destroy_unlocked(void (*real)(void *), void *self)
+{
+    int (*is_running)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized"),
+        (*is_held)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Check");
+    void *(*release)(void) = dlsym(RTLD_DEFAULT, "PyEval_SaveThread");
+    void (*restore)(void *) = dlsym(RTLD_DEFAULT, "PyEval_RestoreThread");
+    dlerror();
+    void *state = is_running && is_held && release && restore && is_running() && is_held() ? release() : NULL;
+    real(self);
+    if (state)
+        restore(state);
+}
+
 /* The real destructor waits for the queue. Another group may have this address as soon as it returns. */
 static void destroy(void (*real)(void *), void *self)
 {
@@ -88,7 +104,7 @@ static void destroy(void (*real)(void *), void *self)
         *place = group->next;
     bool was_last = group && !groups;
     pthread_mutex_unlock(&lock);
-    real(self);
+    destroy_unlocked(real, self);
     discard(&group);
     if (was_last) /* a forked rank ends without running exit handlers */
         hvd_session_report();

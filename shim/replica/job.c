@@ -34,7 +34,6 @@ static void derive_policy(void)
     hvd_policy = (HvdPolicy){
         .rank = hvd_seat.job.rank,
         .size = hvd_seat.job.size,
-        .key = (int64_t)(hvd_seat.key >> 1),
         .partition = config->data_partition,
         .slice_by = config->data_slice_by,
         .batch_dim = config->data_batch_dim - 1,
@@ -43,7 +42,8 @@ static void derive_policy(void)
                          : config->optimizer_sync_batchnorm == HVD_SYNC_ON,
         .adasum = adasum,
         .sums_losses = config->optimizer_loss_reduction == HVD_REDUCTION_SUM,
-        .scales_rate = config->optimizer_lr_scale != HVD_FACTOR_ONE,
+        .follows_losses = config->optimizer_loss_reduction == HVD_REDUCTION_AUTO,
+        .defers_sums = config->optimizer_backward_passes_per_step > 1,
         .large_bytes = LARGE_BYTES,
         .early_bytes = LARGE_BYTES,
         .share = 1.0 / hvd_seat.job.size,

@@ -24,13 +24,14 @@ typedef struct {
 /* ---- The job (job.c) */
 
 typedef struct {
-    int64_t rank, size, key;
+    int64_t rank, size;
     /* Final once joined. */
     int64_t partition, slice_by, batch_dim; /* -1 for a dimension that is not given */
-    int64_t sync_norm, adasum, sums_losses, scales_rate;
-    int64_t large_bytes; /* gradients from this size on are summed where they lie */
-    int64_t early_bytes; /* and from this size on they are worth offering during backward */
-    double share;        /* this rank's part of a sliced batch */
+    int64_t sync_norm, adasum, sums_losses;
+    int64_t follows_losses, defers_sums; /* loss_reduction is auto; backward_passes_per_step is above 1 */
+    int64_t large_bytes;                 /* gradients from this size on are summed where they lie */
+    int64_t early_bytes;                 /* and from this size on they are worth offering during backward */
+    double share;                        /* this rank's part of a sliced batch */
 } HvdPolicy;
 
 extern HvdPolicy hvd_policy;

@@ -37,12 +37,13 @@ class Array(ctypes.Structure):
 
 class Policy(ctypes.Structure):
     _fields_ = [
-        *_fields(rank="i", size="i", key="i", partition="i", slice_by="i", batch_dim="i"),
+        *_fields(rank="i", size="i", partition="i", slice_by="i", batch_dim="i"),
         *_fields(
             sync_norm="i",
             adasum="i",
             sums_losses="i",
-            scales_rate="i",
+            follows_losses="i",
+            defers_sums="i",
             large_bytes="i",
             early_bytes="i",
             share="d",

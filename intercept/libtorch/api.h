@@ -1,0 +1,175 @@
+/* libtorch as C sees it on x86-64: functions by mangled name, and the few layouts that layout.c checks.
+ *
+ * A function that returns an object takes its address first, and returns that. Two spellings of a name are
+ * for std::optional and the c10::optional of older versions, or for libstdc++'s two kinds of string. */
+#pragma once
+
+#include "shim/base/cxx.h"
+#include "shim/base/symbol.h"
+#include "shim/replica/replica.h"
+
+/* An at::Tensor is one counted pointer. In our own variables NULL stands for an undefined one. */
+typedef struct TensorImpl *Tensor;
+
+typedef struct {
+    void *words[2];
+} OptionalTensor;
+
+typedef struct {
+    _Alignas(16) char opaque[64];
+} Scalar;
+
+typedef struct {
+    const int64_t *items;
+    size_t count;
+} Ints;
+
+/* c10::ScalarType */
+enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
+
+#define OP(name, arguments) "_ZN2at4_ops" name "4callE" arguments
+#define TENSOR "RKNS_6TensorE"
+#define TENSOR_LIST "RKSt6vectorIN2at6TensorESaIS3_EE"
+#define GRAD(optional) "_ZN5torch8autograd4gradE" TENSOR_LIST "S7_S7_" optional "bb"
+#define SET_AUTOGRAD_META                                                                           \
+    "_ZN3c1010TensorImpl17set_autograd_metaESt10unique_ptrINS_21AutogradMetaInterfaceESt14default_" \
+    "deleteIS2_EE"
+#define STD_GRAD GRAD("St8optionalIbE")
+#define C10_GRAD GRAD("N3c108optionalIbEE")
+
+/*  X(field, Result, (parameters), name, other spelling) */
+#define HVD_TORCH_FUNCTIONS(X)                                                                              \
+    X(sizes, Ints, (Tensor), "_ZNK3c1010TensorImpl12sizes_customEv", NULL)                                  \
+    X(strides, Ints, (Tensor), "_ZNK3c1010TensorImpl14strides_customEv", NULL)                              \
+    X(device_type, int8_t, (Tensor), "_ZNK3c1010TensorImpl13device_customEv", NULL)                         \
+    X(requires_grad, bool, (Tensor), "_ZNK3c1010TensorImpl13requires_gradEv", NULL)                         \
+    X(is_leaf, bool, (const Tensor *), "_ZNK2at10TensorBase7is_leafEv", NULL)                               \
+    X(gradient, Tensor *, (Tensor), "_ZN3c1010TensorImpl12mutable_gradEv", NULL)                            \
+    X(set_autograd_meta, void, (Tensor, void **), SET_AUTOGRAD_META, NULL)                                  \
+    X(grad_enabled, bool, (void), "_ZN3c108GradMode10is_enabledEv", NULL)                                   \
+    X(enable_grad, void, (bool), "_ZN3c108GradMode11set_enabledEb", NULL)                                   \
+    X(empty, void, (Tensor *, Ints, int8_t type, bool pinned, int64_t none),                                \
+      "_ZN2at6detail9empty_cpuEN3c108ArrayRefIlEENS1_10ScalarTypeEbSt8optionalINS1_12MemoryFormatEE",       \
+      "_ZN2at6detail9empty_cpuEN3c108ArrayRefIlEENS1_10ScalarTypeEbNS1_8optionalINS1_12MemoryFormatEEE")    \
+    X(clone, void, (Tensor *, const Tensor *, int64_t none),                                                \
+      OP("5clone", TENSOR "St8optionalIN3c1012MemoryFormatEE"),                                             \
+      OP("5clone", TENSOR "N3c108optionalINS5_12MemoryFormatEEE"))                                          \
+    X(detach, void, (Tensor *, const Tensor *), OP("6detach", TENSOR), NULL)                                \
+    X(item, void, (Scalar *, const Tensor *), OP("19_local_scalar_dense", TENSOR), NULL)                    \
+    X(copy_, void, (Tensor *, const Tensor *, bool), OP("5copy_", "RNS_6TensorERKS2_b"), NULL)              \
+    X(fill_, void, (Tensor *, const Scalar *), OP("12fill__Scalar", "RNS_6TensorERKN3c106ScalarE"), NULL)   \
+    X(mul_, void, (Tensor *, const Scalar *), OP("11mul__Scalar", "RNS_6TensorERKN3c106ScalarE"), NULL)     \
+    X(mul, void, (Tensor *, const Tensor *, const Scalar *), OP("10mul_Scalar", TENSOR "RKN3c106ScalarE"),  \
+      NULL)                                                                                                 \
+    X(add_, void, (Tensor *, const Tensor *, const Scalar *),                                               \
+      OP("11add__Tensor", "RNS_6TensorERKS2_RKN3c106ScalarE"), NULL)                                        \
+    X(moments, void,                                                                                        \
+      (Tensor variance_and_mean[2], const Tensor *, const OptionalTensor *mean, const OptionalTensor *,     \
+       double),                                                                                             \
+      OP("23batch_norm_update_stats", TENSOR "RKSt8optionalIS2_ES8_d"),                                     \
+      OP("23batch_norm_update_stats", TENSOR "RKN3c108optionalIS2_EES9_d"))                                 \
+    X(batch_norm, void,                                                                                     \
+      (Tensor *, const Tensor *, const OptionalTensor *, const OptionalTensor *, const OptionalTensor *,    \
+       const OptionalTensor *, bool, double, double, bool),                                                 \
+      OP("10batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bddb"),                                         \
+      OP("10batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bddb"))                                     \
+    X(derive, void,                                                                                         \
+      (HvdVector *, const HvdVector *, const HvdVector *, const HvdVector *, int64_t retain, bool create,   \
+       bool unused),                                                                                        \
+      STD_GRAD, C10_GRAD)                                                                                   \
+    X(create_generator, void, (void **, uint64_t), "_ZN2at6detail18createCPUGeneratorEm", NULL)             \
+    X(create_sampler, void, (void *, size_t), "_ZN5torch4data8samplers17SequentialSamplerC1Em", NULL)       \
+    X(sampler_next, void, (void *, void *, size_t), "_ZN5torch4data8samplers17SequentialSampler4nextEm",    \
+      NULL)                                                                                                 \
+    X(groups, HvdVector *, (void *optimizer), "_ZN5torch5optim9Optimizer12param_groupsEv", NULL)            \
+    X(group_parameters, HvdVector *, (const void *), "_ZN5torch5optim19OptimizerParamGroup6paramsEv", NULL) \
+    X(group_options, void *, (void *), "_ZN5torch5optim19OptimizerParamGroup7optionsEv", NULL)              \
+    X(threads, int, (void), "_ZN2at15get_num_threadsEv", NULL)                                              \
+    X(set_threads, void, (int), "_ZN2at15set_num_threadsEi", NULL)                                          \
+    X(operator_delete, void, (void *), "_ZdlPv", NULL)
+
+#define HVD_TORCH_FIELD(field, Result, parameters, ...) Result(*field) parameters;
+
+typedef struct {
+    HVD_TORCH_FUNCTIONS(HVD_TORCH_FIELD)
+    void *(*data[TORCH_TYPES])(const Tensor *);
+    Tensor undefined, bin, number; /* the last two are ours, to drop tensors and to make scalars with */
+    size_t storage_at, type_at;    /* in a TensorImpl */
+    bool flag_first;               /* in an optional */
+} HvdTorch;
+
+extern HvdTorch hvd_torch;
+
+typedef struct {
+    const char *name, *other_name;
+    void *_Atomic real;
+} HvdTorchHook;
+
+void *hvd_torch_real(HvdTorchHook *hook);
+
+/* Begins the definition of an entry point. A libtorch that lacks one is refused. */
+#define HVD_HOOK_AS(Result, function, name, other_name, ...)                                              \
+    static HvdTorchHook function##_hook = {name, other_name, NULL};                                       \
+    __attribute__((used, section("hvd_hooks"))) static HvdTorchHook *function##_entry = &function##_hook; \
+    HVD_EXPORT Result function(__VA_ARGS__) __asm__(name);                                                \
+    Result function(__VA_ARGS__)
+#define HVD_HOOK(Result, function, name, ...) HVD_HOOK_AS(Result, function, name, NULL, __VA_ARGS__)
+#define HVD_HOOK2(Result, function, name, other_name, ...)                                          \
+    HVD_EXPORT Result function##_too(__VA_ARGS__) __asm__(other_name) __attribute__((alias(name))); \
+    HVD_HOOK_AS(Result, function, name, other_name, __VA_ARGS__)
+#define REAL(function) ((__typeof__(function) *)hvd_torch_real(&function##_hook))
+
+/* layout.c. Fills hvd_torch. Returns what is wrong with this libtorch, or NULL. */
+const char *hvd_torch_examine(void);
+
+/* ---- tensor.c. Functions that return a Tensor give a new reference. Only the main thread may use these. */
+
+#define OWNED HVD_FINALLY(hvd_tensor_drop)
+Tensor hvd_tensor_share(Tensor tensor);
+void hvd_tensor_drop(Tensor *tensor);
+uint32_t hvd_use_count(const void *counted);
+
+static inline Tensor hvd_defined(Tensor tensor)
+{
+    return tensor == hvd_torch.undefined ? NULL : tensor;
+}
+
+/* These two borrow. */
+OptionalTensor hvd_optional(Tensor tensor);
+Tensor hvd_optional_value(const OptionalTensor *optional);
+
+int hvd_tensor_type(Tensor tensor);
+int64_t hvd_tensor_count(Tensor tensor);
+int64_t hvd_tensor_size(Tensor tensor, size_t dimension); /* 0 for one that it lacks */
+bool hvd_tensor_is_real(Tensor tensor);
+bool hvd_tensor_is_plain(Tensor tensor); /* strided, on the CPU, and of a type that we know */
+bool hvd_tensor_is_number(Tensor tensor);
+bool hvd_tensor_is_dense(Tensor tensor);
+bool hvd_tensor_is_laid_out_like(Tensor tensor, Tensor model);
+bool hvd_tensor_shares_memory(Tensor tensor);
+
+/* The memory of a dense tensor. */
+HvdArray hvd_tensor_array(Tensor tensor);
+size_t hvd_array_bytes(const HvdArray *array);
+uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor, size_t most_bytes);
+
+Tensor hvd_tensor_empty(Ints sizes, int type);
+Tensor hvd_tensor_copy(Tensor tensor);
+Tensor hvd_tensor_filled_like(Tensor model, double value);
+Tensor hvd_tensor_converted(Tensor tensor, int type); /* a contiguous copy */
+Tensor hvd_tensor_times(Tensor tensor, double factor);
+void hvd_tensor_scale(Tensor tensor, double factor);
+void hvd_tensor_add(Tensor tensor, Tensor other, double factor);
+double hvd_number(Tensor tensor);
+double hvd_scalar_value(const Scalar *scalar);
+
+/* Autograd does not notice these writes. */
+void hvd_tensor_overwrite(Tensor tensor, Tensor values);
+void hvd_number_overwrite(Tensor tensor, double value);
+
+void hvd_tensor_list_free(HvdVector *list);
+
+/* For the rest of the scope. */
+#define NO_GRAD HVD_FINALLY(hvd_grad_restore) bool grad_was_on = hvd_grad_set(false)
+bool hvd_grad_set(bool on);
+void hvd_grad_restore(const bool *on);

@@ -1,0 +1,195 @@
+/* torch::autograd::backward, which Tensor::backward calls, and grad. They weight the loss, and return with
+ * the gradients of the whole batch. */
+#include "intercept/libtorch/internal.h"
+
+#include <stdlib.h>
+
+#define BACKWARD(optional) "_ZN5torch8autograd8backwardE" TENSOR_LIST "S7_" optional "bS7_"
+
+enum { LOOKS_AT_BUFFERS = 3 };
+
+static Tensor *items(const HvdVector *list)
+{
+    return list->begin;
+}
+
+static size_t length(const HvdVector *list)
+{
+    return HVD_VECTOR_LENGTH(list, Tensor);
+}
+
+static Tensor loss_of(const HvdVector *outputs)
+{
+    return length(outputs) == 1 && hvd_tensor_is_number(*items(outputs)) ? *items(outputs) : NULL;
+}
+
+static Tensor given_for(const HvdVector *given, size_t index)
+{
+    return index < length(given) ? hvd_defined(items(given)[index]) : NULL;
+}
+
+/* A call that libtorch will reject is left to raise its error. */
+static bool is_ours(const HvdVector *outputs, const HvdVector *given)
+{
+    if (!hvd_torch_must_follow() || hvd_trainer.in_backward || !length(outputs) ||
+        (length(given) && length(given) != length(outputs)))
+        return false;
+    for (size_t i = 0; i < length(outputs); i++) {
+        Tensor output = hvd_defined(items(outputs)[i]);
+        if (!output || !hvd_torch.requires_grad(output) ||
+            (!given_for(given, i) && hvd_tensor_count(output) != 1))
+            return false;
+    }
+    return true;
+}
+
+static void free_weighted(HvdVector *list)
+{
+    for (size_t i = 0; i < length(list); i++)
+        hvd_tensor_drop(&items(list)[i]);
+    free(list->begin);
+}
+
+static HvdVector weighted(const HvdVector *outputs, const HvdVector *given, double factor)
+{
+    size_t count = length(outputs);
+    Tensor *roots = hvd_torch_grow(NULL, count, sizeof *roots);
+    for (size_t i = 0; i < count; i++)
+        roots[i] = given_for(given, i) ? hvd_tensor_times(given_for(given, i), factor)
+                                       : hvd_tensor_filled_like(items(outputs)[i], factor);
+    return (HvdVector){roots, roots + count, roots + count};
+}
+
+static HvdPass describe(const HvdVector *outputs)
+{
+    hvd_ok(hvd_replica_join());
+    hvd_samplers_note_backward();
+    hvd_input_report(*items(outputs));
+    HvdPass pass = {.model_digest = hvd_known_prepare(), .from_scalar = true};
+    pass.sample_digest = hvd_training.passes ? 0 : hvd_trainer.sample_digest;
+    pass.site = hvd_mix(hvd_trainer.phase, pass.model_digest);
+    pass.weights_digest = hvd_step_due() & HVD_DUE_WEIGHTS ? hvd_weights_digest() : 0;
+    for (size_t i = 0; i < length(outputs); i++)
+        pass.from_scalar &= hvd_tensor_count(items(outputs)[i]) == 1;
+    pass.loss = loss_of(outputs) ? hvd_number(loss_of(outputs)) : 0;
+    return pass;
+}
+
+static void end_pass(HvdPass *pass, const HvdVector *outputs)
+{
+    double own_loss = pass->loss;
+    if (pass->divided) {
+        hvd_buffers_average(pass->share,
+                            pass->weights_digest || hvd_training.divided_passes < LOOKS_AT_BUFFERS);
+        hvd_terms_warn();
+    }
+    hvd_ok(hvd_step_backward_end(pass));
+    if (loss_of(outputs) && pass->loss != own_loss)
+        hvd_number_overwrite(loss_of(outputs), pass->loss);
+    hvd_trainer.phase += hvd_trainer.phase % HVD_PHASES < HVD_PHASES - 1;
+    hvd_trainer.batches += !hvd_trainer.has_sampler && !hvd_trainer.has_optimizer;
+}
+
+static void carry_over(double factor)
+{
+    NO_GRAD;
+    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++)
+        if (hvd_known_is_shared(known) && hvd_defined(*hvd_torch.gradient(known->tensor)))
+            hvd_tensor_scale(*hvd_torch.gradient(known->tensor), factor);
+}
+
+static void leave_backward(const bool *finished)
+{
+    hvd_trainer.in_backward = false;
+    if (*finished)
+        return;
+    hvd_replica_refuse(NULL);
+    hvd_exchange_abandon();
+}
+
+static _Noreturn void refuse_second_order(void)
+{
+    hvd_torch_refuse(
+        "the program keeps the graph of its parameters' gradients (create_graph), which cannot be "
+        "followed on a part of the batch");
+}
+
+HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108optionalIbEE"),
+          const HvdVector *outputs, const HvdVector *given, int64_t retain, bool create,
+          const HvdVector *inputs)
+{
+    if (!is_ours(outputs, given)) {
+        REAL(hvd_backward)(outputs, given, retain, create, inputs);
+        return;
+    }
+    if (create)
+        refuse_second_order();
+    UNSEEN;
+    HvdPass pass = describe(outputs);
+    hvd_ok(hvd_step_backward(&pass));
+    if (hvd_policy.sums_losses && pass.divided && loss_of(outputs))
+        hvd_loss_counted(hvd_terms_amount(loss_of(outputs)));
+    if (pass.role == HVD_PASS_OPENS)
+        carry_over(pass.carry);
+    bool exchanges = pass.role == HVD_PASS_REDUCES || pass.role == HVD_PASS_CLOSES;
+    HVD_FINALLY(free_weighted) HvdVector roots = weighted(outputs, given, pass.root);
+    if (exchanges)
+        hvd_exchange_begin(&pass, true);
+    {
+        SEEN;
+        HVD_FINALLY(leave_backward) bool finished = false;
+        hvd_trainer.in_backward = true;
+        REAL(hvd_backward)(outputs, &roots, retain, create, inputs);
+        finished = true;
+    }
+    if (exchanges)
+        hvd_exchange_finish();
+    end_pass(&pass, outputs);
+    hvd_terms_clear();
+}
+
+static HvdKnown *shared_input(const HvdVector *inputs, size_t index)
+{
+    HvdKnown *known = hvd_known_find(items(inputs)[index]);
+    return known && known->role == HVD_PARAMETER ? known : NULL;
+}
+
+/* It skips the accumulation, so the gradients of parameters are summed here. */
+HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const HvdVector *outputs,
+          const HvdVector *inputs, const HvdVector *given, int64_t retain, bool create, bool unused)
+{
+    if (!is_ours(outputs, given))
+        return REAL(hvd_grad)(found, outputs, inputs, given, retain, create, unused);
+    UNSEEN;
+    bool trains = false;
+    for (size_t i = 0; i < length(inputs); i++)
+        trains |= shared_input(inputs, i) != NULL;
+    if (trains && create && hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE)
+        refuse_second_order();
+    trains &= !create && !hvd_policy.adasum;
+    HvdPass pass = trains ? describe(outputs) : (HvdPass){.root = hvd_terms_root(loss_of(outputs))};
+    if (trains)
+        hvd_ok(hvd_step_derive(&pass));
+    HVD_FINALLY(free_weighted) HvdVector roots = weighted(outputs, given, pass.root);
+    {
+        SEEN;
+        HVD_FINALLY(leave_backward) bool finished = !trains;
+        hvd_trainer.in_backward = true;
+        REAL(hvd_grad)(found, outputs, inputs, &roots, retain, create, unused);
+        finished = true;
+    }
+    if (!trains)
+        return found;
+    for (size_t i = 0; i < length(inputs); i++) {
+        HvdKnown *known = shared_input(inputs, i);
+        if (!known)
+            continue;
+        OWNED Tensor own = items(found)[i];
+        Tensor sum = hvd_exchange_one(&pass, hvd_defined(own), known->tensor);
+        items(found)[i] = sum ? sum : hvd_torch.undefined;
+        known->trained = true;
+    }
+    end_pass(&pass, outputs);
+    hvd_terms_clear();
+    return found;
+}

@@ -1,0 +1,177 @@
+/* Hands the gradients of a backward pass to the replica, as early as is safe. A gradient on its way is taken
+ * from its parameter, so that autograd cannot add to it meanwhile. */
+#include "intercept/libtorch/internal.h"
+#include "shim/base/log.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    HvdKnown *known;
+    Tensor *place; /* of the parameter's gradient */
+    Tensor total;  /* what has been summed already, in this pass or an earlier one */
+    Tensor summing;
+    bool is_large;
+} Slot;
+
+static Slot *slots;
+static HvdArray *table;
+static size_t slot_count;
+static double before_sum, after_sum;
+static bool offers;
+
+static Tensor take(Tensor *place)
+{
+    Tensor gradient = hvd_defined(*place);
+    *place = hvd_torch.undefined;
+    return gradient;
+}
+
+/* One that is dense, laid out as on the other ranks, and whose memory nothing else reads. */
+static Tensor make_summable(Tensor gradient, Tensor parameter, double factor)
+{
+    NO_GRAD;
+    if (!hvd_tensor_is_plain(parameter))
+        hvd_torch_refuse(
+            "a tensor with a gradient is not a dense one on the CPU, which cannot be distributed");
+    if (hvd_tensor_is_plain(gradient) && hvd_tensor_is_dense(gradient) &&
+        hvd_tensor_is_laid_out_like(gradient, parameter) && !hvd_tensor_shares_memory(gradient)) {
+        hvd_tensor_scale(gradient, factor);
+        return gradient;
+    }
+    Tensor copy = hvd_tensor_filled_like(parameter, 0);
+    hvd_tensor_add(copy, gradient, factor);
+    hvd_tensor_drop(&gradient);
+    return copy;
+}
+
+static HvdArray collect(Slot *slot)
+{
+    slot->summing = make_summable(take(slot->place), slot->known->tensor, before_sum);
+    return hvd_tensor_array(slot->summing);
+}
+
+void hvd_exchange_begin(const HvdPass *pass, bool in_backward)
+{
+    slots = hvd_torch_grow(slots, hvd_known.count, sizeof *slots);
+    table = hvd_torch_grow(table, hvd_known.count, sizeof *table);
+    slot_count = 0;
+    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++) {
+        if (!hvd_known_is_shared(known))
+            continue;
+        HvdArray array = hvd_tensor_is_plain(known->tensor) ? hvd_tensor_array(known->tensor) : (HvdArray){0};
+        Tensor *place = hvd_torch.gradient(known->tensor);
+        slots[slot_count++] =
+            (Slot){known, place, in_backward && pass->role == HVD_PASS_REDUCES ? take(place) : NULL, NULL,
+                   (int64_t)hvd_array_bytes(&array) >= hvd_policy.early_bytes};
+    }
+    before_sum = pass->before_sum;
+    after_sum = pass->after_sum;
+    offers = in_backward && pass->role == HVD_PASS_REDUCES;
+    hvd_ok(hvd_gradients_begin((int64_t)slot_count, in_backward));
+}
+
+/* Autograd's temporaries refer to the newest gradient, so each goes when the next is about to arrive. */
+HVD_HOOK(HvdVector *, hvd_accumulate,
+         "_ZN5torch8autograd14AccumulateGrad5applyEOSt6vectorIN2at6TensorESaIS4_EE", HvdVector *result,
+         void *node, HvdVector *gradients)
+{
+    if (hvd_torch_follows() && offers) {
+        UNSEEN;
+        for (size_t i = 0; i < slot_count; i++) {
+            if (slots[i].is_large && !slots[i].summing && hvd_defined(*slots[i].place)) {
+                HvdArray array = collect(&slots[i]);
+                hvd_ok(hvd_gradients_offer((int64_t)i, array.data, array.count, array.type));
+            }
+        }
+    }
+    return REAL(hvd_accumulate)(result, node, gradients);
+}
+
+/* Makes what only other ranks have. */
+static void supply(Slot *slot, HvdArray *wanted)
+{
+    slot->summing = hvd_tensor_filled_like(slot->known->tensor, 0);
+    HvdArray zeros = hvd_tensor_array(slot->summing);
+    if (zeros.count != wanted->count || zeros.type != wanted->type)
+        hvd_torch_refuse("another rank has a gradient for a parameter that this one has in another shape");
+    wanted->data = zeros.data;
+}
+
+static void settle(Slot *slot)
+{
+    slot->known->trained = true;
+    if (slot->total) {
+        hvd_tensor_add(slot->total, slot->summing, after_sum);
+        hvd_tensor_drop(&slot->summing);
+    } else {
+        hvd_tensor_scale(slot->summing, after_sum);
+        slot->total = slot->summing;
+        slot->summing = NULL;
+    }
+}
+
+/* Returns whether another is needed, for what a pass inside this one added after a gradient had gone. */
+static bool run_round(void)
+{
+    bool late = false;
+    for (size_t i = 0; i < slot_count; i++) {
+        bool arrived = hvd_defined(*slots[i].place);
+        late |= arrived && slots[i].summing;
+        table[i] = arrived && !slots[i].summing ? collect(&slots[i]) : (HvdArray){0};
+    }
+    hvd_ok(hvd_gradients_agree(table, late));
+    for (size_t i = 0; i < slot_count; i++)
+        if (table[i].count && !table[i].data)
+            supply(&slots[i], &table[i]);
+    bool more = hvd_ok(hvd_gradients_finish(table));
+    for (size_t i = 0; i < slot_count; i++)
+        if (slots[i].summing)
+            settle(&slots[i]);
+    return more;
+}
+
+/* What is still being summed stays allocated: other ranks may write to it. */
+void hvd_exchange_abandon(void)
+{
+    for (size_t i = 0; i < slot_count; i++) {
+        if (slots[i].total) {
+            hvd_tensor_drop(slots[i].place);
+            *slots[i].place = slots[i].total;
+        }
+    }
+    slot_count = 0;
+    offers = false;
+}
+
+void hvd_exchange_finish(void)
+{
+    NO_GRAD;
+    while (run_round())
+        hvd_ok(hvd_gradients_begin((int64_t)slot_count, false));
+    hvd_exchange_abandon();
+}
+
+void hvd_exchange_flush(void)
+{
+    HvdPass pass = {0};
+    if (!hvd_step_flush(&pass))
+        return;
+    hvd_exchange_begin(&pass, false);
+    hvd_exchange_finish();
+}
+
+Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter)
+{
+    NO_GRAD;
+    int64_t holders = gradient != NULL;
+    hvd_ok(hvd_replica_sum(&(HvdArray){&holders, 1, HVD_I64}));
+    if (!holders)
+        return NULL;
+    Tensor sum = hvd_tensor_filled_like(parameter, 0);
+    if (gradient)
+        hvd_tensor_add(sum, gradient, pass->before_sum);
+    HvdArray array = hvd_tensor_array(sum);
+    hvd_ok(hvd_replica_sum(&array));
+    hvd_tensor_scale(sum, pass->after_sum);
+    return sum;
+}

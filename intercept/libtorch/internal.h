@@ -1,0 +1,128 @@
+/* The adapter for programs that are compiled against libtorch. It reports to shim/replica/ what it can see
+ * from libtorch's exported functions. A model's forward pass and the data loader are templates inside the
+ * program, so it sees only the operators and the sampler that those call. */
+#pragma once
+
+#include "intercept/libtorch/api.h"
+#include "shim/base/digest.h"
+
+#define HVD_TLS _Thread_local __attribute__((tls_model("initial-exec")))
+
+typedef struct {
+    bool divided; /* the step runs on this rank's own samples */
+    bool in_backward, has_sampler, has_optimizer;
+    uint64_t batches;       /* begun so far; without a sampler, optimizer steps stand in for them */
+    uint64_t sample_digest; /* of the first batch's targets */
+
+    /* Places in the program. Addresses would not do: an unoptimised one makes all its calls from one wrapper.
+     */
+    uint64_t losses, divisions; /* which sampler, and how many since its batch */
+    uint64_t phase;             /* which optimizer stepped last, and how many backward passes ago */
+} HvdTrainer;
+
+enum { HVD_PHASES = 4 }; /* for each optimizer */
+
+extern HvdTrainer hvd_trainer;
+
+/* ---- attach.c */
+
+/* Whether this thread is the rank's, and in a call of the program's rather than one that such a call makes.
+ */
+bool hvd_torch_follows(void);
+
+/* The same for a call that trains. In any other thread or process of a compiled rank, it stops the job. */
+bool hvd_torch_must_follow(void);
+
+/* Whether this process is a compiled rank. */
+bool hvd_torch_attached(void);
+
+/* For the rest of the scope, the hooks pass calls on. */
+#define UNSEEN HVD_FINALLY(hvd_torch_hide_again) bool was_hidden = hvd_torch_hide(true)
+#define SEEN HVD_FINALLY(hvd_torch_hide_again) bool was_unseen = hvd_torch_hide(false)
+bool hvd_torch_hide(bool hidden);
+void hvd_torch_hide_again(const bool *hidden);
+
+_Noreturn void hvd_torch_refuse(const char *why);
+
+/* Takes a result from the replica, and ends the process if the job has failed. */
+int64_t hvd_ok(int64_t result);
+
+/* Returns the array, with room for one more item. */
+void *hvd_torch_grow(void *array, size_t count, size_t item_bytes);
+
+/* ---- parameters.c */
+
+typedef enum { HVD_LEAF, HVD_BUFFER, HVD_PARAMETER } HvdRole;
+
+typedef struct {
+    Tensor tensor;
+    HvdRole role;
+    uint64_t born; /* in which batch */
+    bool equalised, trained, drifts;
+} HvdKnown;
+
+typedef struct {
+    HvdKnown *items;
+    size_t count;
+} HvdKnownList;
+
+extern HvdKnownList hvd_known;
+
+void hvd_known_add(Tensor tensor, HvdRole role);
+
+/* Whether its gradient is the model's, and so to be summed, rather than an input's. */
+bool hvd_known_is_shared(const HvdKnown *known);
+HvdKnown *hvd_known_find(Tensor tensor);
+
+/* Gives all ranks rank 0's values of what is new. If `final`, it is not new any more. */
+void hvd_known_equalise(bool final);
+
+/* Before a backward pass. Returns a digest of what is to be summed. */
+uint64_t hvd_known_prepare(void);
+uint64_t hvd_weights_digest(void);
+void hvd_buffers_average(double share, bool look_for_more);
+
+/* ---- exchange.c */
+
+void hvd_exchange_begin(const HvdPass *pass, bool in_backward);
+void hvd_exchange_finish(void);
+void hvd_exchange_abandon(void);
+void hvd_exchange_flush(void);
+
+/* Returns the sum of one gradient over the ranks, or NULL if none has it. */
+Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter);
+
+/* ---- samplers.c */
+
+/* A model or a loss has got this input. Sets hvd_trainer.divided. */
+void hvd_input_report(Tensor input);
+void hvd_samplers_note_backward(void);
+
+/* ---- random.c */
+
+void hvd_random_start(void);
+void hvd_random_use_own(bool own);
+void hvd_random_divide_helpers(void);
+
+/* ---- terms.c */
+
+typedef struct {
+    Tensor tensor;
+    HvdLoss loss;
+    double sizes[2]; /* of its input */
+} HvdTerm;
+
+void hvd_terms_add(HvdTerm term);
+void hvd_terms_clear(void);
+
+/* The factor that a derivative of `output` needs, if that comes from a combined loss. */
+double hvd_terms_root(Tensor output);
+
+/* How much of `loss` comes from combined losses. */
+double hvd_terms_amount(Tensor loss);
+void hvd_terms_warn(void);
+
+/* ---- norm.c, optimizers.c */
+
+bool hvd_norm_is_reached(Tensor probe);
+void hvd_optimizers_note_batch(void);

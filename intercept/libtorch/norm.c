@@ -1,0 +1,174 @@
+/* Batch norm over the samples of all ranks. We stand below autograd, in the CPU kernels, because C cannot
+ * make a node of its own. The saved inverse deviations carry the count of all ranks' values as one more
+ * element, which is how the backward kernel knows its own. */
+#include "intercept/libtorch/internal.h"
+
+#define NATIVE(name, tensors, optional, more) "_ZN2at6native" name "E" TENSOR tensors optional more
+#define STD "RKSt8optionalIS1_ES7_S7_S7_"
+#define C10 "RKN3c108optionalIS1_EES8_S8_S8_"
+
+enum { THIRD, SECOND, FIRST }; /* of a tuple */
+enum { FOR_INPUT = 1, FOR_WEIGHT = 1 << 8, FOR_BIAS = 1 << 16 };
+
+typedef const OptionalTensor *Maybe;
+
+#define MAYBE(tensor) (&(OptionalTensor[]){hvd_optional(tensor)}[0])
+
+static bool reached;
+
+/* Half precision is computed as f32. */
+static Tensor widened(Tensor tensor, Tensor input)
+{
+    int type = hvd_tensor_type(input) == TORCH_DOUBLE ? TORCH_DOUBLE : TORCH_FLOAT;
+    return !tensor || hvd_tensor_type(tensor) == type ? hvd_tensor_share(tensor)
+                                                      : hvd_tensor_converted(tensor, type);
+}
+
+static Tensor row_of(int64_t count)
+{
+    return hvd_tensor_empty((Ints){&count, 1}, TORCH_DOUBLE);
+}
+
+static double *values(Tensor doubles)
+{
+    return hvd_tensor_array(doubles).data;
+}
+
+static void move_towards(Tensor running, Tensor statistic, double momentum, double correction)
+{
+    if (!running)
+        return;
+    OWNED Tensor moved = hvd_tensor_converted(running, TORCH_DOUBLE);
+    hvd_tensor_scale(moved, 1 - momentum);
+    hvd_tensor_add(moved, statistic, momentum * correction);
+    hvd_tensor_overwrite(running, moved);
+}
+
+static Tensor normalise(Tensor x, Tensor weight, Tensor bias, Tensor mean, Tensor variance, double eps);
+
+HVD_HOOK2(Tensor *, hvd_batch_norm, NATIVE("14batch_norm_cpu", "", STD, "bdd"),
+          NATIVE("14batch_norm_cpu", "", C10, "bdd"), Tensor *results, const Tensor *input, Maybe weight,
+          Maybe bias, Maybe running_mean, Maybe running_variance, bool training, double momentum, double eps)
+{
+    bool ours = training && hvd_torch_follows() && hvd_policy.sync_norm && hvd_tensor_is_plain(*input);
+    reached = true;
+    UNSEEN;
+    if (ours && !hvd_trainer.in_backward && hvd_torch.grad_enabled())
+        hvd_input_report(*input);
+    if (!ours || !hvd_trainer.divided || !hvd_tensor_count(*input))
+        return REAL(hvd_batch_norm)(results, input, weight, bias, running_mean, running_variance, training,
+                                    momentum, eps);
+    NO_GRAD;
+    OWNED Tensor x = widened(*input, *input);
+    Tensor own[2];
+    hvd_torch.moments(own, &x, MAYBE(NULL), MAYBE(NULL), 0);
+    OWNED Tensor variance = own[0];
+    OWNED Tensor mean = own[1];
+    HvdArray means = hvd_tensor_array(mean), variances = hvd_tensor_array(variance);
+    double count = hvd_norm_moments(&means, &variances, hvd_tensor_count(x) / means.count);
+    hvd_ok((int64_t)count);
+    move_towards(hvd_optional_value(running_mean), mean, momentum, 1);
+    move_towards(hvd_optional_value(running_variance), variance, momentum,
+                 count / (count > 1 ? count - 1 : 1));
+
+    OWNED Tensor wide = hvd_tensor_converted(variance, TORCH_DOUBLE);
+    Tensor saved = row_of(means.count + 1);
+    for (int64_t i = 0; i < means.count; i++)
+        values(saved)[i] = 1 / __builtin_sqrt(values(wide)[i] + eps);
+    values(saved)[means.count] = count;
+    OWNED Tensor output =
+        normalise(x, hvd_optional_value(weight), hvd_optional_value(bias), mean, variance, eps);
+    results[FIRST] =
+        x == *input ? hvd_tensor_share(output) : hvd_tensor_converted(output, hvd_tensor_type(*input));
+    results[SECOND] = hvd_tensor_share(mean);
+    results[THIRD] = saved;
+    return results;
+}
+
+/* With fixed statistics. */
+static Tensor normalise(Tensor x, Tensor weight, Tensor bias, Tensor mean, Tensor variance, double eps)
+{
+    OWNED Tensor scale = widened(weight, x);
+    OWNED Tensor shift = widened(bias, x);
+    Tensor results[3];
+    REAL(hvd_batch_norm)
+    (results, &x, MAYBE(scale), MAYBE(shift), MAYBE(mean), MAYBE(variance), false, 0, eps);
+    hvd_tensor_drop(&results[SECOND]);
+    hvd_tensor_drop(&results[THIRD]);
+    return results[FIRST];
+}
+
+/* Adds what the input's gradient gets by way of the statistics, which is batch norm again with other weights.
+ */
+static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, Tensor variance, Tensor saved)
+{
+    int64_t channels = hvd_tensor_count(mean);
+    OWNED Tensor wide_scale = hvd_tensor_converted(scale, TORCH_DOUBLE);
+    OWNED Tensor slope = hvd_tensor_converted(results[SECOND], TORCH_DOUBLE);
+    OWNED Tensor offset = hvd_tensor_converted(results[THIRD], TORCH_DOUBLE);
+    OWNED Tensor both = row_of(2 * channels);
+    double *sums = values(both), *slopes = values(slope), *offsets = values(offset);
+    const double *inverses = values(saved), *scales = values(wide_scale);
+    memcpy(sums, slopes, (size_t)channels * sizeof *sums);
+    memcpy(sums + channels, offsets, (size_t)channels * sizeof *sums);
+    hvd_ok(hvd_replica_sum(&(HvdArray){sums, 2 * channels, HVD_F64}));
+    for (int64_t i = 0; i < channels; i++) {
+        double factor = -scales[i] * inverses[i] / inverses[channels];
+        slopes[i] = factor * sums[i];
+        offsets[i] = factor * sums[channels + i];
+    }
+    OWNED Tensor indirect = normalise(x, slope, offset, mean, variance, 0);
+    hvd_tensor_add(results[FIRST], indirect, 1);
+}
+
+HVD_HOOK2(Tensor *, hvd_batch_norm_backward,
+          NATIVE("23batch_norm_backward_cpu", "S3_", STD, "S7_bdSt5arrayIbLm3EE"),
+          NATIVE("23batch_norm_backward_cpu", "S3_", C10, "S8_bdSt5arrayIbLm3EE"), Tensor *results,
+          const Tensor *gradient, const Tensor *input, Maybe weight, Maybe running_mean,
+          Maybe running_variance, Maybe saved_mean, Maybe saved_inverses, bool training, double eps,
+          uint32_t wanted)
+{
+    Tensor saved = training && hvd_torch_attached() ? hvd_optional_value(saved_inverses) : NULL;
+    if (!saved || hvd_tensor_count(saved) != hvd_tensor_size(*input, 1) + 1)
+        return REAL(hvd_batch_norm_backward)(results, gradient, input, weight, running_mean, running_variance,
+                                             saved_mean, saved_inverses, training, eps, wanted);
+    if (hvd_torch.grad_enabled())
+        hvd_torch_refuse(
+            "the program takes a second derivative through batch norm, which cannot be done over "
+            "all ranks; with sync_batchnorm = off in [optimizer] each uses its own statistics");
+    UNSEEN;
+    Tensor mean = hvd_optional_value(saved_mean), given = hvd_optional_value(weight);
+    OWNED Tensor x = widened(*input, *input);
+    OWNED Tensor incoming = widened(*gradient, x);
+    OWNED Tensor scale = given ? widened(given, x) : hvd_tensor_filled_like(mean, 1);
+    OWNED Tensor wide = row_of(hvd_tensor_count(mean));
+    for (int64_t i = 0; i < hvd_tensor_count(mean); i++)
+        values(wide)[i] = 1 / (values(saved)[i] * values(saved)[i]);
+    OWNED Tensor variance = widened(wide, x);
+    REAL(hvd_batch_norm_backward)
+    (results, &incoming, &x, MAYBE(scale), MAYBE(mean), MAYBE(variance), MAYBE(NULL), MAYBE(NULL), false, 0,
+     (wanted & FOR_INPUT) | FOR_WEIGHT | FOR_BIAS);
+    if (wanted & FOR_INPUT)
+        add_indirect(results, x, scale, mean, variance, saved);
+    return results;
+}
+
+/* It is batch norm on a reshaped batch, and needs no other samples. */
+HVD_HOOK2(Tensor *, hvd_instance_norm, NATIVE("13instance_norm", "", STD, "bddb"),
+          NATIVE("13instance_norm", "", C10, "bddb"), Tensor *result, const Tensor *input, Maybe weight,
+          Maybe bias, Maybe mean, Maybe variance, bool own_statistics, double momentum, double eps,
+          bool cudnn)
+{
+    UNSEEN;
+    return REAL(hvd_instance_norm)(result, input, weight, bias, mean, variance, own_statistics, momentum, eps,
+                                   cudnn);
+}
+
+bool hvd_norm_is_reached(Tensor probe)
+{
+    OWNED Tensor zeros = hvd_tensor_filled_like(probe, 0);
+    OWNED Tensor output = NULL;
+    hvd_torch.batch_norm(&output, &zeros, MAYBE(NULL), MAYBE(NULL), MAYBE(NULL), MAYBE(NULL), true, 0, 1,
+                         false);
+    return reached;
+}

@@ -1,0 +1,184 @@
+/* The model's tensors, in the order in which the program made them. That numbers them alike on all ranks. */
+#include "intercept/libtorch/internal.h"
+
+#define MODULE "_ZN5torch2nn6Module"
+#define CXX11_STRING "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+
+HvdKnownList hvd_known;
+
+#define EACH_KNOWN(known) \
+    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++)
+
+/* Lets go of what only we still hold. */
+static void prune(void)
+{
+    HvdKnown *kept = hvd_known.items;
+    EACH_KNOWN (known) {
+        if (hvd_use_count(known->tensor) > 1)
+            *kept++ = *known;
+        else
+            hvd_tensor_drop(&known->tensor);
+    }
+    hvd_known.count = (size_t)(kept - hvd_known.items);
+}
+
+HvdKnown *hvd_known_find(Tensor tensor)
+{
+    for (size_t i = hvd_known.count; i--;)
+        if (hvd_known.items[i].tensor == tensor)
+            return &hvd_known.items[i];
+    return NULL;
+}
+
+void hvd_known_add(Tensor tensor, HvdRole role)
+{
+    if (!hvd_defined(tensor) || hvd_trainer.in_backward)
+        return;
+    HvdKnown *known = hvd_known_find(tensor);
+    if (known) {
+        known->role = role > known->role ? role : known->role;
+        return;
+    }
+    prune();
+    hvd_known.items = hvd_torch_grow(hvd_known.items, hvd_known.count, sizeof *known);
+    hvd_known.items[hvd_known.count++] =
+        (HvdKnown){.tensor = hvd_tensor_share(tensor), .role = role, .born = hvd_trainer.batches};
+}
+
+/* A leaf that is older than the batch cannot be made of it. */
+bool hvd_known_is_shared(const HvdKnown *known)
+{
+    return known->role == HVD_PARAMETER || (known->role == HVD_LEAF && known->born < hvd_trainer.batches);
+}
+
+static void broadcast(Tensor tensor)
+{
+    if (!hvd_tensor_is_plain(tensor))
+        return;
+    OWNED Tensor copy = hvd_tensor_copy(tensor);
+    HvdArray array = hvd_tensor_array(copy);
+    hvd_ok(hvd_replica_broadcast(array.data, (int64_t)hvd_array_bytes(&array)));
+    hvd_tensor_overwrite(tensor, copy);
+}
+
+static bool is_new(const HvdKnown *known)
+{
+    return known->role != HVD_LEAF && !known->equalised;
+}
+
+void hvd_known_equalise(bool final)
+{
+    uint64_t digest = 0;
+    bool any = false;
+    prune();
+    EACH_KNOWN (known) {
+        any |= is_new(known);
+        digest = is_new(known) ? hvd_tensor_digest(digest, known->tensor, SIZE_MAX) : digest;
+    }
+    bool same = !any || hvd_ok(hvd_replica_agree(digest));
+    if (!same && final)
+        hvd_replica_warn(
+            "the ranks' weights differed in a forward pass, and have only now been made rank 0's; "
+            "draw the first weights from libtorch's generator, or seed the program's own");
+    EACH_KNOWN (known) {
+        if (!same && is_new(known))
+            broadcast(known->tensor);
+        known->equalised |= final && known->role != HVD_LEAF;
+    }
+}
+
+uint64_t hvd_known_prepare(void)
+{
+    prune();
+    bool has_model = false;
+    EACH_KNOWN (known)
+        has_model |= known->role == HVD_PARAMETER;
+    uint64_t digest = 0;
+    EACH_KNOWN (known) {
+        /* A program without modules or optimizers has only its leaves. */
+        if (!has_model && known->role == HVD_LEAF && (!hvd_trainer.has_sampler || hvd_known_is_shared(known)))
+            known->role = HVD_PARAMETER;
+        if (hvd_known_is_shared(known))
+            digest = hvd_mix(digest, known->role == HVD_LEAF ? 0 : (uint64_t)hvd_tensor_count(known->tensor));
+        if (known->role == HVD_PARAMETER && hvd_torch.requires_grad(known->tensor) &&
+            !hvd_tensor_is_plain(known->tensor))
+            hvd_torch_refuse("a parameter is on a GPU, or is not a dense tensor of a usual type; only dense "
+                             "parameters on the CPU can be distributed");
+    }
+    hvd_known_equalise(true);
+    return digest;
+}
+
+uint64_t hvd_weights_digest(void)
+{
+    uint64_t digest = 0;
+    EACH_KNOWN (known)
+        if (known->trained && (known->role == HVD_PARAMETER || hvd_policy.partition == HVD_PARTITION_SLICE))
+            digest = hvd_tensor_digest(digest, known->tensor, SIZE_MAX);
+    return digest;
+}
+
+static void average(Tensor buffer, double share)
+{
+    if (!hvd_tensor_is_real(buffer)) {
+        broadcast(buffer);
+        return;
+    }
+    OWNED Tensor part = hvd_tensor_converted(buffer, TORCH_DOUBLE);
+    hvd_tensor_scale(part, share);
+    HvdArray array = hvd_tensor_array(part);
+    hvd_ok(hvd_replica_sum(&array));
+    hvd_tensor_overwrite(buffer, part);
+}
+
+/* Running statistics see one rank's samples. Finding which buffers those are means reading them all. */
+void hvd_buffers_average(double share, bool look_for_more)
+{
+    EACH_KNOWN (known) {
+        if (known->role != HVD_BUFFER || !hvd_tensor_is_plain(known->tensor))
+            continue;
+        if (look_for_more && !known->drifts)
+            known->drifts = !hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, known->tensor, SIZE_MAX)));
+        if (known->drifts)
+            average(known->tensor, share);
+    }
+}
+
+HVD_HOOK(void, hvd_set_requires_grad, "_ZN3c1010TensorImpl17set_requires_gradEb", Tensor tensor, bool on)
+{
+    REAL(hvd_set_requires_grad)(tensor, on);
+    if (on && hvd_torch_follows() && hvd_torch.is_leaf(&tensor))
+        hvd_known_add(tensor, HVD_LEAF);
+}
+
+/* How a factory such as torch::ones makes a leaf. Views have a subclass. */
+HVD_HOOK(void, hvd_set_autograd_meta, SET_AUTOGRAD_META, Tensor tensor, void **meta)
+{
+    bool may_be_leaf =
+        *meta && hvd_torch_follows() && !strcmp(hvd_class_name(*meta), "N5torch8autograd12AutogradMetaE");
+    REAL(hvd_set_autograd_meta)(tensor, meta);
+    if (may_be_leaf && hvd_torch.requires_grad(tensor) && hvd_torch.is_leaf(&tensor))
+        hvd_known_add(tensor, HVD_LEAF);
+}
+
+static Tensor *note(Tensor *registered, HvdRole role)
+{
+    if (hvd_torch_follows()) {
+        hvd_known_add(*registered, role);
+        hvd_random_use_own(false); /* it is initialised next */
+    }
+    return registered;
+}
+
+HVD_HOOK2(Tensor *, hvd_register_parameter, MODULE "18register_parameterE" CXX11_STRING "N2at6TensorEb",
+          MODULE "18register_parameterESsN2at6TensorEb", void *module, void *name, Tensor *tensor,
+          bool trains)
+{
+    return note(REAL(hvd_register_parameter)(module, name, tensor, trains), HVD_PARAMETER);
+}
+
+HVD_HOOK2(Tensor *, hvd_register_buffer, MODULE "15register_bufferE" CXX11_STRING "N2at6TensorE",
+          MODULE "15register_bufferESsN2at6TensorE", void *module, void *name, Tensor *tensor)
+{
+    return note(REAL(hvd_register_buffer)(module, name, tensor), HVD_BUFFER);
+}

@@ -1,0 +1,67 @@
+/* The two random streams. libtorch's default generator is the shared one, and whoever asks for it while the
+ * rank works on its own samples gets another. */
+#include "intercept/libtorch/internal.h"
+
+#include <unistd.h>
+
+typedef void *Generator;
+
+/* A loader's workers draw while the main thread does, so they have a third. */
+static Generator shared, own, helpers;
+static bool uses_own;
+static _Atomic bool helpers_divided;
+
+HVD_HOOK(const Generator *, hvd_default_generator, "_ZN2at6detail22getDefaultCPUGeneratorEv", void)
+{
+    if (hvd_torch_attached() && gettid() != getpid())
+        return helpers_divided ? &helpers : REAL(hvd_default_generator)();
+    return uses_own ? &own : REAL(hvd_default_generator)();
+}
+
+HVD_HOOK(void, hvd_set_seed, "_ZN2at16CPUGeneratorImpl16set_current_seedEm", Generator generator,
+         uint64_t seed)
+{
+    if (!shared || (generator != shared && generator != own)) {
+        REAL(hvd_set_seed)(generator, seed);
+        return;
+    }
+    REAL(hvd_set_seed)(shared, seed);
+    REAL(hvd_set_seed)(own, hvd_replica_seed(seed));
+    if (!helpers_divided) /* no worker is using it */
+        REAL(hvd_set_seed)(helpers, hvd_replica_seed(seed));
+}
+
+void hvd_random_start(void)
+{
+    hvd_torch.create_generator(&own, 0);
+    hvd_torch.create_generator(&helpers, 0);
+    shared = *REAL(hvd_default_generator)();
+    hvd_set_seed(shared, hvd_mix(hvd_seat.key, 0));
+}
+
+void hvd_random_use_own(bool wanted)
+{
+    bool has_begun = helpers_divided || hvd_trainer.has_optimizer || hvd_training.passes;
+    uses_own = wanted || (hvd_policy.partition == HVD_PARTITION_RESEED && has_begun);
+}
+
+void hvd_random_divide_helpers(void)
+{
+    helpers_divided = true;
+    hvd_random_use_own(false);
+}
+
+/* std::random_device, from which programs seed their splits and shuffles. It may be called before libtorch is
+ * ready, so it cannot be what attaches us. */
+HVD_INTERPOSE(unsigned, hvd_random_device, "_ZNSt13random_device9_M_getvalEv", void *device)
+{
+    static uint64_t drawn;
+    static pid_t compiled_rank; /* -1 for any other process */
+    bool asks = hvd_seat.job.size && gettid() == getpid();
+    if (asks && !compiled_rank)
+        compiled_rank =
+            hvd_library_loaded("libtorch_cpu") && !hvd_library_loaded("libtorch_python") ? getpid() : -1;
+    if (!asks || compiled_rank != getpid())
+        return HVD_NEXT(hvd_random_device)(device);
+    return (unsigned)(uses_own ? hvd_replica_seed(hvd_seat.key) : hvd_mix(hvd_seat.key, ++drawn));
+}

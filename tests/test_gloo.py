@@ -1,0 +1,80 @@
+"""torch.distributed over Gloo, in `accelerate`, against the same programs without the shim."""
+
+import json
+
+import pytest
+from conftest import LIBRARY, ROOT, shim
+from harness import free_port
+from ranks import CURRENT, OLDEST, QUIET, TIMEOUT, installed
+
+SCRIPTS = ROOT / "tests/gloo"
+PRELOAD = {"LD_PRELOAD": str(LIBRARY)}
+TOLERANCES = {"ddp_fp16_hook": 1e-3}
+
+
+@pytest.fixture(params=[CURRENT, OLDEST], ids=["current", "oldest"])
+def python(request):
+    return installed(request.param)
+
+
+def test_programs_give_what_stock_gloo_gives(workplace, python):
+    def run(**env):
+        torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
+        torchrun.append(f"--master-port={free_port()}")
+        return workplace.collect([*torchrun, SCRIPTS / "programs.py"], env=env)
+
+    stock, routed = run(), run(**PRELOAD)
+    assert len(stock.results) == len(routed.results) == 3
+    for expected, found in zip(stock.results, routed.results):
+        for name, values in expected.items():
+            assert found[name] == pytest.approx(values, rel=0, abs=TOLERANCES.get(name, 1e-12)), name
+            assert not name.startswith("ddp") or found[name] == routed.results[0][name], name
+    assert routed.report["routed"] > 700
+    assert routed.report["passed_through_by_reason"] == {"type": 1, "empty": 1}
+    assert (routed.report["library"], routed.report["ranks"], routed.report["hosts"]) == ("Gloo", 3, 1)
+    assert "hvdshim" not in routed.err
+
+
+def test_failures_reach_the_program(workplace, python):
+    faults = ["killed", "killed_at_once", "leaves", "stuck", "count"]
+    outcome = workplace.run(python, SCRIPTS / "faulty.py", *faults, env=PRELOAD, timeout=200)
+    found = json.loads(outcome.out.splitlines()[-1])
+    assert all(len(errors) == 2 for ranks in found.values() for errors in ranks), found
+    for fault in ("killed", "leaves"):
+        assert all("[hvdshim] Connection closed by peer" in errors[0] for errors in found[fault])
+        assert any("for rank 2" in errors[0] for errors in found[fault])
+    assert any("[hvdshim] Timed out waiting 4000ms" in errors[0] for errors in found["stuck"])
+    assert any("disagree" in errors[0] for errors in found["count"])
+    assert outcome.report["routed"] == 1  # from a forked rank, which runs no exit handlers
+
+
+def place(mpi4, ranks, *flags, python=OLDEST):
+    mpi4.sandbox.env.update(QUIET)
+    program = ["-x", f"STORE={mpi4.sandbox.folder}/store", installed(python), SCRIPTS / "placed.py"]
+    words = [word for flag in flags for word in (program if flag is ... else [flag])]
+    return mpi4.run(ranks, *words, timeout=TIMEOUT)
+
+
+def test_group_that_spans_hosts_keeps_gloo(mpi4):
+    report = place(mpi4, [2, 1], *shim(), ...).report
+    assert (report["routed"], report["hosts"], report["passed_through_by_reason"]) == (
+        1,
+        2,
+        {"spans_hosts": 3},
+    )
+
+
+def test_rank_without_the_shim_even_if_gloo_connects_lazily(mpi4):
+    mpi4.sandbox.env["TORCH_GLOO_LAZY_INIT"] = "1"
+    outcome = place(mpi4, 2, *shim(), ..., ":", "-np", 1, ..., python=CURRENT)
+    assert (outcome.report["routed"], outcome.report["passed_through_by_reason"]) == (1, {"peer": 3})
+    assert "some rank lacks the shim" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"), [({"intercept_gloo": "watch"}, "setting"), ({"engine_memory_limit": 0}, "memory")]
+)
+def test_settings_that_leave_the_calls_to_gloo(mpi4, setting, reason):
+    report = place(mpi4, 2, *shim(**setting), ...).report
+    assert (report["routed"], report["passed_through_by_reason"]) == (0, {reason: 4})
+    assert bool(report["watched_microseconds"]) == (reason == "setting")
