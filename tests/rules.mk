@@ -87,7 +87,5 @@ test: test-tools
 	@$(MAKE) --no-print-directory -s -j$$(nproc) test-programs
 	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest $(ARGS)
 
-lint:
-	@scripts/install-packages test
-	@scripts/install-venv $(TOOLS)/venv tests/requirements.txt
-	PATH="$(abspath $(TOOLS))/venv/bin:$$PATH" MPICC=$(MPICC) scripts/lint
+lint: test-tools
+	PATH="$(abspath $(TOOLS))/venv/bin:$$PATH" MPICC=$(MPICC) TOOLS=$(TOOLS) scripts/lint

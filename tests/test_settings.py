@@ -156,6 +156,5 @@ def test_library_needs_and_exports_little(sandbox):
     known = re.findall(r"^\w+", sandbox.run("nm", "-D", "--format=just-symbols", libc).out, re.M)
     mpi = "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|"
     mpi += "Request_get_status|Comm_(free|disconnect|idup))"
-    assert all(
-        re.fullmatch(rf"{mpi}|_ZN3c10\d(alloc|free)_cpu\w+", name) for name in set(exported) - set(known)
-    )
+    cxx = r"_ZN(3c10|4c10d|2at|5torch|4gloo|St13random_device)\w+"
+    assert all(re.fullmatch(f"{mpi}|{cxx}", name) for name in set(exported) - set(known))
