@@ -19,7 +19,11 @@ from ranks import (
     settings,
 )
 
-EXACT = re.findall(r"^@case\ndef (\w+)", (SCRIPTS / "exact.py").read_text(), re.MULTILINE)
+EXACT = [
+    name
+    for part in sorted(SCRIPTS.glob("exact_*.py"))
+    for name in re.findall(r"^@case\ndef (\w+)", part.read_text(), re.MULTILINE)
+]
 
 
 @pytest.fixture(scope="module")

@@ -98,10 +98,12 @@ static void carry_over(double factor)
             hvd_tensor_scale(*hvd_torch.gradient(known->tensor), factor);
 }
 
-static void leave_backward(const bool *finished)
+/* Still being in backward here means that it has thrown. */
+static void leave_backward(const bool *trains)
 {
+    bool threw = hvd_trainer.in_backward;
     hvd_trainer.in_backward = false;
-    if (*finished)
+    if (!threw || !*trains)
         return;
     hvd_replica_refuse(NULL);
     hvd_exchange_abandon();
@@ -137,10 +139,10 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
         hvd_exchange_begin(&pass, true);
     {
         SEEN;
-        HVD_FINALLY(leave_backward) bool finished = false;
+        HVD_FINALLY(leave_backward) bool of_model = true;
         hvd_trainer.in_backward = true;
         REAL(hvd_backward)(outputs, &roots, retain, create, inputs);
-        finished = true;
+        hvd_trainer.in_backward = false;
     }
     if (exchanges)
         hvd_exchange_finish();
@@ -173,10 +175,10 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
     HVD_FINALLY(free_weighted) HvdVector roots = weighted(outputs, given, pass.root);
     {
         SEEN;
-        HVD_FINALLY(leave_backward) bool finished = !trains;
+        HVD_FINALLY(leave_backward) bool of_model = trains;
         hvd_trainer.in_backward = true;
         REAL(hvd_grad)(found, outputs, inputs, &roots, retain, create, unused);
-        finished = true;
+        hvd_trainer.in_backward = false;
     }
     if (!trains)
         return found;

@@ -29,7 +29,7 @@ static const char *missing_function(void)
         return name;
     HVD_TORCH_FUNCTIONS(RESOLVE)
     for (HvdTorchHook **hook = hvd_first_hook; hook != hvd_end_of_hooks; hook++)
-        if (!((*hook)->real = find((*hook)->name, (*hook)->other_name)))
+        if (!find((*hook)->name, (*hook)->other_name))
             return (*hook)->name;
     static const char *const codes[TORCH_TYPES] = {"h",
                                                    "a",

@@ -6,7 +6,7 @@
 #include <stddef.h>
 
 /* Runs `function(&variable)` at the end of the scope, also when a C++ exception passes through. */
-#define HVD_FINALLY(function) __attribute__((cleanup(function)))
+#define HVD_FINALLY(function) __attribute__((cleanup(function), unused))
 
 /* A std::vector. */
 typedef struct {

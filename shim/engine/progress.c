@@ -1,9 +1,9 @@
 /* Who advances posted tensors: a caller that waits for them, and otherwise the progress thread. */
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
+#include "shim/base/thread.h"
 #include "shim/engine/internal.h"
 
-#include <signal.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -182,12 +182,7 @@ static void *run_thread(void *argument)
 
 static HvdStatus start_thread(HvdEngine *engine)
 {
-    /* The program's signals must keep going to its own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&engine->thread, NULL, run_thread, engine);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int error = hvd_thread_start(&engine->thread, run_thread, engine);
     if (error) {
         hvd_log(HVD_FATAL,
                 "cannot start the progress thread: %s; set mpi_threads = off in [intercept] to do without",

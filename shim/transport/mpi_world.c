@@ -1,14 +1,13 @@
 #include "shim/transport/mpi_world.h"
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
+#include "shim/base/thread.h"
 #include "shim/base/variable.h"
 #include "shim/transport/mpi_wire.h"
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <pthread.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <stdio.h>
 
 #define LIBRARY "libmpi.so.40"
@@ -55,14 +54,9 @@ static void *remind(void *patience)
 
 static bool initialize(int64_t patience)
 {
-    /* The program's signals must keep going to its own threads, not to ours or MPI's. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t reminder;
     sem_init(&started, 0, 0);
-    bool reminding = pthread_create(&reminder, NULL, remind, &patience) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    bool reminding = hvd_thread_start(&reminder, remind, &patience) == 0;
     int level = 0, error = hvd_ompi.Init_thread(NULL, NULL, OMPI_THREAD_MULTIPLE, &level);
     sem_post(&started);
     if (reminding)

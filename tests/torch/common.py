@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 RANK = int(os.environ.get("HVDSHIM_RANK", 0))
+WIDE = 192  # layers whose gradients leave during backward, and lie in shared memory
 CASES = {}
 
 

@@ -128,6 +128,31 @@ static void same_bits_however_batched(void **state)
     }
 }
 
+static void reduce_many_doubles(Rank *rank)
+{
+    enum { COUNT = 150001 };
+    double *values = malloc(COUNT * sizeof *values);
+    for (int turn = 0; turn < 3; turn++) {
+        for (size_t i = 0; i < COUNT; i++)
+            values[i] = input_value(rank->rank, turn, i);
+        HvdTensor tensor = sum_of(values, COUNT, HVD_F64);
+        rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_OK;
+        for (size_t i = 0; i < COUNT; i++)
+            rank->mistakes += values[i] != (double)input_value(0, turn, i) + input_value(1, turn, i);
+    }
+    free(values);
+}
+
+static void two_ranks_relay_a_long_sum_in_place(void **state)
+{
+    (void)state;
+    for (int kernel = HVD_KERNEL_AVX512; kernel <= HVD_KERNEL_PORTABLE; kernel++) {
+        cluster_init(&cluster, "aa");
+        cluster.config.engine_kernel = kernel;
+        run(reduce_many_doubles);
+    }
+}
+
 enum { STEPS = 12, PER_STEP = 10, ODD_STEP = 8 };
 
 /* In one step the last rank holds fewer tensors than foreseen, and in a later one all ranks hold other ones.
@@ -354,6 +379,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(same_bits_however_batched),
+        cmocka_unit_test(two_ranks_relay_a_long_sum_in_place),
         cmocka_unit_test(cache_saves_messages_and_survives_wrong_guesses),
         cmocka_unit_test(threshold_bounds_a_collective),
         cmocka_unit_test(a_full_buffer_needs_no_timer),

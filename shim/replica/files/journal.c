@@ -58,8 +58,7 @@ static bool keep_name(const HvdNode *node)
         lstat(path, &kept) != 0 || !S_ISDIR(kept.st_mode) || lstat(node->name, &real) != 0)
         return false;
     hvd_journal_name_link(&real, path);
-    if (symlink(node->name, path) != 0)
-        errno = 0; /* it has been moved before */
+    (void)!symlink(node->name, path); /* fails if it has been moved before */
     return true;
 }
 

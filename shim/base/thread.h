@@ -1,0 +1,15 @@
+#pragma once
+
+#include <pthread.h>
+#include <signal.h>
+
+/* pthread_create with all signals blocked: the program's must keep going to its own threads. */
+static inline int hvd_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
