@@ -36,14 +36,18 @@ def test_programs_give_what_stock_gloo_gives(workplace, python):
 
 
 def test_failures_reach_the_program(workplace, python):
-    faults = ["killed", "killed_at_once", "leaves", "stuck", "count"]
+    faults = ["killed", "killed_at_once", "leaves", "stuck", "count", "times_out_elsewhere"]
     outcome = workplace.run(python, SCRIPTS / "faulty.py", *faults, env=PRELOAD, timeout=200)
     found = json.loads(outcome.out.splitlines()[-1])
-    assert all(len(errors) == 2 for ranks in found.values() for errors in ranks), found
+    assert all(len(errors) == 3 for ranks in found.values() for errors in ranks), found
     for fault in ("killed", "leaves"):
         assert all("[hvdshim] Connection closed by peer" in errors[0] for errors in found[fault])
         assert any("for rank 2" in errors[0] for errors in found[fault])
     assert any("[hvdshim] Timed out waiting 4000ms" in errors[0] for errors in found["stuck"])
+    assert all(
+        "failed on rank 2" in errors[0] or "closed by peer" in errors[0]
+        for errors in found["times_out_elsewhere"]
+    )
     assert any("disagree" in errors[0] for errors in found["count"])
     assert outcome.report["routed"] == 1  # from a forked rank, which runs no exit handlers
 
@@ -64,9 +68,13 @@ def test_group_that_spans_hosts_keeps_gloo(mpi4):
     )
 
 
-def test_rank_without_the_shim_even_if_gloo_connects_lazily(mpi4):
-    mpi4.sandbox.env["TORCH_GLOO_LAZY_INIT"] = "1"
-    outcome = place(mpi4, 2, *shim(), ..., ":", "-np", 1, ..., python=CURRENT)
+def test_group_that_connects_lazily_keeps_gloo(mpi4):
+    report = place(mpi4, 2, *shim(), "-x", "TORCH_GLOO_LAZY_INIT=1", ..., python=CURRENT).report
+    assert (report["routed"], report["passed_through_by_reason"]) == (0, {"communicator": 4})
+
+
+def test_rank_without_the_shim(mpi4):
+    outcome = place(mpi4, 2, *shim(), ..., ":", "-np", 1, ...)
     assert (outcome.report["routed"], outcome.report["passed_through_by_reason"]) == (1, {"peer": 3})
     assert "some rank lacks the shim" in outcome.err
 

@@ -27,7 +27,7 @@ def run(workplace, trainer, case, ranks=2, ok=True, **values):
 
 
 def assert_exact(alone, outcome):
-    assert len(outcome.results[0]) == 13
+    assert len(outcome.results[0]) == 16
     for name in outcome.results[0]:
         assert_same_model(alone, outcome, name, slack=0.1)
     assert "hvdshim" not in outcome.err
@@ -107,6 +107,9 @@ def test_ranks_that_differ_keep_one_model(workplace, trainer, case, values):
     [
         ("sum_by_hand", True, "set loss_reduction = sum"),
         ("draws_its_own_batches", True, "set partition = reseed"),
+        ("times_the_inverse_size", True, "or its inverse"),
+        ("skips_short_batches", True, "trained on none"),
+        ("weights_made_anew", True, "update weights in place"),
         ("faulty_thread", False, "another thread"),
         ("faulty_drift", False, "different weights"),
         ("faulty_throw", False, "planted"),

@@ -8,7 +8,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -26,31 +25,28 @@ typedef struct {
 static HvdIdentity job;
 static _Atomic size_t buffer_bytes; /* of all groups: each has an engine, for its own rank 0's settings */
 
-static void unlock(pthread_mutex_t **lock)
-{
-    pthread_mutex_unlock(*lock);
-}
-
 /* The first group is the world, unless that uses NCCL. Then torchrun's variables still say who we are. */
 static void begin_session(HvdIdentity first_group)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static pid_t begun;
-    HVD_FINALLY(unlock) pthread_mutex_t *held = &lock;
-    pthread_mutex_lock(held);
+    HVD_LOCKED(&lock);
     if (begun == getpid())
         return;
     job = (HvdIdentity){hvd_variable_number("RANK"), hvd_variable_number("WORLD_SIZE")};
     if (job.rank < 0 || job.rank >= job.size || job.size < first_group.size)
         job = first_group;
-    bool under_mpi = !begun && hvd_session.report.ranks;
-    if (!under_mpi) {
+    if (!hvd_session.report.ranks) {
         bool valid = hvd_session_peek();
         if (!valid || job.rank == 0)
             hvd_session_complain(job.rank, true);
         if (!valid)
             _exit(HVD_EXIT_BAD_SETTINGS);
+    }
+    /* Under torchrun, MPI makes a world of each process. */
+    if (begun || job.size > hvd_session.report.ranks) {
         hvd_session.report.library = "Gloo";
+        hvd_session.report.ranks = hvd_session.report.hosts = 0;
         hvd_session_begin(job);
     }
     begun = getpid();
@@ -67,8 +63,6 @@ void hvd_gloo_group_start(HvdGlooGroup *group)
     group->config = hvd_session.config;
     if (group->config.intercept_gloo != HVD_INTERCEPT_ROUTE)
         hvd_gloo_group_decline(group, HVD_PASS_SETTING);
-    else if (!hvd_gloo_sign(group->store, group->identity.rank))
-        hvd_gloo_group_decline(group, HVD_PASS_LIBRARY);
 }
 
 void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason)
@@ -115,7 +109,6 @@ static void wire_destroy(HvdWire *wire)
 static HvdStatus open_group(HvdGlooGroup *group, const int *hosts, const int *ids)
 {
     static const HvdWireOps ops = {.greet = wire_greet, .destroy = wire_destroy};
-    group->config.engine_memory_limit -= MIN(group->config.engine_memory_limit, (int64_t)buffer_bytes);
     group->engine = hvd_engine_create(&group->config, NULL);
     Wire *wire = group->engine ? hvd_allocate(1, sizeof *wire) : NULL;
     if (!wire)
@@ -123,10 +116,12 @@ static HvdStatus open_group(HvdGlooGroup *group, const int *hosts, const int *id
     hvd_engine_be_polite(group->engine);
     *wire = (Wire){{&ops}, group};
     HvdMembers members = {group->identity.rank, group->identity.size, hosts, ids};
-    if (!(group->group = hvd_group_open(group->engine, &members, &wire->wire)))
-        return HVD_FAILED;
-    buffer_bytes += group->buffer_bytes = hvd_engine_buffer_bytes(group->engine);
-    return hvd_group_settle(group->group);
+    size_t elsewhere = buffer_bytes;
+    hvd_engine_charge(group->engine, elsewhere);
+    HvdGroup *opened = hvd_group_open(group->engine, &members, &wire->wire);
+    buffer_bytes += group->buffer_bytes = hvd_engine_charge(group->engine, 0) - elsewhere;
+    HVD_LOCKED(&hvd_gloo_lock);
+    return (group->group = opened) ? hvd_group_settle(opened) : HVD_FAILED;
 }
 
 static void free_cards(Card **cards)
@@ -137,10 +132,6 @@ static void free_cards(Card **cards)
 void hvd_gloo_group_form(HvdGlooGroup *group)
 {
     int size = group->identity.size, host_count = 0;
-    if (!hvd_gloo_all_signed(group->store, size)) {
-        hvd_gloo_group_decline(group, HVD_PASS_PEER);
-        return;
-    }
     Card mine = {.host = this_host(), .id = job.rank};
     hvd_config_export(&group->config, mine.settings);
     HVD_FINALLY(free_cards) Card *cards = hvd_allocate((size_t)size, sizeof mine + 2 * sizeof(int));
@@ -173,10 +164,12 @@ void hvd_gloo_group_form(HvdGlooGroup *group)
 
 void hvd_gloo_group_release(HvdGlooGroup *group)
 {
+    pthread_mutex_lock(&hvd_gloo_lock);
+    group->group = NULL;
+    pthread_mutex_unlock(&hvd_gloo_lock);
     if (group->engine)
         hvd_engine_destroy(group->engine);
     buffer_bytes -= group->buffer_bytes;
     group->buffer_bytes = 0;
     group->engine = NULL;
-    group->group = NULL;
 }

@@ -6,12 +6,14 @@
 #include "shim/lifecycle/session.h"
 
 #include <pthread.h>
-#include <sys/types.h>
 
 #define HVD_GLOO_ALLREDUCE "_ZN4gloo9allreduceERKNS_16AllreduceOptionsE"
-#define HVD_GLOO_ENQUEUE                                                                             \
-    "_ZN4c10d16ProcessGroupGloo7enqueueEN3c1013intrusive_ptrINS0_9AsyncWorkENS1_6detail34intrusive_" \
-    "target_default_null_typeIS3_EEEE"
+#define HVD_GLOO_CLASS "_ZN4c10d16ProcessGroupGloo"
+#define HVD_NULL_TYPE "6detail34intrusive_target_default_null_typeI"
+#define HVD_GLOO_ENQUEUE \
+    HVD_GLOO_CLASS "7enqueueEN3c1013intrusive_ptrINS0_9AsyncWorkENS1_" HVD_NULL_TYPE "S3_EEEE"
+
+enum { HVD_GLOO_DEVICES = 16 };
 
 /* gloo::transport::UnboundBuffer */
 typedef struct GlooBuffer {
@@ -38,8 +40,9 @@ typedef enum { HVD_GLOO_NEW, HVD_GLOO_ROUTED, HVD_GLOO_PASSING, HVD_GLOO_BROKEN 
 typedef struct HvdGlooGroup {
     struct HvdGlooGroup *next;
     const void *process_group;
-    void *store;
-    pid_t pid;
+    void *connections[HVD_GLOO_DEVICES]; /* a tcp::Context for each network interface */
+    int connection_count;
+    pthread_mutex_t queue_lock;
     HvdIdentity identity;
     uint64_t queued, served; /* allreduces */
     pthread_cond_t turn;
@@ -50,10 +53,25 @@ typedef struct HvdGlooGroup {
     const GlooOptions *call;
     HvdConfig config;
     HvdEngine *engine;
-    HvdGroup *group;
+    HvdGroup *group; /* changed under hvd_gloo_lock, for others to read */
     size_t buffer_bytes;
     char failure[HVD_FAILURE_MAX];
 } HvdGlooGroup;
+
+static inline void hvd_unlock(pthread_mutex_t **held)
+{
+    pthread_mutex_unlock(*held);
+}
+
+/* To the end of the scope. */
+#define HVD_LOCKED(lock) HVD_FINALLY(hvd_unlock) pthread_mutex_t *held = (pthread_mutex_lock(lock), lock)
+
+/* groups.c. The lock is for the list of groups and their turns, and is never held over a call into PyTorch.
+ */
+extern pthread_mutex_t hvd_gloo_lock;
+HvdGlooGroup *hvd_gloo_group_of(const void *process_group);
+/* Makes Gloo's own calls fail with group->failure, here and on the peers. */
+void hvd_gloo_group_disconnect(HvdGlooGroup *group);
 
 /* options.c */
 bool hvd_gloo_options_fit(const GlooOptions *options);
@@ -64,14 +82,14 @@ void hvd_gloo_real_allreduce(const GlooOptions *options);
 void hvd_gloo_gather(const GlooOptions *call, HvdIdentity identity, const void *mine, void *all,
                      size_t bytes);
 
-/* roster.c. Both are false for a PyTorch whose stores we cannot call. */
-bool hvd_gloo_sign(void *store, int rank);
-bool hvd_gloo_all_signed(void *store, int size);
+/* roster.c. Signing gives a mark for the second call, or -1 for a PyTorch whose stores we cannot call. */
+int64_t hvd_gloo_sign(void *store, int rank);
+bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark);
 
 /* forming.c */
 void hvd_gloo_group_start(HvdGlooGroup *group);
 void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason);
-/* After an allreduce that all ranks have made through Gloo. */
+/* In its first allreduce. */
 void hvd_gloo_group_form(HvdGlooGroup *group);
 void hvd_gloo_group_release(HvdGlooGroup *group);
 
@@ -79,3 +97,4 @@ void hvd_gloo_group_release(HvdGlooGroup *group);
  * it is none of c10d's. */
 HvdGlooGroup *hvd_gloo_turn_take(void);
 void hvd_gloo_turn_end(HvdGlooGroup **group);
+void hvd_gloo_forget_tickets(void);

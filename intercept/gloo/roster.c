@@ -1,12 +1,16 @@
 /* Whether every rank of a group has the shim. A rank without it would take any message of ours for one of the
- * program's, so each signs in the group's c10d store instead, before it connects. */
+ * program's, so each signs in the group's c10d store before it connects, and reads the list once it has.
+ * After that the store is the program's again. */
 #include "intercept/gloo/internal.h"
+#include "shim/base/clock.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
 
 #include <stdio.h>
 
-enum { VTABLE_HEADER = 2, MOST_METHODS = 16 };
+enum { VTABLE_HEADER = 2, MOST_METHODS = 16, READERS = -1 /* a key beside the ranks' */ };
+
+#define PATIENCE (5 * HVD_SECOND)
 
 static int add_method = -1;
 static bool is_cxx11;
@@ -38,17 +42,26 @@ static int64_t add(void *store, int rank, int64_t amount)
     return ((int64_t(*)(void *, void *, int64_t))(*(void ***)store)[add_method])(store, key.words, amount);
 }
 
-bool hvd_gloo_sign(void *store, int rank)
+int64_t hvd_gloo_sign(void *store, int rank)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_add);
-    return add_method >= 0 && add(store, rank, 1) > 0;
+    if (add_method < 0)
+        return -1;
+    add(store, rank, 1);
+    return rank ? 0 : add(store, READERS, 0);
 }
 
-bool hvd_gloo_all_signed(void *store, int size)
+bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark)
 {
-    int rank = 0;
-    while (rank < size && add(store, rank, 0) > 0)
-        rank++;
-    return rank == size;
+    int signatures = 0;
+    for (int rank = 0; rank < identity.size; rank++)
+        signatures += rank == identity.rank || add(store, rank, 0) > 0;
+    /* Rank 0 often hosts the store, and could end it before the others have read. */
+    int64_t readers = add(store, READERS, 1), deadline = hvd_now() + PATIENCE;
+    while (identity.rank == 0 && readers < mark + signatures && hvd_now() < deadline) {
+        nanosleep(&(struct timespec){0, 200 * HVD_MICROSECOND}, NULL);
+        readers = add(store, READERS, 0);
+    }
+    return signatures == identity.size;
 }

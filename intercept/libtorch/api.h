@@ -151,7 +151,8 @@ bool hvd_tensor_shares_memory(Tensor tensor);
 /* The memory of a dense tensor. */
 HvdArray hvd_tensor_array(Tensor tensor);
 size_t hvd_array_bytes(const HvdArray *array);
-uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor, size_t most_bytes);
+uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor);
+uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor);
 
 Tensor hvd_tensor_empty(Ints sizes, int type);
 Tensor hvd_tensor_copy(Tensor tensor);

@@ -6,10 +6,13 @@
 #include "shim/lifecycle/session.h"
 
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+
+enum { SITE_FRAMES = 12 };
 
 HvdTrainer hvd_trainer;
 
@@ -43,6 +46,13 @@ void *hvd_torch_grow(void *array, size_t count, size_t item_bytes)
     return array;
 }
 
+uint64_t hvd_torch_site(void)
+{
+    void *frames[SITE_FRAMES];
+    int count = backtrace(frames, SITE_FRAMES);
+    return hvd_digest((uint64_t)hvd_trainer.feed, frames, (size_t)count * sizeof *frames);
+}
+
 bool hvd_torch_hide(bool hidden)
 {
     bool before = is_hidden;
@@ -63,6 +73,8 @@ static void leave(int status, void *context)
     UNSEEN;
     if (status || hvd_trainer.in_backward || gettid() != getpid())
         hvd_replica_refuse(NULL);
+    if (!status)
+        hvd_samplers_check_used();
     hvd_ok(hvd_session_resign(status || gettid() != getpid() ? 0 : hvd_weights_digest()));
     role = CHILD;
 }

@@ -63,10 +63,13 @@ static HvdVector weighted(const HvdVector *outputs, const HvdVector *given, doub
 static HvdPass describe(const HvdVector *outputs)
 {
     hvd_ok(hvd_replica_join());
-    hvd_samplers_note_backward();
-    hvd_input_report(*items(outputs));
+    hvd_input_report_root(*items(outputs));
+    hvd_random_note_backward();
+    if (hvd_survey_is_on())
+        hvd_terms_survey(loss_of(outputs));
     HvdPass pass = {.model_digest = hvd_known_prepare(), .from_scalar = true};
-    pass.sample_digest = hvd_training.passes ? 0 : hvd_trainer.sample_digest;
+    pass.sample_digest = hvd_trainer.sample_digest;
+    hvd_trainer.sample_digest = 0;
     pass.site = hvd_mix(hvd_trainer.phase, pass.model_digest);
     pass.weights_digest = hvd_step_due() & HVD_DUE_WEIGHTS ? hvd_weights_digest() : 0;
     for (size_t i = 0; i < length(outputs); i++)
@@ -78,16 +81,17 @@ static HvdPass describe(const HvdVector *outputs)
 static void end_pass(HvdPass *pass, const HvdVector *outputs)
 {
     double own_loss = pass->loss;
-    if (pass->divided) {
+    if (pass->divided)
         hvd_buffers_average(pass->share,
                             pass->weights_digest || hvd_training.divided_passes < LOOKS_AT_BUFFERS);
-        hvd_terms_warn();
-    }
     hvd_ok(hvd_step_backward_end(pass));
     if (loss_of(outputs) && pass->loss != own_loss)
         hvd_number_overwrite(loss_of(outputs), pass->loss);
     hvd_trainer.phase += hvd_trainer.phase % HVD_PHASES < HVD_PHASES - 1;
     hvd_trainer.batches += !hvd_trainer.has_sampler && !hvd_trainer.has_optimizer;
+    hvd_terms_clear();
+    if (hvd_trainer.last_batch && !hvd_trainer.has_stepped)
+        hvd_random_use_own(false);
 }
 
 static void carry_over(double factor)
@@ -107,6 +111,17 @@ static void leave_backward(const bool *trains)
         return;
     hvd_replica_refuse(NULL);
     hvd_exchange_abandon();
+}
+
+static void warn_of_no_model(void)
+{
+    static bool warned;
+    if (!warned)
+        hvd_replica_warn(
+            "a backward pass has reached only tensors that were made after its batch was taken. They count "
+            "as "
+            "inputs, so if they are weights, each rank now has its own; update weights in place");
+    warned = true;
 }
 
 static _Noreturn void refuse_second_order(void)
@@ -144,16 +159,15 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
         REAL(hvd_backward)(outputs, &roots, retain, create, inputs);
         hvd_trainer.in_backward = false;
     }
-    if (exchanges)
-        hvd_exchange_finish();
+    if (exchanges && !hvd_exchange_finish() && pass.divided && !hvd_trainer.has_stepped)
+        warn_of_no_model();
     end_pass(&pass, outputs);
-    hvd_terms_clear();
 }
 
 static HvdKnown *shared_input(const HvdVector *inputs, size_t index)
 {
     HvdKnown *known = hvd_known_find(items(inputs)[index]);
-    return known && known->role == HVD_PARAMETER ? known : NULL;
+    return known && hvd_known_is_shared(known) ? known : NULL;
 }
 
 /* It skips the accumulation, so the gradients of parameters are summed here. */
@@ -164,8 +178,10 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
         return REAL(hvd_grad)(found, outputs, inputs, given, retain, create, unused);
     UNSEEN;
     bool trains = false;
-    for (size_t i = 0; i < length(inputs); i++)
-        trains |= shared_input(inputs, i) != NULL;
+    for (size_t i = 0; i < length(inputs); i++) {
+        const HvdKnown *known = shared_input(inputs, i);
+        trains |= known && (!create || known->role == HVD_PARAMETER);
+    }
     if (trains && create && hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE)
         refuse_second_order();
     trains &= !create && !hvd_policy.adasum;
@@ -192,6 +208,5 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
         known->trained = true;
     }
     end_pass(&pass, outputs);
-    hvd_terms_clear();
     return found;
 }

@@ -143,12 +143,14 @@ void hvd_exchange_abandon(void)
     offers = false;
 }
 
-void hvd_exchange_finish(void)
+bool hvd_exchange_finish(void)
 {
     NO_GRAD;
+    uint64_t before = hvd_training.gradients;
     while (run_round())
         hvd_ok(hvd_gradients_begin((int64_t)slot_count, false));
     hvd_exchange_abandon();
+    return hvd_training.gradients != before;
 }
 
 void hvd_exchange_flush(void)

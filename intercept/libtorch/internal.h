@@ -10,14 +10,14 @@
 
 typedef struct {
     bool divided; /* the step runs on this rank's own samples */
-    bool in_backward, has_sampler, has_optimizer;
-    uint64_t batches;       /* begun so far; without a sampler, optimizer steps stand in for them */
-    uint64_t sample_digest; /* of the first batch's targets */
-
-    /* Places in the program. Addresses would not do: an unoptimised one makes all its calls from one wrapper.
-     */
-    uint64_t losses, divisions; /* which sampler, and how many since its batch */
-    uint64_t phase;             /* which optimizer stepped last, and how many backward passes ago */
+    bool in_backward, has_sampler, has_optimizer, has_stepped;
+    uint64_t deliveries;    /* of batches of any kind */
+    uint64_t batches;       /* for training; without a sampler, optimizer steps stand in for them */
+    int64_t feed;           /* of the latest batch */
+    bool last_batch;        /* no call will tell that its epoch has ended */
+    bool has_fed;           /* a backward pass has followed it */
+    uint64_t sample_digest; /* of the targets of a loader's first batch */
+    uint64_t phase;         /* which optimizer stepped last, and how many backward passes ago */
 } HvdTrainer;
 
 enum { HVD_PHASES = 4 }; /* for each optimizer */
@@ -46,6 +46,10 @@ _Noreturn void hvd_torch_refuse(const char *why);
 
 /* Takes a result from the replica, and ends the process if the job has failed. */
 int64_t hvd_ok(int64_t result);
+
+/* Names the place in the program that has called, in this process only. It takes several frames, because an
+ * unoptimised program makes all its calls from one wrapper. */
+uint64_t hvd_torch_site(void);
 
 /* Returns the array, with room for one more item. */
 void *hvd_torch_grow(void *array, size_t count, size_t item_bytes);
@@ -85,31 +89,59 @@ void hvd_buffers_average(double share, bool look_for_more);
 /* ---- exchange.c */
 
 void hvd_exchange_begin(const HvdPass *pass, bool in_backward);
-void hvd_exchange_finish(void);
+/* Returns whether any rank had a gradient. */
+bool hvd_exchange_finish(void);
 void hvd_exchange_abandon(void);
 void hvd_exchange_flush(void);
 
 /* Returns the sum of one gradient over the ranks, or NULL if none has it. */
 Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter);
 
-/* ---- samplers.c */
+/* ---- loader.c */
 
-/* A model or a loss has got this input. Sets hvd_trainer.divided. */
-void hvd_input_report(Tensor input);
-void hvd_samplers_note_backward(void);
+/* torch::data::FullDataLoaderOptions */
+typedef struct {
+    size_t batch_size, workers, max_jobs;
+    int64_t timeout[2];
+    uint8_t in_order, drop_last;
+} HvdLoaderOptions;
+
+/* Gives NULL for a sampler that is in no loader. Returns false if that cannot be told. */
+bool hvd_loader_find(void *sampler, HvdLoaderOptions **options);
+
+/* ---- samplers.c, inputs.c */
+
+typedef struct {
+    int64_t feed;
+    HvdBatch batch; /* its size is 0 after the last */
+    uint64_t digest;
+    bool training, is_last;
+} HvdDelivery;
+
+void hvd_samplers_check_used(void);
+bool hvd_is_training(void);
+void hvd_batch_begin(const HvdDelivery *delivery);
+void hvd_batches_end(int64_t feed);
+
+/* An operator has got this input, or backward this root. Both set hvd_trainer.divided. */
+void hvd_input_report(Tensor input, Tensor target);
+void hvd_input_report_root(Tensor root);
 
 /* ---- random.c */
 
 void hvd_random_start(void);
 void hvd_random_use_own(bool own);
 void hvd_random_divide_helpers(void);
+void hvd_random_note_backward(void);
 
-/* ---- terms.c */
+/* ---- terms.c, survey.c */
 
 typedef struct {
     Tensor tensor;
     HvdLoss loss;
-    double sizes[2]; /* of its input */
+    double sizes[2];       /* its input's rows and elements */
+    bool divided, is_bare; /* a bare one is a sum() */
+    uint64_t delivery;
 } HvdTerm;
 
 void hvd_terms_add(HvdTerm term);
@@ -120,7 +152,11 @@ double hvd_terms_root(Tensor output);
 
 /* How much of `loss` comes from combined losses. */
 double hvd_terms_amount(Tensor loss);
-void hvd_terms_warn(void);
+void hvd_terms_survey(Tensor loss);
+
+void hvd_survey_start(size_t whole_batches);
+bool hvd_survey_is_on(void);
+void hvd_survey_term(const HvdTerm *term, double weight);
 
 /* ---- norm.c, optimizers.c */
 

@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 enum { NO_REDUCTION, MEAN, SUM };
-enum { WORDS = 9, DIGESTED_BYTES = 4096 };
+enum { WORDS = 9 };
 
 /* Whatever its signature, an operator's arguments are among these registers and stack slots. */
 #define PARAMETERS                                                                                   \
@@ -50,29 +50,43 @@ static double count_terms(const Call *call, Tensor input, Tensor target)
     return (double)MAX(hvd_tensor_count(input), call->reduction_at > 4 ? 0 : hvd_tensor_count(target));
 }
 
+static void compare_weights(const Call *call)
+{
+    static bool warned;
+    Tensor weights = hvd_optional_value(call->words[call->reduction_at - 1]);
+    if (!weights || warned || hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, weights))))
+        return;
+    hvd_replica_warn(
+        "a loss's class weights differ between the ranks; they may have been counted or drawn on a slice");
+    warned = true;
+}
+
 static void combine(Tensor *result, Call *call)
 {
     Tensor input = *(Tensor *)call->words[0], target = *(Tensor *)call->words[1];
     bool has_gradient = hvd_torch.requires_grad(*result);
+    bool is_sum = (intptr_t)call->words[call->reduction_at] == SUM;
     if (has_gradient)
-        hvd_input_report(input);
+        hvd_input_report(input, target);
     else if (!hvd_trainer.divided)
         return;
     HvdLoss loss = {
-        .is_sum = (intptr_t)call->words[call->reduction_at] == SUM,
+        .is_sum = is_sum,
         .has_gradient = has_gradient,
         .rows = hvd_tensor_size(input, 0),
-        .site = hvd_mix(0, has_gradient ? ++hvd_trainer.losses : 0),
-        .digest = hvd_tensor_digest(hvd_tensor_digest(0, input, DIGESTED_BYTES), target, DIGESTED_BYTES),
+        .site = is_sum || hvd_survey_is_on() ? hvd_torch_site() : 0,
+        .digest = hvd_tensor_sample(hvd_tensor_sample(0, input), target),
         .value = hvd_number(*result),
         .terms = count_terms(call, input, target),
     };
-    if (!hvd_training.passes && hvd_trainer.has_sampler && !hvd_torch.requires_grad(target))
-        hvd_trainer.sample_digest = hvd_tensor_digest(0, target, DIGESTED_BYTES);
+    if (has_gradient && hvd_survey_is_on() && !hvd_trainer.divided && !hvd_torch.requires_grad(target))
+        hvd_trainer.sample_digest = hvd_tensor_sample(0, target);
+    if (has_gradient && call->by_class && hvd_survey_is_on())
+        compare_weights(call);
     bool combined = hvd_ok(hvd_loss_combine(&loss));
-    if (!combined && !(loss.is_total && has_gradient))
+    if (!combined && !(has_gradient && (loss.is_total || hvd_survey_is_on())))
         return;
-    if (!loss.terms && !loss.is_sum) { /* the mean of nothing is NaN, and so might its gradient be */
+    if (combined && !loss.terms && !is_sum) { /* the mean of nothing is NaN, and so might its gradient be */
         hvd_tensor_drop(result);
         memcpy(&call->words[call->reduction_at], &(intptr_t){SUM}, sizeof(intptr_t));
         run(result, call);
@@ -83,7 +97,8 @@ static void combine(Tensor *result, Call *call)
     hvd_tensor_drop(result);
     *result = hvd_tensor_times(term, 1);
     if (has_gradient)
-        hvd_terms_add((HvdTerm){term, loss, {(double)loss.rows, (double)hvd_tensor_count(input)}});
+        hvd_terms_add((HvdTerm){
+            term, loss, {(double)loss.rows, (double)hvd_tensor_count(input)}, hvd_trainer.divided, false, 0});
 }
 
 static Tensor *compute(Tensor *result, Call *call)

@@ -53,8 +53,9 @@ HVD_HOOK2(Tensor *, hvd_batch_norm, NATIVE("14batch_norm_cpu", "", STD, "bdd"),
     bool ours = training && hvd_torch_follows() && hvd_policy.sync_norm && hvd_tensor_is_plain(*input);
     reached = true;
     UNSEEN;
-    if (ours && !hvd_trainer.in_backward && hvd_torch.grad_enabled())
-        hvd_input_report(*input);
+    bool may_be_sliced = hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE;
+    if (ours && !hvd_trainer.in_backward && (may_be_sliced || hvd_torch.grad_enabled()))
+        hvd_input_report(*input, NULL);
     if (!ours || !hvd_trainer.divided || !hvd_tensor_count(*input))
         return REAL(hvd_batch_norm)(results, input, weight, bias, running_mean, running_variance, training,
                                     momentum, eps);

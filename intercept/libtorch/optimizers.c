@@ -26,7 +26,7 @@ typedef struct {
 
 static Optimizer *optimizers;
 static size_t optimizer_count;
-static uint64_t steps_in_batch, steps_per_batch = 1;
+static uint64_t steps_in_batch, most_steps; /* in any batch since the last optimizer was made */
 
 static Optimizer *find(void *optimizer)
 {
@@ -71,13 +71,14 @@ HVD_HOOK(void, hvd_add_group, "_ZN5torch5optim9Optimizer15add_param_groupERKNS0_
     EACH_PARAMETER (parameter, known)
         hvd_known_add(*parameter, HVD_PARAMETER);
     hvd_trainer.has_optimizer = true;
+    most_steps = steps_in_batch = 0;
     hvd_known_equalise(false);
     hvd_random_use_own(false);
 }
 
 void hvd_optimizers_note_batch(void)
 {
-    steps_per_batch = steps_in_batch ? steps_in_batch : steps_per_batch;
+    most_steps = steps_in_batch > most_steps ? steps_in_batch : most_steps;
     steps_in_batch = 0;
 }
 
@@ -165,9 +166,10 @@ static Tensor *take_step(StepFunction *real, Rate rate, Tensor *loss, void *opti
                 combine_change(*parameter, step.before[index - 1]);
     }
     hvd_trainer.phase = (uint64_t)(find(optimizer) - optimizers) * HVD_PHASES;
+    hvd_trainer.has_stepped = true;
     hvd_trainer.batches += !hvd_trainer.has_sampler;
     /* What follows the batch's last step, such as noise on the weights, must be the same on all ranks. */
-    if (++steps_in_batch >= steps_per_batch)
+    if (++steps_in_batch >= most_steps || hvd_trainer.last_batch)
         hvd_random_use_own(false);
     return loss;
 }

@@ -73,7 +73,7 @@ void hvd_known_equalise(bool final)
     prune();
     EACH_KNOWN (known) {
         any |= is_new(known);
-        digest = is_new(known) ? hvd_tensor_digest(digest, known->tensor, SIZE_MAX) : digest;
+        digest = is_new(known) ? hvd_tensor_digest(digest, known->tensor) : digest;
     }
     bool same = !any || hvd_ok(hvd_replica_agree(digest));
     if (!same && final)
@@ -114,7 +114,7 @@ uint64_t hvd_weights_digest(void)
     uint64_t digest = 0;
     EACH_KNOWN (known)
         if (known->trained && (known->role == HVD_PARAMETER || hvd_policy.partition == HVD_PARTITION_SLICE))
-            digest = hvd_tensor_digest(digest, known->tensor, SIZE_MAX);
+            digest = hvd_tensor_digest(digest, known->tensor);
     return digest;
 }
 
@@ -138,7 +138,7 @@ void hvd_buffers_average(double share, bool look_for_more)
         if (known->role != HVD_BUFFER || !hvd_tensor_is_plain(known->tensor))
             continue;
         if (look_for_more && !known->drifts)
-            known->drifts = !hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, known->tensor, SIZE_MAX)));
+            known->drifts = !hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, known->tensor)));
         if (known->drifts)
             average(known->tensor, share);
     }
@@ -163,10 +163,11 @@ HVD_HOOK(void, hvd_set_autograd_meta, SET_AUTOGRAD_META, Tensor tensor, void **m
 
 static Tensor *note(Tensor *registered, HvdRole role)
 {
-    if (hvd_torch_follows()) {
-        hvd_known_add(*registered, role);
+    if (!hvd_torch_follows())
+        return registered;
+    hvd_known_add(*registered, role);
+    if (role == HVD_PARAMETER)
         hvd_random_use_own(false); /* it is initialised next */
-    }
     return registered;
 }
 

@@ -8,13 +8,15 @@ typedef void *Generator;
 
 /* A loader's workers draw while the main thread does, so they have a third. */
 static Generator shared, own, helpers;
-static bool uses_own;
+static bool uses_own, drew_shared; /* since the rank's own was in use */
 static _Atomic bool helpers_divided;
+static uint64_t last_seed;
 
 HVD_HOOK(const Generator *, hvd_default_generator, "_ZN2at6detail22getDefaultCPUGeneratorEv", void)
 {
     if (hvd_torch_attached() && gettid() != getpid())
         return helpers_divided ? &helpers : REAL(hvd_default_generator)();
+    drew_shared |= shared && !uses_own;
     return uses_own ? &own : REAL(hvd_default_generator)();
 }
 
@@ -25,8 +27,10 @@ HVD_HOOK(void, hvd_set_seed, "_ZN2at16CPUGeneratorImpl16set_current_seedEm", Gen
         REAL(hvd_set_seed)(generator, seed);
         return;
     }
-    REAL(hvd_set_seed)(shared, seed);
+    REAL(hvd_set_seed)(shared, last_seed = seed);
     REAL(hvd_set_seed)(own, hvd_replica_seed(seed));
+    if (gettid() == getpid())
+        hvd_random_use_own(false);
     if (!helpers_divided) /* no worker is using it */
         REAL(hvd_set_seed)(helpers, hvd_replica_seed(seed));
 }
@@ -43,6 +47,35 @@ void hvd_random_use_own(bool wanted)
 {
     bool has_begun = helpers_divided || hvd_trainer.has_optimizer || hvd_training.passes;
     uses_own = wanted || (hvd_policy.partition == HVD_PARTITION_RESEED && has_begun);
+    drew_shared &= !uses_own;
+}
+
+/* A step that seemed to be over has gone on. If it drew for slices of two sizes, the shared streams have
+ * parted. */
+void hvd_random_note_backward(void)
+{
+    if (!hvd_trainer.divided || uses_own)
+        return;
+    if (drew_shared)
+        REAL(hvd_set_seed)(shared, hvd_mix(last_seed, hvd_training.passes));
+    hvd_random_use_own(true);
+}
+
+static void restore(const bool *used_own)
+{
+    uses_own = *used_own;
+}
+
+/* A program that has left its loop early may split its data anew. Only mixup and the like shuffle a slice. */
+HVD_HOOK2(Tensor *, hvd_permute, "_ZN2at6native16randperm_out_cpuElSt8optionalINS_9GeneratorEERNS_6TensorE",
+          "_ZN2at6native16randperm_out_cpuElN3c108optionalINS_9GeneratorEEERNS_6TensorE", int64_t count,
+          void *generator, Tensor *result)
+{
+    if (!hvd_torch_follows() || hvd_policy.partition != HVD_PARTITION_SLICE || hvd_is_slice_size(count))
+        return REAL(hvd_permute)(count, generator, result);
+    HVD_FINALLY(restore) bool used_own = uses_own;
+    uses_own = false;
+    return REAL(hvd_permute)(count, generator, result);
 }
 
 void hvd_random_divide_helpers(void)

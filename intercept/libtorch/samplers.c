@@ -1,27 +1,24 @@
 /* The samplers' batches of indices are divided, so a rank loads only its own samples.
- *
- * A loader with workers asks for its batches some calls before the program gets them. How many shows at the
- * first backward pass of an epoch, and batches are then reported that much later. */
+ * A loader with workers asks for its batches `max_jobs` calls before the program gets them, so they are
+ * reported that much later. */
 #include "intercept/libtorch/internal.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { HISTORY = 512, MOST_FEEDS = 32, MOST_RESTING = 64, DIGESTED_BYTES = 4096 };
-
-typedef struct {
-    HvdBatch batch; /* its size is 0 after the last */
-    uint64_t digest;
-    bool training;
-} Planned;
+enum { MOST_FEEDS = 32 };
 
 typedef struct {
     void *sampler;
     int64_t number;
-    uint64_t used, calls, lag; /* `calls` since its reset */
-    bool knows_lag, has_fed, is_open;
-    Planned history[HISTORY];
-    size_t *latest, latest_count; /* to repeat when other ranks have more */
+    HvdLoaderOptions *loader; /* valid only during a call of the sampler */
+    bool is_opaque, drops_last, is_open;
+    uint64_t used;
+    size_t calls, lag; /* in this epoch */
+    HvdDelivery *history;
+    size_t history_length;
+    uint64_t sliced, passes_before; /* batches in this epoch; divided passes before it */
+    size_t *latest, latest_count;   /* to repeat when other ranks have more */
 } Feed;
 
 /* An optional<vector<size_t>> */
@@ -31,12 +28,7 @@ typedef struct {
 
 typedef Indices *Next(Indices *, void *sampler, size_t size);
 
-static Feed *feeds[MOST_FEEDS], *current;
-static HvdBatch delivered;
-
-/* Modules that the program has put into evaluation mode since the last backward pass. */
-static const void *resting[MOST_RESTING];
-static size_t resting_count;
+static Feed feeds[MOST_FEEDS];
 
 static HvdVector *list_of(Indices *indices)
 {
@@ -49,46 +41,92 @@ static uint64_t digest_of(uint64_t digest, const HvdVector *list)
     return hvd_digest(digest, list->begin, HVD_VECTOR_LENGTH(list, char));
 }
 
-static void set_divided(bool divided)
+static void check_used(Feed *feed)
 {
-    hvd_trainer.divided = divided;
-    hvd_random_use_own(divided);
+    static bool warned;
+    if (feed->sliced && feed->passes_before == hvd_training.divided_passes && !warned) {
+        hvd_replica_warn("the program took slices of a training loader's batches, and trained on none. If it "
+                         "skips batches "
+                         "that are not full, set partition = alternate in [data]. If it only counts or "
+                         "evaluates, each rank "
+                         "has seen one slice; under eval() or NoGradGuard it would have seen all");
+        warned = true;
+    }
+    feed->sliced = 0;
+    feed->passes_before = hvd_training.divided_passes;
+}
+
+void hvd_samplers_check_used(void)
+{
+    for (Feed *feed = feeds; feed < feeds + MOST_FEEDS; feed++)
+        check_used(feed);
 }
 
 static void close_feed(Feed *feed)
 {
     if (feed->is_open)
-        hvd_feed_pause(feed->number, true);
+        hvd_batches_end(feed->number);
     feed->is_open = false;
+    check_used(feed);
+}
+
+static void open_feed(Feed *feed, void *sampler)
+{
+    close_feed(feed);
+    free(feed->latest);
+    free(feed->history);
+    *feed = (Feed){.sampler = sampler, .number = hvd_ok(hvd_feed_open())};
+    feed->is_opaque = !hvd_loader_find(sampler, &feed->loader);
+    if (feed->is_opaque)
+        hvd_feed_obstacle("a data loader is laid out in a way that the shim does not know");
+    if (feed->loader) {
+        feed->drops_last = feed->loader->drop_last;
+        feed->lag = feed->loader->workers ? feed->loader->max_jobs : 0;
+        feed->loader->in_order = true; /* or the ranks would work on parts of different batches */
+    }
+    feed->history_length = feed->lag + 1;
+    feed->history = hvd_torch_grow(NULL, feed->lag, sizeof *feed->history);
+    hvd_survey_start(feed->history_length);
 }
 
 /* A sampler that has handed out nothing is a new one, though it may lie where an old one did. */
 static Feed *feed_of(void *sampler, bool is_new)
 {
     static uint64_t uses;
-    Feed **place = NULL, **stalest = feeds;
-    for (Feed **feed = feeds; feed < feeds + MOST_FEEDS; feed++) {
-        place = *feed && (*feed)->sampler == sampler ? feed : place;
-        stalest = *stalest && (!*feed || (*feed)->used < (*stalest)->used) ? feed : stalest;
+    Feed *found = NULL, *stalest = feeds;
+    for (Feed *feed = feeds; feed < feeds + MOST_FEEDS; feed++) {
+        found = feed->sampler == sampler ? feed : found;
+        stalest = feed->used < stalest->used ? feed : stalest;
     }
-    if (!place || is_new) {
-        place = place ? place : stalest;
-        if (*place) {
-            close_feed(*place);
-            free((*place)->latest);
-        }
-        *place = *place ? *place : hvd_torch_grow(NULL, 0, sizeof **place);
-        **place = (Feed){.sampler = sampler, .number = hvd_ok(hvd_feed_open())};
-    }
-    (*place)->used = ++uses;
-    return *place;
+    if (!found || is_new)
+        open_feed(found = found ? found : stalest, sampler);
+    found->used = ++uses;
+    return found;
+}
+
+/* The loader would take a slice for a short last batch. So while it is given slices, we drop that in its
+ * place. */
+static void let_loader_drop(const Feed *feed, bool allowed)
+{
+    if (feed->drops_last)
+        feed->loader->drop_last = allowed;
+}
+
+static HvdVector *fetch(const Feed *feed, Indices *indices, Next *next, size_t size)
+{
+    HvdVector *list = list_of(next(indices, feed->sampler, size));
+    if (!list || !feed->drops_last || HVD_VECTOR_LENGTH(list, size_t) == size)
+        return list;
+    hvd_torch.operator_delete(list->begin);
+    *indices = (Indices){0};
+    return NULL;
 }
 
 /* This rank's of the next N batches. If too few are left, it is a repeat with no weight. */
-static void take_turn(Planned *planned, Indices *indices, Next *next, void *sampler, size_t size)
+static void take_turn(const Feed *feed, HvdDelivery *planned, Indices *indices, Next *next, size_t size)
 {
     int64_t taken = 1;
-    for (Indices other; taken < hvd_policy.size && list_of(next(&other, sampler, size)); taken++) {
+    for (Indices other; taken < hvd_policy.size && fetch(feed, &other, next, size); taken++) {
         planned->digest = digest_of(planned->digest, list_of(&other));
         hvd_torch.operator_delete(list_of(taken == hvd_policy.rank ? indices : &other)->begin);
         if (taken == hvd_policy.rank)
@@ -119,18 +157,22 @@ static bool repeat(Feed *feed, Indices *indices, bool training)
     return true;
 }
 
-static Planned plan(Feed *feed, Indices *indices, Next *next, size_t size)
+static HvdDelivery plan(Feed *feed, Indices *indices, Next *next, size_t size)
 {
-    Planned planned = {.training = hvd_torch.grad_enabled() && !resting_count};
+    HvdDelivery planned = {.feed = feed->number, .training = hvd_is_training()};
+    fetch(feed, indices, next, size);
     bool repeats = repeat(feed, indices, planned.training);
     HvdVector *list = list_of(indices);
     if (!list)
         return planned;
     planned.batch.size = (int64_t)HVD_VECTOR_LENGTH(list, size_t);
     planned.digest = digest_of(0, list);
-    int64_t division = hvd_ok(hvd_feed_plan(feed->number, planned.training, 1, &planned.batch));
+    planned.batch.count = planned.batch.size;
+    int64_t division = feed->is_opaque
+                           ? HVD_WHOLE
+                           : hvd_ok(hvd_feed_plan(feed->number, planned.training, 1, &planned.batch));
     if (division == HVD_ALTERNATED) {
-        take_turn(&planned, indices, next, feed->sampler, size);
+        take_turn(feed, &planned, indices, next, size);
     } else if (division == HVD_SLICED) {
         memmove(list->begin, (size_t *)list->begin + planned.batch.first,
                 (size_t)planned.batch.count * sizeof(size_t));
@@ -140,24 +182,22 @@ static Planned plan(Feed *feed, Indices *indices, Next *next, size_t size)
     return planned;
 }
 
-static void deliver(Feed *feed, const Planned *planned)
+static void deliver(Feed *feed, size_t call)
 {
-    if (!hvd_trainer.divided || !planned->training || !planned->batch.size)
-        hvd_terms_clear();
-    hvd_trainer.losses = hvd_trainer.divisions = hvd_mix(0, (uint64_t)feed->number);
-    hvd_trainer.batches += planned->batch.size != 0;
-    hvd_optimizers_note_batch();
-    delivered = planned->batch;
-    if (!delivered.size) {
+    HvdDelivery delivery = feed->history[call % feed->history_length];
+    if (!delivery.batch.size) {
         close_feed(feed);
-        set_divided(false);
         return;
     }
-    if (planned->training && hvd_trainer.has_optimizer && !feed->has_fed)
+    /* With workers, the program makes no call that tells it that the epoch is over. */
+    delivery.is_last = feed->lag && !feed->history[(call + 1) % feed->history_length].batch.size;
+    if (delivery.training && hvd_trainer.has_optimizer && !feed->is_open)
         hvd_known_equalise(false);
     feed->is_open = true;
-    current = planned->training ? feed : current;
-    set_divided(hvd_ok(hvd_feed_deliver(feed->number, planned->training, &delivered, planned->digest)));
+    feed->sliced += delivery.batch.division == HVD_SLICED;
+    hvd_batch_begin(&delivery);
+    if (delivery.is_last && !delivery.training)
+        hvd_feed_pause(feed->number, true);
 }
 
 static Indices *next_batch(Next *next, Indices *indices, void *sampler, size_t size)
@@ -167,10 +207,13 @@ static Indices *next_batch(Next *next, Indices *indices, void *sampler, size_t s
     UNSEEN;
     Feed *feed = feed_of(sampler, false);
     hvd_trainer.has_sampler = true;
-    next(indices, sampler, size);
-    feed->history[feed->calls++ % HISTORY] = plan(feed, indices, next, size);
-    if (feed->calls > feed->lag)
-        deliver(feed, &feed->history[(feed->calls - 1 - feed->lag) % HISTORY]);
+    size_t call = feed->calls++;
+    HvdDelivery planned = feed->history[call % feed->history_length] = plan(feed, indices, next, size);
+    let_loader_drop(feed, planned.batch.division != HVD_SLICED);
+    if (call >= feed->lag)
+        deliver(feed, call - feed->lag);
+    else if (!planned.batch.size) /* the loader has asked for all in advance */
+        feed->lag = feed->calls;
     return indices;
 }
 
@@ -180,9 +223,9 @@ static void reset(void (*real)(void *, void *, void *), size_t (*position)(void 
     if (hvd_torch_follows()) {
         Feed *feed = feed_of(sampler, position(sampler) == 0);
         close_feed(feed);
+        let_loader_drop(feed, true);
         feed->calls = 0;
-        feed->has_fed = false;
-        set_divided(false);
+        feed->lag = feed->history_length - 1;
         hvd_random_divide_helpers();
     }
     real(sampler, a, b);
@@ -208,48 +251,11 @@ SAMPLER(hvd_sequential_sampler, "17SequentialSampler")
 SAMPLER(hvd_distributed_random_sampler, "24DistributedRandomSampler")
 SAMPLER(hvd_distributed_sequential_sampler, "28DistributedSequentialSampler")
 
-void hvd_samplers_note_backward(void)
+/* The only sign that a program has left its loop early, for good. The other samplers' are inline. */
+HVD_HOOK(void, hvd_random_sampler_end, "_ZN" SAMPLERS "13RandomSamplerD1Ev", void *sampler)
 {
-    resting_count = 0;
-    if (!current || current->has_fed || !current->calls)
-        return;
-    /* An epoch that skips its first batches looks like a longer lag. */
-    uint64_t lag = MIN(current->calls, HISTORY) - 1;
-    current->lag = current->knows_lag ? MIN(lag, current->lag) : lag;
-    current->knows_lag = current->has_fed = true;
-}
-
-/* The ranks compare their inputs, so a misjudged lag does no harm. */
-void hvd_input_report(Tensor tensor)
-{
-    HvdInput input = {true, hvd_tensor_size(tensor, 0), hvd_tensor_size(tensor, 1), true, 0};
-    bool is_whole = delivered.division == HVD_WHOLE && delivered.size && input.rows == delivered.size;
-    if (hvd_step_is_unsure())
-        input.digest = hvd_tensor_digest(0, tensor, DIGESTED_BYTES);
-    hvd_trainer.divided = hvd_ok(hvd_step_forward(is_whole ? &delivered : NULL, &input));
-}
-
-static void set_mode(void (*real)(void *, bool), void *module, bool training)
-{
-    if (hvd_torch_follows()) {
-        size_t at = 0;
-        while (at < resting_count && resting[at] != module)
-            at++;
-        if (training && at < resting_count)
-            resting[at] = resting[--resting_count];
-        else if (!training && at == resting_count && at < MOST_RESTING)
-            resting[resting_count++] = module;
-    }
-    UNSEEN; /* it calls its children's */
-    real(module, training);
-}
-
-HVD_HOOK(void, hvd_module_train, "_ZN5torch2nn6Module5trainEb", void *module, bool training)
-{
-    set_mode(REAL(hvd_module_train), module, training);
-}
-
-HVD_HOOK(void, hvd_script_train, "_ZN5torch3jit6Module5trainEb", void *module, bool training)
-{
-    set_mode(REAL(hvd_script_train), module, training);
+    for (Feed *feed = feeds; hvd_torch_follows() && feed < feeds + MOST_FEEDS; feed++)
+        if (feed->sampler == sampler)
+            close_feed(feed);
+    REAL(hvd_random_sampler_end)(sampler);
 }

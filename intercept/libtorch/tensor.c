@@ -2,7 +2,7 @@
 #include "intercept/libtorch/api.h"
 #include "shim/base/digest.h"
 
-#include <sys/param.h>
+enum { PIECES = 67, PIECE_BYTES = 64 };
 
 HvdTorch hvd_torch;
 
@@ -148,13 +148,30 @@ size_t hvd_array_bytes(const HvdArray *array)
     return (size_t)array->count * hvd_type_size((HvdType)array->type);
 }
 
-uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor, size_t most_bytes)
+static uint64_t digest_pieces(uint64_t digest, Tensor tensor, size_t pieces)
 {
     if (!hvd_tensor_is_plain(tensor))
         return digest;
     OWNED Tensor dense = hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor) : hvd_tensor_copy(tensor);
     HvdArray array = hvd_tensor_array(dense);
-    return hvd_digest(digest, array.data, MIN(hvd_array_bytes(&array), most_bytes));
+    size_t bytes = hvd_array_bytes(&array);
+    if (!pieces || bytes <= pieces * PIECE_BYTES)
+        return hvd_digest(digest, array.data, bytes);
+    for (size_t i = 0; i < pieces; i++)
+        digest =
+            hvd_digest(digest, (char *)array.data + (bytes - PIECE_BYTES) / (pieces - 1) * i, PIECE_BYTES);
+    return digest;
+}
+
+uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor)
+{
+    return digest_pieces(digest, tensor, 0);
+}
+
+/* From all over it: every sequence may begin alike, and every image have the same border. */
+uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor)
+{
+    return digest_pieces(digest, tensor, PIECES);
 }
 
 Tensor hvd_tensor_empty(Ints sizes, int type)

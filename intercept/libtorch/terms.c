@@ -4,31 +4,45 @@
 
 #include <stdlib.h>
 
-enum { MOST_TERMS = 4096, KEEP_GRAPH = 0x101 /* an optional<bool> that is true */ };
+enum { MOST_TERMS = 4096, MOST_WHOLE_TERMS = 32, KEEP_GRAPH = 0x101 /* an optional<bool> that is true */ };
 
 static HvdTerm *terms;
 static size_t term_count;
-static bool has_bare_sum;
+
+/* Each keeps its graph alive, and a program may evaluate with gradients on. Only a sum over a slice must wait
+ * for its backward pass, however many batches later that comes. */
+static void make_room(void)
+{
+    size_t whole = 0, kept = 0;
+    for (size_t i = 0; i < term_count; i++)
+        whole += !terms[i].divided;
+    for (HvdTerm *term = terms; term != terms + term_count; term++) {
+        bool is_stale = term->delivery + 1 < hvd_trainer.deliveries;
+        if (term->divided ? is_stale && !term->loss.is_total : whole-- >= MOST_WHOLE_TERMS || is_stale)
+            hvd_tensor_drop(&term->tensor);
+        else
+            terms[kept++] = *term;
+    }
+    term_count = kept;
+    if (term_count == MOST_TERMS)
+        hvd_torch_refuse("the program computes more than 4096 losses for one backward pass");
+    terms = hvd_torch_grow(terms, term_count, sizeof *terms);
+}
 
 void hvd_terms_add(HvdTerm term)
 {
-    /* Without a sampler nothing is sliced, and nothing would tell when to let the graphs go. */
-    if (!hvd_trainer.has_sampler)
+    if (!hvd_trainer.has_sampler || hvd_policy.partition != HVD_PARTITION_SLICE)
         return;
-    if (term_count == MOST_TERMS && hvd_trainer.divided)
-        hvd_torch_refuse("the program computes more than 4096 losses for one backward pass");
-    if (term_count == MOST_TERMS)
-        return;
-    terms = hvd_torch_grow(terms, term_count, sizeof *terms);
-    terms[term_count] = term;
-    terms[term_count++].tensor = hvd_tensor_share(term.tensor);
+    make_room();
+    hvd_tensor_share(term.tensor);
+    term.delivery = hvd_trainer.deliveries;
+    terms[term_count++] = term;
 }
 
 void hvd_terms_clear(void)
 {
     while (term_count)
         hvd_tensor_drop(&terms[--term_count].tensor);
-    has_bare_sum = false;
 }
 
 static void free_list(Tensor **list)
@@ -61,7 +75,7 @@ double hvd_terms_root(Tensor output)
 {
     HVD_FINALLY(hvd_tensor_list_free) HvdVector slopes = slopes_of(output);
     for (size_t i = 0; i < term_count; i++)
-        if (slope(&slopes, i) != 0)
+        if (!terms[i].is_bare && slope(&slopes, i) != 0)
             return terms[i].loss.root;
     return 1;
 }
@@ -86,11 +100,8 @@ static bool has_total(void)
 /* Whether the division is of a number that the program may be making its loss from. */
 static bool divides_loss(Tensor number)
 {
-    if (!hvd_torch_follows() || hvd_trainer.in_backward || !hvd_tensor_is_number(number) ||
-        !hvd_torch.requires_grad(number) || !hvd_torch.grad_enabled())
-        return false;
-    has_bare_sum = false;
-    return has_total();
+    return hvd_torch_follows() && !hvd_trainer.in_backward && has_total() && hvd_tensor_is_number(number) &&
+           hvd_torch.requires_grad(number) && hvd_torch.grad_enabled();
 }
 
 /* The quotient that one process would have, or NULL if that is the plain one. */
@@ -110,7 +121,7 @@ static Tensor divide(Tensor number, double divisor)
     }
     if (!holds_total)
         return NULL;
-    division.site = hvd_mix(1, ++hvd_trainer.divisions);
+    division.site = hvd_torch_site();
     hvd_ok(hvd_loss_divide(&division));
     if (division.divisor == divisor && division.other_divisor == divisor)
         return NULL;
@@ -163,19 +174,24 @@ HVD_HOOK2(Tensor *, hvd_sum, OP("3sum", TENSOR "St8optionalIN3c1010ScalarTypeEE"
           int64_t type)
 {
     REAL(hvd_sum)(result, input, type);
-    if (hvd_torch_follows() && hvd_tensor_is_plain(*input) && hvd_torch.requires_grad(*result))
-        has_bare_sum |= hvd_is_slice_size(hvd_tensor_size(*input, 0));
+    if (!hvd_torch_follows() || !hvd_survey_is_on() || hvd_trainer.in_backward ||
+        !hvd_tensor_is_number(*result) || !hvd_torch.requires_grad(*result))
+        return result;
+    UNSEEN;
+    OWNED Tensor sum = *result;
+    *result = hvd_tensor_times(sum, 1); /* the program may change its own in place */
+    hvd_terms_add((HvdTerm){sum,
+                            {.site = hvd_torch_site()},
+                            {0, (double)hvd_tensor_count(*input)},
+                            hvd_trainer.divided,
+                            true,
+                            0});
     return result;
 }
 
-void hvd_terms_warn(void)
+void hvd_terms_survey(Tensor loss)
 {
-    static bool warned;
-    if (!has_bare_sum || warned || !hvd_policy.follows_losses)
-        return;
-    warned = true;
-    hvd_replica_warn(
-        "the loss seems to hold a sum() over the batch, which is weighted as a mean, and so counts "
-        "for less than in one process. If the loss is meant to be a sum, set loss_reduction = sum in "
-        "[optimizer]");
+    HVD_FINALLY(hvd_tensor_list_free) HvdVector slopes = slopes_of(loss);
+    for (size_t i = 0; i < term_count; i++)
+        hvd_survey_term(&terms[i], slope(&slopes, i));
 }

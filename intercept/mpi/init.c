@@ -53,15 +53,18 @@ static RankFacts compare_notes(HvdIdentity identity)
         hvd_mpi_abort();
     HVD_MPI(Allgather, &mine, sizeof mine, hvd_ompi.byte, all, sizeof mine, hvd_ompi.byte, carrier);
     bool said_already = false;
+    int host_count = 0;
     for (int rank = 0; rank < identity.size; rank++) {
         hvd_mpi_job.hosts[rank] = all[rank].host;
-        hvd_session.report.hosts += all[rank].host == rank;
+        host_count += all[rank].host == rank;
         job.settings_valid &= all[rank].settings_valid;
         job.has_threads &= all[rank].has_threads;
         job.takes_gpu_memory |= all[rank].takes_gpu_memory;
         said_already |= rank < identity.rank && all[rank].complaints == mine.complaints;
     }
     free(all);
+    if (identity.size >= hvd_session.report.ranks)
+        hvd_session.report.hosts = host_count;
     if (!said_already)
         hvd_session_complain(identity.rank, true);
     return job;
@@ -205,7 +208,8 @@ static int start(int *argc, char ***argv, int required, int *provided)
     }
     const HvdConfig *config = &hvd_session.config;
     bool known = hvd_ompi_resolve();
-    hvd_session.report.library = hvd_ompi.version;
+    if (!hvd_session.report.library)
+        hvd_session.report.library = hvd_ompi.version;
     settings_valid = hvd_session_load();
     bool raise = known && config->intercept_mpi == HVD_INTERCEPT_ROUTE && config->intercept_mpi_threads &&
                  required >= OMPI_THREAD_SINGLE && required < OMPI_THREAD_MULTIPLE;

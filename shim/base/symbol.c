@@ -73,7 +73,7 @@ void *hvd_symbol_resolve(void *_Atomic *cache, const char *name)
     return function;
 }
 
-void *hvd_symbol_for_caller(const void *caller, const char *name)
+void *hvd_symbol_for_caller(const void *caller, const char *name, void *_Atomic *cache)
 {
     Dl_info info;
     void *library = dladdr(caller, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
@@ -81,7 +81,7 @@ void *hvd_symbol_for_caller(const void *caller, const char *name)
     if (library)
         dlclose(library);
     dlerror();
-    return symbol && !is_ours(symbol) ? symbol : NULL;
+    return symbol && !is_ours(symbol) ? symbol : hvd_symbol_real(cache, name);
 }
 
 void *hvd_symbol_find(const char *name)

@@ -29,8 +29,8 @@ static inline void *hvd_symbol_real(void *_Atomic *cache, const char *name)
     Result function(__VA_ARGS__)
 #define HVD_NEXT(function) ((__typeof__(function) *)hvd_symbol_real(&function##_real, function##_symbol))
 
-/* The definition in the library that holds `caller`, or in one that it needs. NULL if there is none. */
-void *hvd_symbol_for_caller(const void *caller, const char *name);
+/* The definition in the library that holds `caller`, or in one that it needs, and else hvd_symbol_real. */
+void *hvd_symbol_for_caller(const void *caller, const char *name, void *_Atomic *cache);
 
 /* The definition that the program uses, or NULL. For data that is the executable's copy, if it has one. */
 void *hvd_symbol_find(const char *name);

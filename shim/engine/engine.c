@@ -96,9 +96,9 @@ HvdTotals hvd_engine_totals(HvdEngine *engine)
                        engine->cache_hits};
 }
 
-size_t hvd_engine_buffer_bytes(HvdEngine *engine)
+size_t hvd_engine_charge(HvdEngine *engine, size_t bytes)
 {
-    return engine->reserved;
+    return engine->reserved += bytes;
 }
 
 bool hvd_engine_busy(HvdEngine *engine)

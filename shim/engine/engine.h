@@ -42,8 +42,8 @@ void hvd_engine_destroy(HvdEngine *engine);
 
 HvdTotals hvd_engine_totals(HvdEngine *engine);
 
-/* What its groups hold against memory_limit. */
-size_t hvd_engine_buffer_bytes(HvdEngine *engine);
+/* Counts bytes that are held elsewhere against memory_limit. Returns all that is counted. */
+size_t hvd_engine_charge(HvdEngine *engine, size_t bytes);
 
 /* Collective, but waits only if the wire's greeting does: the group forms while it is used. Copies `members`
  * and takes over `wire`. Returns NULL on failure. */
@@ -56,7 +56,13 @@ HvdStatus hvd_group_settle(HvdGroup *group);
 /* A call fails after this many nanoseconds without progress. 0, the default, is never. */
 void hvd_group_set_timeout(HvdGroup *group, int64_t timeout);
 
-/* After HVD_FAILED. Any cause but a timeout has been logged. */
+/* From any thread: makes the waits of this host's ranks fail, this one's too. */
+void hvd_group_abandon(HvdGroup *group);
+
+/* Fails if one of them has done that. A call that does not have to wait would not notice. */
+HvdStatus hvd_group_check(HvdGroup *group);
+
+/* After HVD_FAILED. Any cause but a timeout or a peer that has abandoned the group has been logged. */
 const HvdFailure *hvd_group_failure(const HvdGroup *group);
 
 /* Returns at once. Tensors that were posted still complete. */

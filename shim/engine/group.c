@@ -21,15 +21,19 @@ enum {
 
 _Static_assert(VOTE_CHANNEL < (int)HVD_WIRE_CHANNELS, "the lanes fit the wire's channels");
 
-/* A segment holds a flag for each member that has left, and a board for each of the two lanes. */
+enum { DEPARTED = 1, ABANDONED = 2 };
+
+static atomic_flag warned_of_memory = ATOMIC_FLAG_INIT, warned_of_sharing = ATOMIC_FLAG_INIT;
+
+/* A segment holds flags for each member that has left, and a board for each of the two lanes. */
 static size_t board_offset(const HvdLayout *layout, size_t lane)
 {
     return roundup((size_t)layout->member_count, PAGE) + lane * hvd_board_shared_bytes(layout);
 }
 
-static _Atomic bool *departures(const HvdGroup *group)
+static _Atomic uint8_t *departures(const HvdGroup *group)
 {
-    return (_Atomic bool *)group->segment.base;
+    return (_Atomic uint8_t *)group->segment.base;
 }
 
 static bool reserve(HvdGroup *group)
@@ -42,7 +46,7 @@ static bool reserve(HvdGroup *group)
             return true;
         }
     }
-    if (!atomic_flag_test_and_set(&engine->warned_of_memory))
+    if (!atomic_flag_test_and_set(&warned_of_memory))
         hvd_log(
             HVD_WARNING,
             "a communicator needs %zu KiB of buffers, and %zu KiB are in use, so it will be slower; raise "
@@ -54,7 +58,21 @@ static bool reserve(HvdGroup *group)
 void hvd_group_depart(HvdGroup *group)
 {
     if (group->segment.base)
-        atomic_store(&departures(group)[group->layout.member_index], true);
+        departures(group)[group->layout.member_index] |= DEPARTED;
+}
+
+void hvd_group_abandon(HvdGroup *group)
+{
+    if (group->segment.base)
+        departures(group)[group->layout.member_index] |= ABANDONED;
+}
+
+int hvd_group_abandoner(const HvdGroup *group)
+{
+    for (int member = 0; group->segment.base && member < group->layout.member_count; member++)
+        if (departures(group)[member] & ABANDONED)
+            return group->layout.members[member];
+    return -1;
 }
 
 static void release_memory(HvdGroup *group)
@@ -67,9 +85,9 @@ static void release_memory(HvdGroup *group)
 }
 
 /* Takes the result of a segment function. */
-static bool shared(HvdGroup *group, const char *problem)
+static bool shared(const char *problem)
 {
-    if (problem && !atomic_flag_test_and_set(&group->engine->warned_of_sharing))
+    if (problem && !atomic_flag_test_and_set(&warned_of_sharing))
         hvd_log(HVD_WARNING, "no shared memory, so allreduces will be slower: %s", problem);
     return !problem;
 }
@@ -89,7 +107,7 @@ static HvdStatus greet(HvdGroup *group)
     group->card.pid = getpid();
     group->card.has_room = reserve(group);
     if (group->card.has_room && layout->member_count > 1 && layout->member_index == 0)
-        shared(group, hvd_segment_offer(&group->card.offer, board_offset(layout, 2)));
+        shared(hvd_segment_offer(&group->card.offer, board_offset(layout, 2)));
     return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card);
 }
 
@@ -158,7 +176,7 @@ static HvdStatus read_cards(HvdGroup *group)
 
     const HvdSegmentOffer *offer = &group->cards[layout->members[0]].offer;
     bool attached = layout->member_count == 1 ||
-                    shared(group, hvd_segment_attach(&group->segment, offer, board_offset(layout, 2)));
+                    shared(hvd_segment_attach(&group->segment, offer, board_offset(layout, 2)));
     if (!group->wire->ops->send) {
         group->card.has_room = attached;
         group->state = HVD_GROUP_VOTING;

@@ -24,7 +24,6 @@ struct HvdEngine {
     _Atomic size_t reserved; /* against [engine] memory_limit */
     _Atomic size_t undone;   /* posted tensors */
     _Atomic int helpers;     /* callers that are doing the progress thread's work */
-    atomic_flag warned_of_memory, warned_of_sharing;
 
     /* Posting takes only this lock, so it never waits for a reduction. */
     pthread_mutex_t inbox_lock;
@@ -96,6 +95,7 @@ HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire
 HvdStatus hvd_group_form(HvdGroup *group, bool *moved);
 void hvd_group_destroy(HvdGroup *group);
 void hvd_group_depart(HvdGroup *group);
+int hvd_group_abandoner(const HvdGroup *group); /* a rank, or -1 */
 bool hvd_group_peer_gone(const HvdGroup *group, int rank);
 
 /* fusion.c. Returns HVD_OK when the backlog is empty. Sets *due if nothing will happen before that time. */

@@ -27,6 +27,17 @@ static HvdStatus give_up(HvdGroup *group, int cause, const char *text, const cha
     return HVD_FAILED;
 }
 
+HvdStatus hvd_group_check(HvdGroup *group)
+{
+    int rank = hvd_group_abandoner(group);
+    if (rank < 0)
+        return HVD_OK;
+    group->failure.cause = HVD_CAUSE_GONE;
+    snprintf(group->failure.text, sizeof group->failure.text, "a call of this group has failed on rank %d",
+             group->ids[rank]);
+    return HVD_FAILED;
+}
+
 HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
 {
     if (!stall->since)
@@ -35,6 +46,8 @@ HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall,
         return HVD_OK;
     stall->next_check = now + CHECK_INTERVAL;
 
+    if (hvd_group_check(group) != HVD_OK)
+        return HVD_FAILED;
     const HvdConfig *config = group->engine->config;
     int64_t waited = now - stall->since;
     int rank = lane ? hvd_lane_awaited(lane) : -1;

@@ -5,6 +5,7 @@
 #include "shim/kernel/kernel.h"
 #include "shim/replica/replica.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -80,14 +81,15 @@ uint32_t hvd_session_complaints_hash(void)
 void hvd_session_begin(HvdIdentity identity)
 {
     const HvdConfig *config = &hvd_session.config;
+    /* A process may use both MPI and Gloo. The larger job speaks. */
+    if (identity.size < hvd_session.report.ranks)
+        return;
     configure_log(identity.rank);
     hvd_identity_publish(identity);
     hvd_session.report.ranks = identity.size;
     hvd_session.report.kernel = hvd_kernels_select((HvdKernelChoice)config->engine_kernel)->name;
-    if (identity.rank != 0)
-        return;
-    reporter = getpid();
-    if (!config->report_file[0])
+    reporter = identity.rank == 0 ? getpid() : 0;
+    if (!reporter || !config->report_file[0])
         return;
     bool fits = hvd_identity_expand_path(identity, config->report_file, report_path, sizeof report_path);
     if (!fits)
@@ -96,13 +98,11 @@ void hvd_session_begin(HvdIdentity identity)
         report_path[0] = '\0';
 }
 
-__attribute__((destructor)) void hvd_session_report(void)
+static void write_report(void)
 {
     static HvdTotals engine_totals; /* they outlast the engine */
     static uint64_t written;
     HvdReport *report = &hvd_session.report;
-    if (reporter != getpid())
-        return;
     if (hvd_session.engine)
         engine_totals = hvd_engine_totals(hvd_session.engine);
     /* Gradients that were packed, or reduced where they lay, are one tensor or none to the engine. */
@@ -118,6 +118,16 @@ __attribute__((destructor)) void hvd_session_report(void)
     hvd_report_log(report);
     if (report_path[0])
         hvd_report_write(report, report_path);
+}
+
+__attribute__((destructor)) void hvd_session_report(void)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (reporter != getpid())
+        return;
+    pthread_mutex_lock(&lock);
+    write_report();
+    pthread_mutex_unlock(&lock);
 }
 
 void hvd_session_end(void)

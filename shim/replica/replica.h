@@ -109,6 +109,9 @@ typedef struct {
 int hvd_step_forward(const HvdBatch *batch, const HvdInput *input);
 int hvd_step_is_unsure(void);
 
+/* The next input may be of another batch than the last one was. */
+void hvd_step_doubt(void);
+
 enum { HVD_DUE_SURVEY = 1, HVD_DUE_WEIGHTS = 2 };
 
 /* What the next backward pass needs first: a look through its graph, a digest of the weights. */

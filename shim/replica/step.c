@@ -16,6 +16,11 @@ int hvd_step_is_unsure(void)
     return hvd_replica.share.size != 0;
 }
 
+void hvd_step_doubt(void)
+{
+    hvd_replica.step.identified &= hvd_ranks_own_data();
+}
+
 /* The program has transformed its batch, and may have read ahead. A whole batch is the same on every rank. */
 static int identify(const HvdInput *input)
 {
@@ -35,9 +40,11 @@ static int identify(const HvdInput *input)
     }
     /* Constants such as positions are the same too, and random inputs differ although they are whole. */
     bool whole_size = same_rows && (input->rows == share->size || input->rows == hvd_replica.ragged_size);
+    const HvdBatch *latest = &hvd_replica.step.batch;
+    bool left_behind = latest->division == HVD_WHOLE && input->rows != latest->size;
     if (same && (whole_size || (!fits && input->is_float)))
         hvd_replica.step.batch = (HvdBatch){HVD_WHOLE, input->rows, 0, input->rows};
-    else if (!same && (fits || !whole_size || hvd_replica.step.batch.division == HVD_WHOLE))
+    else if (!same && (fits || !whole_size || left_behind))
         hvd_replica.step.batch = *share;
     return 0;
 }

@@ -1,6 +1,7 @@
 """Forks three ranks for each fault in turn, and prints what their allreduce raises. It reaps no rank until
 all have reported."""
 
+import contextlib
 import datetime
 import json
 import multiprocessing
@@ -25,13 +26,17 @@ def run(fault, rank, outcomes, released):
     if rank == 2 and fault == "leaves":
         dist.destroy_process_group()
         del group
-    if rank == 2 and fault in ("stuck", "leaves"):
+    if rank == 2 and fault == "times_out_elsewhere":
+        with contextlib.suppress(RuntimeError):
+            dist.irecv(torch.ones(1), 0, group).wait(datetime.timedelta(seconds=0.5))
+    if rank == 2 and fault in ("stuck", "leaves", "times_out_elsewhere"):
         released.wait()
         return
     errors = []
-    for _ in range(2):
+    tensor = torch.ones(LONG + (fault == "count" and rank == 2))
+    for call in (dist.all_reduce, dist.all_reduce, lambda tensor, group: dist.barrier(group)):
         try:
-            dist.all_reduce(torch.ones(LONG + (fault == "count" and rank == 2)), group=group)
+            call(tensor, group=group)
         except RuntimeError as error:
             errors.append(str(error))
     outcomes.put(errors)

@@ -16,3 +16,4 @@ for group, count in [(None, size)] * 3 + [(pair, 2)] * (rank < 2):
     dist.all_reduce(tensor, group=group)
     assert (tensor == 2**count - 1).all()
 dist.barrier()
+dist.destroy_process_group()

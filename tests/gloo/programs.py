@@ -81,6 +81,17 @@ def groups_that_form_in_opposite_orders():
 
 
 @case
+def first_allreduce_while_the_store_is_busy():
+    group, tensor = dist.new_group(), numbers(5)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    if RANK:
+        work.wait()
+    dist.new_group()
+    work.wait()
+    return [tensor]
+
+
+@case
 def futures_that_reduce_again():
     def again(future):
         return dist.all_reduce(future.value()[0] + RANK, async_op=True).get_future().wait()[0]

@@ -206,17 +206,20 @@ CASE(exact_updates_by_hand_with_noise_and_an_attack)
 CASE(exact_returned_gradients_and_a_penalty)
 {
     nn::Sequential model = mlp();
+    std::vector<Tensor> trained = model->parameters();
+    Tensor heat = trained.emplace_back(torch::ones(1, torch::requires_grad()));
     auto loader = load();
     for (auto &batch : *loader) {
         Tensor output = run(model, batch.data.requires_grad_());
         Tensor slope =
             torch::autograd::grad({output}, {batch.data}, {torch::ones_like(output)}, true, true)[0];
-        Tensor loss = cross_entropy(output, batch.target) + slope.square().mean();
-        auto gradients = torch::autograd::grad({loss}, model->parameters());
+        Tensor loss = cross_entropy(output / heat, batch.target) + slope.square().mean();
+        auto gradients = torch::autograd::grad({loss}, trained);
         torch::NoGradGuard no_grad;
         for (size_t i = 0; i < gradients.size(); i++)
-            model->parameters()[i] -= 0.1 * gradients[i];
+            trained[i] -= 0.1 * gradients[i];
     }
+    record("heat", heat);
     record(*model);
 }
 

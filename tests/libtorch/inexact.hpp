@@ -128,6 +128,38 @@ CASE(sum_by_hand)
     });
 }
 
+CASE(times_the_inverse_size)
+{
+    train(mlp(), [](auto &output, auto &labels) {
+        return F::cross_entropy(output, labels, F::CrossEntropyFuncOptions().reduction(torch::kSum)) *
+               (1.0 / double(output.size(0)));
+    });
+}
+
+CASE(skips_short_batches)
+{
+    nn::Sequential model = mlp();
+    auto loader = load();
+    for (int i = 0; i < 2; i++)
+        for (auto &batch : *loader)
+            if (batch.data.size(0) == BATCH)
+                cross_entropy(run(model, batch.data), batch.target).backward();
+    record(*model);
+}
+
+CASE(weights_made_anew)
+{
+    auto loader = load();
+    Tensor weights = torch::zeros({FEATURES, CLASSES}, torch::requires_grad());
+    for (auto &batch : *loader) {
+        for (int i = 0; i < 2; i++) {
+            cross_entropy(batch.data.mm(weights), batch.target).backward();
+            weights = (weights - weights.grad()).detach().requires_grad_();
+        }
+    }
+    record("weights", weights);
+}
+
 CASE(faulty_thread)
 {
     std::thread([] { train(mlp()); }).join();

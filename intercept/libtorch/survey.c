@@ -1,0 +1,64 @@
+/* Warns of losses that mean something else on a slice.
+ *
+ * In a new loader's first passes, we ask autograd for the weight of each loss and each sum() in what the
+ * program calls backward on. A sum() over the batch is right only if it is part of a mean, and so weighs more
+ * on a slice. A loss of libtorch's already stands for the whole batch, and is right only if its weight stays.
+ */
+#include "intercept/libtorch/internal.h"
+
+enum { MOST_PLACES = 64, PASSES = 6 };
+
+typedef struct {
+    uint64_t site;
+    double weight, count; /* on a whole batch */
+} Place;
+
+static Place places[MOST_PLACES];
+static size_t place_count;
+static uint64_t until;
+
+void hvd_survey_start(size_t whole_batches)
+{
+    until = hvd_training.passes + whole_batches + PASSES;
+}
+
+bool hvd_survey_is_on(void)
+{
+    return hvd_training.passes < until && hvd_policy.follows_losses &&
+           hvd_policy.partition == HVD_PARTITION_SLICE;
+}
+
+static bool is_near(double a, double b)
+{
+    return a / b > 0.99 && a / b < 1.01;
+}
+
+static void warn_once(bool *warned, const char *text)
+{
+    if (!*warned)
+        hvd_replica_warn(text);
+    *warned = true;
+}
+
+void hvd_survey_term(const HvdTerm *term, double weight)
+{
+    static bool of_sum, of_size;
+    size_t at = 0, known = place_count < MOST_PLACES ? place_count : MOST_PLACES;
+    while (at < known && places[at].site != term->loss.site)
+        at++;
+    if (at == known && !term->divided && weight != 0)
+        places[place_count++ % MOST_PLACES] = (Place){term->loss.site, weight, term->sizes[1]};
+    if (at == known || !term->divided || weight == 0 || is_near(term->sizes[1], places[at].count))
+        return;
+    double growth = weight / places[at].weight, part = term->sizes[1] / places[at].count;
+    if (term->is_bare && is_near(growth, 1))
+        warn_once(&of_sum,
+                  "the loss holds a sum() over the batch that is not divided by the batch's own size. It is "
+                  "weighted as a mean, and so counts for less than in one process; set loss_reduction = sum "
+                  "in [optimizer]");
+    else if (!term->is_bare && (is_near(growth, part) || is_near(growth, 1 / part)))
+        warn_once(
+            &of_size,
+            "a loss is multiplied by the batch's size or its inverse, which now counts one slice. Divide "
+            "a sum by it instead, or set loss_reduction = mean in [optimizer]");
+}
