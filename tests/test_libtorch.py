@@ -27,7 +27,7 @@ def run(workplace, trainer, case, ranks=2, ok=True, **values):
 
 
 def assert_exact(alone, outcome):
-    assert len(outcome.results[0]) == 16
+    assert len(outcome.results[0]) == 17
     for name in outcome.results[0]:
         assert_same_model(alone, outcome, name, slack=0.1)
     assert "hvdshim" not in outcome.err
@@ -110,6 +110,7 @@ def test_ranks_that_differ_keep_one_model(workplace, trainer, case, values):
         ("times_the_inverse_size", True, "or its inverse"),
         ("skips_short_batches", True, "trained on none"),
         ("weights_made_anew", True, "update weights in place"),
+        ("faulty_constant_size", False, "first step on a slice"),
         ("faulty_thread", False, "another thread"),
         ("faulty_drift", False, "different weights"),
         ("faulty_throw", False, "planted"),

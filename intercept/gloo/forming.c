@@ -69,9 +69,7 @@ void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason)
 {
     static const char *const warnings[HVD_PASS_COUNT] = {
         [HVD_PASS_LIBRARY] = "this build of PyTorch is laid out in a way that the shim does not know",
-        [HVD_PASS_PEER] =
-            "some rank lacks the shim, has another version of it or of PyTorch, or does not have "
-            "gloo = route in [intercept]",
+        [HVD_PASS_PEER] = "some rank lacks the shim, or has another shim, PyTorch or gloo setting",
     };
     static _Atomic bool warned[HVD_PASS_COUNT];
     if (warnings[reason] && !atomic_exchange(&warned[reason], true))

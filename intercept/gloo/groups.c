@@ -115,7 +115,8 @@ static bool holds_python_lock(void)
     int (*is_running)(void) = python("Py_IsInitialized");
     void *(*own)(void) = python("PyGILState_GetThisThreadState"),
          *(*active)(void) = python("PyThreadState_GetUnchecked");
-    active = active ? active : python("_PyThreadState_UncheckedGet");
+    if (!active)
+        active = python("_PyThreadState_UncheckedGet");
     return is_running && own && active && is_running() && own() && active() == own();
 }
 
@@ -204,8 +205,8 @@ SIGNAL_HOOK(hvd_gloo_old_signal, OLD_SIGNAL)
 
 void hvd_gloo_group_disconnect(HvdGlooGroup *group)
 {
-    void (*current)(void *, void *) = hvd_symbol_next(SIGNAL),
-                                 (*signal)(void *, void *) = current ? current : hvd_symbol_next(OLD_SIGNAL);
+    void *current = hvd_symbol_next(SIGNAL);
+    void (*signal)(void *, void *) = current ? current : hvd_symbol_next(OLD_SIGNAL);
     if (!signal)
         return;
     HVD_FINALLY(hvd_string_destroy) HvdString message;

@@ -24,6 +24,8 @@ typedef struct {
     size_t count;
 } Ints;
 
+enum { HVD_OPTIONAL_TRUE = 0x101 }; /* an optional<bool> */
+
 /* c10::ScalarType */
 enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
 
@@ -86,6 +88,7 @@ enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 1
     X(group_options, void *, (void *), "_ZN5torch5optim19OptimizerParamGroup7optionsEv", NULL)              \
     X(threads, int, (void), "_ZN2at15get_num_threadsEv", NULL)                                              \
     X(set_threads, void, (int), "_ZN2at15set_num_threadsEi", NULL)                                          \
+    X(set_terminate, void *, (void (*)(void)), "_ZSt13set_terminatePFvvE", NULL)                            \
     X(operator_delete, void, (void *), "_ZdlPv", NULL)
 
 #define HVD_TORCH_FIELD(field, Result, parameters, ...) Result(*field) parameters;

@@ -65,6 +65,25 @@ void hvd_torch_hide_again(const bool *hidden)
     is_hidden = *hidden;
 }
 
+static void explain_failure(void)
+{
+    if (role == RANK && hvd_trainer.has_divided && !hvd_training.divided_passes &&
+        hvd_policy.partition == HVD_PARTITION_SLICE)
+        hvd_replica_warn(
+            "the program has failed in the first step on a slice of the batch. If it takes the batch's size "
+            "from a constant, use x.size(0), or set partition = alternate in [data]");
+}
+
+static void (*terminate)(void);
+
+static void on_terminate(void)
+{
+    explain_failure();
+    if (terminate)
+        terminate();
+    abort();
+}
+
 static void leave(int status, void *context)
 {
     (void)context;
@@ -73,7 +92,9 @@ static void leave(int status, void *context)
     UNSEEN;
     if (status || hvd_trainer.in_backward || gettid() != getpid())
         hvd_replica_refuse(NULL);
-    if (!status)
+    if (status)
+        explain_failure();
+    else
         hvd_samplers_check_used();
     hvd_ok(hvd_session_resign(status || gettid() != getpid() ? 0 : hvd_weights_digest()));
     role = CHILD;
@@ -116,6 +137,7 @@ static void attach(void)
     hvd_random_start();
     pthread_atfork(NULL, NULL, become_child);
     on_exit(leave, NULL);
+    terminate = hvd_torch.set_terminate(on_terminate);
     role = RANK;
 }
 

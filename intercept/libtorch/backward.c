@@ -65,8 +65,6 @@ static HvdPass describe(const HvdVector *outputs)
     hvd_ok(hvd_replica_join());
     hvd_input_report_root(*items(outputs));
     hvd_random_note_backward();
-    if (hvd_survey_is_on())
-        hvd_terms_survey(loss_of(outputs));
     HvdPass pass = {.model_digest = hvd_known_prepare(), .from_scalar = true};
     pass.sample_digest = hvd_trainer.sample_digest;
     hvd_trainer.sample_digest = 0;
@@ -89,8 +87,7 @@ static void end_pass(HvdPass *pass, const HvdVector *outputs)
         hvd_number_overwrite(loss_of(outputs), pass->loss);
     hvd_trainer.phase += hvd_trainer.phase % HVD_PHASES < HVD_PHASES - 1;
     hvd_trainer.batches += !hvd_trainer.has_sampler && !hvd_trainer.has_optimizer;
-    hvd_terms_clear();
-    if (hvd_trainer.last_batch && !hvd_trainer.has_stepped)
+    if (hvd_trainer.last_batch)
         hvd_random_use_own(false);
 }
 
@@ -146,6 +143,7 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
     hvd_ok(hvd_step_backward(&pass));
     if (hvd_policy.sums_losses && pass.divided && loss_of(outputs))
         hvd_loss_counted(hvd_terms_amount(loss_of(outputs)));
+    hvd_terms_spend(loss_of(outputs), (uint16_t)retain == HVD_OPTIONAL_TRUE);
     if (pass.role == HVD_PASS_OPENS)
         carry_over(pass.carry);
     bool exchanges = pass.role == HVD_PASS_REDUCES || pass.role == HVD_PASS_CLOSES;
@@ -186,8 +184,10 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
         refuse_second_order();
     trains &= !create && !hvd_policy.adasum;
     HvdPass pass = trains ? describe(outputs) : (HvdPass){.root = hvd_terms_root(loss_of(outputs))};
-    if (trains)
+    if (trains) {
         hvd_ok(hvd_step_derive(&pass));
+        hvd_terms_spend(loss_of(outputs), (uint16_t)retain == HVD_OPTIONAL_TRUE);
+    }
     HVD_FINALLY(free_weighted) HvdVector roots = weighted(outputs, given, pass.root);
     {
         SEEN;

@@ -21,6 +21,7 @@ static void take_up(const HvdDelivery *delivery, uint64_t digest)
     hvd_trainer.feed = delivery->feed;
     hvd_trainer.divided =
         hvd_ok(hvd_feed_deliver(delivery->feed, delivery->training, &delivery->batch, digest));
+    hvd_trainer.has_divided |= hvd_trainer.divided;
     hvd_trainer.last_batch = delivery->is_last;
     hvd_random_use_own(hvd_trainer.divided);
 }
@@ -65,6 +66,8 @@ static void report(HvdInput input, Tensor tensor, Tensor target)
 /* One step may mix the batches of two loaders, so the ranks compare every input. */
 void hvd_input_report(Tensor input, Tensor target)
 {
+    if (hvd_is_training())
+        return_to_training();
     hvd_step_doubt();
     report((HvdInput){true, hvd_tensor_size(input, 0), hvd_tensor_size(input, 1), true, 0}, input, target);
 }

@@ -10,7 +10,7 @@
 
 typedef struct {
     bool divided; /* the step runs on this rank's own samples */
-    bool in_backward, has_sampler, has_optimizer, has_stepped;
+    bool in_backward, has_sampler, has_optimizer, has_stepped, has_divided;
     uint64_t deliveries;    /* of batches of any kind */
     uint64_t batches;       /* for training; without a sampler, optimizer steps stand in for them */
     int64_t feed;           /* of the latest batch */
@@ -141,18 +141,20 @@ typedef struct {
     HvdLoss loss;
     double sizes[2];       /* its input's rows and elements */
     bool divided, is_bare; /* a bare one is a sum() */
+    bool is_left_over;
     uint64_t delivery;
 } HvdTerm;
 
 void hvd_terms_add(HvdTerm term);
-void hvd_terms_clear(void);
 
 /* The factor that a derivative of `output` needs, if that comes from a combined loss. */
 double hvd_terms_root(Tensor output);
 
 /* How much of `loss` comes from combined losses. */
 double hvd_terms_amount(Tensor loss);
-void hvd_terms_survey(Tensor loss);
+
+/* Before a backward pass. Only the sums whose graphs outlive it can still be divided afterwards. */
+void hvd_terms_spend(Tensor loss, bool keeps_graph);
 
 void hvd_survey_start(size_t whole_batches);
 bool hvd_survey_is_on(void);

@@ -98,7 +98,7 @@ static void combine(Tensor *result, Call *call)
     *result = hvd_tensor_times(term, 1);
     if (has_gradient)
         hvd_terms_add((HvdTerm){
-            term, loss, {(double)loss.rows, (double)hvd_tensor_count(input)}, hvd_trainer.divided, false, 0});
+            .tensor = term, .loss = loss, .sizes = {(double)loss.rows, (double)hvd_tensor_count(input)}});
 }
 
 static Tensor *compute(Tensor *result, Call *call)

@@ -68,15 +68,16 @@ static bool is_new(const HvdKnown *known)
 
 void hvd_known_equalise(bool final)
 {
-    uint64_t digest = 0;
+    uint64_t digests[HVD_PARAMETER + 1] = {0};
     bool any = false;
     prune();
     EACH_KNOWN (known) {
         any |= is_new(known);
-        digest = is_new(known) ? hvd_tensor_digest(digest, known->tensor) : digest;
+        if (is_new(known))
+            digests[known->role] = hvd_tensor_digest(digests[known->role], known->tensor);
     }
-    bool same = !any || hvd_ok(hvd_replica_agree(digest));
-    if (!same && final)
+    bool same = !any || hvd_ok(hvd_replica_agree(hvd_mix(digests[HVD_PARAMETER], digests[HVD_BUFFER])));
+    if (!same && final && !hvd_ok(hvd_replica_agree(digests[HVD_PARAMETER])))
         hvd_replica_warn(
             "the ranks' weights differed in a forward pass, and have only now been made rank 0's; "
             "draw the first weights from libtorch's generator, or seed the program's own");

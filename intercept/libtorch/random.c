@@ -61,9 +61,10 @@ void hvd_random_note_backward(void)
     hvd_random_use_own(true);
 }
 
-static void restore(const bool *used_own)
+static void restore(const bool (*before)[2])
 {
-    uses_own = *used_own;
+    uses_own = (*before)[0];
+    drew_shared = (*before)[1];
 }
 
 /* A program that has left its loop early may split its data anew. Only mixup and the like shuffle a slice. */
@@ -73,7 +74,7 @@ HVD_HOOK2(Tensor *, hvd_permute, "_ZN2at6native16randperm_out_cpuElSt8optionalIN
 {
     if (!hvd_torch_follows() || hvd_policy.partition != HVD_PARTITION_SLICE || hvd_is_slice_size(count))
         return REAL(hvd_permute)(count, generator, result);
-    HVD_FINALLY(restore) bool used_own = uses_own;
+    HVD_FINALLY(restore) const bool before[2] = {uses_own, drew_shared};
     uses_own = false;
     return REAL(hvd_permute)(count, generator, result);
 }

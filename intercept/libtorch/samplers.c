@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-enum { MOST_FEEDS = 32 };
+enum { MOST_FEEDS = 32, INVALID_BYTE = 0x7f };
 
 typedef struct {
     void *sampler;
@@ -44,12 +44,11 @@ static uint64_t digest_of(uint64_t digest, const HvdVector *list)
 static void check_used(Feed *feed)
 {
     static bool warned;
-    if (feed->sliced && feed->passes_before == hvd_training.divided_passes && !warned) {
+    if (feed->sliced > 1 && feed->passes_before == hvd_training.divided_passes && !warned) {
         hvd_replica_warn("the program took slices of a training loader's batches, and trained on none. If it "
-                         "skips batches "
-                         "that are not full, set partition = alternate in [data]. If it only counts or "
-                         "evaluates, each rank "
-                         "has seen one slice; under eval() or NoGradGuard it would have seen all");
+                         "skips batches that are not full, use drop_last instead, or set partition = "
+                         "alternate in [data]. If it only counts or evaluates, each rank has seen one slice; "
+                         "under eval() or NoGradGuard it would have seen all");
         warned = true;
     }
     feed->sliced = 0;
@@ -84,6 +83,8 @@ static void open_feed(Feed *feed, void *sampler)
         feed->lag = feed->loader->workers ? feed->loader->max_jobs : 0;
         feed->loader->in_order = true; /* or the ranks would work on parts of different batches */
     }
+    if (feed->lag)
+        hvd_feed_obstacle("each new data loader with workers runs its first max_jobs + 1 batches whole");
     feed->history_length = feed->lag + 1;
     feed->history = hvd_torch_grow(NULL, feed->lag, sizeof *feed->history);
     hvd_survey_start(feed->history_length);
@@ -177,6 +178,8 @@ static HvdDelivery plan(Feed *feed, Indices *indices, Next *next, size_t size)
         memmove(list->begin, (size_t *)list->begin + planned.batch.first,
                 (size_t)planned.batch.count * sizeof(size_t));
         list->end = (size_t *)list->begin + planned.batch.count;
+        /* A program that reads on, to the size that it asked for, must fail rather than train on these. */
+        memset(list->end, INVALID_BYTE, (size_t)(planned.batch.size - planned.batch.count) * sizeof(size_t));
     }
     planned.batch.count *= !repeats;
     return planned;

@@ -10,7 +10,10 @@ enum { MOST_PLACES = 64, PASSES = 6 };
 
 typedef struct {
     uint64_t site;
-    double weight, count; /* on a whole batch */
+    double weight, count;   /* on a whole batch */
+    uint64_t suspect_since; /* a pass, or 0 */
+    uint64_t pass;
+    int64_t calls; /* in that pass */
 } Place;
 
 static Place places[MOST_PLACES];
@@ -40,6 +43,15 @@ static void warn_once(bool *warned, const char *text)
     *warned = true;
 }
 
+/* A loss for each sample, added up, is a sum() by another name. */
+static bool is_sum_by_loop(const HvdTerm *term, Place *place)
+{
+    place->calls = place->pass == hvd_training.passes ? place->calls + 1 : 1;
+    place->pass = hvd_training.passes;
+    return !term->is_bare && !term->loss.is_sum && term->loss.rows <= 1 && place->calls > 1 &&
+           hvd_is_slice_size(place->calls);
+}
+
 void hvd_survey_term(const HvdTerm *term, double weight)
 {
     static bool of_sum, of_size;
@@ -47,16 +59,27 @@ void hvd_survey_term(const HvdTerm *term, double weight)
     while (at < known && places[at].site != term->loss.site)
         at++;
     if (at == known && !term->divided && weight != 0)
-        places[place_count++ % MOST_PLACES] = (Place){term->loss.site, weight, term->sizes[1]};
-    if (at == known || !term->divided || weight == 0 || is_near(term->sizes[1], places[at].count))
+        places[place_count++ % MOST_PLACES] =
+            (Place){.site = term->loss.site, .weight = weight, .count = term->sizes[1]};
+    if (at == known || !term->divided || weight == 0)
+        return;
+    bool by_loop = is_sum_by_loop(term, &places[at]);
+    if (!by_loop && is_near(term->sizes[1], places[at].count))
         return;
     double growth = weight / places[at].weight, part = term->sizes[1] / places[at].count;
-    if (term->is_bare && is_near(growth, 1))
+    bool is_wrong =
+        term->is_bare || by_loop ? is_near(growth, 1) : is_near(growth, part) || is_near(growth, 1 / part);
+    /* A weight that the program ramps up may fit once. */
+    uint64_t since = places[at].suspect_since;
+    places[at].suspect_since = !is_wrong ? 0 : since ? since : hvd_training.passes;
+    if (!is_wrong || !since || since == hvd_training.passes)
+        return;
+    if (term->is_bare || by_loop)
         warn_once(&of_sum,
-                  "the loss holds a sum() over the batch that is not divided by the batch's own size. It is "
+                  "the loss holds a sum over the batch that is not divided by the batch's own size. It is "
                   "weighted as a mean, and so counts for less than in one process; set loss_reduction = sum "
                   "in [optimizer]");
-    else if (!term->is_bare && (is_near(growth, part) || is_near(growth, 1 / part)))
+    else
         warn_once(
             &of_size,
             "a loss is multiplied by the batch's size or its inverse, which now counts one slice. Divide "

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_TERMS = 4096, MOST_WHOLE_TERMS = 32, KEEP_GRAPH = 0x101 /* an optional<bool> that is true */ };
+enum { MOST_TERMS = 4096, MOST_WHOLE_TERMS = 32, MOST_LEFT_OVER = 1024 };
 
 static HvdTerm *terms;
 static size_t term_count;
@@ -18,7 +18,8 @@ static void make_room(void)
         whole += !terms[i].divided;
     for (HvdTerm *term = terms; term != terms + term_count; term++) {
         bool is_stale = term->delivery + 1 < hvd_trainer.deliveries;
-        if (term->divided ? is_stale && !term->loss.is_total : whole-- >= MOST_WHOLE_TERMS || is_stale)
+        if (term->divided ? is_stale && (!term->loss.is_total || term->is_left_over)
+                          : whole-- >= MOST_WHOLE_TERMS || is_stale)
             hvd_tensor_drop(&term->tensor);
         else
             terms[kept++] = *term;
@@ -35,14 +36,9 @@ void hvd_terms_add(HvdTerm term)
         return;
     make_room();
     hvd_tensor_share(term.tensor);
+    term.divided = hvd_trainer.divided;
     term.delivery = hvd_trainer.deliveries;
     terms[term_count++] = term;
-}
-
-void hvd_terms_clear(void)
-{
-    while (term_count)
-        hvd_tensor_drop(&terms[--term_count].tensor);
 }
 
 static void free_list(Tensor **list)
@@ -60,8 +56,8 @@ static HvdVector slopes_of(Tensor number)
     for (size_t i = 0; i < term_count; i++)
         list[i] = terms[i].tensor;
     hvd_torch.derive(&slopes, &(HvdVector){&number, &number + 1, &number + 1},
-                     &(HvdVector){list, list + term_count, list + term_count}, &(HvdVector){0}, KEEP_GRAPH,
-                     false, true);
+                     &(HvdVector){list, list + term_count, list + term_count}, &(HvdVector){0},
+                     HVD_OPTIONAL_TRUE, false, true);
     return slopes;
 }
 
@@ -180,18 +176,27 @@ HVD_HOOK2(Tensor *, hvd_sum, OP("3sum", TENSOR "St8optionalIN3c1010ScalarTypeEE"
     UNSEEN;
     OWNED Tensor sum = *result;
     *result = hvd_tensor_times(sum, 1); /* the program may change its own in place */
-    hvd_terms_add((HvdTerm){sum,
-                            {.site = hvd_torch_site()},
-                            {0, (double)hvd_tensor_count(*input)},
-                            hvd_trainer.divided,
-                            true,
-                            0});
+    hvd_terms_add((HvdTerm){.tensor = sum,
+                            .loss.site = hvd_torch_site(),
+                            .sizes[1] = (double)hvd_tensor_count(*input),
+                            .is_bare = true});
     return result;
 }
 
-void hvd_terms_survey(Tensor loss)
+void hvd_terms_spend(Tensor loss, bool keeps_graph)
 {
-    HVD_FINALLY(hvd_tensor_list_free) HvdVector slopes = slopes_of(loss);
-    for (size_t i = 0; i < term_count; i++)
-        hvd_survey_term(&terms[i], slope(&slopes, i));
+    bool surveys = hvd_survey_is_on();
+    HVD_FINALLY(hvd_tensor_list_free) HvdVector slopes = slopes_of(surveys || has_total() ? loss : NULL);
+    size_t kept = 0;
+    for (size_t i = 0; i < term_count; i++) {
+        if (surveys)
+            hvd_survey_term(&terms[i], slope(&slopes, i));
+        bool is_intact = keeps_graph || (slopes.begin && !hvd_defined(((Tensor *)slopes.begin)[i]));
+        terms[i].is_left_over = true;
+        if (is_intact && terms[i].loss.is_total && term_count - i <= MOST_LEFT_OVER)
+            terms[kept++] = terms[i];
+        else
+            hvd_tensor_drop(&terms[i].tensor);
+    }
+    term_count = kept;
 }

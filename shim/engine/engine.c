@@ -98,7 +98,7 @@ HvdTotals hvd_engine_totals(HvdEngine *engine)
 
 size_t hvd_engine_charge(HvdEngine *engine, size_t bytes)
 {
-    return engine->reserved += bytes;
+    return atomic_fetch_add(&engine->reserved, bytes) + bytes;
 }
 
 bool hvd_engine_busy(HvdEngine *engine)

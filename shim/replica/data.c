@@ -11,6 +11,7 @@
 typedef struct {
     int64_t full_size; /* of its first batch */
     bool trains, running;
+    bool was_short;    /* its last batch; one alone is just the end of an epoch */
     bool fresh;        /* has delivered since the last backward pass */
     uint64_t fed_step; /* the last step that it fed */
 } Feed;
@@ -88,12 +89,16 @@ int hvd_feed_plan(int64_t feed, int64_t training, int64_t granule, HvdBatch *bat
     *batch = (HvdBatch){HVD_WHOLE, size, 0, size};
     if (!state->full_size)
         state->full_size = size;
+    bool is_short = size && size < state->full_size, ends_epoch = is_short && !state->was_short;
+    state->was_short = is_short;
     if (!state->trains || hvd_ranks_own_data())
         return HVD_WHOLE;
     if (!training)
         hvd_feed_obstacle("batches are taken while the model is in evaluation mode, or gradients are off");
     else if (hvd_policy.partition == HVD_PARTITION_ALTERNATE)
         batch->division = HVD_ALTERNATED;
+    else if (ends_epoch)
+        return HVD_WHOLE;
     else if (size && size != state->full_size)
         hvd_feed_obstacle(
             "the batches differ in size; set partition = alternate in [data] to give each rank whole ones");

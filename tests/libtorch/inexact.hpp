@@ -160,6 +160,13 @@ CASE(weights_made_anew)
     record("weights", weights);
 }
 
+CASE(faulty_constant_size)
+{
+    train(mlp(), [](auto &output, auto &labels) {
+        return cross_entropy(output.view({BATCH, CLASSES}), labels);
+    });
+}
+
 CASE(faulty_thread)
 {
     std::thread([] { train(mlp()); }).join();

@@ -72,3 +72,25 @@ CASE(exact_validating_logging_and_leaving_in_mid_step)
     }
     record(*model);
 }
+
+CASE(exact_workers_accumulating_two_sums_with_noise_between_epochs)
+{
+    nn::Sequential model = mlp();
+    optim::SGD optimizer(model->parameters(), 0.05);
+    auto loader = load(Samples(SAMPLES - 10), 2);
+    for (int i = 0; i < 3; i++) {
+        int count = 0;
+        for (auto &batch : *loader) {
+            Tensor first = summed(run(model, batch.data), batch.target),
+                   second = summed(run(model, -batch.data), batch.target);
+            (first / batch.data.size(0)).backward();
+            (second / batch.data.size(0)).backward();
+            if (++count % 5 == 0) {
+                optimizer.step();
+                optimizer.zero_grad();
+            }
+        }
+        model->parameters()[1].data().add_(torch::randn(16), 0.01);
+    }
+    record(*model);
+}
