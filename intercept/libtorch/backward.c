@@ -116,8 +116,7 @@ static void warn_of_no_model(void)
     if (!warned)
         hvd_replica_warn(
             "a backward pass has reached only tensors that were made after its batch was taken. They count "
-            "as "
-            "inputs, so if they are weights, each rank now has its own; update weights in place");
+            "as inputs, so if they are weights, each rank now has its own; update weights in place");
     warned = true;
 }
 

@@ -4,8 +4,8 @@ import itertools
 
 import torch
 import torch.nn.functional as F
-from common import Counted, case, cross_entropy, loader, mlp, run_cases, train
-from exact import WIDE, convolutions, images
+from common import WIDE, Counted, case, cross_entropy, loader, mlp, run_cases, train
+from exact_models import convolutions, images
 from torch import nn, optim
 
 
