@@ -2,6 +2,7 @@
 #include "intercept/gloo/internal.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
+#include "shim/base/thread.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -20,7 +21,7 @@
 pthread_mutex_t hvd_gloo_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static HvdGlooGroup *groups;
-static _Thread_local HvdGlooGroup *constructing;
+static HVD_TLS HvdGlooGroup *constructing;
 static _Atomic bool has_lazy_device;
 
 static HvdGlooGroup **place_of(const void *process_group)

@@ -3,6 +3,7 @@
 #include "intercept/gloo/internal.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
+#include "shim/base/thread.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +16,7 @@ typedef struct Ticket {
 } Ticket;
 
 static Ticket *tickets, **last_ticket = &tickets;
-static _Thread_local Ticket running; /* without a group once it is used */
+static HVD_TLS Ticket running; /* without a group once it is used */
 
 static void issue_ticket(HvdGlooGroup *group, const void *work)
 {

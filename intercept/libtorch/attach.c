@@ -2,6 +2,7 @@
  */
 #include "intercept/libtorch/internal.h"
 #include "shim/base/log.h"
+#include "shim/base/thread.h"
 #include "shim/base/variable.h"
 #include "shim/lifecycle/session.h"
 

@@ -6,8 +6,6 @@
 #include "intercept/libtorch/api.h"
 #include "shim/base/digest.h"
 
-#define HVD_TLS _Thread_local __attribute__((tls_model("initial-exec")))
-
 typedef struct {
     bool divided; /* the step runs on this rank's own samples */
     bool in_backward, has_sampler, has_optimizer, has_stepped, has_divided;

@@ -3,6 +3,9 @@
 #include <pthread.h>
 #include <signal.h>
 
+/* The default model would call into the dynamic loader, which may allocate. */
+#define HVD_TLS _Thread_local __attribute__((tls_model("initial-exec")))
+
 /* pthread_create with all signals blocked: the program's must keep going to its own threads. */
 static inline int hvd_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
 {

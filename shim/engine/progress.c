@@ -15,7 +15,7 @@
 #define TICK_TIME (200 * HVD_MILLISECOND)
 
 /* MPI may run callbacks inside our calls to it, and those may call the shim again. */
-static _Thread_local bool driving __attribute__((tls_model("initial-exec")));
+static HVD_TLS bool driving;
 
 static void enqueue(HvdQueue *queue, HvdTensor *tensor)
 {
