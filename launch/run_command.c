@@ -40,7 +40,7 @@ static bool pass_settings(const char *command, const char *job_file)
     static HvdConfig config;
     if (!hvd_config_load(&config, &(HvdConfigRequest){.job_file = job_file, .complain = hvd_print_complaint}))
         return false;
-    if (!config.launch_np) {
+    if (!config.launch_np && !(config.job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG"))) {
         fprintf(stderr, "%s: how many ranks? Give -np N, or set np in [launch]\n", command);
         return false;
     }

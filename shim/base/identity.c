@@ -79,10 +79,18 @@ static void move_variables(const char *prefix, size_t dropped, const char *added
 
 void hvd_identity_hide(void)
 {
-    static const char *const prefixes[] = {
-        "OMPI_",           "PMI_",           "PMIX_",        "MPI_LOCAL",     "MV2_COMM_WORLD_",
-        "SLURM_PROCID=",   "SLURM_LOCALID=", "SLURM_NTASKS", "SLURM_NPROCS=", "SLURM_STEP_NUM_TASKS=",
-        "_HVDSHIM_LAUNCH_"};
+    static const char *const prefixes[] = {"OMPI_",
+                                           "PMI_",
+                                           "PMIX_",
+                                           "MPI_LOCAL",
+                                           "MV2_COMM_WORLD_",
+                                           "SLURM_PROCID=",
+                                           "SLURM_LOCALID=",
+                                           "SLURM_NTASKS",
+                                           "SLURM_NPROCS=",
+                                           "SLURM_STEP_NUM_TASKS=",
+                                           "_HVDSHIM_LAUNCH_",
+                                           "TF_CONFIG="};
     for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
         move_variables(prefixes[i], 0, hidden);
 }

@@ -84,12 +84,13 @@ static void share_gpus(HvdIdentity host)
 
 void hvd_devices_share(const HvdConfig *config, HvdIdentity host)
 {
-    static const char *const limits[] = {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"};
+    static const char *const limits[] = {"OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "MKL_NUM_THREADS",
+                                         "OPENBLAS_NUM_THREADS"};
     int cores = share_cores(host, config->launch_bind);
-    /* The other two fall back on the first. */
+    /* The last two fall back on the first. */
     for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {
         int asked = hvd_variable_number(limits[i]);
-        if (asked > cores || (i == 0 && asked < 1))
+        if (asked > cores || (i < 2 && asked < 1))
             hvd_variable_set(limits[i], "%d", cores);
     }
     share_gpus(host);

@@ -56,6 +56,29 @@ void hvd_scratch_create(const HvdConfig *config, char path[PATH_MAX])
     make_root(path, "scratch_dir");
 }
 
+/* Lets go of it in any case. Moving it first makes it vanish at once for a late comer. */
+static void remove_journal(const HvdJournalHold *hold, bool last)
+{
+    char doomed[PATH_MAX + ROOM_FOR_NAME], lock[PATH_MAX + ROOM_FOR_NAME];
+    snprintf(doomed, sizeof doomed, "%s-%d", hold->path, (int)getpid());
+    snprintf(lock, sizeof lock, "%s/lock", hold->path);
+    struct stat held, named;
+    if (last && fstat(hold->lock, &held) == 0 && stat(lock, &named) == 0 && held.st_ino == named.st_ino &&
+        rename(hold->path, doomed) == 0)
+        hvd_files_erase(doomed);
+    close(hold->lock);
+    hvd_files_erase(doomed); /* NFS keeps a folder while a file in it is open */
+}
+
+/* By a job with the same key, whose keepers were killed. */
+static bool is_left_over(const HvdJournalHold *hold)
+{
+    char draw[PATH_MAX + ROOM_FOR_NAME];
+    struct stat status;
+    snprintf(draw, sizeof draw, "%s/draw", hold->path);
+    return lstat(draw, &status) == 0 && flock(hold->lock, LOCK_EX | LOCK_NB) == 0;
+}
+
 void hvd_journal_hold(const HvdConfig *config, uint64_t key, bool one_host, HvdJournalHold *hold)
 {
     bool in_scratch = one_host && !*config->files_journal_dir;
@@ -79,6 +102,10 @@ void hvd_journal_hold(const HvdConfig *config, uint64_t key, bool one_host, HvdJ
             give_up(hold->path, setting);
         if (hold->lock < 0)
             continue;
+        if (!tries && is_left_over(hold)) {
+            remove_journal(hold, true);
+            continue;
+        }
         flock(hold->lock, LOCK_SH);
         if (fstat(hold->lock, &status) != 0 || status.st_nlink)
             break;
@@ -95,17 +122,17 @@ void hvd_journal_release(HvdJournalHold *hold, int64_t patience)
     while ((result = flock(hold->lock, LOCK_EX | LOCK_NB)) != 0 && errno == EWOULDBLOCK &&
            hvd_now() < deadline)
         nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
-    /* Where there are no locks, it goes with rank 0. Moving it first makes it vanish at once for a late
-     * comer. */
-    char doomed[PATH_MAX + ROOM_FOR_NAME];
-    snprintf(doomed, sizeof doomed, "%s-%d", hold->path, (int)getpid());
-    struct stat held, named;
-    char lock[PATH_MAX + ROOM_FOR_NAME];
-    snprintf(lock, sizeof lock, "%s/lock", hold->path);
-    bool last = result == 0 || (errno != EWOULDBLOCK && hvd_seat.job.rank == 0);
-    if (last && fstat(hold->lock, &held) == 0 && stat(lock, &named) == 0 && held.st_ino == named.st_ino &&
-        rename(hold->path, doomed) == 0)
-        hvd_files_erase(doomed);
-    close(hold->lock);
-    hvd_files_erase(doomed); /* NFS keeps a folder while a file in it is open */
+    /* Where there are no locks, it goes with rank 0. */
+    remove_journal(hold, result == 0 || (errno != EWOULDBLOCK && hvd_seat.job.rank == 0));
+}
+
+uint64_t hvd_journal_draw(const HvdJournalHold *hold)
+{
+    char path[PATH_MAX + ROOM_FOR_NAME], text[ROOM_FOR_NAME] = "";
+    snprintf(path, sizeof path, "%s/draw", hold->path);
+    snprintf(text, sizeof text, "%016" PRIx64, hvd_mix((uint64_t)hvd_now(), (uint64_t)getpid()));
+    /* A link is made with its content in one step, so the first to come decides. */
+    if ((symlink(text, path) != 0 && errno != EEXIST) || readlink(path, text, sizeof text - 1) < 0)
+        give_up(path, "scratch_dir");
+    return strtoull(text, NULL, 16);
 }

@@ -98,13 +98,15 @@ static void publish(const HvdConfig *config, const char *journal)
         hvd_variable_set("PYTHONHASHSEED", "%" PRIu64, hvd_mix(hvd_seat.key, 0) % INT_MAX + 1);
 }
 
-void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host)
+static void take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key, bool is_reused)
 {
-    hvd_seat = (HvdSeat){.job = job, .host = host, .key = hvd_identity_job_key()};
+    hvd_seat = (HvdSeat){.job = job, .host = host, .key = key};
     hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps, job.rank);
     list_shared(config);
     HvdJournalHold hold;
     hvd_journal_hold(config, hvd_seat.key, hvd_seat_on_one_host(), &hold);
+    if (is_reused)
+        hvd_seat.key = hvd_journal_draw(&hold); /* the shared seeds come from it */
     HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;
     if (meeting)
         hvd_meeting_announce(meeting, job.rank, HVD_RANK_RUNNING);
@@ -121,4 +123,14 @@ void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host)
     hvd_seat_inherit();
     if (job.rank)
         hvd_files_confine();
+}
+
+void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key)
+{
+    take(config, job, host, key, false);
+}
+
+void hvd_seat_take_anew(const HvdConfig *config, HvdIdentity job, uint64_t key)
+{
+    take(config, job, job, key, true);
 }

@@ -80,18 +80,23 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     }
     bool valid = hvd_session_peek();
     HvdIdentity job, host;
-    bool launched = hvd_identity_find_launcher(&job, &host);
+    hvd_identity_find_launcher(&job, &host);
     bool spawns =
         commanded || (job.size == 1 && !hvd_variable("_HVDSHIM_SPAWNED") && is_named_program(config, argv));
     if (spawns)
         check_settings(valid, 0, !commanded);
+    bool distributes = config->job_mode == HVD_MODE_DISTRIBUTE && (commanded || !is_launcher(argv[0]));
+    uint64_t key = 0;
     if (spawns && config->launch_np) {
         hvd_spawn_ranks(config, argv);
         hvd_identity_find_launcher(&job, &host);
-        hvd_seat_take(config, job, host);
-    } else if (launched && job.size > 1 && config->job_mode == HVD_MODE_DISTRIBUTE && !is_launcher(argv[0])) {
+        hvd_seat_take(config, job, host, hvd_identity_job_key());
+    } else if (distributes && job.size > 1 && !commanded) {
         check_settings(valid, job.rank, job.rank == 0);
-        hvd_seat_take(config, job, host);
+        hvd_seat_take(config, job, host, hvd_identity_job_key());
+    } else if (distributes && hvd_tf_config_find(&job, &key)) {
+        check_settings(valid, job.rank, job.rank == 0 && !commanded);
+        hvd_seat_take_anew(config, job, key);
     }
     errno = error;
 }

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct {
     uint64_t site;
-    size_t *order, length;
+    size_t slots, *order, length;
 } Plan;
 
 typedef struct {
@@ -54,13 +54,15 @@ static int begin(size_t count, uint64_t site)
     }
     slot_count = count;
     next_in_plan = arrivals = 0;
-    for (plan = plans; plan < plans + MOST_PLANS && (plan->site != site || !plan->order);)
+    for (plan = plans;
+         plan < plans + MOST_PLANS && (plan->site != site || plan->slots > count || !plan->order);)
         plan++;
     if (plan == plans + MOST_PLANS) {
         plan = &plans[plans_made++ % MOST_PLANS];
         plan->site = site;
         plan->length = 0;
     }
+    plan->slots = count;
     return hvd_replica_check(HVD_OK);
 }
 

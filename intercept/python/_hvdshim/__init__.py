@@ -1,1 +1,4 @@
-"""The Python adapter. It is embedded in libhvdshim.so, and tells shim/replica/ what PyTorch does."""
+"""The Python adapter. It is embedded in libhvdshim.so, and tells shim/replica/ what a framework does.
+
+Modules named keras_* and tf_* serve Keras and TensorFlow. Most of the others serve PyTorch.
+"""

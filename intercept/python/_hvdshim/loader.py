@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
-import itertools
 import sys
 import weakref
 from typing import Any, Callable, Iterator
@@ -18,7 +17,7 @@ from _hvdshim import model
 from _hvdshim.batches import Cutter, Uncuttable, Undecided, mark
 from _hvdshim.native import ALTERNATED, BY_AUTO, BY_INDICES, RESEED, SLICED, WHOLE, Batch, c, ok, ref
 from _hvdshim.randomness import streams
-from _hvdshim.state import call_site, job, replace
+from _hvdshim.state import call_site, job, replace, take_turn
 from _hvdshim.tensors import SAMPLE_BYTES, digest, tensors_in
 
 
@@ -64,14 +63,6 @@ class Feed:
         return batch
 
 
-def take_turn(first: Any, rest: Iterator[Any], batch: Batch) -> tuple[Any, list[Any]]:
-    """This rank's of the next N items, and all of them. If too few are left, a repeat with no weight."""
-    items = [first, *itertools.islice(rest, c.policy.size - 1)]
-    batch.size = max(batch.size, 1)
-    batch.count = batch.size if c.policy.rank < len(items) else 0
-    return items[c.policy.rank % len(items)], items
-
-
 class Reading:
     """One pass over a feed."""
 
@@ -83,6 +74,7 @@ class Reading:
 
     def __del__(self) -> None:
         if job and job.is_here() and not job.nested:
+            job.open_feeds.discard(self.feed.number)
             c.feed_pause(self.feed.number, False)
             if c.policy.partition != RESEED:
                 streams.leave_own()
@@ -162,6 +154,8 @@ class Reading:
         feed.is_new = False
         job.progress += 1
         job.stepped = None
+        job.batch = batch
+        job.open_feeds.add(feed.number)
         mark(data, batch)
         job.set_divided(c.feed_deliver(feed.number, training, ref(batch), indices_digest % 2**64))
         return data
@@ -184,7 +178,7 @@ def loading() -> Iterator[None]:
 def is_watched() -> bool:
     if job.thread and not job.is_here():
         c.feed_obstacle(b"the data loader is read by another thread than the main one")
-    return job.is_here() and not job.nested
+    return job.is_here() and not job.nested and not job.fitting
 
 
 def open_loader(original: Any, loader: Any) -> Any:

@@ -62,10 +62,14 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         float(own.detach()),
         terms,
     )
+    if not terms and not is_sum and job.divided:  # the mean of nothing is NaN, and so might its gradient be
+        own = original(**{**given, "reduction": "sum"})
+    return settle(own, loss, {rows, inputs[0].numel()})
+
+
+def settle(own: Tensor, loss: Loss, sizes: set[float]) -> Tensor:
     result = own
     if ok(c.loss_combine(ref(loss))):
-        if not terms and not is_sum:  # the mean of nothing is NaN, and so might its gradient be
-            own = original(**{**given, "reduction": "sum"})
         result = own * loss.factor
         result.data.fill_(loss.value)
         if result.requires_grad:
@@ -73,7 +77,7 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         if result.requires_grad and c.policy.sums_losses:
             result.register_hook(lambda gradient: c.loss_counted(float(gradient) / job.root * loss.value))
     if loss.is_total and result.requires_grad:
-        return total.wrap(result, result.clone(), {terms}, {rows, inputs[0].numel()})
+        return total.wrap(result, result.clone(), {loss.terms}, sizes)
     return result
 
 

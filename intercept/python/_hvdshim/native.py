@@ -159,3 +159,7 @@ def ok(result: int) -> int:
 def refuse(why: str) -> NoReturn:
     c.replica_refuse(why.encode(errors="replace"))
     stop()
+
+
+def refuse_distributed(means: str) -> NoReturn:
+    refuse(f"the program uses {means}, so it is distributed already; run it with mode = accelerate in [job]")

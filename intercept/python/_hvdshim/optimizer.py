@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from _hvdshim import backward, model, parameters, tensors
+from _hvdshim import backward, model, parameters, rank, tensors
 from _hvdshim.native import c, ok, refuse
 from _hvdshim.randomness import streams
 from _hvdshim.state import eager, job, replace, transparent
@@ -98,11 +98,7 @@ def check_followed(trained: list[Tensor]) -> None:
 def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
     if _stepping and job.is_here():
         return False
-    if not job.is_here():
-        refuse(
-            "the program trains in a child process or another thread, which cannot be followed; only the "
-            "main thread of the first process that imports torch is a rank"
-        )
+    rank.insist_on_main_thread()
     if job.in_backward:
         refuse(
             "an optimizer steps inside backward(), before the ranks have added up their gradients, which "

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from _hvdshim import imports, randomness
-from _hvdshim.native import c, ok, refuse
+from _hvdshim.native import c, refuse, refuse_distributed
 
 OLDEST_TORCH = (2, 1)
 PATH_MAX = 4096
@@ -60,7 +60,7 @@ def hide_warnings(warnings: Any) -> None:
 
 
 def refuse_horovod() -> None:
-    refuse("the program uses Horovod, so it is distributed already; run it with mode = accelerate in [job]")
+    refuse_distributed("Horovod")
 
 
 def withhold_mpi() -> None:
@@ -74,11 +74,15 @@ def adapt_torch(torch: Any) -> None:
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
     if version < OLDEST_TORCH:
         refuse(f"distribute needs PyTorch 2.1 or later, and this is {torch.__version__}")
-    is_rank = ok(c.session_claim(f"PyTorch {torch.__version__}".encode()))
-    os.environ["_HVDSHIM_CLAIMED"] = "1"  # for children that are given a copy of os.environ
     from _hvdshim import adapter
 
-    adapter.install(bool(is_rank))
+    adapter.install()
+
+
+def adapt(framework: Any) -> None:
+    from _hvdshim import frameworks
+
+    frameworks.ADAPTERS[framework.__name__](framework)
 
 
 def start(key: int, rank: int) -> None:
@@ -86,6 +90,8 @@ def start(key: int, rank: int) -> None:
     imports.before("horovod", refuse_horovod)
     imports.before("mpi4py.MPI", withhold_mpi)
     imports.after("torch", adapt_torch)
+    for name in ("tensorflow", "keras", "tf_keras", "jax"):
+        imports.after(name, adapt)
     if rank:
         redirect_libraries()
         imports.after("logging", show_only_errors)

@@ -32,15 +32,20 @@ class Streams:
             return
         random, numpy = sys.modules["random"], sys.modules.get("numpy.random")
         self.shared = self.paused or (
-            self.torch.get_state(),
+            self.torch and self.torch.get_state(),
             random.getstate(),
             self.entropy,
             numpy and numpy.get_state(legacy=False),
         )
         state, self.paused = self.shared[0], None
         if seed is None:
-            seed = c.replica_seed(c.digest(0, state.data_ptr(), state.numel()))
-        self.torch.manual_seed(seed)
+            seed = c.replica_seed(
+                c.digest(0, state.data_ptr(), state.numel())
+                if self.torch
+                else hash(self.shared[1][1]) % 2**64
+            )
+        if self.torch:
+            self.torch.manual_seed(seed)
         # Each gets another seed, because all are the same kind of generator.
         random.seed(seed + 1)
         self.entropy = _random.Random(seed + 2)
@@ -70,7 +75,8 @@ class Streams:
             return
         state, random_state, self.entropy, numpy_state = self.shared
         self.shared = None
-        self.torch.set_state(state)
+        if state is not None:
+            self.torch.set_state(state)
         sys.modules["random"].setstate(random_state)
         if numpy_state:
             if hasattr(numpy_state["state"].get("key"), "tolist"):  # NumPy reads a list much faster
@@ -134,6 +140,7 @@ def seed_torch(torch: Any) -> None:
         seed_shared(seed := streams.entropy.getrandbits(63))
         return seed
 
+    streams.leave_own()
     streams.torch = torch.default_generator
     manual_seed(streams.fresh_seed(3))
     torch.manual_seed = torch.random.manual_seed = seed_shared

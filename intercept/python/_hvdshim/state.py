@@ -1,17 +1,19 @@
-"""What the modules of the PyTorch adapter share."""
+"""What the modules of the adapter share."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import sys
 import threading
 import traceback
 import weakref
 from types import FrameType
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 from _hvdshim import imports
-from _hvdshim.native import RESEED, c
+from _hvdshim.native import RESEED, Batch, c
 from _hvdshim.randomness import streams
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,9 +24,12 @@ class Job:
         self.thread: int | None = None  # the one that trains; none in a child of the rank
         self.nested = False  # inside a model or a loader, where a module's call is no event
         self.divided = False  # the model now runs on this rank's own data
+        self.batch = Batch()  # the one that the step works on
+        self.fitting = False  # Keras runs the loop, and its batches are divided as they reach the step
+        self.open_feeds: set[int] = set()  # of loaders that have delivered lately
         self.in_backward = False
         self.root = 1.0  # the factor that this backward pass began with
-        self.passes = 0
+        self.passes = 0  # of PyTorch
         self.divided_passes = 0
         self.progress = 0  # batches and optimizer steps
         self.sample_digest = 0
@@ -54,9 +59,26 @@ class Job:
         elif c.policy.partition != RESEED:
             streams.leave_own()
 
+    @contextlib.contextmanager
+    def set_for_now(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
 
 job = Job()
 originals: dict[int, Any] = {}  # by the id of what has replaced them
+
+
+def take_turn(first: Any, rest: Iterator[Any], batch: Batch) -> tuple[Any, list[Any]]:
+    """This rank's of the next N items, and all of them. If too few are left, a repeat with no weight."""
+    items = [first, *itertools.islice(rest, c.policy.size - 1)]
+    batch.size = max(batch.size, 1)
+    batch.count = batch.size if c.policy.rank < len(items) else 0
+    return items[c.policy.rank % len(items)], items
 
 
 def forgetting(table: dict[int, Any], target: Any) -> weakref.ref[Any]:
@@ -71,7 +93,7 @@ def call_site(within_line: bool = False) -> int:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         file = frame.f_code.co_filename
-        if not file.startswith("<hvdshim>") and "/torch/_" not in file:
+        if not file.startswith("<hvdshim>") and "/torch/_" not in file and "/tensorflow/python/" not in file:
             # The offset of a call changes when the interpreter specialises it, though an operator's does not.
             places.append(frame.f_lasti if within_line and not places else frame.f_lineno)
         frame = frame.f_back

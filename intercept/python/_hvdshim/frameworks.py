@@ -1,0 +1,80 @@
+"""Attaches to TensorFlow and Keras. A program may import one and never use it, so a version or a backend that
+cannot be followed is refused only when it trains."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Callable
+
+from _hvdshim import rank
+from _hvdshim.native import c, refuse
+from _hvdshim.state import job, replace
+
+OLDEST_TENSORFLOW, OLDEST_KERAS = (2, 16), (3, 6)
+
+
+def forbid(owner: Any, names: str, why: str) -> None:
+    for name in names.split():
+        if hasattr(owner, name):
+            replace(owner, name, lambda *_, **__: refuse(why))
+
+
+def attach(name: str, framework: Any, oldest: tuple[int, int], parts: str) -> str | None:
+    """Returns why it could not."""
+    version = getattr(framework, "__version__", "0.0")
+    rank.claim(f"{name} {version}")
+    if tuple(int(part) for part in version.split(".")[:2]) < oldest:
+        return f"distribute needs {name} {oldest[0]}.{oldest[1]} or later, and this is {version}"
+    try:
+        for part in parts.split():
+            importlib.import_module(f"_hvdshim.{part}").install()
+    except (ImportError, AttributeError) as error:
+        return f"this version of hvdshim cannot follow {name} {version}: {error}"
+    return None
+
+
+def adapt_tensorflow(tf: Any) -> None:
+    parts = "tf_random tf_functions tf_data tf_tape tf_losses tf_strategies"
+    if why := attach("TensorFlow", tf, OLDEST_TENSORFLOW, parts):
+        forbid(tf.GradientTape, "gradient", why)
+
+
+def adapt_keras(keras: Any) -> None:
+    backend = keras.backend.backend()
+    if backend in ("tensorflow", "torch"):
+        parts = "keras_layers keras_losses keras_metrics keras_optimizers keras_fit"
+        why = attach("Keras", keras, OLDEST_KERAS, parts)
+    else:
+        why = (
+            f"distribute cannot train on Keras's {backend} backend; set KERAS_BACKEND to tensorflow or torch"
+        )
+    if why:
+        forbid(keras.Model, "fit train_on_batch", why)
+        forbid(keras.optimizers.Optimizer, "apply apply_gradients stateless_apply", why)
+
+
+def adapt_legacy_keras(keras: Any) -> None:
+    why = "distribute needs Keras 3, and the program trains with tf_keras; unset TF_USE_LEGACY_KERAS"
+    forbid(keras.Model, "fit train_on_batch", why)
+    forbid(keras.optimizers.Optimizer, "apply_gradients", why)
+    forbid(keras.optimizers.legacy.Optimizer, "apply_gradients", why)
+
+
+def adapt_jax(jax: Any) -> None:
+    def differentiate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not job.passes and not warned:
+            warned.append(True)
+            c.replica_warn(b"JAX's gradients are not combined, so every rank does all of that work alone")
+        return original(*args, **kwargs)
+
+    warned: list[bool] = []
+    for name in ("grad", "value_and_grad"):
+        replace(jax, name, differentiate)
+
+
+ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "tensorflow": adapt_tensorflow,
+    "keras": adapt_keras,
+    "tf_keras": adapt_legacy_keras,
+    "jax": adapt_jax,
+}

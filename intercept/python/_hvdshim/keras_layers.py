@@ -1,0 +1,129 @@
+"""Layers: their first weights, batch norm, random seeds, and the state that a forward pass changes."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from _hvdshim import arrays, keras_ranks, variables
+from _hvdshim.keras_ranks import ON_TORCH, bridge, is_divided, spec_of
+from _hvdshim.native import RESEED, c, ok
+from _hvdshim.randomness import streams
+from _hvdshim.state import job, replace
+
+SEED_STRIDE = 1000003  # small enough for 32 bits on a thousand ranks
+
+_changed: list[dict[int, Any]] = []  # by the outermost layer's call
+_adopted: weakref.WeakKeyDictionary[Any, set[bool]] = weakref.WeakKeyDictionary()
+_tags: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_next_tag = itertools.count()
+
+
+def adopt(layer: Any) -> None:
+    """Once more when slicing begins, because the whole batches before it were not compared."""
+    done = _adopted.setdefault(layer, set())
+    if layer.built and job.divided not in done:
+        done.add(job.divided)
+        if state := layer.variables:
+            with bridge.outside_graph():
+                variables.equalise(state)
+
+
+def average(changed: list[Any]) -> None:
+    def combine(*values: Any) -> list[Any]:
+        means = arrays.average(list(values))
+        return [
+            arrays.from_rank_0(own) if own.dtype.kind in "biu" else mean for own, mean in zip(values, means)
+        ]
+
+    values = [ops.convert_to_tensor(variable.value) for variable in changed]
+    for variable, mean in zip(changed, bridge.call(combine, values, [spec_of(value) for value in values])):
+        variable.assign(mean)
+
+
+def call_outermost(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    trains = bridge.may_need_gradients() and (not ON_TORCH or bool(kwargs.get("training")))
+    if c.policy.partition >= RESEED and not ON_TORCH and not job.fitting:
+        job.divided = trains
+    if trains:
+        adopt(layer)
+    _changed.append({})
+    try:
+        outputs = original(layer, *args, **kwargs)
+    finally:
+        changed = _changed.pop()
+    if trains:
+        adopt(layer)
+    if changed and is_divided():
+        average(list(changed.values()))
+    return outputs
+
+
+def call_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if _changed or job.in_backward or not keras_ranks.is_live():
+        return original(layer, *args, **kwargs)
+    inputs = keras.tree.flatten((args, kwargs))
+    if any(isinstance(item, keras.KerasTensor) for item in inputs):
+        return original(layer, *args, **kwargs)
+    with bridge.using(inputs):
+        return call_outermost(original, layer, *args, **kwargs)
+
+
+def assign(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    # Metrics and seeds stay alike by themselves, and a stateful RNN's state belongs to its samples.
+    ours = variable.synchronization != "on_read" and "state" not in variable.name
+    if _changed and ours and job.is_here() and keras_ranks.is_live():
+        _changed[0][id(variable)] = variable
+    return original(variable, *args, **kwargs)
+
+
+def call_norm(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    outputs = original(layer, *args, **kwargs)
+    for variable in layer.variables if _changed and c.policy.sync_norm and job.is_here() else ():
+        _changed[0].pop(id(variable), None)
+    return outputs
+
+
+def moments(original: Any, layer: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
+    mean, variance = original(layer, inputs, mask)
+    if not (c.policy.sync_norm and is_divided()):
+        return mean, variance
+    tag = _tags[layer] if layer in _tags else _tags.setdefault(layer, next(_next_tag))
+
+    def combine(own_mean: Any, own_variance: Any, values: Any) -> list[Any]:
+        keras_ranks.meet(tag)
+        count = int(values) if mask is not None else int(values) // own_mean.size
+        both = np.stack([own_mean, own_variance])
+        total = ok(c.norm_moments(arrays.describe(both[:1]), arrays.describe(both[1:]), count))
+        return [np.nan_to_num(both) if not total else both, arrays.has_weight() * count / (total or 1)]
+
+    dtype = spec_of(mean)[0]
+    values = ops.size(inputs) if mask is None else keras_ranks.count_of(mask)
+    both, weight = bridge.call(combine, [mean, variance, values], [(dtype, (2, *mean.shape)), (dtype, ())])
+    # Around a fixed centre the whole batch's moments are plain sums of the ranks' parts.
+    centre = both[0]
+    offset = mean - centre
+    own = ops.stack([mean, variance + offset * offset])
+    whole = keras_ranks.as_sum(ops.cast(own, dtype) * weight, both, tag)
+    shift = whole[0] - centre
+    return whole[0], whole[1] - shift * shift
+
+
+def next_seed(original: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
+    """The generator's state stays the shared one, and so is saved as in one process."""
+    seed = original(generator, *args, **kwargs)
+    own = job.is_here() and (job.divided or (c.policy.partition == RESEED and streams.shared))
+    return seed + (c.policy.rank + 1) * SEED_STRIDE if own else seed
+
+
+def install() -> None:
+    replace(keras.Layer, "__call__", call_layer)
+    replace(keras.src.backend.common.variables.Variable, "assign", assign)
+    replace(keras.layers.BatchNormalization, "call", call_norm)
+    replace(keras.layers.BatchNormalization, "_moments", moments)
+    replace(keras.random.SeedGenerator, "next", next_seed)

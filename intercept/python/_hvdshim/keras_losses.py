@@ -1,0 +1,83 @@
+"""keras.losses.Loss, which `compile` also wraps a function in: each gives the value for the whole batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+from keras import ops
+from keras.src.losses import loss as base
+
+from _hvdshim import keras_ranks
+from _hvdshim.keras_ranks import ON_TORCH, bridge, is_divided, is_own, rows_of
+from _hvdshim.native import SLICE, c
+from _hvdshim.state import job, replace
+
+COUPLING = ("dice", "tversky", "circle")
+
+_widened: list[bool] = []
+
+
+def is_per_sample(loss: Any) -> bool:
+    function = getattr(loss, "fn", type(loss).call)
+    return (
+        is_own(type(loss).call)
+        and is_own(function)
+        and getattr(function, "__name__", "").lower() not in COUPLING
+    )
+
+
+def call_loss(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loss of the program's own may do anything with its batch, so it is given all of it."""
+    widens = c.policy.partition == SLICE and c.policy.follows_losses and not _widened
+    if not (widens and is_divided()) or is_per_sample(loss):
+        return original(loss, *args, **kwargs)
+    args, kwargs = keras_ranks.widen((args, kwargs))
+    _widened.append(True)
+    try:
+        with job.set_for_now(divided=False, nested=True):
+            return original(loss, *args, **kwargs)
+    finally:
+        _widened.clear()
+
+
+def reduce_values(
+    original: Any,
+    values: Any,
+    sample_weight: Any = None,
+    mask: Any = None,
+    reduction: Any = "sum_over_batch_size",
+    dtype: Any = None,
+) -> Any:
+    own = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
+    if _widened or not keras_ranks.is_live() or len(own.shape) or not len(getattr(values, "shape", ())):
+        return own
+    is_sum, terms = reduction == "sum", ops.size(values)
+    # On a whole batch, the library learns how many rows a sum has.
+    if not (job.divided or (is_sum and bridge.may_need_gradients())):
+        return own
+    if reduction == "mean_with_sample_weight" and (sample_weight is not None or mask is not None):
+        weights = base.apply_mask(sample_weight, mask, dtype=own.dtype, reduction="sum")
+        is_sum, terms = not len(getattr(weights, "shape", ())), ops.sum(weights)
+    elif mask is not None:
+        terms = keras_ranks.count_of(mask)
+    whole = bridge.combine_loss(own, is_sum, terms, rows_of(values))
+    if is_sum and not ON_TORCH:
+        from _hvdshim import tf_losses
+
+        tf_losses.note_total()
+    return whole
+
+
+def add_extra_loss(original: Any, model: Any, loss: Any) -> Any:
+    """Keras adds up what a layer has given to `add_loss`."""
+    own = original(model, loss)
+    if not len(loss.shape) or not is_divided():
+        return own
+    return bridge.combine_loss(own, True, ops.size(loss), rows_of(loss))
+
+
+def install() -> None:
+    replace(keras.losses.Loss, "__call__", call_loss)
+    replace(base, "reduce_weighted_values", reduce_values)
+    replace(keras.Model, "_aggregate_additional_loss", add_extra_loss)

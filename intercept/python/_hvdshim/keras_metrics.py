@@ -1,0 +1,102 @@
+"""Metrics: an update counts the samples of all ranks, so that a result can be read anywhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from keras.src.trainers.compile_utils import CompileMetrics, MetricsList
+
+from _hvdshim import arrays, keras_ranks
+from _hvdshim.keras_ranks import bridge, is_divided, is_own, rows_of, spec_of
+from _hvdshim.native import SLICE, c
+from _hvdshim.state import job, replace
+
+
+def is_additive(metric: Any) -> bool:
+    return is_own(type(metric).update_state) and is_own(getattr(metric, "_fn", type(metric).update_state))
+
+
+def whole_change(changes: list[Any], kind: Any, rows: float, sums: Any) -> list[Any] | None:
+    """What all ranks' updates come to, or None if each has had the whole batch's already."""
+    if c.policy.partition == SLICE:
+        fits = arrays.add_up(np.int64(rows != job.batch.count)) == 0
+        # Values for each sample, such as hits, may well be the same on two slices.
+        sure = fits and (job.fitting or kind is not None)
+        if not sure and arrays.are_alike(sums, *changes):
+            return None
+        if not rows and kind is keras.metrics.Mean:
+            return arrays.average(changes)
+    flat = np.concatenate([change.ravel() for change in changes])
+    total = arrays.add_up(flat if arrays.has_weight() else np.zeros_like(flat))
+    return list(np.split(total, np.cumsum([change.size for change in changes])))
+
+
+def add_changes(original: Any, metric: Any, args: Any, kwargs: Any) -> Any:
+    """Keras's own metrics are sums, so the ranks exchange only what they have added."""
+    before = {id(variable): ops.copy(variable.value) for variable in metric.variables}
+    with job.set_for_now(divided=False):
+        result = original(metric, *args, **kwargs)
+    state = metric.variables  # some are made in the first update
+    given = [item for item in keras.tree.flatten((args, kwargs)) if item is not None]
+    kind = next(
+        (
+            plain
+            for plain in (keras.metrics.Mean, keras.metrics.Sum)
+            if type(metric).update_state is plain.update_state
+        ),
+        None,
+    )
+    if len(getattr(given[0], "shape", ())):
+        rows = rows_of(given[0])
+    else:  # Keras gives a batch's loss the weight of its size
+        rows = given[1] if len(given) == 2 and not len(getattr(given[1], "shape", ())) else 0
+    sums = [] if kind or job.fitting else [ops.sum(item) for item in given if ops.is_tensor(item)]
+
+    def combine(length: Any, *values: Any) -> list[Any]:
+        old, new, rest = values[: len(state)], values[len(state) : 2 * len(state)], values[2 * len(state) :]
+        changes = [after.astype(np.float64) - start for start, after in zip(old, new)]
+        totals = whole_change(changes, kind, float(length), [float(value) for value in rest])
+        return (
+            list(new)
+            if totals is None
+            else [start + total.reshape(start.shape) for start, total in zip(old, totals)]
+        )
+
+    after = [ops.convert_to_tensor(variable.value) for variable in state]
+    old = [before[id(v)] if id(v) in before else ops.zeros_like(new) for v, new in zip(state, after)]
+    for variable, value in zip(
+        state, bridge.call(combine, [rows, *old, *after, *sums], list(map(spec_of, after)))
+    ):
+        variable.assign(value)
+    return result
+
+
+def update(original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_own(original):
+        original = bridge.as_written(original)
+    if not is_divided() or isinstance(metric, (CompileMetrics, MetricsList)):
+        return original(metric, *args, **kwargs)
+    if is_additive(metric):
+        return add_changes(original, metric, args, kwargs)
+    args, kwargs = keras_ranks.widen((args, kwargs))
+    with job.set_for_now(divided=False, nested=True):
+        return original(metric, *args, **kwargs)
+
+
+def watch(kind: Any) -> None:
+    if "update_state" in vars(kind):
+        replace(kind, "update_state", update)
+    for subclass in kind.__subclasses__():
+        watch(subclass)
+
+
+def install() -> None:
+    def watch_new(kind: Any, /, **options: Any) -> None:
+        super(keras.Metric, kind).__init_subclass__(**options)
+        watch(kind)
+
+    watch(keras.Metric)
+    keras.Metric.__init_subclass__ = classmethod(watch_new)

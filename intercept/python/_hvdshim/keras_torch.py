@@ -1,0 +1,50 @@
+"""How a Keras step on PyTorch reaches the library. The PyTorch adapter sums its gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import torch
+from keras import ops
+
+from _hvdshim import losses
+from _hvdshim.native import Loss, c
+from _hvdshim.state import call_site, job
+from _hvdshim.total import plain
+
+outside_graph = contextlib.nullcontext
+may_need_gradients = torch.is_grad_enabled
+is_live = job.is_here
+using = contextlib.nullcontext
+
+
+def call(function: Callable[..., Any], inputs: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
+    results = function(*(np.asarray(ops.convert_to_numpy(plain(value))) for value in inputs))
+    return [ops.convert_to_tensor(np.array(result), dtype) for result, (dtype, _) in zip(results, specs)]
+
+
+class Redirect(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, own: Any, value: Any, backward: Any) -> Any:
+        context.derive = backward
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, None, None]:
+        return context.derive(gradient), None, None
+
+
+redirect = Redirect.apply
+
+
+def as_written(function: Callable[..., Any]) -> Any:
+    return function
+
+
+def combine_loss(own: Any, is_sum: bool, terms: Any, rows: int) -> Any:
+    digest = c.policy.rank if job.fitting and rows == job.batch.count else 0
+    site = call_site() if is_sum else 0
+    loss = Loss(is_sum, own.requires_grad, rows, site, digest, float(own.detach()), float(terms))
+    return losses.settle(own, loss, {rows})

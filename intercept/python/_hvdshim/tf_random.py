@@ -1,0 +1,61 @@
+"""TensorFlow's stateful random operations. Each gets its seeds when it is made."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.util import random_seed as data_seed
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import stateful_random_ops
+
+from _hvdshim.native import RESEED, c
+from _hvdshim.randomness import streams
+from _hvdshim.state import call_site, job, replace
+
+LIMIT = 2**31 - 1
+PURPOSE = 4
+FRAMES_TO_OPERATION = 3  # past the two of `replace`
+
+_made = itertools.count(1)  # data sets and generators
+_traced = [itertools.count(1), itertools.count(1)]  # shared and own; ranks retrace for their own shapes
+_fresh: list[int] = []
+
+
+def draws_own() -> bool:
+    return job.is_here() and bool(job.divided or (c.policy.partition == RESEED and streams.shared))
+
+
+def get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
+    seed, second = original(op_seed)
+    if seed is None:
+        # Eager calls with equal seeds share a kernel, whose stream goes on. New seeds would each leave one.
+        place = 0 if tf.executing_eagerly() else next(_traced[draws_own()])
+        operation = sys._getframe(FRAMES_TO_OPERATION).f_lineno
+        seed, second = (
+            streams.fresh_seed(PURPOSE) % LIMIT,
+            hash((call_site(), operation, place, *_fresh)) % LIMIT,
+        )
+    return (seed + c.policy.rank + 1) % LIMIT if draws_own() and isinstance(seed, int) else seed, second
+
+
+def seed_dataset(original: Any, *args: Any, **kwargs: Any) -> Any:
+    _fresh.append(next(_made))
+    try:
+        with job.set_for_now(divided=False):
+            return original(*args, **kwargs)
+    finally:
+        _fresh.clear()
+
+
+def seed_generator(original: Any, shape: Any, dtype: Any = tf.int64) -> Any:
+    seed = [streams.fresh_seed(PURPOSE), next(_made)]
+    return tf.random.stateless_uniform(shape, seed, None, None, dtype)
+
+
+def install() -> None:
+    replace(random_seed, "get_seed", get_seed)
+    replace(data_seed, "get_seed", seed_dataset)
+    replace(stateful_random_ops, "non_deterministic_ints", seed_generator)

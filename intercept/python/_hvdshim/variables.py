@@ -1,0 +1,39 @@
+"""Variables of Keras and TensorFlow: every rank gets the values of rank 0 before they matter."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Iterable
+
+from _hvdshim import arrays
+from _hvdshim.native import refuse
+from _hvdshim.state import forgetting
+
+_known: dict[int, weakref.ref[Any]] = {}
+
+
+def equalise(variables: list[Any], what: str = "models") -> bool:
+    """Returns whether any differed. With shared seeds they mostly do not."""
+    if not arrays.are_alike([size for variable in variables for size in (*variable.shape, -1)]):
+        refuse(f"the ranks have built different {what}; the program must build the same on each")
+    if not variables or arrays.are_alike([digest(variables) >> 1]):
+        return False
+    for variable in variables:
+        variable.assign(arrays.from_rank_0(variable.numpy()))
+    return True
+
+
+def digest(variables: Iterable[Any]) -> int:
+    return arrays.digest(variable.numpy() for variable in variables)
+
+
+def is_known(thing: Any) -> bool:
+    return id(thing) in _known
+
+
+def is_new(thing: Any) -> bool:
+    """True once for each object."""
+    new = not is_known(thing)
+    if new:
+        _known[id(thing)] = forgetting(_known, thing)
+    return new

@@ -1,0 +1,13 @@
+/* Reads JSON where it lies. A parser library would be loaded into every preloaded process. */
+#pragma once
+
+#include <stddef.h>
+
+/* Each of these takes the start of a value, or NULL, and gives NULL for what is missing or malformed. */
+
+const char *hvd_json_end(const char *value);
+const char *hvd_json_member(const char *object, const char *name);
+const char *hvd_json_item(const char *array, size_t index);
+
+/* The text between a string's quotes, with its escapes as they are. */
+const char *hvd_json_text(const char *string, size_t *length);

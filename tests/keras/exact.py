@@ -1,0 +1,9 @@
+"""Programs that must end with the weights of one process: python exact.py [CASE...]"""
+
+import importlib
+
+from common import ON_TORCH, run_cases
+
+for part in ["exact_fit"] if ON_TORCH else ["exact_fit", "exact_tape"]:
+    importlib.import_module(part)
+run_cases()
