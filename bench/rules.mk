@@ -10,7 +10,7 @@ TORCH_VENV = $(BUILD)/tools/torch
 PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec("torch") or "")'),python3,$(TORCH_VENV)/bin/python)
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
-.PHONY: demo bench bench-distribute bench-gloo bench-libtorch
+.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -27,3 +27,9 @@ bench-distribute bench-gloo bench-libtorch: bench-%:
 	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all
 	@$(PYTHON) bench/$*.py --build $(BUILD) $(ARGS)
+
+bench-keras:
+	@scripts/install-packages demo
+	@scripts/install-venv $(BUILD)/tools/keras tests/keras/requirements.txt
+	@$(MAKE) --no-print-directory -s all
+	@scripts/testhosts 1 $(BUILD)/tools/keras/bin/python bench/keras_steps.py --build $(BUILD) $(ARGS)

@@ -1,18 +1,22 @@
 """Running a one-process script alone and on ranks, and comparing the two."""
 
+import functools
 import json
 import math
+import re
 
 from conftest import BUILD, LIBRARY, ROOT, Sandbox, unavailable
 
 HVDSHIM = BUILD / "hvdshim"
 SCRIPTS = ROOT / "tests/torch"
 CURRENT, OLDEST = BUILD / "tools/torch/bin/python", BUILD / "tools/torch21/bin/python"
+TENSORFLOW = BUILD / "tools/keras/bin/python"
 TIMEOUT = 400
 QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 
@@ -52,10 +56,15 @@ class Workplace(Sandbox):
         for made in (self.folder / "results", self.temporary):
             made.mkdir(parents=True)
         self.env.update(
-            QUIET, TMPDIR=str(self.temporary), **settings(files_shared="results", report_file="report.json")
+            QUIET,
+            TMPDIR=str(self.temporary),
+            KERAS_HOME=str(folder / "keras"),
+            **settings(files_shared="results", report_file="report.json"),
         )
 
     def train(self, launcher, script, *arguments, python=CURRENT, **options):
+        backend = "tensorflow" if python == TENSORFLOW else "torch"
+        options["env"] = {"KERAS_BACKEND": backend, **options.get("env", {})}
         return self.collect([*launcher, installed(python), SCRIPTS / script, *arguments], **options)
 
     def collect(self, command, **options):
@@ -70,6 +79,37 @@ class Workplace(Sandbox):
 
     def leftovers(self):
         return [*self.temporary.glob("*hvdshim*"), *self.folder.glob(".hvdshim*")]
+
+
+def cases_in(scripts):
+    return [
+        name
+        for path in sorted(scripts)
+        for name in re.findall(r"^@case\ndef (\w+)", path.read_text(), re.MULTILINE)
+    ]
+
+
+def shared_runs(tmp_path_factory):
+    """Gives a function that runs a script once for all who ask for the same."""
+    failed = set()
+
+    @functools.cache
+    def run_once(ranks, python, script, *arguments):
+        place = Workplace(tmp_path_factory.mktemp("run"))
+        outcome = place.train(distribute(ranks) if ranks else [], script, *arguments, python=python)
+        assert len(outcome.results) == (ranks or 1)
+        assert "hvdshim" not in outcome.err
+        outcome.place = place
+        return outcome
+
+    def run_unless_failed(*key):
+        assert key not in failed, "the run that this test shares has failed; see the first failure"
+        failed.add(key)
+        outcome = run_once(*key)
+        failed.remove(key)
+        return outcome
+
+    return run_unless_failed
 
 
 def distance(a, b):

@@ -1,8 +1,6 @@
 """`distribute` against the same script in one process."""
 
 import collections
-import functools
-import re
 
 import pytest
 from conftest import LIBRARY, MPI5, TESTHOSTS, unavailable
@@ -11,43 +9,22 @@ from ranks import (
     CURRENT,
     OLDEST,
     SCRIPTS,
-    Workplace,
     assert_same_model,
+    cases_in,
     distance,
     distribute,
     mpirun,
     settings,
+    shared_runs,
 )
 
-EXACT = [
-    name
-    for part in sorted(SCRIPTS.glob("exact_*.py"))
-    for name in re.findall(r"^@case\ndef (\w+)", part.read_text(), re.MULTILINE)
-]
+EXACT = cases_in(SCRIPTS.glob("exact_*.py"))
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Starting PyTorch takes longer than the cases, so they share their runs."""
-
-    @functools.cache
-    def run_once(ranks, python, script, *arguments):
-        launcher = distribute(ranks) if ranks else []
-        outcome = Workplace(tmp_path_factory.mktemp("run")).train(launcher, script, *arguments, python=python)
-        assert len(outcome.results) == (ranks or 1)
-        assert "hvdshim" not in outcome.err
-        return outcome
-
-    failed = set()
-
-    def run_unless_failed(*key):
-        assert key not in failed, "the run that this test shares has failed; see the first failure"
-        failed.add(key)
-        outcome = run_once(*key)
-        failed.remove(key)
-        return outcome
-
-    return run_unless_failed
+    return shared_runs(tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", EXACT)

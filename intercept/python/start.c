@@ -25,7 +25,12 @@ static const char bootstrap[] =
     "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR
     ", %td).decode().split('\\0'))";
 
-static bool imports_torch(const char *event, void *arguments)
+static bool is_within(const char *module, const char *package)
+{
+    return !strncmp(module, package, strlen(package)) && strchr(".", module[strlen(package)]);
+}
+
+static bool imports_framework(const char *event, void *arguments)
 {
     static void *(*item)(void *tuple, ssize_t index);
     static const char *(*text)(void *string);
@@ -36,14 +41,14 @@ static bool imports_torch(const char *event, void *arguments)
         text = dlsym(RTLD_DEFAULT, "PyUnicode_AsUTF8");
     }
     const char *name = item && text ? text(item(arguments, 0)) : NULL;
-    return name && !strncmp(name, "torch", strlen("torch")) && strchr(".", name[strlen("torch")]);
+    return name && (is_within(name, "torch") || is_within(name, "keras"));
 }
 
-/* Outside `distribute`, a process without PyTorch is left as it is. */
+/* Outside `distribute`, a process without PyTorch or Keras is left as it is. */
 static bool is_time(const char *event, void *arguments)
 {
     return hvd_seat.job.size ? !strncmp(event, "cpython.run_", strlen("cpython.run_"))
-                             : imports_torch(event, arguments);
+                             : imports_framework(event, arguments);
 }
 
 static int on_audit(const char *event, void *arguments, void *context)

@@ -43,6 +43,20 @@ class Counted(layers.Layer):
         return x
 
 
+@keras.saving.register_keras_serializable()
+class Heavy(keras.optimizers.Optimizer):
+    """An optimizer of the program's own."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.speeds = self.add_optimizer_variables(variables, "speed")
+
+    def update_step(self, gradient, variable, learning_rate):
+        speed = self.speeds[self._get_variable_index(variable)]
+        self.assign(speed, 0.8 * speed + gradient)
+        self.assign_sub(variable, learning_rate * speed)
+
+
 def data(count=410, shape=(10,), classes=4):
     x = np.random.randn(count, *shape)
     return x, (x.reshape(count, -1) @ np.random.randn(x[0].size, classes)).argmax(1)

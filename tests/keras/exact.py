@@ -4,6 +4,6 @@ import importlib
 
 from common import ON_TORCH, run_cases
 
-for part in ["exact_fit"] if ON_TORCH else ["exact_fit", "exact_tape"]:
+for part in ["exact_fit", "exact_saving"] + ([] if ON_TORCH else ["exact_tape"]):
     importlib.import_module(part)
 run_cases()

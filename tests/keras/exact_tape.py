@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from common import BATCH, Counted, case, compiled, cross_entropy, data, fit, mlp, state, tokens
+from common import BATCH, RANK, Counted, case, compiled, cross_entropy, data, fit, mlp, state, tokens
 from keras import layers
 
 
@@ -143,3 +143,19 @@ def validation_between_steps():
                 loss = cross_entropy(reduction="sum")(y, forward(x))
             optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
     return state(model, hits=hits)
+
+
+@case
+def only_rank_0_restores():
+    def fresh():
+        model, optimizer = mlp(layers.BatchNormalization()), keras.optimizers.Adam(0.01)
+        return model, optimizer, tf.train.Checkpoint(model=model, optimizer=optimizer)
+
+    model, optimizer, checkpoint = fresh()
+    train(model, cross_entropy(), optimizer=optimizer)
+    path = checkpoint.write("checkpoint/state")
+    model, optimizer, checkpoint = fresh()
+    if RANK == 0:
+        optimizer.build(model.trainable_weights)
+        checkpoint.read(path)
+    return train(model, cross_entropy(), wrap=eagerly, optimizer=optimizer)

@@ -33,10 +33,8 @@ _feeds: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictiona
 _runs: list[Run] = []
 
 
-def has_fixed_batch(model: Any) -> bool:
-    inputs = keras.tree.flatten(getattr(model, "_inputs", None) or getattr(model, "inputs", None) or [])
-    stateful = any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
-    return stateful or any(tensor.shape[:1] != (None,) for tensor in inputs)
+def is_stateful(model: Any) -> bool:
+    return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
 
 
 def equalise_logs(logs: Any) -> Any:
@@ -78,8 +76,8 @@ class Run:
     def feed_for(self, size: int) -> int:
         key = size if c.policy.partition == SLICE else 0
         if key not in self.feeds:
-            if c.policy.partition == SLICE and has_fixed_batch(self.model):
-                c.feed_obstacle(b"the model has a fixed batch size; set partition = alternate in [data]")
+            if c.policy.partition < RESEED and is_stateful(self.model):
+                c.feed_obstacle(b"a stateful layer carries each sample over from one batch to the next")
                 return -1
             self.feeds[key] = ok(c.feed_open())
         return self.feeds[key]

@@ -32,6 +32,7 @@ def adopt(layer: Any) -> None:
         if state := layer.variables:
             with bridge.outside_graph():
                 variables.equalise(state)
+            bridge.enrol(state)
 
 
 def average(changed: list[Any]) -> None:
@@ -47,7 +48,7 @@ def average(changed: list[Any]) -> None:
 
 
 def call_outermost(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    trains = bridge.may_need_gradients() and (not ON_TORCH or bool(kwargs.get("training")))
+    trains = bridge.may_need_gradients()
     if c.policy.partition >= RESEED and not ON_TORCH and not job.fitting:
         job.divided = trains
     if trains:
@@ -65,11 +66,12 @@ def call_outermost(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    if _changed or job.in_backward or not keras_ranks.is_live():
+    if _changed or job.in_backward or job.nested or not job.is_here():
         return original(layer, *args, **kwargs)
     inputs = keras.tree.flatten((args, kwargs))
-    if any(isinstance(item, keras.KerasTensor) for item in inputs):
-        return original(layer, *args, **kwargs)
+    if not keras_ranks.is_live() or any(isinstance(item, keras.KerasTensor) for item in inputs):
+        with job.set_for_now(nested=True):  # building a model is no event, and one rank may do it alone
+            return original(layer, *args, **kwargs)
     with bridge.using(inputs):
         return call_outermost(original, layer, *args, **kwargs)
 

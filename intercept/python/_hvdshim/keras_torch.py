@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from keras import ops
 
-from _hvdshim import losses
+from _hvdshim import losses, parameters
 from _hvdshim.native import Loss, c
 from _hvdshim.state import call_site, job
 from _hvdshim.total import plain
@@ -37,6 +37,11 @@ class Redirect(torch.autograd.Function):
 
 
 redirect = Redirect.apply
+
+
+def enrol(variables: list[Any]) -> None:
+    """PyTorch would number them by their names, and a loaded model has other ones than a new one."""
+    parameters.adopt(variable.value for variable in variables)
 
 
 def as_written(function: Callable[..., Any]) -> Any:

@@ -56,6 +56,10 @@ def redirect(own: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
     return tf.custom_gradient(forward)(own, value)
 
 
+def enrol(variables: list[Any]) -> None:
+    """Each tape names its variables itself."""
+
+
 def as_written(function: Callable[..., Any]) -> Any:
     """AutoGraph does not look through our wrappers, and would have converted the program's function."""
     autograph = tf.__internal__.autograph

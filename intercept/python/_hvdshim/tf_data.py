@@ -12,7 +12,7 @@ from tensorflow.python.eager import record
 
 from _hvdshim import nests
 from _hvdshim.native import ALTERNATED, RESEED, SLICE, SLICED, WHOLE, Batch, Input, c, ok, ref
-from _hvdshim.state import call_site, job, replace, take_turn
+from _hvdshim.state import call_site, forgetting, job, replace, take_turn
 
 BATCHING = ("Batch", "GroupByWindow")
 
@@ -44,6 +44,7 @@ class Loop:
 
 
 loop = Loop()
+_slices: dict[int, weakref.ref[Any]] = {}
 _feeds: weakref.WeakKeyDictionary[Any, dict[int, Feed]] = weakref.WeakKeyDictionary()
 
 
@@ -68,9 +69,9 @@ def recognise(inputs: list[Any]) -> None:
     """The program may have read ahead, or have run a validation since it took its batch."""
     if job.divided or job.fitting or not loop.slice:
         return
-    sizes = (field.shape[0] for field in nests.leaves(inputs) if nests.is_tensor(field) and len(field.shape))
-    rows = next(sizes, None)
-    if rows and rows != job.batch.size and c.is_slice_size(rows):
+    field = next((item for item in nests.leaves(inputs) if nests.is_tensor(item) and item.shape), None)
+    rows = (field.shape[0] if field is not None and len(field.shape) else 0) or 0
+    if id(field) in _slices or (rows != job.batch.size and c.is_slice_size(rows)):
         set_batch(loop.slice, ok(c.step_forward(ref(loop.slice), ref(Input(True, rows)))))
 
 
@@ -139,8 +140,8 @@ class Reading:
         if batch.division == ALTERNATED:
             return take_turn(data, map(nests.equalise, rest_of(next_data)), batch)[0], batch
         if batch.division == SLICED:
-            loop.slice = batch
-            return nests.cut(data, batch), batch
+            loop.slice, data = batch, nests.cut(data, batch)
+            _slices.update((id(field), forgetting(_slices, field)) for field in nests.leaves(data))
         return data, batch
 
     def deliver(self, next_data: Callable[[], Any]) -> Any:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 
-from _hvdshim import tf_data
+from _hvdshim import tf_data, tf_gradients
 from _hvdshim.native import RESEED, c
 from _hvdshim.state import job, replace
 from _hvdshim.tf_random import draws_own
@@ -36,6 +37,8 @@ def create(original: Any, function: Any, python_function: Any, *args: Any, **kwa
 
 
 def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if job.is_here() and tf.executing_eagerly():
+        tf_gradients.look_at_weights()
     if not job.is_here() or job.fitting:
         return original(function, *args, **kwargs)
     # With data of its own, a trace finds out whether it trains. That must leave no mark: not all ranks trace.

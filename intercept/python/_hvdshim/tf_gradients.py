@@ -6,6 +6,7 @@ import array
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from _hvdshim import arrays, tf_data, variables
 from _hvdshim.native import DUE_WEIGHTS, RESEED, Input, Pass, c, ok, ref, refuse
@@ -15,6 +16,13 @@ from _hvdshim.state import job
 FIELDS = 3  # of an HvdArray
 
 recent: list[Any] = []  # the variables of the last pass
+_weights: dict[int, int] = {}  # their digest, by the number of the pass that is to compare it
+
+
+def look_at_weights() -> None:
+    """Not while a graph runs: its weight decay need not wait for the gradients."""
+    if tf_data.loop.passes not in _weights and c.step_due() & DUE_WEIGHTS:
+        _weights[tf_data.loop.passes] = variables.digest(recent)
 
 
 def scaled(values: Any, factor: float) -> Any:
@@ -35,7 +43,7 @@ class Backward:
         self.stale = stale  # only rank 0 had the right weights in the forward pass
         self.traced_whole = not job.divided
         self.shapes = arrays.digest([[size for source in sources for size in (*source.shape, -1)]])
-        self.used: list[Any] = []  # no other variable is sure to be at rest while the pass runs
+        self.is_eager = tf.executing_eagerly()
         self.plan = Pass()
 
     def begin(self, loss: Any) -> list[float]:
@@ -51,7 +59,9 @@ class Backward:
                     ref(job.batch), ref(Input(True, job.batch.count, digest=arrays.digest([loss])))
                 )
             )
-        weights = variables.digest(self.used) if c.step_due() & DUE_WEIGHTS and not c.policy.adasum else 0
+        if self.is_eager:
+            look_at_weights()
+        weights = _weights.pop(tf_data.loop.passes, 0)
         self.plan = Pass(0, self.shapes, weights, 0, self.from_scalar, float(loss))
         ok(c.step_derive(ref(self.plan)))
         return [self.plan.root]
@@ -115,7 +125,7 @@ class Backward:
         totals = gradients if c.policy.adasum else self.add_up(gradients)
         tf_data.loop.note_pass()
         ok(c.step_backward_end(ref(self.plan)))
-        recent[:] = self.used = [source for source, total in zip(self.sources, totals) if total is not None]
+        recent[:] = [source for source, total in zip(self.sources, totals) if total is not None]
         self.stale = False
         job.divided_passes += self.plan.divided
         if c.policy.partition == RESEED:

@@ -28,7 +28,7 @@ SUMS = (
     b"divided by a count of the same samples; if not, set loss_reduction = sum in [optimizer]"
 )
 
-_when_whole: dict[int, set[tuple[Any, ...]]] = {}  # shapes, by place
+_when_whole: dict[int, set[tuple[int, Any]]] = {}  # by place: the size of a batch, and the shape then
 _total: list[bool] = []  # one of Keras's losses has added up over the whole batch
 _warned: list[bool] = []
 
@@ -59,12 +59,13 @@ def runs_over_slice(values: Any, result: Any, kind: str) -> bool:
     if place is None or getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False):
         return False
     seen = _when_whole.setdefault(hash((place, kind)), set())
-    if not job.divided:
-        seen.add(shape)
-        return False
     size = job.batch.size
-    had_batch = any(whole[0] is None or (size and whole[0] % size == 0) for whole in seen)
-    return had_batch and (shape[0] is None or shape not in seen)
+    if not job.divided:
+        seen.add((size, shape))
+        return False
+    had_batch = any(whole[0] is None or (size and whole[0] % size == 0) for _, whole in seen)
+    # A short last batch may have the shape of a slice.
+    return had_batch and (shape[0] is None or seen.isdisjoint([(size, shape), (0, shape)]))
 
 
 def reduce_mean(original: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,84 @@
+"""`make bench-keras`: a step on two ranks, against one core and MultiWorkerMirroredStrategy."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from harness import ROOT, HarnessError, format_seconds, free_port, positive, run_main, same_value
+from turns import Side, compare, rounds, two_cores
+
+ONE, THREADS, STRATEGY, SHIM = "one core", "one process, two cores", "MultiWorkerMirrored", "distribute"
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
+
+
+def start(name: str, script: list[str], build: Path, stack: contextlib.ExitStack) -> Side:
+    side, cores = Side(name, 2 if name in (STRATEGY, SHIM) else 1, stack), two_cores()
+    script = [*script, str(side.folder)]
+    threads = "2" if name == THREADS else "1"
+    variables = {**QUIET, "OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads}
+    if name == STRATEGY:
+        cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in cores]}
+        for index, core in enumerate(cores):
+            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            side.start(["taskset", "-c", core, *script], TF_CONFIG=config, **variables)
+        return side
+    launcher = [str(build / "hvdshim"), "distribute", "-np", "2"] if name == SHIM else []
+    pool = cores[0] if name == ONE else ",".join(cores)
+    side.start(["taskset", "-c", pool, *launcher, *script], **variables)
+    return side
+
+
+def measure(case: str, args: argparse.Namespace) -> dict[str, list[float]]:
+    script = [sys.executable, str(ROOT / "bench/keras_rank.py"), case, str(args.data)]
+    names = [ONE, THREADS, STRATEGY, SHIM]
+    times: dict[str, list[float]] = {name: [] for name in names}
+    with contextlib.ExitStack() as stack:
+        sides = [start(name, script, args.build.resolve(), stack) for name in names]
+        for counts, order in rounds(sides, args.turns):
+            moved = {}
+            for side in order:
+                seconds, moved[side.name] = side.take_turn()
+                times[side.name] += [max(seconds)] * counts
+            if not all(same_value(value, moved[ONE], 1e-2) for value in moved.values()):
+                raise HarnessError(f"the weights differ from one process's; they have moved by {moved}")
+        for side in sides:
+            divided = side.name == SHIM
+            side.end(
+                (lambda report: report["divided_passes"] == report["backward_passes"] - 1)
+                if divided
+                else None
+            )
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--turns", type=positive, default=20)
+    parser.add_argument("cases", nargs="*", default=["conv-fit", "conv-tape", "mlp-fit", "mlp-tape"])
+    args = parser.parse_args()
+    results = {}
+    for case in args.cases:
+        times = results[case] = measure(case, args)
+        print(
+            f"\n{case}: medians of {args.turns} turns, and how many times as fast distribute is, with "
+            "quartiles"
+        )
+        for name, own in times.items():
+            print(
+                f"{name:24}{format_seconds(statistics.median(own)):>10}  {compare(own, times[SHIM])}",
+                flush=True,
+            )
+    (args.build / "bench-keras.json").write_text(
+        json.dumps({"schema": 1, "seconds": results}, indent=1) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    run_main(main)

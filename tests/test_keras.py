@@ -1,0 +1,152 @@
+"""Keras and TensorFlow under `distribute`, against the same script in one process."""
+
+import re
+import zipfile
+
+import pytest
+from conftest import LIBRARY, ROOT, TESTHOSTS
+from harness import MPIRUN
+from ranks import (
+    CURRENT,
+    TENSORFLOW,
+    assert_same_model,
+    cases_in,
+    distance,
+    distribute,
+    mpirun,
+    settings,
+    shared_runs,
+)
+
+SCRIPTS = ROOT / "tests/keras"
+EXACT, OPTIONS, FAULTY = (SCRIPTS / f"{name}.py" for name in ("exact", "options", "faulty"))
+BACKENDS = {"tensorflow": TENSORFLOW, "torch": CURRENT}
+CASES = [
+    (backend, name)
+    for backend in BACKENDS
+    for name in cases_in([SCRIPTS / "exact_fit.py", SCRIPTS / "exact_saving.py"])
+]
+CASES += [("tensorflow", name) for name in cases_in([SCRIPTS / "exact_tape.py"])]
+
+ON_2_RANKS = [
+    "dense_with_callbacks",
+    "conv_with_batch_norm",
+    "embedding_with_mask",
+    "sample_weights_and_two_outputs",
+    "tape_in_function",
+    "eager_tape_with_own_loss",
+    "validation_between_steps",
+]
+
+STOPS = {
+    "workers": "MultiWorkerMirroredStrategy, so it is distributed already",
+    "parameter_server": "ParameterServerStrategy.*mode = accelerate",
+    "inner_step": "gradients for an inner step",
+    "concrete_function": "not one of its concrete functions",
+    "other_thread": "in a child process or another thread",
+    "drifting": "have different weights after 2 backward passes",
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return shared_runs(tmp_path_factory)
+
+
+@pytest.mark.parametrize(("backend", "name"), CASES)
+def test_same_weights_and_history_on_3_ranks(run, backend, name):
+    assert_same_model(run(0, BACKENDS[backend], EXACT), run(3, BACKENDS[backend], EXACT), name)
+
+
+@pytest.mark.parametrize("name", ON_2_RANKS)
+def test_same_weights_and_history_on_2_ranks(run, name):
+    """Their short last batch has the size of a slice."""
+    assert_same_model(run(0, TENSORFLOW, EXACT), run(2, TENSORFLOW, EXACT, *ON_2_RANKS), name)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_report(run, backend):
+    report = run(3, BACKENDS[backend], EXACT).report
+    assert report["divided_passes"] > 0.9 * report["backward_passes"]
+    assert report["routed"] - report["collectives"] > report["gradients"] / 2  # fused
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_saved_models_load_without_the_shim(run, backend):
+    place = run(3, BACKENDS[backend], EXACT).place
+    assert place.train([], SCRIPTS / "load.py", python=BACKENDS[backend]).out == "loaded\n"
+    contents = [
+        path.read_bytes() for path in [*place.folder.glob("*.h5"), *place.folder.glob("exported/*.pb")]
+    ]
+    with zipfile.ZipFile(place.folder / "model.keras") as archive:
+        contents += map(archive.read, archive.namelist())
+    assert not any(word in content for content in contents for word in (b"hvdshim", b"PyFunc"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "values"),
+    [
+        ("tensorflow", "alternate", {"data_partition": "alternate"}),
+        ("torch", "alternate", {"data_partition": "alternate"}),
+        ("tensorflow", "off", {"data_partition": "off"}),
+        (
+            "tensorflow",
+            "sum_and_scale",
+            {
+                "optimizer_op": "sum",
+                "optimizer_lr_scale": 2,
+                "optimizer_lr_warmup": 4,
+                "optimizer_predivide": 2,
+            },
+        ),
+    ],
+)
+def test_options(run, workplace, backend, name, values):
+    python = BACKENDS[backend]
+    ranks = workplace.train(distribute(3), OPTIONS, name, python=python, env=settings(**values))
+    assert all(result[name]["values"] == ranks.results[0][name]["values"] for result in ranks.results)
+    assert distance(run(0, python, OPTIONS).results[0][name], ranks.results[0][name]) < 1e-7
+    assert ranks.report["divided_passes"] > 0.8 * ranks.report["backward_passes"]
+
+
+def test_adasum_across_hosts(workplace, mpi4):
+    workplace.need_namespaces()
+    launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1,host2", optimizer_op="adasum")]
+    outcome = workplace.train(launcher, OPTIONS, "adasum", python=TENSORFLOW)
+    first, second = (result["adasum"]["values"] for result in outcome.results)
+    assert first == second
+    assert first["loss"][-1] < first["loss"][0] / 2
+    assert outcome.report["hosts"] == 2
+
+
+@pytest.mark.parametrize("name", STOPS)
+def test_stops(workplace, name):
+    outcome = workplace.train(distribute(2), FAULTY, name, python=TENSORFLOW, ok=False)
+    assert re.search(STOPS[name], outcome.err)
+    assert "finished" not in outcome.out
+
+
+def test_jax_backend_is_refused(workplace):
+    outcome = workplace.train(
+        distribute(2), FAULTY, "plain_fit", python=TENSORFLOW, ok=False, env={"KERAS_BACKEND": "jax"}
+    )
+    assert "cannot train on Keras's jax backend" in outcome.err
+
+
+def test_warnings(workplace):
+    outcome = workplace.train(distribute(2), FAULTY, "doubtful", python=TENSORFLOW)
+    for text in ("XLA (jit_compile) is turned off", "all use rank 0's", "hand-written sum"):
+        assert outcome.err.count(text) == 1
+    assert outcome.results[0] == outcome.results[1]
+    assert outcome.report["divided_passes"] == outcome.report["backward_passes"] - 2
+
+
+def test_advises_when_nothing_is_divided(workplace):
+    outcome = workplace.train(distribute(2), FAULTY, "no_data_set", python=TENSORFLOW)
+    assert "every rank does all the work" in outcome.err
+
+
+def test_hint_in_accelerate(workplace, mpi4):
+    launcher = [MPIRUN, "-np", 2, "-x", f"LD_PRELOAD={LIBRARY}"]
+    outcome = workplace.train(launcher, FAULTY, "plain_fit", python=TENSORFLOW)
+    assert outcome.err.count("use `hvdshim distribute`") == 1
