@@ -10,7 +10,7 @@ from conftest import BUILD, LIBRARY, ROOT, Sandbox, unavailable
 HVDSHIM = BUILD / "hvdshim"
 SCRIPTS = ROOT / "tests/torch"
 CURRENT, OLDEST = BUILD / "tools/torch/bin/python", BUILD / "tools/torch21/bin/python"
-TENSORFLOW = BUILD / "tools/keras/bin/python"
+TENSORFLOW, JAX = BUILD / "tools/keras/bin/python", BUILD / "tools/jax/bin/python"
 TIMEOUT = 400
 QUIET = {
     "HF_HUB_OFFLINE": "1",

@@ -8,11 +8,13 @@ from conftest import LIBRARY, ROOT, TESTHOSTS
 from harness import MPIRUN
 from ranks import (
     CURRENT,
+    JAX,
     TENSORFLOW,
     assert_same_model,
     cases_in,
     distance,
     distribute,
+    installed,
     mpirun,
     settings,
     shared_runs,
@@ -126,10 +128,12 @@ def test_stops(workplace, name):
     assert "finished" not in outcome.out
 
 
-def test_jax_backend_is_refused(workplace):
-    outcome = workplace.train(
-        distribute(2), FAULTY, "plain_fit", python=TENSORFLOW, ok=False, env={"KERAS_BACKEND": "jax"}
+def test_jax(workplace):
+    script = "import jax, keras; jax.grad(abs)(1.0); keras.Sequential().fit()"
+    outcome = workplace.collect(
+        [*distribute(2), installed(JAX), "-c", script], ok=False, env={"KERAS_BACKEND": "jax"}
     )
+    assert "JAX's gradients are not combined" in outcome.err
     assert "cannot train on Keras's jax backend" in outcome.err
 
 

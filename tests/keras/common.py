@@ -57,12 +57,12 @@ class Heavy(keras.optimizers.Optimizer):
         self.assign_sub(variable, learning_rate * speed)
 
 
-def data(count=410, shape=(10,), classes=4):
+def data(count=400, shape=(10,), classes=4):
     x = np.random.randn(count, *shape)
     return x, (x.reshape(count, -1) @ np.random.randn(x[0].size, classes)).argmax(1)
 
 
-def tokens(count=410):
+def tokens(count=400):
     """Padded with zeros."""
     x = np.random.randint(1, 30, (count, 6)) * (np.arange(6) < np.random.randint(1, 7, (count, 1)))
     return x, x % 4
@@ -115,8 +115,20 @@ def flat(values):
     return np.asarray(values, np.float64).ravel().tolist()
 
 
+def spare_the_tuner():
+    """Closing an iterator waits for tf.data's tuning thread, and that would be half of these cases' time."""
+    import tensorflow as tf
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+
+    options, create = tf.data.Options(), OwnedIterator._create_iterator
+    options.autotune.enabled = False
+    OwnedIterator._create_iterator = lambda self, dataset: create(self, dataset.with_options(options))
+
+
 def run_cases():
     """Runs those that the command line names, or all."""
+    if not ON_TORCH:
+        spare_the_tuner()
     results = {}
     for name in sys.argv[1:] or CASES:
         keras.config.set_x64_mode("explicit_x64")

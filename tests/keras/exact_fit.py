@@ -46,7 +46,7 @@ def conv_with_batch_norm():
             layers.Dense(4),
         ]
     )
-    return fit(compiled(model, keras.optimizers.SGD(0.05, 0.9)), *data(shape=(6, 6, 1)))
+    return fit(compiled(model, keras.optimizers.SGD(0.05, 0.9)), *data(410, (6, 6, 1)))
 
 
 @case
@@ -113,7 +113,7 @@ def generator_and_steps_per_execution():
 @case
 def py_dataset_and_loss_scale():
     class Batches(keras.utils.PyDataset):
-        x, y = data(400)
+        x, y = data()
 
         def __len__(self):
             return len(self.x) // BATCH
@@ -162,6 +162,6 @@ def custom_train_step():
         def call(self, x):
             return self.body(x)
 
-    model, (x, _) = Custom(), data(400)
+    model, (x, _) = Custom(), data()
     model.compile(keras.optimizers.Adam(0.01))
     return fit(model, x, x[:, :4])

@@ -36,7 +36,7 @@ def save_and_resume():
         best=keras.saving.load_model("best.keras").predict(x, verbose=0),
     )
     loaded = keras.saving.load_model("model.keras")
-    assert (float(loaded.optimizer.learning_rate), int(loaded.optimizer.iterations)) == (0.05, 42)
+    assert (float(loaded.optimizer.learning_rate), int(loaded.optimizer.iterations)) == (0.05, 40)
     return resumed(loaded)
 
 

@@ -48,7 +48,7 @@ def eager_tape_with_own_loss():
     def loss_of(y, logits):
         return tf.sqrt(tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)))
 
-    return train(mlp(layers.BatchNormalization()), loss_of, wrap=eagerly)
+    return train(mlp(layers.BatchNormalization()), loss_of, batches(data(410)), eagerly)
 
 
 @case
@@ -85,7 +85,7 @@ def sparse_words_and_positions():
 @case
 def plain_variables():
     weights, unused, losses = tf.Variable(np.random.randn(10, 4)), tf.Variable(1.0), []
-    source = iter(batches(data(400)).repeat())
+    source = iter(batches(data()).repeat())
     for _ in range(30):
         x, y = next(source)
         Counted.count(len(x))
@@ -122,7 +122,7 @@ def two_models_and_a_penalty():
             optimizer.apply(gradients, model.trainable_weights)
         return losses
 
-    losses = [step(x) for x, _ in batches(data(610))]
+    losses = [step(x) for x, _ in batches(data(600))]
     return state(maker, critic=critic.weights[0], losses=losses)
 
 

@@ -88,7 +88,7 @@ def drifting():
 def doubtful():
     """Each of these only warns."""
     model = compiled(mlp(keras.layers.BatchNormalization()), jit_compile=True)
-    x, y = data(400)
+    x, y = data()
     noise = np.random.default_rng(RANK).normal(size=x.shape)
     model.fit(x + noise, y, BATCH, validation_data=(x + noise, y), verbose=0)
     loop(tf.function(stepper(model, tf.reduce_sum), jit_compile=True))
