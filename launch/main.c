@@ -16,7 +16,8 @@ int hvd_usage(FILE *out, int status)
         "       hvdshim config --reference       describe every setting\n"
         "       hvdshim --version\n"
         "\n"
-        "On several hosts: mpirun -H a:4,b:4 -x LD_PRELOAD=/path/to/libhvdshim.so ./train\n",
+        "On several hosts: mpirun -H a:4,b:4 -x LD_PRELOAD=/path/to/libhvdshim.so ./train\n"
+        "With TF_CONFIG and no -np, `distribute` runs one worker of that job.\n",
         out);
     return status;
 }
