@@ -158,3 +158,16 @@ def test_library_needs_and_exports_little(sandbox):
     mpi += "Request_get_status|Comm_(free|disconnect|idup))"
     cxx = r"_ZN(3c10|4c10d|2at|5torch|4gloo|St13random_device)\w+"
     assert all(re.fullmatch(f"{mpi}|{cxx}", name) for name in set(exported) - set(known))
+
+
+def test_a_private_random_device_does_not_meet_another_copy(sandbox):
+    """TensorFlow 2.16 has one, and libstdc++'s crashes on its objects."""
+    draw = "_ZNSt13random_device9_M_getvalEv"
+    bodies = {"first": "__builtin_trap();", "second": "static unsigned count; return ++count;"}
+    for name, body in bodies.items():
+        source = f"unsigned {draw}(void *self) {{ {body} }} unsigned draw(void) {{ return {draw}(0); }}"
+        sandbox.run("cc", "-shared", "-fPIC", "-o", f"{name}.so", sandbox.write(f"{name}.c", source))
+    script = (
+        "from ctypes import CDLL; CDLL('./first.so'); print(len({CDLL('./second.so').draw() for _ in 'abc'}))"
+    )
+    assert sandbox.run(sys.executable, "-c", script, env={"LD_PRELOAD": str(LIBRARY)}).out == "3\n"

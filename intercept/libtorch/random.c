@@ -2,6 +2,7 @@
  * rank works on its own samples gets another. */
 #include "intercept/libtorch/internal.h"
 
+#include <sys/random.h>
 #include <unistd.h>
 
 typedef void *Generator;
@@ -95,7 +96,10 @@ HVD_INTERPOSE(unsigned, hvd_random_device, "_ZNSt13random_device9_M_getvalEv", v
     if (asks && !compiled_rank)
         compiled_rank =
             hvd_library_loaded("libtorch_cpu") && !hvd_library_loaded("libtorch_python") ? getpid() : -1;
-    if (!asks || compiled_rank != getpid())
-        return HVD_NEXT(hvd_random_device)(device);
-    return (unsigned)(uses_own ? hvd_replica_seed(hvd_seat.key) : hvd_mix(hvd_seat.key, ++drawn));
+    if (asks && compiled_rank == getpid())
+        return (unsigned)(uses_own ? hvd_replica_seed(hvd_seat.key) : hvd_mix(hvd_seat.key, ++drawn));
+    /* Some libraries bring their own copy of the class, with another layout, so the next may be the wrong
+     * one. */
+    unsigned value = 0;
+    return getrandom(&value, sizeof value, 0) == sizeof value ? value : HVD_NEXT(hvd_random_device)(device);
 }
