@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from conftest import LIBRARY, ROOT, TESTHOSTS
-from ranks import HVDSHIM, TENSORFLOW, installed, settings
+from ranks import HVDSHIM, OLDEST, TENSORFLOW, installed, settings
 
 SCRIPTS = ROOT / "tests/keras"
 PRELOADED = ["env", f"LD_PRELOAD={LIBRARY}"]
@@ -49,7 +49,7 @@ def test_workers_form_one_job(workplace):
     outcome = workplace.collect(together(commands), env={**DISTRIBUTE, "KERAS_BACKEND": "tensorflow"})
     assert sorted(outcome.out.splitlines()) == ["evaluator None True", "finished"]
     assert "hvdshim" not in outcome.err
-    assert (outcome.report["ranks"], outcome.report["divided_passes"]) == (3, 10)
+    assert (outcome.report["ranks"], outcome.report["divided_passes"]) == (3, 9)
     assert [path.name for path in workplace.folder.glob("*.keras")] == ["rank0.keras"]
     first = outcome.results[0]
     for result in outcome.results:
@@ -60,10 +60,12 @@ def test_workers_form_one_job(workplace):
         )
     for name in ("dropout", "graph", "eager", "numpy"):
         assert all(result[name][0] == first[name][0] for result in outcome.results)
-        own = [tuple(step[:16]) for result in outcome.results for step in result[name][1:]]
+        own = [
+            tuple(step[:16]) for result in outcome.results for step in result[name][5:] + result[name][1:4]
+        ]
         assert len(set(own)) >= len(own) - (name == "dropout")
-    second_epoch = [number for result in outcome.results for step in result["order"][4:] for number in step]
-    assert sorted(second_epoch) == list(range(80))
+    second_epoch = [number for result in outcome.results for step in result["order"][5:] for number in step]
+    assert sorted(second_epoch + first["order"][4]) == list(range(80))
 
 
 def test_places_and_fresh_seeds(workplace):
@@ -126,17 +128,49 @@ def test_forms(workplace, text, expected):
         (config("chief", 0)[:-1], "not valid JSON"),
         (config("chief", 0).replace('"', "'"), "not valid JSON"),
         ("[" * 10000, "not valid JSON"),
+        (config("chief", 0).replace("cluster", "clusters"), 'has no "cluster"'),
         (config("worker", 2), "not in its cluster"),
         (config("worker", 0, {"worker": ["a:1", "b:1"]}), "on several hosts"),
         (config("worker", 0, {"worker": [1, 2]}), "not a string"),
         (config("worker", 0, {"worker": "a:1"}), "must list"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_errors(workplace, text, message):
     outcome = workplace.run(*PRELOADED, "echo", "ran", env={**DISTRIBUTE, "TF_CONFIG": text}, ok=False)
     assert (outcome.status, outcome.out, message in outcome.err) == (2, "", True)
     assert workplace.run(*PRELOADED, "echo", "ran", env={"TF_CONFIG": text}).out == "ran\n"
+
+
+def test_one_index_for_two_workers(workplace):
+    command = [HVDSHIM, "distribute", "sh", "-c"]
+    twin = shlex.join(
+        [
+            "env",
+            "-i",
+            f"TMPDIR={workplace.temporary}",
+            f"TF_CONFIG={config('chief', 0)}",
+            *map(str, command),
+            "true",
+        ]
+    )
+    outcome = workplace.run(*command, twin, env={"TF_CONFIG": config("chief", 0)}, ok=False)
+    assert "each needs its own index" in outcome.err
+
+
+def test_a_restarted_worker_waits_for_the_old_job_to_end(workplace):
+    """The chief outlives the worker's first run, and is started again too."""
+    train = "import torch; torch.nn.Linear(1, 1)(torch.ones(1)).backward()"
+    run = shlex.join([str(HVDSHIM), "distribute", "sh", "-c"])
+    note = "echo $PYTHONHASHSEED >results/$HVDSHIM_RANK"
+    first = f'{note}-old; {installed(OLDEST)} -c "{train}"; sleep $((1 - HVDSHIM_RANK))'
+    second = f"{note}-new; until [ $(ls results | wc -l) = 4 ]; do sleep 0.05; done"
+    twice = ["sh", "-c", f"{run} {shlex.quote(first)} && {run} {shlex.quote(second)}"]
+    cluster = {"worker": ["localhost:1", "localhost:2"]}
+    new, old, other_new, other_old = workplace.collect(
+        together({("worker", index): twice for index in (0, 1)}, cluster)
+    ).results
+    assert new == other_new != old == other_old
 
 
 def test_a_worker_that_never_comes(workplace):

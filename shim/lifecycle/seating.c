@@ -1,4 +1,5 @@
 /* Makes a process a rank of a `distribute` job, before its program has run a line. */
+#include "shim/base/clock.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
@@ -11,6 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#define TIME_TO_NOTICE_AN_END HVD_SECOND
 
 HvdSeat hvd_seat;
 
@@ -98,27 +101,25 @@ static void publish(const HvdConfig *config, const char *journal)
         hvd_variable_set("PYTHONHASHSEED", "%" PRIu64, hvd_mix(hvd_seat.key, 0) % INT_MAX + 1);
 }
 
-static void take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key, bool is_reused)
+static void introduce(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key)
 {
     hvd_seat = (HvdSeat){.job = job, .host = host, .key = key};
     hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps, job.rank);
     list_shared(config);
-    HvdJournalHold hold;
-    hvd_journal_hold(config, hvd_seat.key, hvd_seat_on_one_host(), &hold);
-    if (is_reused)
-        hvd_seat.key = hvd_journal_draw(&hold); /* the shared seeds come from it */
-    HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;
-    if (meeting)
-        hvd_meeting_announce(meeting, job.rank, HVD_RANK_RUNNING);
+}
+
+static void sit_down(const HvdConfig *config, HvdJournalHold *hold, HvdMeeting *meeting)
+{
+    HvdIdentity job = hvd_seat.job;
     char scratch[PATH_MAX];
     if (job.rank) {
         hvd_scratch_create(config, scratch);
         hvd_variable_set("_HVDSHIM_SCRATCH", "%s", scratch);
         silence(scratch);
     }
-    hvd_keeper_start(&hold, meeting, job.rank ? scratch : NULL);
-    hvd_devices_share(config, host);
-    publish(config, hold.path);
+    hvd_keeper_start(hold, meeting, job.rank ? scratch : NULL);
+    hvd_devices_share(config, hvd_seat.host);
+    publish(config, hold->path);
     hvd_identity_hide();
     hvd_seat_inherit();
     if (job.rank)
@@ -127,10 +128,39 @@ static void take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uin
 
 void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key)
 {
-    take(config, job, host, key, false);
+    introduce(config, job, host, key);
+    HvdJournalHold hold;
+    hvd_journal_hold(config, key, hvd_seat_on_one_host(), &hold);
+    HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;
+    if (meeting)
+        hvd_meeting_announce(meeting, job.rank, HVD_RANK_RUNNING);
+    sit_down(config, &hold, meeting);
 }
 
+/* A worker that is restarted waits until the rest of its old job has gone. */
 void hvd_seat_take_anew(const HvdConfig *config, HvdIdentity job, uint64_t key)
 {
-    take(config, job, job, key, true);
+    introduce(config, job, job, key);
+    for (int64_t start = hvd_now();; nanosleep(&(struct timespec){0, 20 * HVD_MILLISECOND}, NULL)) {
+        HvdJournalHold hold;
+        hvd_journal_hold(config, key, true, &hold);
+        HvdMeeting *meeting = hvd_meeting_open(hold.path, job.size);
+        if (!meeting)
+            _exit(EXIT_FAILURE);
+        HvdRankState other = hvd_meeting_claim(meeting, job.rank);
+        if (other == HVD_RANK_UNHEARD) {
+            hvd_seat.key = hvd_journal_draw(&hold); /* the shared seeds come from it */
+            sit_down(config, &hold, meeting);
+            return;
+        }
+        hvd_meeting_close(meeting);
+        hvd_journal_release(&hold, 0);
+        bool is_twin = other == HVD_RANK_RUNNING;
+        if (hvd_now() - start > (is_twin ? TIME_TO_NOTICE_AN_END : config->launch_start_timeout)) {
+            hvd_log(HVD_FATAL,
+                    is_twin ? "another process runs as this task of TF_CONFIG; each needs its own index"
+                            : "an earlier job with this TF_CONFIG is still running; end all its workers");
+            _exit(EXIT_FAILURE);
+        }
+    }
 }

@@ -11,8 +11,8 @@ enum { HVD_EXIT_BAD_SETTINGS = 2, HVD_STARTUP_PRIORITY = 200 };
 void hvd_spawn_ranks(const HvdConfig *config, char **argv);
 
 /* tf_config.c. Workers that know only TF_CONFIG form a job on one host. False for a process that is none of
- * them. It ends the process if the variable is wrong. */
-bool hvd_tf_config_find(HvdIdentity *job, uint64_t *key);
+ * them. It ends the process if the variable is wrong, or is `needed` and empty. */
+bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key);
 
 /* seating.c. The first process of a rank takes the seat, and those under it inherit it. */
 void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key);

@@ -77,7 +77,7 @@ static long index_of(const char *task)
     return end == value || *end == '.' ? -1 : index;
 }
 
-bool hvd_tf_config_find(HvdIdentity *job, uint64_t *key)
+bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key)
 {
     static const char *const types[] = {"chief", "master", "worker"};
     const char *config = hvd_variable("TF_CONFIG"), *end = hvd_json_end(config);
@@ -87,7 +87,7 @@ bool hvd_tf_config_find(HvdIdentity *job, uint64_t *key)
         refuse("is not valid JSON");
     const char *cluster = hvd_json_member(config, "cluster"), *task = hvd_json_member(config, "task");
     Word type = word_at(hvd_json_member(task, "type"));
-    if (!cluster || is(type, "evaluator") || is(type, "ps"))
+    if ((!cluster && !task && !needed) || is(type, "evaluator") || is(type, "ps"))
         return false;
     uint64_t host = 0;
     long index = index_of(task);
@@ -98,7 +98,10 @@ bool hvd_tf_config_find(HvdIdentity *job, uint64_t *key)
             job->rank = job->size + (int)index;
         job->size += count;
     }
-    if (job->rank < 0 && job->size)
+    if (!job->size)
+        refuse("has no \"cluster\" with a \"chief\" or a \"worker\"; correct it, or give the number of ranks "
+               "with -np");
+    if (job->rank < 0)
         refuse("has a task that is not in its cluster; it needs the type and the index of a chief, a worker "
                "or an evaluator");
     return job->size > 1;

@@ -61,6 +61,14 @@ void hvd_meeting_announce(HvdMeeting *meeting, int rank, HvdRankState state)
     meeting->chairs[rank].state = state;
 }
 
+HvdRankState hvd_meeting_claim(HvdMeeting *meeting, int rank)
+{
+    Chair *chair = &meeting->chairs[rank];
+    int state = chair->state == HVD_RANK_ENDED && !chair->greetings ? HVD_RANK_ENDED : HVD_RANK_UNHEARD;
+    return atomic_compare_exchange_strong(&chair->state, &state, HVD_RANK_RUNNING) ? HVD_RANK_UNHEARD
+                                                                                   : (HvdRankState)state;
+}
+
 pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank)
 {
     return meeting->chairs[rank].trainer;

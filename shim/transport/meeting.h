@@ -16,6 +16,10 @@ void hvd_meeting_close(HvdMeeting *meeting);
 
 void hvd_meeting_announce(HvdMeeting *meeting, int rank, HvdRankState state);
 
+/* Announces a rank as running, unless another process has that chair, or has ended after training from it.
+ * Returns the state of that one, or HVD_RANK_UNHEARD. */
+HvdRankState hvd_meeting_claim(HvdMeeting *meeting, int rank);
+
 /* The process that trains for this rank now, or 0. */
 pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank);
 

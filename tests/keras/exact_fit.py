@@ -94,7 +94,11 @@ def own_loss_and_metrics():
         return ops.sqrt(ops.sum(ops.square(y_true - y_pred)) / ops.sum(ops.abs(y_true)))
 
     x, _ = data()
-    return fit(compiled(mlp(), loss=ratio, metrics=[Worst(), ratio]), x, x[:, :4])
+    return fit(
+        compiled(mlp(), loss=ratio, metrics=[Worst(), ratio, keras.metrics.CosineSimilarity(axis=0)]),
+        x,
+        x[:, :4],
+    )
 
 
 @case
@@ -138,6 +142,7 @@ def custom_train_step():
         def __init__(self):
             super().__init__()
             self.body, self.tracker = mlp(), keras.metrics.Mean("tracked")
+            self.seen, self.summed = keras.metrics.Sum("seen"), keras.metrics.Sum("summed")
 
         def loss_of(self, x, y):
             return ops.mean(ops.square(self.body(x, training=True) - y))
@@ -157,7 +162,9 @@ def custom_train_step():
                 gradients = tape.gradient(loss, weights)
             self.optimizer.apply(gradients, weights)
             self.tracker.update_state(loss)
-            return {"tracked": self.tracker.result(), "loss": loss, "plain": ops.mean(batch[0])}
+            self.seen.update_state(ops.shape(batch[0])[0])
+            self.summed.update_state(loss)
+            return {**self.get_metrics_result(), "loss": loss, "plain": ops.mean(batch[0])}
 
         def call(self, x):
             return self.body(x)

@@ -1,5 +1,7 @@
 """Cases for the TensorFlow backend."""
 
+import itertools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -46,7 +48,12 @@ def tape_in_function():
 @case
 def eager_tape_with_own_loss():
     def loss_of(y, logits):
-        return tf.sqrt(tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)))
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
+        if next(steps) < 5:
+            return tf.reduce_mean(tf.boolean_mask(losses, y > 0))
+        return tf.sqrt(tf.reduce_mean(losses))  # first reached on a slice
+
+    steps = itertools.count()
 
     return train(mlp(layers.BatchNormalization()), loss_of, batches(data(410)), eagerly)
 
@@ -58,7 +65,10 @@ def sum_over_count():
     def loss_of(y, logits):
         per_sample = tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
         by_count = summed(y, logits) / tf.cast(tf.shape(y)[0], tf.float64)
-        return by_count + summed(y, logits) / 10 + tf.nn.compute_average_loss(per_sample, None, BATCH)
+        mask = tf.cast(y > 1, tf.float64)
+        by_hand = tf.reduce_sum(per_sample * mask) / tf.reduce_sum(mask) + tf.reduce_sum(per_sample) / BATCH
+        by_constant = tf.truediv(summed(y, logits), tf.constant(10, tf.float64))
+        return by_count + by_hand + by_constant + tf.nn.compute_average_loss(per_sample, None, BATCH)
 
     return train(mlp(), loss_of, optimizer=keras.optimizers.SGD(0.1))
 
@@ -66,6 +76,12 @@ def sum_over_count():
 @case
 def loss_for_each_sample():
     return train(mlp(), lambda y, logits: cross_entropy(reduction=None)(y, logits) / 50)
+
+
+@case
+def loss_for_each_output():
+    values = train(mlp(), lambda y, logits: tf.reduce_mean(tf.square(logits - 1), axis=0), wrap=eagerly)
+    return {name: value for name, value in values.items() if name.isdigit()}  # its own value is a slice's
 
 
 @case

@@ -7,10 +7,10 @@ import importlib
 from typing import Any, Callable
 
 from _hvdshim import rank
-from _hvdshim.native import c, refuse
-from _hvdshim.state import job, replace
+from _hvdshim.native import refuse
+from _hvdshim.state import replace, warn_once
 
-OLDEST_TENSORFLOW, OLDEST_KERAS = (2, 16), (3, 6)
+OLDEST_TENSORFLOW, OLDEST_KERAS = (2, 16), (3, 8)
 
 
 def forbid(owner: Any, names: str, why: str) -> None:
@@ -62,12 +62,9 @@ def adapt_legacy_keras(keras: Any) -> None:
 
 def adapt_jax(jax: Any) -> None:
     def differentiate(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not job.passes and not warned:
-            warned.append(True)
-            c.replica_warn(b"JAX's gradients are not combined, so every rank does all of that work alone")
+        warn_once("JAX's gradients are not combined, so every rank does all of that work alone")
         return original(*args, **kwargs)
 
-    warned: list[bool] = []
     for name in ("grad", "value_and_grad"):
         replace(jax, name, differentiate)
 

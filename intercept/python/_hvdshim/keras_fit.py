@@ -30,6 +30,7 @@ from _hvdshim.native import (
 from _hvdshim.state import job, replace, take_turn
 
 _feeds: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()  # by the batch's size
+_logs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # of the latest step
 _runs: list[Run] = []
 
 
@@ -60,7 +61,6 @@ class Run:
         self.prepared = not loops and bool(self.feeds)
         self.waiting: list[Any] = []  # batches, until there is one for each rank
         self.latest: tuple[Callable[[Any], Any], Any] | None = None
-        self.logs: Any = {}
 
     def prepare(self, data: Any) -> None:
         """Rank 0 alone may have loaded a model."""
@@ -96,13 +96,16 @@ class Run:
             mark(data, batch)
             job.set_divided(divided)
         job.divided = bool(divided)  # tf.data's threads may be drawing from Python's generators
-        self.logs = train(data)
-        if divided and not is_own(type(self.model).train_step):
-            self.logs = equalise_logs(self.logs)
-        job.set_divided(False)
-        job.batch = Batch()
-        if feed >= 0:
-            c.feed_pause(feed, True)
+        try:
+            logs = train(data)
+            _logs[self.model] = (
+                equalise_logs(logs) if divided and not is_own(type(self.model).train_step) else logs
+            )
+        finally:
+            job.set_divided(False)
+            job.batch = Batch()
+            if feed >= 0:
+                c.feed_pause(feed, True)
 
     def take(self, train: Callable[[Any], Any], data: Any) -> None:
         if not self.prepared:
@@ -190,7 +193,7 @@ def make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) ->
             taken = True
         if not taken:
             raise StopIteration
-        return run.logs
+        return _logs[run.model]
 
     if inner is not before:
         model.train_function = train_function

@@ -13,9 +13,9 @@ from keras import ops
 from _hvdshim import arrays, keras_ranks, variables
 from _hvdshim.keras_ranks import ON_TORCH, bridge, is_divided, spec_of
 from _hvdshim.native import RESEED, c, ok
-from _hvdshim.randomness import streams
 from _hvdshim.state import job, replace
 
+UNSHARED = ("seed_generator_state", "rnn_state")  # alike by itself; belongs to its samples
 SEED_STRIDE = 1000003  # small enough for 32 bits on a thousand ranks
 
 _changed: list[dict[int, Any]] = []  # by the outermost layer's call
@@ -77,9 +77,7 @@ def call_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def assign(original: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-    # Metrics and seeds stay alike by themselves, and a stateful RNN's state belongs to its samples.
-    ours = variable.synchronization != "on_read" and "state" not in variable.name
-    if _changed and ours and job.is_here() and keras_ranks.is_live():
+    if _changed and variable.name not in UNSHARED and keras_ranks.is_live():
         _changed[0][id(variable)] = variable
     return original(variable, *args, **kwargs)
 
@@ -119,8 +117,7 @@ def moments(original: Any, layer: Any, inputs: Any, mask: Any) -> tuple[Any, Any
 def next_seed(original: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
     """The generator's state stays the shared one, and so is saved as in one process."""
     seed = original(generator, *args, **kwargs)
-    own = job.is_here() and (job.divided or (c.policy.partition == RESEED and streams.shared))
-    return seed + (c.policy.rank + 1) * SEED_STRIDE if own else seed
+    return seed + (c.policy.rank + 1) * SEED_STRIDE if job.draws_own() else seed
 
 
 def install() -> None:

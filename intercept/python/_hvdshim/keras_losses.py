@@ -9,28 +9,20 @@ from keras import ops
 from keras.src.losses import loss as base
 
 from _hvdshim import keras_ranks
-from _hvdshim.keras_ranks import ON_TORCH, bridge, is_divided, is_own, rows_of
+from _hvdshim.keras_ranks import ON_TORCH, bridge, is_divided, is_own, is_per_sample, rows_of
 from _hvdshim.native import SLICE, c
 from _hvdshim.state import job, replace
 
-COUPLING = ("dice", "tversky", "circle")
-
 _widened: list[bool] = []
-
-
-def is_per_sample(loss: Any) -> bool:
-    function = getattr(loss, "fn", type(loss).call)
-    return (
-        is_own(type(loss).call)
-        and is_own(function)
-        and getattr(function, "__name__", "").lower() not in COUPLING
-    )
 
 
 def call_loss(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
     """A loss of the program's own may do anything with its batch, so it is given all of it."""
     widens = c.policy.partition == SLICE and c.policy.follows_losses and not _widened
-    if not (widens and is_divided()) or is_per_sample(loss):
+    call = type(loss).call
+    if not (widens and is_divided()) or (
+        is_own(call) and is_per_sample(getattr(loss, "fn", call), loss, (args, kwargs))
+    ):
         return original(loss, *args, **kwargs)
     args, kwargs = keras_ranks.widen((args, kwargs))
     _widened.append(True)

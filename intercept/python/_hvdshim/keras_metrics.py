@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import keras
@@ -14,18 +15,35 @@ from _hvdshim.keras_ranks import bridge, is_divided, is_own, rows_of, spec_of
 from _hvdshim.native import SLICE, c
 from _hvdshim.state import job, replace
 
-
-def is_additive(metric: Any) -> bool:
-    return is_own(type(metric).update_state) and is_own(getattr(metric, "_fn", type(metric).update_state))
+_differed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def whole_change(changes: list[Any], kind: Any, rows: float, sums: Any) -> list[Any] | None:
-    """What all ranks' updates come to, or None if each has had the whole batch's already."""
+def is_additive(metric: Any, given: Any) -> bool:
+    update_state = type(metric).update_state
+    return is_own(update_state) and (
+        not hasattr(metric, "_fn") or keras_ranks.is_per_sample(metric._fn, metric, given)
+    )
+
+
+def are_parts(metric: Any, kind: Any, changes: list[Any], rows: float, sums: Any) -> bool:
+    """Whether the ranks' updates are for their slices. Equal ones may each be the whole batch's already."""
+    count = job.batch.count or 1
+    if kind is keras.metrics.Sum and not rows:  # of hits, or of a loss
+        amount = float(changes[0])
+        likely = metric in _differed or (amount.is_integer() and 1 < amount <= count)
+    else:
+        likely = bool(rows and rows % count == 0) if job.fitting else rows == count and kind is not None
+    if arrays.add_up(int(not likely)) == 0:
+        return True
+    if arrays.are_alike(sums, *changes):
+        return False
+    _differed.add(metric)
+    return True
+
+
+def whole_change(metric: Any, kind: Any, changes: list[Any], rows: float, sums: Any) -> list[Any] | None:
     if c.policy.partition == SLICE:
-        fits = arrays.add_up(np.int64(rows != job.batch.count)) == 0
-        # Values for each sample, such as hits, may well be the same on two slices.
-        sure = fits and (job.fitting or kind is not None)
-        if not sure and arrays.are_alike(sums, *changes):
+        if not are_parts(metric, kind, changes, rows, sums):
             return None
         if not rows and kind is keras.metrics.Mean:
             return arrays.average(changes)
@@ -53,12 +71,12 @@ def add_changes(original: Any, metric: Any, args: Any, kwargs: Any) -> Any:
         rows = rows_of(given[0])
     else:  # Keras gives a batch's loss the weight of its size
         rows = given[1] if len(given) == 2 and not len(getattr(given[1], "shape", ())) else 0
-    sums = [] if kind or job.fitting else [ops.sum(item) for item in given if ops.is_tensor(item)]
+    sums = [] if kind else [ops.sum(item) for item in given if ops.is_tensor(item)]
 
     def combine(length: Any, *values: Any) -> list[Any]:
         old, new, rest = values[: len(state)], values[len(state) : 2 * len(state)], values[2 * len(state) :]
         changes = [after.astype(np.float64) - start for start, after in zip(old, new)]
-        totals = whole_change(changes, kind, float(length), [float(value) for value in rest])
+        totals = whole_change(metric, kind, changes, float(length), [float(value) for value in rest])
         return (
             list(new)
             if totals is None
@@ -79,7 +97,7 @@ def update(original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
         original = bridge.as_written(original)
     if not is_divided() or isinstance(metric, (CompileMetrics, MetricsList)):
         return original(metric, *args, **kwargs)
-    if is_additive(metric):
+    if is_additive(metric, (args, kwargs)):
         return add_changes(original, metric, args, kwargs)
     args, kwargs = keras_ranks.widen((args, kwargs))
     with job.set_for_now(divided=False, nested=True):

@@ -16,6 +16,7 @@ from _hvdshim import arrays
 from _hvdshim.native import SLICE, c, refuse
 from _hvdshim.state import job
 
+COUPLING = ("dice", "tversky", "circle")
 ON_TORCH = keras.backend.backend() == "torch"
 bridge: Any = importlib.import_module("_hvdshim.keras_torch" if ON_TORCH else "_hvdshim.tf_bridge")
 
@@ -30,8 +31,17 @@ def is_divided() -> bool:
 
 
 def is_own(thing: Any) -> bool:
-    """Keras's own code is known to treat each sample by itself."""
     return str(getattr(thing, "__module__", "")).startswith("keras.src.")
+
+
+def is_per_sample(function: Any, owner: Any, given: Any) -> bool:
+    """For a loss or a metric. Most reduce the last dimension, which in a vector is the batch's."""
+    axis = getattr(owner, "_fn_kwargs", {}).get("axis", -1)
+    dimensions = max(
+        (len(item.shape) for item in keras.tree.flatten(given) if hasattr(item, "shape")), default=0
+    )
+    along_batch = dimensions == 1 or (isinstance(axis, int) and axis in (0, -dimensions))
+    return is_own(function) and getattr(function, "__name__", "") not in COUPLING and not along_batch
 
 
 def spec_of(tensor: Any) -> tuple[Any, Any]:

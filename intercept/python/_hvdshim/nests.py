@@ -11,8 +11,7 @@ import numpy as np
 
 from _hvdshim import arrays
 from _hvdshim.native import Batch, c, ok
-
-_warned: list[bool] = []
+from _hvdshim.state import warn_once
 
 
 def is_tensor(value: Any) -> bool:
@@ -95,11 +94,9 @@ def equalise(data: Any) -> Any:
     """Threads that share a random generator give each rank other batches. Rank 0's is as good as any."""
     if ok(c.replica_agree(digest(data))):
         return data
-    if not _warned:
-        _warned.append(True)
-        c.replica_warn(
-            b"the ranks have loaded different batches, as a parallel pipeline with random draws does, so all "
-            b"use rank 0's. If the program divides its data by itself, set partition = off in [data]"
-        )
+    warn_once(
+        "the ranks have loaded different batches, as a parallel pipeline with random draws does, so all use "
+        "rank 0's. If the program divides its data by itself, set partition = off in [data]"
+    )
     theirs = iter(arrays.from_rank_0(leaves(data)))
     return mapped(lambda _: next(theirs), data)

@@ -39,6 +39,9 @@ class Job:
     def is_here(self) -> bool:
         return self.thread == threading.get_ident()
 
+    def draws_own(self) -> bool:
+        return self.is_here() and bool(self.divided or (c.policy.partition == RESEED and streams.shared))
+
     def note_step(self, optimizer: int) -> None:
         """What follows may be the next epoch's shuffle, with the loader still open."""
         self.stepped = optimizer
@@ -79,6 +82,11 @@ def take_turn(first: Any, rest: Iterator[Any], batch: Batch) -> tuple[Any, list[
     batch.size = max(batch.size, 1)
     batch.count = batch.size if c.policy.rank < len(items) else 0
     return items[c.policy.rank % len(items)], items
+
+
+@functools.lru_cache(None)
+def warn_once(text: str) -> None:
+    c.replica_warn(text.encode())
 
 
 def forgetting(table: dict[int, Any], target: Any) -> weakref.ref[Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from _hvdshim import parameters
 from _hvdshim.native import SLICE, c
-from _hvdshim.state import job
+from _hvdshim.state import job, warn_once
 
 ROOT, TOTAL, DIVIDED = "hvdshim root", "hvdshim total", "hvdshim divided"  # keys in a node's metadata
 LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "Div", "Stack", "Clone", "Alias", "ToCopy")
@@ -33,7 +33,6 @@ COUPLES = (
 )
 
 _when_whole: set[Any] = set()  # constants and shapes that do not come from the slice
-_warned: set[str] = set()
 
 
 def kind_of(node: Any) -> str:
@@ -127,6 +126,5 @@ def check(root: Any) -> None:
     """On a whole batch this only learns."""
     for node, effects in terms_of(root) if c.policy.partition == SLICE else ():
         doubt = doubt_about(node, effects)
-        if doubt and job.divided and doubt not in _warned:
-            _warned.add(doubt)
-            c.replica_warn(doubt.encode())
+        if doubt and job.divided:
+            warn_once(doubt)

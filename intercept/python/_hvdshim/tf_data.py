@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator
 import tensorflow as tf
 from tensorflow.python.data.ops import iterator_ops, structured_function
 from tensorflow.python.eager import record
+from tensorflow.python.ops import script_ops
 
 from _hvdshim import nests
 from _hvdshim.native import ALTERNATED, RESEED, SLICE, SLICED, WHOLE, Batch, Input, c, ok, ref
@@ -96,6 +97,7 @@ class Feed:
         self.number = ok(c.feed_open())
         self.batch_size = 0 if c.policy.batch_dim == 0 else batch_size_of(dataset)
         self.trains = False
+        self.has_epochs = False  # a reading has gone on after its first batch
 
     def plan(self, data: Any) -> Batch:
         size = nests.size_of(data) if c.policy.partition == SLICE else 1
@@ -117,6 +119,7 @@ class Reading:
         self.feed = feed
         self.latest: list[Any] = []
         self.delivered: Batch | None = None
+        self.passes_before = loop.passes
 
     def __del__(self) -> None:
         if job and job.is_here() and not job.fitting:
@@ -135,6 +138,10 @@ class Reading:
         if feed.trains:
             data = nests.equalise(data)
         batch = feed.plan(data)
+        # The lines that train in one epoch may evaluate in the next.
+        if batch.division == SLICED and feed.has_epochs and loop.passes == self.passes_before:
+            batch = Batch(WHOLE, batch.size, 0, batch.size)
+        feed.has_epochs |= self.delivered is not None
         if batch.division != WHOLE and not feed.trains:
             feed.trains, data = True, nests.equalise(data)
         if batch.division == ALTERNATED:
@@ -201,10 +208,15 @@ def trace_stage(original: Any, stage: Any, *args: Any, **kwargs: Any) -> None:
         return
     with job.set_for_now(divided=False, thread=None):
         original(stage, *args, **kwargs)
-    loop.has_python |= any("PyFunc" in op.type for op in stage.function.graph.get_operations())
+
+
+def call_python(original: Any, *args: Any, **kwargs: Any) -> Any:
+    loop.has_python |= not job.thread  # as it is while a stage is traced
+    return original(*args, **kwargs)
 
 
 def install() -> None:
     replace(tf.data.Dataset, "__iter__", open_dataset)
     replace(iterator_ops.OwnedIterator, "_next_internal", next_batch)
     replace(structured_function.StructuredFunctionWrapper, "__init__", trace_stage)
+    replace(script_ops, "_internal_py_func", call_python)

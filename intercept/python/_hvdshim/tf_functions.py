@@ -9,15 +9,12 @@ from tensorflow.python.eager.polymorphic_function import function_context, polym
 
 from _hvdshim import tf_data, tf_gradients
 from _hvdshim.native import RESEED, c
-from _hvdshim.state import job, replace
-from _hvdshim.tf_random import draws_own
-
-_warned: list[bool] = []
+from _hvdshim.state import job, replace, warn_once
 
 
 def make_context(original: Any, *args: Any, **kwargs: Any) -> Any:
     context = original(*args, **kwargs)
-    if not draws_own():
+    if not job.draws_own():
         return context
     return context._replace(context=(context.context, "divided" if job.divided else "own seeds"))
 
@@ -28,11 +25,7 @@ def create(original: Any, function: Any, python_function: Any, *args: Any, **kwa
     is_operation = module.startswith(("tensorflow.", "keras.src.backend.")) and not module.endswith("trainer")
     if kwargs.get("jit_compile") and not is_operation:
         kwargs["jit_compile"] = False
-        if not _warned:
-            _warned.append(True)
-            c.replica_warn(
-                b"XLA (jit_compile) is turned off, because the ranks cannot exchange values inside it"
-            )
+        warn_once("XLA (jit_compile) is turned off, because the ranks cannot exchange values inside it")
     original(function, python_function, *args, **kwargs)
 
 

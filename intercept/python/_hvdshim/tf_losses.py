@@ -1,76 +1,47 @@
-"""Losses that are written with TensorFlow's operations, while a tape records.
-
-A tensor does not show whether it runs over the batch. So each place in the program is first seen on a whole
-batch, and a shape that is another one on a slice is the batch's."""
+"""Losses that are written with TensorFlow's operations, while a tape records."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import tensorflow as tf
 
-from _hvdshim import tf_bridge
+from _hvdshim import tf_bridge, variables
 from _hvdshim.native import SLICE, Divisor, Loss, c, ok, ref
-from _hvdshim.state import job, replace
+from _hvdshim.state import call_site, job, replace, warn_once
+from _hvdshim.tf_places import calling_line, places
 
-PASSING = (
-    "_hvdshim.state",
-    "tensorflow.python.autograph",
-    "tensorflow.python.util",
-    "keras.src.backend",
-    "keras.src.ops",
-    "keras.src.legacy.backend",
-    "keras.src.utils.traceback_utils",
-)
+MOST_SUMS = 64  # a tape may never be asked for a gradient
 SUMS = (
-    b"the loss has a hand-written sum over the batch, which is taken for a mean. That is right if it is "
-    b"divided by a count of the same samples; if not, set loss_reduction = sum in [optimizer]"
+    "the loss has a hand-written sum over the batch, which is taken for a mean, and so is too weak unless it "
+    "is divided by len(x). Divide the sum itself, with nothing in between, or set loss_reduction = sum in "
+    "[optimizer]"
 )
 
-_when_whole: dict[int, set[tuple[int, Any]]] = {}  # by place: the size of a batch, and the shape then
+_sums: list[Any] = []  # over this step's slice, and not yet divided
 _total: list[bool] = []  # one of Keras's losses has added up over the whole batch
-_warned: list[bool] = []
 
 
 def is_watched() -> bool:
-    ours = tf_bridge.may_need_gradients() and tf_bridge.is_live() and not job.in_backward
-    return ours and c.policy.partition == SLICE
-
-
-def place_in_program() -> int | None:
-    """None for a call that a framework, or the adapter, makes for its own ends."""
-    frame: Any = sys._getframe()
-    while frame.f_globals is globals():
-        frame = frame.f_back
-    while (module := frame.f_globals.get("__name__", "")).startswith(PASSING):
-        frame = frame.f_back
-    if module.startswith(("tensorflow.", "keras.", "_hvdshim.")):
-        return None
-    return hash((frame.f_code.co_name, module, frame.f_lineno)) % 2**63
-
-
-def runs_over_slice(values: Any, result: Any, kind: str) -> bool:
-    dense = isinstance(values, tf.Tensor) and isinstance(result, tf.Tensor) and values.dtype.is_floating
-    if not (dense and result.shape.rank == 0 and values.shape.rank and is_watched()):
-        return False
-    place, shape = place_in_program(), tuple(values.shape)
+    ours = tf_bridge.may_need_gradients() and tf_bridge.is_live() and not (job.in_backward or job.nested)
     # A loop in a graph may run once for each sample, and so not equally often on all ranks.
-    if place is None or getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False):
-        return False
-    seen = _when_whole.setdefault(hash((place, kind)), set())
-    size = job.batch.size
-    if not job.divided:
-        seen.add((size, shape))
-        return False
-    had_batch = any(whole[0] is None or (size and whole[0] % size == 0) for _, whole in seen)
-    # A short last batch may have the shape of a slice.
-    return had_batch and (shape[0] is None or seen.isdisjoint([(size, shape), (0, shape)]))
+    in_loop = ours and getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+    return ours and not in_loop and c.policy.partition == SLICE
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype.is_floating
+
+
+def line_of(values: Any, result: Any) -> int | None:
+    reduces = is_scalar(result) and isinstance(values, tf.Tensor) and values.shape.rank != 0
+    return calling_line() if reduces and is_watched() else None
 
 
 def reduce_mean(original: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
     own = original(input_tensor, *args, **kwargs)
-    if not runs_over_slice(input_tensor, own, "mean"):
+    line = line_of(input_tensor, own)
+    if not (line and places[line, "mean"].has_slice(input_tensor)):
         return own
     return tf_bridge.combine_loss(own, False, tf.size(input_tensor), 0)
 
@@ -78,9 +49,18 @@ def reduce_mean(original: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> 
 def reduce_sum(original: Any, *args: Any, **kwargs: Any) -> Any:
     own = original(*args, **kwargs)
     values = args[0] if args else next(iter(kwargs.values()))
-    if not _warned and c.policy.follows_losses and runs_over_slice(values, own, "sum"):
-        _warned.append(True)
-        c.replica_warn(SUMS)
+    if c.policy.follows_losses and (line := line_of(values, own)):
+        place = places[line, "sum"]
+        is_weight = not place.shapes and any(values.shape == known.shape for known in variables.known())
+        if (place.has_slice(values) and not is_weight) or not job.divided:
+            _sums[:] = [*_sums[-MOST_SUMS:], own]
+    return own
+
+
+def norm(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    own = original(tensor, *args, **kwargs)
+    if (line := line_of(tensor, own)) and places[line, "norm"].has_slice(tensor):
+        warn_once("the loss has a norm over the batch, so each slice has its own, and the model will differ")
     return own
 
 
@@ -103,40 +83,62 @@ def average_loss(
     return mean * tf.where(share == 1, share, whole_rows / size)
 
 
-def weight_as_sum(values: Any) -> Any:
-    """The factor for the gradient of a loss that has a value for each sample."""
+def weight_of(target: Any) -> Any:
+    """A tape adds up a target that is no scalar. With a value for each sample, that sums the batch."""
+    if target.shape.rank == 0 or not places[call_site(), "target"].has_slice(target):
+        return 1
 
-    def weigh(value: Any, rows: Any) -> list[float]:
-        loss = Loss(True, True, int(rows), 0, c.policy.rank * (rows == job.batch.count), float(value), 1)
+    def weigh(value: Any) -> list[float]:
+        loss = Loss(True, True, 0, 0, c.policy.rank, float(value), 1)
         ok(c.loss_combine(ref(loss)))
         return [loss.factor]
 
-    rows = tf.shape(values)[0] if values.shape.rank != 0 else 0
-    return tf_bridge.call(weigh, [tf.math.real(tf.reduce_sum(values)), rows], [(values.dtype, ())])[0]
+    return tf_bridge.call(weigh, [tf.math.real(tf.reduce_sum(target))], [(target.dtype, ())])[0]
 
 
 def note_total() -> None:
     _total[:] = [True]
 
 
-def forget_total() -> None:
+def note_gradient() -> None:
+    if _sums and job.divided:
+        warn_once(SUMS)
+    _sums.clear()
     _total.clear()
 
 
+def take_sum(value: Any) -> bool:
+    before = len(_sums)
+    _sums[:] = [other for other in _sums if other is not value]
+    return len(_sums) < before
+
+
 def divide(original: Any, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
-    """A total stands for the whole batch, but `len(x)` counts one slice."""
-    scalars = _total and isinstance(x, tf.Tensor) and x.shape.rank == 0 and x.dtype.is_floating
-    if not (scalars and not len(getattr(y, "shape", ())) and is_watched() and (place := place_in_program())):
+    """Makes the sum the whole batch's, and the divisor too if it counts one slice."""
+    scalars = (_total or _sums) and is_scalar(x) and not len(getattr(y, "shape", ()))
+    if not (scalars and is_watched() and (line := calling_line(within_line=True))):
         return original(x, y, *args, **kwargs)
+    is_part = take_sum(x)
+    if not (is_part or _total):
+        return original(x, y, *args, **kwargs)
+    divisor, place = tf.convert_to_tensor(y, dtype_hint=x.dtype), places[line, "divisor"]
+    is_sum = take_sum(y)
+    if is_part and tf.is_tensor(y) and not is_sum and _sums:
+        _sums.pop()  # probably the count, before a cast or an epsilon
+    if not job.divided:
+        place.has_slice(divisor)
+    # The library knows a constant by its value on a whole batch.
+    may_count = is_sum or (tf.is_tensor(y) and bool(place.shapes))
 
     def settle(given: Any) -> list[float]:
         own = float(given)
-        asked = Divisor(place, own.is_integer() and c.is_slice_size(int(own)), 0, own, own)
+        asked = Divisor(line, may_count or (own.is_integer() and c.is_slice_size(int(own))), 0, own, own)
         ok(c.loss_divide(ref(asked)))
-        return [asked.divisor / own if own else 1]
+        return [asked.divisor - own]
 
-    divisor = tf.convert_to_tensor(y, dtype_hint=x.dtype)
-    return original(x, divisor * tf_bridge.call(settle, [divisor], [(x.dtype, ())])[0], *args, **kwargs)
+    if is_part and job.divided:
+        x = tf_bridge.combine_loss(x, False, 1, 0) * c.policy.size
+    return original(x, divisor + tf_bridge.call(settle, [divisor], [(x.dtype, ())])[0], *args, **kwargs)
 
 
 def install() -> None:
@@ -144,8 +146,9 @@ def install() -> None:
         replace(owner, "reduce_mean", reduce_mean)
         replace(owner, "reduce_sum", reduce_sum)
         replace(owner, "divide", divide)
-    for owner, name in ((tf.nn, "l2_loss"), (tf, "norm")):
-        replace(owner, name, reduce_sum)
-    for owner, name in ((tf.Tensor, "__truediv__"), (tf.math, "divide_no_nan")):
-        replace(owner, name, divide)
+        replace(owner, "truediv", divide)
+    replace(tf.math, "divide_no_nan", divide)
+    replace(tf.Tensor, "__truediv__", divide)
+    replace(tf.nn, "l2_loss", reduce_sum)
+    replace(tf, "norm", norm)
     replace(tf.nn, "compute_average_loss", average_loss)

@@ -11,7 +11,7 @@ from tensorflow.python.data.util import random_seed as data_seed
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import stateful_random_ops
 
-from _hvdshim.native import RESEED, c
+from _hvdshim.native import c
 from _hvdshim.randomness import streams
 from _hvdshim.state import call_site, job, replace
 
@@ -24,21 +24,17 @@ _traced = [itertools.count(1), itertools.count(1)]  # shared and own; ranks retr
 _fresh: list[int] = []
 
 
-def draws_own() -> bool:
-    return job.is_here() and bool(job.divided or (c.policy.partition == RESEED and streams.shared))
-
-
 def get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
     seed, second = original(op_seed)
     if seed is None:
         # Eager calls with equal seeds share a kernel, whose stream goes on. New seeds would each leave one.
-        place = 0 if tf.executing_eagerly() else next(_traced[draws_own()])
+        place = 0 if tf.executing_eagerly() else next(_traced[job.draws_own()])
         operation = sys._getframe(FRAMES_TO_OPERATION).f_lineno
         seed, second = (
             streams.fresh_seed(PURPOSE) % LIMIT,
             hash((call_site(), operation, place, *_fresh)) % LIMIT,
         )
-    return (seed + c.policy.rank + 1) % LIMIT if draws_own() and isinstance(seed, int) else seed, second
+    return (seed + c.policy.rank + 1) % LIMIT if job.draws_own() and isinstance(seed, int) else seed, second
 
 
 def seed_dataset(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -46,17 +46,12 @@ def adopt(sources: list[Any]) -> bool:
         return bool(ready) and variables.equalise(ready)
 
 
-def is_scalar(target: Any) -> bool:
-    """The tape adds up whatever is not."""
-    return target.shape.num_elements() == 1 and not (target.shape.rank and c.is_slice_size(1))
-
-
 def seeds_for(targets: list[Any], given: list[Any], root: Any) -> list[Any]:
     seeds = []
     for target, seed in zip(targets, given):
         weight = tf.cast(root, target.dtype)
-        if seed is None and not is_scalar(target) and job.divided:
-            weight *= tf_losses.weight_as_sum(target)
+        if seed is None and c.policy.partition == SLICE:
+            weight *= tf_losses.weight_of(target)
         seeds.append(
             tf.fill(tf.shape(target), weight) if seed is None else tf.cast(seed, target.dtype) * weight
         )
@@ -164,7 +159,7 @@ def gradient(
         return original(tape, *given_as_is)
     if not places:
         return differentiate(original, tape, *given_as_is, for_samples=True)
-    tf_losses.forget_total()
+    tf_losses.note_gradient()
     trained = [flat[index] for index in places]
     given = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
     backward = Backward(

@@ -27,13 +27,13 @@ def digest(variables: Iterable[Any]) -> int:
     return arrays.digest(variable.numpy() for variable in variables)
 
 
-def is_known(thing: Any) -> bool:
-    return id(thing) in _known
+def known() -> list[Any]:
+    return [thing for reference in list(_known.values()) if hasattr(thing := reference(), "shape")]
 
 
 def is_new(thing: Any) -> bool:
     """True once for each object."""
-    new = not is_known(thing)
+    new = id(thing) not in _known
     if new:
         _known[id(thing)] = forgetting(_known, thing)
     return new
