@@ -145,6 +145,16 @@ def test_warnings(workplace):
     assert outcome.report["divided_passes"] == outcome.report["backward_passes"] - 2
 
 
+def test_sums_by_hand(workplace):
+    alone, ranks = (
+        workplace.train(launcher, FAULTY, "sums_by_hand", python=TENSORFLOW)
+        for launcher in ([], distribute(2))
+    )
+    assert ranks.results[0] == pytest.approx(alone.results[0], abs=1e-6)
+    assert "hand-written sum" in ranks.err
+    assert "what seems to be len(x)" in ranks.err
+
+
 def test_advises_when_nothing_is_divided(workplace):
     outcome = workplace.train(distribute(2), FAULTY, "no_data_set", python=TENSORFLOW)
     assert "every rank does all the work" in outcome.err

@@ -113,7 +113,8 @@ static void check_library(void)
         return;
     Dl_info library = {.dli_fname = "this libtorch"};
     dladdr(hvd_symbol_next("_ZN2at6detail22getDefaultCPUGeneratorEv"), &library);
-    hvd_log(HVD_FATAL, "cannot distribute a program that uses %s: %s. libtorch 2.1 to 2.16 are known to work",
+    hvd_log(HVD_FATAL,
+            "cannot distribute a program that uses %s: %s. libtorch 2.1 and 2.16 are known to work",
             library.dli_fname, problem);
     end();
 }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 static const char *const activities[] = {
-    [HVD_CALL_AGREE] = "starts on a new model or optimizer",
-    [HVD_CALL_SUM] = "exchanges the model's state",
+    [HVD_CALL_AGREE] = "compares a model, a batch or a metric",
+    [HVD_CALL_SUM] = "exchanges the model's state or a metric",
     [HVD_CALL_SPAN] = "exchanges a sparse gradient or an optimizer's state",
     [HVD_CALL_DATA] = "takes a batch",
     [HVD_CALL_INPUT] = "begins a forward pass",

@@ -65,10 +65,8 @@ def sum_over_count():
     def loss_of(y, logits):
         per_sample = tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
         by_count = summed(y, logits) / tf.cast(tf.shape(y)[0], tf.float64)
-        mask = tf.cast(y > 1, tf.float64)
-        by_hand = tf.reduce_sum(per_sample * mask) / tf.reduce_sum(mask) + tf.reduce_sum(per_sample) / BATCH
         by_constant = tf.truediv(summed(y, logits), tf.constant(10, tf.float64))
-        return by_count + by_hand + by_constant + tf.nn.compute_average_loss(per_sample, None, BATCH)
+        return by_count + by_constant + tf.nn.compute_average_loss(per_sample, None, BATCH)
 
     return train(mlp(), loss_of, optimizer=keras.optimizers.SGD(0.1))
 

@@ -14,8 +14,8 @@ def loop(step):
         step(x)
 
 
-def stepper(model, reduce=tf.reduce_mean):
-    optimizer = keras.optimizers.SGD(0.001)
+def stepper(model, reduce=tf.reduce_mean, rate=0.001):
+    optimizer = keras.optimizers.SGD(rate)
 
     def step(x):
         with tf.GradientTape() as tape:
@@ -93,6 +93,20 @@ def doubtful():
     model.fit(x + noise, y, BATCH, validation_data=(x + noise, y), verbose=0)
     loop(tf.function(stepper(model, tf.reduce_sum), jit_compile=True))
     record([flat(weight) for weight in model.weights] + [model.history.history["val_loss"]])
+
+
+@case
+def sums_by_hand():
+    """The first loss is right, but warns like any sum. The second is not."""
+
+    def ratio(errors):
+        return tf.reduce_sum(errors * tf.cast(errors > 0.1, tf.float32)) / tf.reduce_sum(tf.sqrt(errors + 1))
+
+    keras.utils.set_random_seed(0)
+    model = mlp()
+    loop(tf.function(stepper(model, ratio, 0.1)))
+    record(flat(model.weights[0]))
+    loop(stepper(model, lambda errors: tf.reduce_mean(errors) / len(errors)))
 
 
 @case

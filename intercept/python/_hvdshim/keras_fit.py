@@ -101,6 +101,9 @@ class Run:
             _logs[self.model] = (
                 equalise_logs(logs) if divided and not is_own(type(self.model).train_step) else logs
             )
+        except Exception as error:
+            rank.explain(error)
+            raise
         finally:
             job.set_divided(False)
             job.batch = Batch()

@@ -52,25 +52,26 @@ def whole_change(metric: Any, kind: Any, changes: list[Any], rows: float, sums: 
     return list(np.split(total, np.cumsum([change.size for change in changes])))
 
 
+def plain_kind(metric: Any) -> Any:
+    """Mean or Sum, for one that takes values as they are."""
+    kinds = (keras.metrics.Mean, keras.metrics.Sum)
+    return next((kind for kind in kinds if type(metric).update_state is kind.update_state), None)
+
+
+def rows_in(given: list[Any]) -> Any:
+    dimensions = [len(getattr(item, "shape", ())) for item in given]
+    if dimensions == [0, 0]:  # Keras gives a batch's loss the weight of its size
+        return given[1]
+    return rows_of(given[0]) if dimensions[0] else 0
+
+
 def add_changes(original: Any, metric: Any, args: Any, kwargs: Any) -> Any:
     """Keras's own metrics are sums, so the ranks exchange only what they have added."""
     before = {id(variable): ops.copy(variable.value) for variable in metric.variables}
     with job.set_for_now(divided=False):
         result = original(metric, *args, **kwargs)
-    state = metric.variables  # some are made in the first update
+    state, kind = metric.variables, plain_kind(metric)  # some variables are made in the first update
     given = [item for item in keras.tree.flatten((args, kwargs)) if item is not None]
-    kind = next(
-        (
-            plain
-            for plain in (keras.metrics.Mean, keras.metrics.Sum)
-            if type(metric).update_state is plain.update_state
-        ),
-        None,
-    )
-    if len(getattr(given[0], "shape", ())):
-        rows = rows_of(given[0])
-    else:  # Keras gives a batch's loss the weight of its size
-        rows = given[1] if len(given) == 2 and not len(getattr(given[1], "shape", ())) else 0
     sums = [] if kind else [ops.sum(item) for item in given if ops.is_tensor(item)]
 
     def combine(length: Any, *values: Any) -> list[Any]:
@@ -85,9 +86,8 @@ def add_changes(original: Any, metric: Any, args: Any, kwargs: Any) -> Any:
 
     after = [ops.convert_to_tensor(variable.value) for variable in state]
     old = [before[id(v)] if id(v) in before else ops.zeros_like(new) for v, new in zip(state, after)]
-    for variable, value in zip(
-        state, bridge.call(combine, [rows, *old, *after, *sums], list(map(spec_of, after)))
-    ):
+    settled = bridge.call(combine, [rows_in(given), *old, *after, *sums], list(map(spec_of, after)))
+    for variable, value in zip(state, settled):
         variable.assign(value)
     return result
 

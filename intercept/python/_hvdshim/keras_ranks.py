@@ -37,10 +37,11 @@ def is_own(thing: Any) -> bool:
 def is_per_sample(function: Any, owner: Any, given: Any) -> bool:
     """For a loss or a metric. Most reduce the last dimension, which in a vector is the batch's."""
     axis = getattr(owner, "_fn_kwargs", {}).get("axis", -1)
-    dimensions = max(
-        (len(item.shape) for item in keras.tree.flatten(given) if hasattr(item, "shape")), default=0
+    shape: Any = max(
+        (item.shape for item in keras.tree.flatten(given) if hasattr(item, "shape")), key=len, default=()
     )
-    along_batch = dimensions == 1 or (isinstance(axis, int) and axis in (0, -dimensions))
+    is_vector = len(shape) == 1 and (shape[0] is None or c.is_slice_size(shape[0]))
+    along_batch = is_vector or (len(shape) > 1 and axis in (0, -len(shape)))
     return is_own(function) and getattr(function, "__name__", "") not in COUPLING and not along_batch
 
 

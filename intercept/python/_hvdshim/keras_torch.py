@@ -52,4 +52,4 @@ def combine_loss(own: Any, is_sum: bool, terms: Any, rows: int) -> Any:
     digest = c.policy.rank if job.fitting and rows == job.batch.count else 0
     site = call_site() if is_sum else 0
     loss = Loss(is_sum, own.requires_grad, rows, site, digest, float(own.detach()), float(terms))
-    return losses.settle(own, loss, {rows})
+    return losses.settle(own, loss, {rows}, lambda: own)  # Keras's mean of nothing is 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -62,14 +62,14 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         float(own.detach()),
         terms,
     )
-    if not terms and not is_sum and job.divided:  # the mean of nothing is NaN, and so might its gradient be
-        own = original(**{**given, "reduction": "sum"})
-    return settle(own, loss, {rows, inputs[0].numel()})
+    return settle(own, loss, {rows, inputs[0].numel()}, lambda: original(**{**given, "reduction": "sum"}))
 
 
-def settle(own: Tensor, loss: Loss, sizes: set[float]) -> Tensor:
+def settle(own: Tensor, loss: Loss, sizes: set[float], as_sum: Callable[[], Tensor]) -> Tensor:
     result = own
     if ok(c.loss_combine(ref(loss))):
+        if not loss.terms and not loss.is_sum:  # the mean of nothing is NaN, and so might its gradient be
+            own = as_sum()
         result = own * loss.factor
         result.data.fill_(loss.value)
         if result.requires_grad:

@@ -9,9 +9,23 @@ import threading
 from typing import Callable
 
 from _hvdshim.native import SLICE, c, ok, refuse
-from _hvdshim.state import job
+from _hvdshim.state import job, warn_once
 
 weight_digests: list[Callable[[], int]] = []  # one for each framework
+
+
+def explain(error: BaseException) -> None:
+    if (
+        isinstance(error, Exception)
+        and job.divided
+        and not job.divided_passes
+        and c.policy.partition == SLICE
+    ):
+        warn_once(
+            "the error was in the first step on a slice of the batch. If the program takes the batch's "
+            "size from "
+            "a constant, or carries a state over from a whole batch, set partition = alternate in [data]"
+        )
 
 
 def leave() -> None:
@@ -19,17 +33,7 @@ def leave() -> None:
         return
     error = getattr(sys, "last_value", None)
     if error is not None:
-        if (
-            isinstance(error, Exception)
-            and job.divided
-            and not job.divided_passes
-            and c.policy.partition == SLICE
-        ):
-            c.replica_warn(
-                b"that was in the first step on a slice of the batch. If the program takes the batch's "
-                b"size from a constant, or carries a state over from a whole batch, set partition = "
-                b"alternate in [data]"
-            )
+        explain(error)
         c.replica_refuse(None)
     job.thread = None
     ok(c.session_resign(sum(digest() for digest in weight_digests) % 2**64))

@@ -59,21 +59,25 @@ def set_batch(batch: Batch, divided: int) -> None:
 @contextlib.contextmanager
 def using(inputs: list[Any]) -> Iterator[None]:
     """A model or a function runs."""
-    passes, outermost = loop.passes, tf.executing_eagerly()
-    if outermost:
-        recognise(inputs)
+    passes, outermost, before = loop.passes, tf.executing_eagerly(), job.batch
+    guessed = outermost and recognise(inputs)
     yield
-    loop.idled |= outermost and passes == loop.passes and not record.could_possibly_record()
+    if outermost and passes == loop.passes and not record.could_possibly_record():
+        loop.idled = True
+        if guessed:
+            set_batch(before, False)
 
 
-def recognise(inputs: list[Any]) -> None:
-    """The program may have read ahead, or have run a validation since it took its batch."""
+def recognise(inputs: list[Any]) -> bool:
+    """The program may have read ahead, or have run a validation since it took its batch. Returns whether only
+    the size has made this a slice."""
     if job.divided or job.fitting or not loop.slice:
-        return
+        return False
     field = next((item for item in nests.leaves(inputs) if nests.is_tensor(item) and item.shape), None)
     rows = (field.shape[0] if field is not None and len(field.shape) else 0) or 0
     if id(field) in _slices or (rows != job.batch.size and c.is_slice_size(rows)):
         set_batch(loop.slice, ok(c.step_forward(ref(loop.slice), ref(Input(True, rows)))))
+    return job.divided and id(field) not in _slices
 
 
 def batch_size_of(dataset: Any) -> int | None:

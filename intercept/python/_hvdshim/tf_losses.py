@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import tensorflow as tf
@@ -13,12 +14,18 @@ from _hvdshim.tf_places import calling_line, places
 
 MOST_SUMS = 64  # a tape may never be asked for a gradient
 SUMS = (
-    "the loss has a hand-written sum over the batch, which is taken for a mean, and so is too weak unless it "
-    "is divided by len(x). Divide the sum itself, with nothing in between, or set loss_reduction = sum in "
-    "[optimizer]"
+    "the loss seems to have a hand-written sum over the batch, and each slice has its own. That is right if "
+    "it is divided by len(x), or directly by another such sum. If it is divided by a constant, or not at "
+    "all, set loss_reduction = sum in [optimizer]. Otherwise put it in a keras.losses.Loss"
+)
+SCALES = (
+    "a term of the loss is divided by what seems to be len(x), which counts one slice; unless the term adds "
+    "up over the samples, use the batch's size there"
 )
 
-_sums: list[Any] = []  # over this step's slice, and not yet divided
+_constants: set[tuple[int, int, Any]] = set()  # divisors, each with its line and its whole batch
+_sums: list[Any] = []  # over this step's slice
+_penalties: list[Any] = []  # sums over something else
 _total: list[bool] = []  # one of Keras's losses has added up over the whole batch
 
 
@@ -48,12 +55,14 @@ def reduce_mean(original: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> 
 
 def reduce_sum(original: Any, *args: Any, **kwargs: Any) -> Any:
     own = original(*args, **kwargs)
-    values = args[0] if args else next(iter(kwargs.values()))
+    values: Any = args[0] if args else kwargs.get("input_tensor", kwargs.get("t"))
     if c.policy.follows_losses and (line := line_of(values, own)):
         place = places[line, "sum"]
         is_weight = not place.shapes and any(values.shape == known.shape for known in variables.known())
-        if (place.has_slice(values) and not is_weight) or not job.divided:
-            _sums[:] = [*_sums[-MOST_SUMS:], own]
+        kind = _sums if place.has_slice(values) and not is_weight else _penalties
+        kind[:] = [*kind[-MOST_SUMS:], own]
+        if _sums or place.is_per_sample():
+            warn_once(SUMS)
     return own
 
 
@@ -101,44 +110,49 @@ def note_total() -> None:
 
 
 def note_gradient() -> None:
-    if _sums and job.divided:
-        warn_once(SUMS)
     _sums.clear()
+    _penalties.clear()
     _total.clear()
 
 
-def take_sum(value: Any) -> bool:
-    before = len(_sums)
-    _sums[:] = [other for other in _sums if other is not value]
-    return len(_sums) < before
+def is_sum(value: Any) -> bool:
+    return any(value is other for other in _sums)
 
 
-def divide(original: Any, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
-    """Makes the sum the whole batch's, and the divisor too if it counts one slice."""
-    scalars = (_total or _sums) and is_scalar(x) and not len(getattr(y, "shape", ()))
-    if not (scalars and is_watched() and (line := calling_line(within_line=True))):
-        return original(x, y, *args, **kwargs)
-    is_part = take_sum(x)
-    if not (is_part or _total):
-        return original(x, y, *args, **kwargs)
-    divisor, place = tf.convert_to_tensor(y, dtype_hint=x.dtype), places[line, "divisor"]
-    is_sum = take_sum(y)
-    if is_part and tf.is_tensor(y) and not is_sum and _sums:
-        _sums.pop()  # probably the count, before a cast or an epsilon
-    if not job.divided:
-        place.has_slice(divisor)
-    # The library knows a constant by its value on a whole batch.
-    may_count = is_sum or (tf.is_tensor(y) and bool(place.shapes))
+def whole_divisor(line: int, divisor: Any, dtype: Any) -> Any:
+    """A total stands for the whole batch, but `len(x)` counts one slice."""
 
     def settle(given: Any) -> list[float]:
         own = float(given)
-        asked = Divisor(line, may_count or (own.is_integer() and c.is_slice_size(int(own))), 0, own, own)
+        asked = Divisor(line, own.is_integer() and c.is_slice_size(int(own)), 0, own, own)
         ok(c.loss_divide(ref(asked)))
         return [asked.divisor - own]
 
-    if is_part and job.divided:
-        x = tf_bridge.combine_loss(x, False, 1, 0) * c.policy.size
-    return original(x, divisor + tf_bridge.call(settle, [divisor], [(x.dtype, ())])[0], *args, **kwargs)
+    divisor = tf.convert_to_tensor(divisor, dtype_hint=dtype)
+    return divisor + tf_bridge.call(settle, [divisor], [(dtype, ())])[0]
+
+
+def check_divisor(line: int, divisor: Any) -> None:
+    value = tf.get_static_value(divisor) if isinstance(divisor, tf.Tensor) else divisor
+    if not isinstance(value, numbers.Real):
+        return
+    seen = [(line, job.batch.size, value), (line, 0, value)]
+    if not job.divided and float(value).is_integer():
+        _constants.add(seen[0])
+    elif job.divided and value == job.batch.count and _constants.isdisjoint(seen):
+        warn_once(SCALES)
+
+
+def divide(original: Any, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+    scalars = is_scalar(x) and not len(getattr(y, "shape", None) or ())
+    if scalars and is_watched() and (line := calling_line(within_line=True)):
+        if is_sum(x) and is_sum(y):  # the ratio of the ranks' means is that of their sums
+            x, y = (tf_bridge.combine_loss(own, False, 1, 0) for own in (x, y))
+        elif _total and not is_sum(x):
+            y = whole_divisor(line, y, x.dtype)
+        elif not _sums or any(x is other for other in _penalties):
+            check_divisor(line, y)
+    return original(x, y, *args, **kwargs)
 
 
 def install() -> None:

@@ -28,7 +28,11 @@ class Place:
     def __init__(self) -> None:
         self.shapes: set[tuple[int, Any]] = set()  # each with the size of its whole batch
         self.step, self.visits = -1, 0
-        self.is_per_sample = False  # then the ranks do not come here equally often
+        self.looped: set[int] = set()  # sizes of batches for each of whose samples it has run
+
+    def is_per_sample(self) -> bool:
+        """Then the ranks do not come here equally often."""
+        return job.divided and job.batch.size in self.looped
 
     def has_slice(self, values: Any) -> bool:
         """On a whole batch this only learns."""
@@ -36,8 +40,9 @@ class Place:
         if not job.divided:
             self.shapes.add((size, shape))
             self.step, self.visits = loop.passes, self.visits + 1 if self.step == loop.passes else 1
-            self.is_per_sample |= self.visits >= size > 1
-        if not job.divided or self.is_per_sample:
+            if self.visits >= size > 1 and size not in shape:
+                self.looped.add(size)
+        if not job.divided or self.is_per_sample():
             return False
         # A short last batch may have the shape of a slice, and a mask may give that of a batch to one rank.
         changed = None in shape or self.shapes.isdisjoint([(size, shape), (0, shape)])
