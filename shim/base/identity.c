@@ -19,7 +19,7 @@ static const struct {
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"},
 };
 
-bool hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host)
+void hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host)
 {
     for (size_t i = 0; i < sizeof launchers / sizeof *launchers; i++) {
         *job = (HvdIdentity){hvd_variable_number(launchers[i].rank), hvd_variable_number(launchers[i].size)};
@@ -31,10 +31,9 @@ bool hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host)
                               local_size ? (int)strtol(local_size, NULL, 10) : 0};
         if (host->rank < 0 || host->rank >= host->size)
             *host = (HvdIdentity){0, 1};
-        return true;
+        return;
     }
     *job = *host = (HvdIdentity){0, 1};
-    return false;
 }
 
 HvdIdentity hvd_identity_from_launcher(void)

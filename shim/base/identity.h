@@ -12,8 +12,8 @@ typedef struct {
 /* Rank 0 of 1 if no launcher's variables are set. */
 HvdIdentity hvd_identity_from_launcher(void);
 
-/* The same, and the place among the ranks of this host. False if there is no launcher. */
-bool hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host);
+/* The same, and the place among the ranks of this host. */
+void hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host);
 
 /* Equal on the ranks of one job, and different from job to job. */
 uint64_t hvd_identity_job_key(void);

@@ -126,11 +126,11 @@ static void sit_down(const HvdConfig *config, HvdJournalHold *hold, HvdMeeting *
         hvd_files_confine();
 }
 
-void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key)
+void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host)
 {
-    introduce(config, job, host, key);
+    introduce(config, job, host, hvd_identity_job_key());
     HvdJournalHold hold;
-    hvd_journal_hold(config, key, hvd_seat_on_one_host(), &hold);
+    hvd_journal_hold(config, hvd_seat.key, hvd_seat_on_one_host(), &hold);
     HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;
     if (meeting)
         hvd_meeting_announce(meeting, job.rank, HVD_RANK_RUNNING);

@@ -90,10 +90,10 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     if (spawns && config->launch_np) {
         hvd_spawn_ranks(config, argv);
         hvd_identity_find_launcher(&job, &host);
-        hvd_seat_take(config, job, host, hvd_identity_job_key());
+        hvd_seat_take(config, job, host);
     } else if (distributes && job.size > 1) {
         check_settings(valid, job.rank, job.rank == 0 && !commanded);
-        hvd_seat_take(config, job, host, hvd_identity_job_key());
+        hvd_seat_take(config, job, host);
     } else if (distributes && hvd_tf_config_find(commanded, &job, &key)) {
         check_settings(valid, job.rank, job.rank == 0 && !commanded);
         hvd_seat_take_anew(config, job, key);

@@ -15,7 +15,7 @@ void hvd_spawn_ranks(const HvdConfig *config, char **argv);
 bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key);
 
 /* seating.c. The first process of a rank takes the seat, and those under it inherit it. */
-void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key);
+void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host);
 /* The same on one host, where earlier jobs may have had the same key. */
 void hvd_seat_take_anew(const HvdConfig *config, HvdIdentity job, uint64_t key);
 bool hvd_seat_inherit(void);

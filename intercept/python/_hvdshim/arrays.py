@@ -35,9 +35,9 @@ def describe(array: Any) -> Any:
     return ref(Array(address(array), array.size, type_of(array.dtype)))
 
 
-def empty(shape: tuple[int, ...], dtype: Any, nbytes: int) -> Any:
-    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT)
+def empty_like(array: Any) -> Any:
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    return np.ndarray(array.shape, array.dtype, memory, -address(memory) % ALIGNMENT)
 
 
 def digest(arrays: Iterable[Any]) -> int:

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from _hvdshim import parameters, tensors
-from _hvdshim.native import Pass, c, ok, refuse
+from _hvdshim.native import FIELDS, Pass, c, ok, refuse
 from _hvdshim.tensors import SPARSE, TYPES
-
-FIELDS = 3  # of an HvdArray
 
 
 def read_use_count(storage: int) -> int:

@@ -44,7 +44,7 @@ def reduce_values(
     own = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
     if _widened or not keras_ranks.is_live() or len(own.shape) or not len(getattr(values, "shape", ())):
         return own
-    is_sum, terms = reduction == "sum", ops.size(values)
+    is_sum = reduction == "sum"
     # On a whole batch, the library learns how many rows a sum has.
     if not (job.divided or (is_sum and bridge.may_need_gradients())):
         return own
@@ -53,6 +53,8 @@ def reduce_values(
         is_sum, terms = not len(getattr(weights, "shape", ())), ops.sum(weights)
     elif mask is not None:
         terms = keras_ranks.count_of(mask)
+    else:
+        terms = ops.size(values)
     whole = bridge.combine_loss(own, is_sum, terms, rows_of(values))
     if is_sum and not ON_TORCH:
         from _hvdshim import tf_losses

@@ -52,8 +52,7 @@ def adasum(trained: list[Any], before: list[Any]) -> None:
 
 
 def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-    if not job.is_here():
-        rank.insist_on_main_thread()
+    rank.insist_on_main_thread()
     if (
         _applying
         or not keras_ranks.is_live()

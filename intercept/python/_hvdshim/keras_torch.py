@@ -10,7 +10,7 @@ import torch
 from keras import ops
 
 from _hvdshim import losses, parameters
-from _hvdshim.native import Loss, c
+from _hvdshim.native import Loss
 from _hvdshim.state import call_site, job
 from _hvdshim.total import plain
 
@@ -49,7 +49,7 @@ def as_written(function: Callable[..., Any]) -> Any:
 
 
 def combine_loss(own: Any, is_sum: bool, terms: Any, rows: int) -> Any:
-    digest = c.policy.rank if job.fitting and rows == job.batch.count else 0
+    digest = job.loss_digest(rows)
     site = call_site() if is_sum else 0
     loss = Loss(is_sum, own.requires_grad, rows, site, digest, float(own.detach()), float(terms))
     return losses.settle(own, loss, {rows}, lambda: own)  # Keras's mean of nothing is 0

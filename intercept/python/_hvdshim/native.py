@@ -35,6 +35,9 @@ class Array(ctypes.Structure):
     _fields_ = _fields(data="p", count="i", type="i")
 
 
+FIELDS = len(Array._fields_)  # for tables of them, which are filled as plain numbers
+
+
 class Policy(ctypes.Structure):
     _fields_ = [
         *_fields(rank="i", size="i", partition="i", slice_by="i", batch_dim="i"),

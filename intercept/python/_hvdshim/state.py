@@ -28,6 +28,7 @@ class Job:
         self.fitting = False  # Keras runs the loop, and its batches are divided as they reach the step
         self.open_feeds: set[int] = set()  # of loaders that have delivered lately
         self.in_backward = False
+        self.for_samples = False  # that pass is for no variable
         self.root = 1.0  # the factor that this backward pass began with
         self.passes = 0  # of PyTorch
         self.divided_passes = 0
@@ -41,6 +42,10 @@ class Job:
 
     def draws_own(self) -> bool:
         return self.is_here() and bool(self.divided or (c.policy.partition == RESEED and streams.shared))
+
+    def loss_digest(self, rows: int) -> int:
+        """In `fit` a slice is known to be one, and differs from the others even if its loss does not."""
+        return int(c.policy.rank) if self.fitting and rows == self.batch.count else 0
 
     def note_step(self, optimizer: int) -> None:
         """What follows may be the next epoch's shuffle, with the loader still open."""

@@ -18,7 +18,6 @@ _latest: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDicti
 using = tf_data.using
 outside_graph = tf.init_scope
 may_need_gradients = record.could_possibly_record
-for_samples: list[bool] = []  # set while a tape takes gradients of no variable
 
 
 def is_live() -> bool:
@@ -72,11 +71,10 @@ def combine_loss(own: Any, is_sum: bool, terms: Any, rows: Any) -> Any:
     def combine(value: Any, count: Any, length: Any) -> tuple[float, float, float]:
         if is_sum and has_gradient and job.batch.size:  # a model may have made a whole batch from noise
             ok(c.step_forward(ref(job.batch), ref(Input(True, job.batch.size))))
-        # Slices differ, even if their losses do not.
-        digest = c.policy.rank if job.fitting and length == job.batch.count else 0
+        digest = job.loss_digest(int(length))
         loss = Loss(is_sum, has_gradient, int(length), site, digest, float(value), float(count))
         ok(c.loss_combine(ref(loss)))
         return loss.value, loss.factor, loss.factor * loss.root
 
     value, factor, rooted = call(combine, [own, terms, rows], [(own.dtype, ())] * 3)
-    return redirect(own, value, lambda gradient: gradient * (rooted if for_samples else factor))
+    return redirect(own, value, lambda gradient: gradient * (rooted if job.for_samples else factor))

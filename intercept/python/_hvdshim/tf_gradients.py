@@ -9,11 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from _hvdshim import arrays, tf_data, variables
-from _hvdshim.native import DUE_WEIGHTS, RESEED, Input, Pass, c, ok, ref, refuse
+from _hvdshim.native import DUE_WEIGHTS, FIELDS, RESEED, Input, Pass, c, ok, ref, refuse
 from _hvdshim.randomness import streams
 from _hvdshim.state import job
-
-FIELDS = 3  # of an HvdArray
 
 recent: list[Any] = []  # the variables of the last pass
 _weights: dict[int, int] = {}  # their digest, by the number of the pass that is to compare it
@@ -27,7 +25,7 @@ def look_at_weights() -> None:
 
 def scaled(values: Any, factor: float) -> Any:
     """A copy to sum in. TensorFlow may have other uses for the original."""
-    copy = arrays.empty(values.shape, values.dtype, values.nbytes)
+    copy = arrays.empty_like(values)
     if factor in (0, 1):
         copy[...] = values if factor else 0
     else:
@@ -42,7 +40,7 @@ class Backward:
         self.sources, self.from_scalar = sources, from_scalar
         self.stale = stale  # only rank 0 had the right weights in the forward pass
         self.traced_whole = not job.divided
-        self.shapes = arrays.digest([[size for source in sources for size in (*source.shape, -1)]])
+        self.shapes = arrays.digest([variables.shapes_of(sources)])
         self.is_eager = tf.executing_eagerly()
         self.plan = Pass()
 

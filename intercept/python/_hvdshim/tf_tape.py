@@ -125,12 +125,8 @@ def keep_differentiable(own: Any, total: Any) -> Any:
 
 
 def differentiate(original: Any, tape: Any, *args: Any, for_samples: bool = False) -> Any:
-    tf_bridge.for_samples += [True] * for_samples
-    try:
-        with job.set_for_now(in_backward=True):
-            return original(tape, *args)
-    finally:
-        tf_bridge.for_samples.clear()
+    with job.set_for_now(in_backward=True, for_samples=for_samples):
+        return original(tape, *args)
 
 
 def is_inner() -> bool:

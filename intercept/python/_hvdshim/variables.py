@@ -12,9 +12,13 @@ from _hvdshim.state import forgetting
 _known: dict[int, weakref.ref[Any]] = {}
 
 
+def shapes_of(variables: list[Any]) -> list[int]:
+    return [size for variable in variables for size in (*variable.shape, -1)]
+
+
 def equalise(variables: list[Any], what: str = "models") -> bool:
     """Returns whether any differed. With shared seeds they mostly do not."""
-    if not arrays.are_alike([size for variable in variables for size in (*variable.shape, -1)]):
+    if not arrays.are_alike(shapes_of(variables)):
         refuse(f"the ranks have built different {what}; the program must build the same on each")
     if not variables or arrays.are_alike([digest(variables) >> 1]):
         return False
