@@ -20,7 +20,7 @@ INTERCEPT := $(filter-out intercept/libtorch/%,$(INTERCEPT)) $(addprefix interce
 endif
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
-.PHONY: all clean
+.PHONY: all clean toolkit-changed
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -40,6 +40,22 @@ $(BUILD)/obj/intercept/python/start.o: PRODUCT += -Wa,-I$(BUILD)/obj
 $(BUILD)/obj/adapter.bin: $(ADAPTER) intercept/python/_hvdshim
 	@mkdir -p $(@D)
 	for file in $(ADAPTER); do printf '%s\0' "$$(basename $$file .py)" && cat $$file && printf '\0' || exit; done >$@
+
+# The CUDA kernels: machine code for each generation from sm_70 on, and PTX for those that are yet to come.
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
+GPUS = $(shell $(NVCC) --list-gpu-arch | cut -d _ -f 2 | sort -n | awk '$$1 >= 70 && !seen[int($$1 / 10)]++')
+FATBIN = $(BUILD)/obj/$(if $(NVCC),cuda,no-cuda)/pack.fatbin
+$(BUILD)/obj/shim/kernel/gpu.o: $(FATBIN) $(if $(wildcard $(FATBIN)),,toolkit-changed)
+$(BUILD)/obj/shim/kernel/gpu.o: PRODUCT += -Wa,-I$(dir $(FATBIN))
+$(BUILD)/obj/cuda/pack.fatbin: $(wildcard shim/kernel/pack.*)
+	@mkdir -p $(@D) && rm -rf $(BUILD)/obj/no-cuda
+	$(NVCC) -fatbin -I. --fmad=false $(if $(WERROR),-Werror all-warnings) -Wno-deprecated-gpu-targets -o $@ \
+	    $(foreach gpu,$(GPUS),-gencode arch=compute_$(gpu),code=sm_$(gpu)) \
+	    -gencode arch=compute_$(lastword $(GPUS)),code=compute_$(lastword $(GPUS)) shim/kernel/pack.cu
+$(BUILD)/obj/no-cuda/pack.fatbin:
+	@mkdir -p $(@D) && rm -rf $(BUILD)/obj/cuda && touch $@
+	@echo 'Without nvcc, the CUDA kernels are left out of $(BUILD): it cannot distribute a model that is on' \
+	    'a GPU, or pack NCCL calls. Give NVCC=path/to/nvcc to have them.' >&2
 
 # These read C++ objects, and C++ exceptions pass through them.
 $(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions -fno-strict-aliasing

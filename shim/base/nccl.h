@@ -1,0 +1,96 @@
+/* NCCL, declared here so that the build needs none. tests/gpu/declarations.c holds every line against the
+ * real header. */
+#pragma once
+
+#include "shim/base/cuda.h"
+
+typedef unsigned NcclResult, NcclType, NcclOp;
+typedef struct ncclComm *NcclComm;
+
+typedef struct {
+    char bytes[128];
+} HvdNcclId;
+
+/* How ncclConfig_t begins, in every version. */
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int blocking;
+} HvdNcclConfig;
+
+/* The real ones have no names that C could share, so the check puts them in the place of these. */
+#ifndef HVD_NCCL_REAL_TYPES
+typedef HvdNcclId NcclId;
+typedef HvdNcclConfig NcclConfig;
+typedef struct NcclWindow *NcclWindow;
+typedef struct NcclEstimate NcclEstimate;
+typedef struct NcclCallConfig NcclCallConfig;
+#endif
+
+/*  X(ours, theirs, value) */
+#define HVD_NCCL_CONSTANTS(X)                     \
+    X(NCCL_OK, ncclSuccess, 0)                    \
+    X(NCCL_CUDA_ERROR, ncclUnhandledCudaError, 1) \
+    X(NCCL_IN_PROGRESS, ncclInProgress, 7)        \
+    X(NCCL_SUM, ncclSum, 0)                       \
+    X(NCCL_AVERAGE, ncclAvg, 4)                   \
+    X(NCCL_I8, ncclInt8, 0)                       \
+    X(NCCL_U8, ncclUint8, 1)                      \
+    X(NCCL_I32, ncclInt32, 2)                     \
+    X(NCCL_U32, ncclUint32, 3)                    \
+    X(NCCL_I64, ncclInt64, 4)                     \
+    X(NCCL_U64, ncclUint64, 5)                    \
+    X(NCCL_F16, ncclFloat16, 6)                   \
+    X(NCCL_F32, ncclFloat32, 7)                   \
+    X(NCCL_F64, ncclFloat64, 8)                   \
+    X(NCCL_BF16, ncclBfloat16, 9)
+
+/* What we call. X(symbol, (parameters)) */
+#define HVD_NCCL_CALLED(X)                                                                 \
+    X(ncclGetUniqueId, (NcclId *))                                                         \
+    X(ncclCommInitRank, (NcclComm *, int size, NcclId, int rank))                          \
+    X(ncclCommDestroy, (NcclComm))                                                         \
+    X(ncclCommGetAsyncError, (NcclComm, NcclResult *))                                     \
+    X(ncclCommCount, (NcclComm, int *))                                                    \
+    X(ncclCommUserRank, (NcclComm, int *))                                                 \
+    X(ncclCommCuDevice, (NcclComm, int *))                                                 \
+    X(ncclAllReduce, (const void *, void *, size_t, NcclType, NcclOp, NcclComm, CuStream)) \
+    X(ncclGroupStart, (void))                                                              \
+    X(ncclGroupEnd, (void))
+
+/* What we only pass on. An older NCCL lacks some. */
+#define HVD_NCCL_PASSED(X)                                                                         \
+    X(ncclCommInitRankConfig, (NcclComm *, int size, NcclId, int rank, NcclConfig *))              \
+    X(ncclCommInitRankScalable, (NcclComm *, int size, int rank, int ids, NcclId *, NcclConfig *)) \
+    X(ncclCommInitAll, (NcclComm *, int count, const int *devices))                                \
+    X(ncclCommSplit, (NcclComm, int color, int key, NcclComm *, NcclConfig *))                     \
+    X(ncclCommShrink, (NcclComm, int *excluded, int count, NcclComm *, NcclConfig *, int flags))   \
+    X(ncclCommAbort, (NcclComm))                                                                   \
+    X(ncclCommWindowRegister, (NcclComm, void *, size_t, NcclWindow *, int flags))                 \
+    X(ncclGroupSimulateEnd, (NcclEstimate *))
+
+/* The same, and not yet in NCCL 2.30. */
+#define HVD_NCCL_RECENT(X) \
+    X(ncclAllReduceConfig, \
+      (const void *, void *, size_t, NcclType, NcclOp, NcclComm, CuStream, const NcclCallConfig *))
+
+#define HVD_NCCL_FIELD(symbol, parameters) NcclResult(*symbol) parameters;
+
+enum { HVD_NCCL_CONSTANTS(HVD_CUDA_CONSTANT) };
+
+typedef struct {
+    HVD_NCCL_CALLED(HVD_NCCL_FIELD)
+    HVD_NCCL_PASSED(HVD_NCCL_FIELD)
+    HVD_NCCL_RECENT(HVD_NCCL_FIELD)
+    const char *(*ncclGetErrorString)(NcclResult);
+} HvdNccl;
+
+/* The real functions. */
+extern HvdNccl hvd_nccl;
+
+/* Fills hvd_nccl from the NCCL that the program has loaded, or else, if `may_open`, from the system's. */
+bool hvd_nccl_load(bool may_open);
+
+/* Logs a failure as an error. */
+bool hvd_nccl_check(NcclResult result, const char *call);
+#define HVD_NCCL(symbol, ...) hvd_nccl_check(hvd_nccl.symbol(__VA_ARGS__), #symbol)
