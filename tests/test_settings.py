@@ -156,8 +156,9 @@ def test_library_needs_and_exports_little(sandbox):
     known = re.findall(r"^\w+", sandbox.run("nm", "-D", "--format=just-symbols", libc).out, re.M)
     mpi = "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce|Wait.*|Test.*|"
     mpi += "Request_get_status|Comm_(free|disconnect|idup))"
+    nccl = r"nccl(AllReduce(Config)?|Group\w+|Comm(Init\w+|Split|Shrink|Destroy|Abort|WindowRegister))"
     cxx = r"_ZN(3c10|4c10d|2at|5torch|4gloo|St13random_device)\w+"
-    assert all(re.fullmatch(f"{mpi}|{cxx}", name) for name in set(exported) - set(known))
+    assert all(re.fullmatch(f"{mpi}|{nccl}|{cxx}", name) for name in set(exported) - set(known))
 
 
 def test_a_private_random_device_does_not_meet_another_copy(sandbox):

@@ -66,7 +66,7 @@ static void route(HvdGlooGroup *group, HvdTensor *tensor)
     for (GlooBuffer **buffer = (GlooBuffer **)options->outputs.begin + 1; buffer != options->outputs.end;
          buffer++)
         memcpy((*buffer)->data, tensor->output, hvd_tensor_bytes(tensor));
-    hvd_session_routed(hvd_tensor_bytes(tensor));
+    hvd_session_routed(1, hvd_tensor_bytes(tensor));
 }
 
 static void form(HvdGlooGroup *group)

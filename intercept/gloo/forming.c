@@ -2,9 +2,8 @@
 #include "intercept/gloo/internal.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
 #include "shim/base/version.h"
-#include "shim/lifecycle/startup.h"
+#include "shim/replica/seat.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,33 +24,6 @@ typedef struct {
 static HvdIdentity job;
 static _Atomic size_t buffer_bytes; /* of all groups: each has an engine, for its own rank 0's settings */
 
-/* The first group is the world, unless that uses NCCL. Then torchrun's variables still say who we are. */
-static void begin_session(HvdIdentity first_group)
-{
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static pid_t begun;
-    HVD_LOCKED(&lock);
-    if (begun == getpid())
-        return;
-    job = (HvdIdentity){hvd_variable_number("RANK"), hvd_variable_number("WORLD_SIZE")};
-    if (job.rank < 0 || job.rank >= job.size || job.size < first_group.size)
-        job = first_group;
-    if (!hvd_session.report.ranks) {
-        bool valid = hvd_session_peek();
-        if (!valid || job.rank == 0)
-            hvd_session_complain(job.rank, true);
-        if (!valid)
-            _exit(HVD_EXIT_BAD_SETTINGS);
-    }
-    /* Under torchrun, MPI makes a world of each process. */
-    if (begun || job.size > hvd_session.report.ranks) {
-        hvd_session.report.library = "Gloo";
-        hvd_session.report.ranks = hvd_session.report.hosts = 0;
-        hvd_session_begin(job);
-    }
-    begun = getpid();
-}
-
 void hvd_gloo_group_start(HvdGlooGroup *group)
 {
     if (hvd_seat.job.size) {
@@ -59,7 +31,7 @@ void hvd_gloo_group_start(HvdGlooGroup *group)
                            "with mode = accelerate in [job]");
         _exit(EXIT_FAILURE);
     }
-    begin_session(group->identity);
+    job = hvd_session_attend(group->identity, "Gloo");
     group->config = hvd_session.config;
     if (group->config.intercept_gloo != HVD_INTERCEPT_ROUTE)
         hvd_gloo_group_decline(group, HVD_PASS_SETTING);

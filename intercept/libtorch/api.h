@@ -4,6 +4,7 @@
  * for std::optional and the c10::optional of older versions, or for libstdc++'s two kinds of string. */
 #pragma once
 
+#include "shim/base/cuda.h"
 #include "shim/base/cxx.h"
 #include "shim/base/symbol.h"
 #include "shim/replica/replica.h"
@@ -15,6 +16,8 @@ typedef struct {
     void *words[2];
 } OptionalTensor;
 
+typedef const OptionalTensor *Maybe;
+
 typedef struct {
     _Alignas(16) char opaque[64];
 } Scalar;
@@ -23,6 +26,10 @@ typedef struct {
     const int64_t *items;
     size_t count;
 } Ints;
+
+typedef struct {
+    int8_t type, index;
+} TorchDevice;
 
 enum { HVD_OPTIONAL_TRUE = 0x101 }; /* an optional<bool> */
 
@@ -43,7 +50,7 @@ enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 1
 #define HVD_TORCH_FUNCTIONS(X)                                                                              \
     X(sizes, Ints, (Tensor), "_ZNK3c1010TensorImpl12sizes_customEv", NULL)                                  \
     X(strides, Ints, (Tensor), "_ZNK3c1010TensorImpl14strides_customEv", NULL)                              \
-    X(device_type, int8_t, (Tensor), "_ZNK3c1010TensorImpl13device_customEv", NULL)                         \
+    X(device, TorchDevice, (Tensor), "_ZNK3c1010TensorImpl13device_customEv", NULL)                         \
     X(requires_grad, bool, (Tensor), "_ZNK3c1010TensorImpl13requires_gradEv", NULL)                         \
     X(is_leaf, bool, (const Tensor *), "_ZNK2at10TensorBase7is_leafEv", NULL)                               \
     X(gradient, Tensor *, (Tensor), "_ZN3c1010TensorImpl12mutable_gradEv", NULL)                            \
@@ -56,6 +63,9 @@ enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 1
     X(clone, void, (Tensor *, const Tensor *, int64_t none),                                                \
       OP("5clone", TENSOR "St8optionalIN3c1012MemoryFormatEE"),                                             \
       OP("5clone", TENSOR "N3c108optionalINS5_12MemoryFormatEEE"))                                          \
+    X(cast, void, (Tensor *, const Tensor *, int8_t type, bool non_blocking, bool copy, int64_t none),      \
+      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbSt8optionalINS5_12MemoryFormatEE"),                       \
+      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbNS5_8optionalINS5_12MemoryFormatEEE"))                    \
     X(detach, void, (Tensor *, const Tensor *), OP("6detach", TENSOR), NULL)                                \
     X(item, void, (Scalar *, const Tensor *), OP("19_local_scalar_dense", TENSOR), NULL)                    \
     X(copy_, void, (Tensor *, const Tensor *, bool), OP("5copy_", "RNS_6TensorERKS2_b"), NULL)              \
@@ -75,6 +85,14 @@ enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 1
        const OptionalTensor *, bool, double, double, bool),                                                 \
       OP("10batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bddb"),                                         \
       OP("10batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bddb"))                                     \
+    X(native_norm, Tensor *, (Tensor[3], const Tensor *, Maybe, Maybe, Maybe, Maybe, bool, double, double), \
+      OP("17native_batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bdd"),                                   \
+      OP("17native_batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bdd"))                               \
+    X(native_norm_backward, Tensor *,                                                                       \
+      (Tensor[3], const Tensor *, const Tensor *, Maybe, Maybe, Maybe, Maybe, Maybe, bool, double,          \
+       uint32_t),                                                                                           \
+      OP("26native_batch_norm_backward", TENSOR "S4_RKSt8optionalIS2_ES8_S8_S8_S8_bdSt5arrayIbLm3EE"),      \
+      OP("26native_batch_norm_backward", TENSOR "S4_RKN3c108optionalIS2_EES9_S9_S9_S9_bdSt5arrayIbLm3EE"))  \
     X(derive, void,                                                                                         \
       (HvdVector *, const HvdVector *, const HvdVector *, const HvdVector *, int64_t retain, bool create,   \
        bool unused),                                                                                        \
@@ -145,22 +163,23 @@ int hvd_tensor_type(Tensor tensor);
 int64_t hvd_tensor_count(Tensor tensor);
 int64_t hvd_tensor_size(Tensor tensor, size_t dimension); /* 0 for one that it lacks */
 bool hvd_tensor_is_real(Tensor tensor);
-bool hvd_tensor_is_plain(Tensor tensor); /* strided, on the CPU, and of a type that we know */
+bool hvd_tensor_is_plain(Tensor tensor); /* strided, on the CPU or a GPU, and of a type that we know */
 bool hvd_tensor_is_number(Tensor tensor);
 bool hvd_tensor_is_dense(Tensor tensor);
 bool hvd_tensor_is_laid_out_like(Tensor tensor, Tensor model);
 bool hvd_tensor_shares_memory(Tensor tensor);
 
-/* The memory of a dense tensor. */
+/* The memory of a dense tensor, which may be on a GPU. */
 HvdArray hvd_tensor_array(Tensor tensor);
-size_t hvd_array_bytes(const HvdArray *array);
 uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor);
 uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor);
 
 Tensor hvd_tensor_empty(Ints sizes, int type);
 Tensor hvd_tensor_copy(Tensor tensor);
 Tensor hvd_tensor_filled_like(Tensor model, double value);
-Tensor hvd_tensor_converted(Tensor tensor, int type); /* a contiguous copy */
+Tensor hvd_tensor_converted(Tensor tensor, int type); /* a contiguous copy on the CPU */
+Tensor hvd_tensor_cast(Tensor tensor, int type);
+Tensor hvd_tensor_like(Tensor model, Tensor values); /* with the first's type, device and shape */
 Tensor hvd_tensor_times(Tensor tensor, double factor);
 void hvd_tensor_scale(Tensor tensor, double factor);
 void hvd_tensor_add(Tensor tensor, Tensor other, double factor);
@@ -170,6 +189,15 @@ double hvd_scalar_value(const Scalar *scalar);
 /* Autograd does not notice these writes. */
 void hvd_tensor_overwrite(Tensor tensor, Tensor values);
 void hvd_number_overwrite(Tensor tensor, double value);
+
+/* gpu.c */
+bool hvd_tensor_is_on_gpu(Tensor tensor);
+CuStream hvd_tensor_stream(Tensor tensor);
+void hvd_tensor_use_gpu(Tensor tensor);
+void hvd_tensor_copy_on_gpu(Tensor tensor, const HvdArray *from);
+
+/* Autograd would run a GPU's nodes in a thread of their own, where the hooks do not follow. */
+void hvd_gpu_keep_backward_here(Tensor root);
 
 void hvd_tensor_list_free(HvdVector *list);
 

@@ -101,6 +101,11 @@ static void leave(int status, void *context)
     role = CHILD;
 }
 
+void hvd_torch_leave_first(void)
+{
+    on_exit(leave, NULL);
+}
+
 static void become_child(void)
 {
     role = CHILD;
@@ -138,7 +143,7 @@ static void attach(void)
         hvd_torch.set_threads(cores);
     hvd_random_start();
     pthread_atfork(NULL, NULL, become_child);
-    on_exit(leave, NULL);
+    hvd_torch_leave_first();
     terminate = hvd_torch.set_terminate(on_terminate);
     role = RANK;
 }

@@ -94,7 +94,7 @@ static void end_pass(HvdPass *pass, const HvdVector *outputs)
 static void carry_over(double factor)
 {
     NO_GRAD;
-    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++)
+    EACH_KNOWN (known)
         if (hvd_known_is_shared(known) && hvd_defined(*hvd_torch.gradient(known->tensor)))
             hvd_tensor_scale(*hvd_torch.gradient(known->tensor), factor);
 }
@@ -152,6 +152,7 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
     {
         SEEN;
         HVD_FINALLY(leave_backward) bool of_model = true;
+        hvd_gpu_keep_backward_here(*items(outputs));
         hvd_trainer.in_backward = true;
         REAL(hvd_backward)(outputs, &roots, retain, create, inputs);
         hvd_trainer.in_backward = false;
@@ -191,6 +192,7 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
     {
         SEEN;
         HVD_FINALLY(leave_backward) bool of_model = trains;
+        hvd_gpu_keep_backward_here(*items(outputs));
         hvd_trainer.in_backward = true;
         REAL(hvd_grad)(found, outputs, inputs, &roots, retain, create, unused);
         hvd_trainer.in_backward = false;

@@ -17,7 +17,8 @@ static Slot *slots;
 static HvdArray *table;
 static size_t slot_count;
 static double before_sum, after_sum;
-static bool offers;
+static bool offers, has_stream;
+static Tensor on_gpu; /* any parameter that is */
 
 static Tensor take(Tensor *place)
 {
@@ -31,8 +32,7 @@ static Tensor make_summable(Tensor gradient, Tensor parameter, double factor)
 {
     NO_GRAD;
     if (!hvd_tensor_is_plain(parameter))
-        hvd_torch_refuse(
-            "a tensor with a gradient is not a dense one on the CPU, which cannot be distributed");
+        hvd_torch_refuse("a tensor with a gradient is not a dense one, which cannot be distributed");
     if (hvd_tensor_is_plain(gradient) && hvd_tensor_is_dense(gradient) &&
         hvd_tensor_is_laid_out_like(gradient, parameter) && !hvd_tensor_shares_memory(gradient)) {
         hvd_tensor_scale(gradient, factor);
@@ -44,9 +44,15 @@ static Tensor make_summable(Tensor gradient, Tensor parameter, double factor)
     return copy;
 }
 
+/* On a GPU the factors are applied while packing. */
+static double unless_on_gpu(const Slot *slot, double factor)
+{
+    return hvd_tensor_is_on_gpu(slot->known->tensor) ? 1 : factor;
+}
+
 static HvdArray collect(Slot *slot)
 {
-    slot->summing = make_summable(take(slot->place), slot->known->tensor, before_sum);
+    slot->summing = make_summable(take(slot->place), slot->known->tensor, unless_on_gpu(slot, before_sum));
     return hvd_tensor_array(slot->summing);
 }
 
@@ -55,19 +61,33 @@ void hvd_exchange_begin(const HvdPass *pass, bool in_backward)
     slots = hvd_torch_grow(slots, hvd_known.count, sizeof *slots);
     table = hvd_torch_grow(table, hvd_known.count, sizeof *table);
     slot_count = 0;
-    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++) {
+    on_gpu = NULL;
+    EACH_KNOWN (known) {
         if (!hvd_known_is_shared(known))
             continue;
         HvdArray array = hvd_tensor_is_plain(known->tensor) ? hvd_tensor_array(known->tensor) : (HvdArray){0};
         Tensor *place = hvd_torch.gradient(known->tensor);
+        on_gpu = array.type & HVD_ON_GPU ? known->tensor : on_gpu;
         slots[slot_count++] =
             (Slot){known, place, in_backward && pass->role == HVD_PASS_REDUCES ? take(place) : NULL, NULL,
                    (int64_t)hvd_array_bytes(&array) >= hvd_policy.early_bytes};
     }
     before_sum = pass->before_sum;
     after_sum = pass->after_sum;
+    hvd_gradients_scale(before_sum, after_sum);
+    has_stream = false;
     offers = in_backward && pass->role == HVD_PASS_REDUCES;
     hvd_ok(hvd_gradients_begin((int64_t)slot_count, in_backward));
+}
+
+/* Autograd orders its streams only when it ends, so gradients from several must wait for that. */
+static bool is_on_one_stream(void)
+{
+    static CuStream first;
+    CuStream stream = on_gpu ? hvd_tensor_stream(on_gpu) : NULL;
+    first = has_stream ? first : stream;
+    has_stream = true;
+    return stream == first;
 }
 
 /* Autograd's temporaries refer to the newest gradient, so each goes when the next is about to arrive. */
@@ -75,7 +95,7 @@ HVD_HOOK(HvdVector *, hvd_accumulate,
          "_ZN5torch8autograd14AccumulateGrad5applyEOSt6vectorIN2at6TensorESaIS4_EE", HvdVector *result,
          void *node, HvdVector *gradients)
 {
-    if (hvd_torch_follows() && offers) {
+    if (hvd_torch_follows() && offers && (offers = is_on_one_stream())) {
         UNSEEN;
         for (size_t i = 0; i < slot_count; i++) {
             if (slots[i].is_large && !slots[i].summing && hvd_defined(*slots[i].place)) {
@@ -101,10 +121,10 @@ static void settle(Slot *slot)
 {
     slot->known->trained = true;
     if (slot->total) {
-        hvd_tensor_add(slot->total, slot->summing, after_sum);
+        hvd_tensor_add(slot->total, slot->summing, unless_on_gpu(slot, after_sum));
         hvd_tensor_drop(&slot->summing);
     } else {
-        hvd_tensor_scale(slot->summing, after_sum);
+        hvd_tensor_scale(slot->summing, unless_on_gpu(slot, after_sum));
         slot->total = slot->summing;
         slot->summing = NULL;
     }
@@ -123,6 +143,8 @@ static bool run_round(void)
     for (size_t i = 0; i < slot_count; i++)
         if (table[i].count && !table[i].data)
             supply(&slots[i], &table[i]);
+    if (on_gpu)
+        hvd_tensor_use_gpu(on_gpu);
     bool more = hvd_ok(hvd_gradients_finish(table));
     for (size_t i = 0; i < slot_count; i++)
         if (slots[i].summing)

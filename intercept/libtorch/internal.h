@@ -40,6 +40,9 @@ bool hvd_torch_attached(void);
 bool hvd_torch_hide(bool hidden);
 void hvd_torch_hide_again(const bool *hidden);
 
+/* Has the rank part from the others before what was started so far is shut down. */
+void hvd_torch_leave_first(void);
+
 _Noreturn void hvd_torch_refuse(const char *why);
 
 /* Takes a result from the replica, and ends the process if the job has failed. */
@@ -69,6 +72,9 @@ typedef struct {
 } HvdKnownList;
 
 extern HvdKnownList hvd_known;
+
+#define EACH_KNOWN(known) \
+    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++)
 
 void hvd_known_add(Tensor tensor, HvdRole role);
 

@@ -152,7 +152,9 @@ static Tensor *take_step(StepFunction *real, Rate rate, Tensor *loss, void *opti
         EACH_PARAMETER (parameter, &known) {
             step.before = hvd_torch_grow(step.before, step.before_count, sizeof(Tensor));
             step.before[step.before_count++] =
-                hvd_torch.requires_grad(*parameter) ? hvd_tensor_copy(*parameter) : NULL;
+                hvd_torch.requires_grad(*parameter)
+                    ? hvd_tensor_converted(*parameter, hvd_tensor_type(*parameter))
+                    : NULL;
         }
     }
     {

@@ -6,9 +6,6 @@
 
 HvdKnownList hvd_known;
 
-#define EACH_KNOWN(known) \
-    for (HvdKnown *known = hvd_known.items; known != hvd_known.items + hvd_known.count; known++)
-
 /* Lets go of what only we still hold. */
 static void prune(void)
 {
@@ -55,7 +52,7 @@ static void broadcast(Tensor tensor)
 {
     if (!hvd_tensor_is_plain(tensor))
         return;
-    OWNED Tensor copy = hvd_tensor_copy(tensor);
+    OWNED Tensor copy = hvd_tensor_converted(tensor, hvd_tensor_type(tensor));
     HvdArray array = hvd_tensor_array(copy);
     hvd_ok(hvd_replica_broadcast(array.data, (int64_t)hvd_array_bytes(&array)));
     hvd_tensor_overwrite(tensor, copy);
@@ -103,8 +100,9 @@ uint64_t hvd_known_prepare(void)
             digest = hvd_mix(digest, known->role == HVD_LEAF ? 0 : (uint64_t)hvd_tensor_count(known->tensor));
         if (known->role == HVD_PARAMETER && hvd_torch.requires_grad(known->tensor) &&
             !hvd_tensor_is_plain(known->tensor))
-            hvd_torch_refuse("a parameter is on a GPU, or is not a dense tensor of a usual type; only dense "
-                             "parameters on the CPU can be distributed");
+            hvd_torch_refuse(
+                "a parameter is not a dense tensor of a usual type on the CPU or a CUDA device, and so "
+                "cannot be distributed");
     }
     hvd_known_equalise(true);
     return digest;

@@ -8,7 +8,7 @@
 typedef void *Generator;
 
 /* A loader's workers draw while the main thread does, so they have a third. */
-static Generator shared, own, helpers;
+static Generator shared, own, helpers, shared_on_gpu, own_on_gpu;
 static bool uses_own, drew_shared; /* since the rank's own was in use */
 static _Atomic bool helpers_divided;
 static uint64_t last_seed;
@@ -19,6 +19,32 @@ HVD_HOOK(const Generator *, hvd_default_generator, "_ZN2at6detail22getDefaultCPU
         return helpers_divided ? &helpers : REAL(hvd_default_generator)();
     drew_shared |= shared && !uses_own;
     return uses_own ? &own : REAL(hvd_default_generator)();
+}
+
+static void seed_on_gpu(Generator generator, uint64_t seed)
+{
+    static void *_Atomic cache;
+    void (*set_seed)(Generator, uint64_t) =
+        hvd_symbol_real(&cache, "_ZN2at17CUDAGeneratorImpl16set_current_seedEm");
+    set_seed(generator, seed);
+}
+
+HVD_INTERPOSE(const Generator *, hvd_gpu_generator, "_ZN2at4cuda6detail23getDefaultCUDAGeneratorEa",
+              int8_t index)
+{
+    static void *_Atomic cache;
+    const Generator *real = HVD_NEXT(hvd_gpu_generator)(index);
+    if (!shared || gettid() != getpid() || !hvd_torch_attached())
+        return real;
+    if (!shared_on_gpu) {
+        void (*create)(Generator *, int8_t) =
+            hvd_symbol_real(&cache, "_ZN2at4cuda6detail19createCUDAGeneratorEa");
+        create(&own_on_gpu, index);
+        seed_on_gpu(shared_on_gpu = *real, last_seed);
+        seed_on_gpu(own_on_gpu, hvd_replica_seed(last_seed));
+    }
+    drew_shared |= !uses_own;
+    return uses_own && *real == shared_on_gpu ? &own_on_gpu : real;
 }
 
 HVD_HOOK(void, hvd_set_seed, "_ZN2at16CPUGeneratorImpl16set_current_seedEm", Generator generator,
@@ -59,6 +85,8 @@ void hvd_random_note_backward(void)
         return;
     if (drew_shared)
         REAL(hvd_set_seed)(shared, hvd_mix(last_seed, hvd_training.passes));
+    if (drew_shared && shared_on_gpu)
+        seed_on_gpu(shared_on_gpu, hvd_mix(last_seed, hvd_training.passes));
     hvd_random_use_own(true);
 }
 

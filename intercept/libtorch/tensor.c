@@ -101,7 +101,7 @@ bool hvd_tensor_is_plain(Tensor tensor)
 {
     return hvd_defined(tensor) && *(void **)tensor == *(void **)hvd_torch.number &&
            hvd_tensor_type(tensor) < TORCH_TYPES && hvd_torch.data[hvd_tensor_type(tensor)] &&
-           hvd_torch.device_type(tensor) == 0;
+           (hvd_torch.device(tensor).type == 0 || hvd_tensor_is_on_gpu(tensor));
 }
 
 bool hvd_tensor_is_number(Tensor tensor)
@@ -140,19 +140,20 @@ bool hvd_tensor_shares_memory(Tensor tensor)
 HvdArray hvd_tensor_array(Tensor tensor)
 {
     int type = hvd_tensor_type(tensor);
-    return (HvdArray){hvd_torch.data[type](&tensor), hvd_tensor_count(tensor), types[type]};
-}
-
-size_t hvd_array_bytes(const HvdArray *array)
-{
-    return (size_t)array->count * hvd_type_size((HvdType)array->type);
+    bool on_gpu = hvd_tensor_is_on_gpu(tensor);
+    if (on_gpu)
+        hvd_tensor_use_gpu(tensor);
+    return (HvdArray){hvd_torch.data[type](&tensor), hvd_tensor_count(tensor),
+                      types[type] | (on_gpu ? HVD_ON_GPU : 0)};
 }
 
 static uint64_t digest_pieces(uint64_t digest, Tensor tensor, size_t pieces)
 {
     if (!hvd_tensor_is_plain(tensor))
         return digest;
-    OWNED Tensor dense = hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor) : hvd_tensor_copy(tensor);
+    OWNED Tensor dense = hvd_tensor_is_on_gpu(tensor)  ? hvd_tensor_converted(tensor, hvd_tensor_type(tensor))
+                         : hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor)
+                                                       : hvd_tensor_copy(tensor);
     HvdArray array = hvd_tensor_array(dense);
     size_t bytes = hvd_array_bytes(&array);
     if (!pieces || bytes <= pieces * PIECE_BYTES)
@@ -225,6 +226,22 @@ Tensor hvd_tensor_converted(Tensor tensor, int type)
     return copy;
 }
 
+Tensor hvd_tensor_cast(Tensor tensor, int type)
+{
+    NO_GRAD;
+    Tensor copy;
+    hvd_torch.cast(&copy, &tensor, (int8_t)type, false, true, 0);
+    return copy;
+}
+
+Tensor hvd_tensor_like(Tensor model, Tensor values)
+{
+    NO_GRAD;
+    Tensor copy = hvd_tensor_copy(model);
+    hvd_torch.copy_(&copy, &values, false);
+    return copy;
+}
+
 Tensor hvd_tensor_times(Tensor tensor, double factor)
 {
     Tensor product;
@@ -256,10 +273,11 @@ void hvd_tensor_overwrite(Tensor tensor, Tensor values)
         hvd_torch.copy_(&tensor, &values, false);
         return;
     }
-    OWNED Tensor twin = hvd_tensor_copy(tensor);
-    hvd_torch.copy_(&twin, &values, false);
+    OWNED Tensor twin = hvd_tensor_like(tensor, values);
     HvdArray array = hvd_tensor_array(twin);
-    if (array.count)
+    if (array.count && array.type & HVD_ON_GPU)
+        hvd_tensor_copy_on_gpu(tensor, &array);
+    else if (array.count)
         memcpy(hvd_tensor_array(tensor).data, array.data, hvd_array_bytes(&array));
 }
 

@@ -9,6 +9,7 @@
 typedef struct {
     HvdTensor tensor;
     MpiHandle request;
+    HvdStaging staging;
 } Posted;
 
 HVD_DECLARE_REAL(MPI_Allreduce);
@@ -39,7 +40,10 @@ HVD_EXPORT int MPI_Allreduce(const void *input, void *output, int count, MpiHand
     HvdPassReason why;
     HvdGroup *group = admit(&tensor, count, type, op, comm, &why);
     if (group) {
+        HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&tensor) : (HvdStaging){0};
         HvdStatus status = hvd_allreduce(group, &tensor);
+        if (staging.stage)
+            hvd_mpi_unstage(staging, &tensor, status == HVD_OK);
         if (status == HVD_OK)
             return OMPI_SUCCESS;
         if (status == HVD_FAILED)
@@ -79,6 +83,8 @@ static void on_done(HvdTensor *tensor, HvdStatus status)
     if (status != HVD_OK)
         hvd_mpi_abort();
     Posted *posted = (Posted *)tensor;
+    if (posted->staging.stage)
+        hvd_mpi_unstage(posted->staging, tensor, true);
     HVD_MPI(Grequest_complete, posted->request);
     free(posted);
 }
@@ -101,7 +107,8 @@ HVD_EXPORT int MPI_Iallreduce(const void *input, void *output, int count, MpiHan
     }
     /* A generalized request works in every MPI call that takes one, from any language. */
     HVD_MPI(Grequest_start, request_query, request_free, request_cancel, NULL, request);
-    *posted = (Posted){tensor, *request};
+    HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&tensor) : (HvdStaging){0};
+    *posted = (Posted){tensor, *request, staging};
     if (hvd_allreduce_post(group, &posted->tensor) != HVD_OK)
         hvd_mpi_abort();
     return OMPI_SUCCESS;

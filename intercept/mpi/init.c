@@ -26,17 +26,23 @@ HVD_DECLARE_REAL(MPI_Init_thread);
 HVD_DECLARE_REAL(MPI_Query_thread);
 
 typedef struct {
-    int host, settings_valid, has_threads, takes_gpu_memory;
+    int host, settings_valid, has_threads, takes_foreign_memory;
     uint32_t complaints;
 } RankFacts;
 
-static bool takes_gpu_memory(void)
+static bool takes_cuda_memory(void)
 {
     int (*cuda)(void) = hvd_symbol_find("MPIX_Query_cuda_support");
     /* Open MPI 4.1 answers for how it was built, so also ask whether it found a driver. UCX needs no such
      * build. */
-    return (cuda && cuda() && hvd_library_loaded("libcuda.so")) || hvd_library_loaded("libuct_cuda") ||
-           hvd_library_loaded("libuct_rocm") || hvd_library_loaded("libamdhip64");
+    return (cuda && cuda() && hvd_library_loaded("libcuda.so")) || hvd_library_loaded("libuct_cuda");
+}
+
+/* GPU memory that the shim cannot reach. */
+static bool takes_foreign_memory(void)
+{
+    return (takes_cuda_memory() && !hvd_cuda_load()) || hvd_library_loaded("libuct_rocm") ||
+           hvd_library_loaded("libamdhip64");
 }
 
 /* Returns what holds for the whole job, and fills in the hosts. */
@@ -45,7 +51,7 @@ static RankFacts compare_notes(HvdIdentity identity)
     int level = 0;
     HVD_MPI(Query_thread, &level);
     RankFacts mine = {hvd_mpi_host_of(carrier, identity.rank), settings_valid, level == OMPI_THREAD_MULTIPLE,
-                      takes_gpu_memory(), hvd_session_complaints_hash()};
+                      takes_foreign_memory(), hvd_session_complaints_hash()};
     hvd_mpi_check(mine.host < 0 ? OMPI_ERR_OTHER : OMPI_SUCCESS, "Comm_split_type");
     RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = mine;
     hvd_mpi_job.hosts = hvd_allocate((size_t)identity.size, sizeof(int));
@@ -59,7 +65,7 @@ static RankFacts compare_notes(HvdIdentity identity)
         host_count += all[rank].host == rank;
         job.settings_valid &= all[rank].settings_valid;
         job.has_threads &= all[rank].has_threads;
-        job.takes_gpu_memory |= all[rank].takes_gpu_memory;
+        job.takes_foreign_memory |= all[rank].takes_foreign_memory;
         said_already |= rank < identity.rank && all[rank].complaints == mine.complaints;
     }
     free(all);
@@ -117,13 +123,14 @@ static void choose_mode(const RankFacts *job, bool speaks)
     hvd_mpi_job.can_defer = job->has_threads;
     if (config->intercept_mpi != HVD_INTERCEPT_ROUTE) {
         hvd_mpi_job.idle_reason = HVD_PASS_SETTING;
-    } else if (job->takes_gpu_memory && config->intercept_mpi_buffers == HVD_BUFFERS_AUTO) {
+    } else if (job->takes_foreign_memory && config->intercept_mpi_buffers == HVD_BUFFERS_AUTO) {
         hvd_mpi_job.idle_reason = HVD_PASS_GPU;
         if (speaks)
-            hvd_log(HVD_WARNING,
-                    "this MPI accepts GPU memory, so allreduces pass through; if the program gives "
-                    "it none, set mpi_buffers = host in [intercept]");
+            hvd_log(HVD_WARNING, "this MPI accepts GPU memory that the shim cannot reach, so allreduces pass "
+                                 "through; if the program gives "
+                                 "it none, set mpi_buffers = host in [intercept]");
     } else {
+        hvd_mpi_job.stages = config->intercept_mpi_buffers == HVD_BUFFERS_AUTO && takes_cuda_memory();
         start_engine();
         if (speaks)
             hvd_log(HVD_INFO,

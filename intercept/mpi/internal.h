@@ -4,6 +4,7 @@
 #include "shim/base/ompi.h"
 #include "shim/base/symbol.h"
 #include "shim/lifecycle/session.h"
+#include "shim/transport/stage.h"
 
 /* The function that the program would have called without the shim. Used inside the exported `name`. */
 #define HVD_REAL(name) ((__typeof__(&name))hvd_symbol_real(&real_##name, #name))
@@ -14,6 +15,7 @@ typedef struct {
     HvdPassReason idle_reason; /* why nothing is routed, while hvd_session.engine is NULL */
     bool watching;
     bool can_defer; /* every rank has MPI_THREAD_MULTIPLE */
+    bool stages;    /* on this rank alone: a buffer may be on a CUDA device */
     int *hosts;     /* for each rank of MPI_COMM_WORLD */
 } HvdMpiJob;
 
@@ -26,6 +28,17 @@ _Noreturn void hvd_mpi_abort(void);
 /* handshake.c: returns once every rank is known to run this shim, and otherwise stops the job. False, on
  * every rank, if this MPI cannot carry the handshake. */
 bool hvd_mpi_handshake(HvdIdentity identity, int64_t timeout);
+
+/* staging.c */
+typedef struct {
+    HvdStage *stage; /* NULL if both buffers are in host memory */
+    void *output;    /* the program's */
+} HvdStaging;
+
+/* Points the tensor at host memory that holds its input. */
+HvdStaging hvd_mpi_stage(HvdTensor *tensor);
+/* From any thread. */
+void hvd_mpi_unstage(HvdStaging staging, const HvdTensor *tensor, bool is_reduced);
 
 /* types.c */
 void hvd_mpi_types_setup(void);

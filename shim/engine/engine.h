@@ -62,6 +62,9 @@ void hvd_group_abandon(HvdGroup *group);
 /* Fails if one of them has done that. A call that does not have to wait would not notice. */
 HvdStatus hvd_group_check(HvdGroup *group);
 
+/* From any thread: a rank of this host that has exited or closed the group, or -1. */
+int hvd_group_absentee(const HvdGroup *group);
+
 /* After HVD_FAILED. Any cause but a timeout or a peer that has abandoned the group has been logged. */
 const HvdFailure *hvd_group_failure(const HvdGroup *group);
 

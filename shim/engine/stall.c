@@ -38,6 +38,14 @@ HvdStatus hvd_group_check(HvdGroup *group)
     return HVD_FAILED;
 }
 
+int hvd_group_absentee(const HvdGroup *group)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if (rank != group->rank && hvd_group_peer_gone(group, rank))
+            return group->ids[rank];
+    return -1;
+}
+
 HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
 {
     if (!stall->since)

@@ -63,6 +63,13 @@ static int share_cores(HvdIdentity host, bool bind)
     return MAX(each, 1);
 }
 
+/* TensorFlow would take all of a GPU's memory for the first rank that comes. */
+static void leave_room(HvdIdentity host, size_t gpus)
+{
+    if ((size_t)host.size > gpus && !hvd_variable("TF_FORCE_GPU_ALLOW_GROWTH"))
+        hvd_variable_set("TF_FORCE_GPU_ALLOW_GROWTH", "true");
+}
+
 static void share_gpus(HvdIdentity host)
 {
     static const char variable[] = "CUDA_VISIBLE_DEVICES";
@@ -70,6 +77,7 @@ static void share_gpus(HvdIdentity host)
     glob_t found = {0};
     if (!list && glob("/dev/nvidia[0-9]*", 0, NULL, &found) == 0) {
         hvd_variable_set(variable, "%zu", (size_t)host.rank % found.gl_pathc);
+        leave_room(host, found.gl_pathc);
         globfree(&found);
     }
     if (!list)
@@ -77,6 +85,7 @@ static void share_gpus(HvdIdentity host)
     int count = 1;
     for (const char *c = list; *c; c++)
         count += *c == ',' && c[1];
+    leave_room(host, (size_t)count);
     for (int skipped = 0; skipped < host.rank % count; skipped++)
         list += strcspn(list, ",") + 1;
     hvd_variable_set(variable, "%.*s", (int)strcspn(list, ","), list);

@@ -3,6 +3,7 @@
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
 #include "shim/kernel/kernel.h"
+#include "shim/lifecycle/startup.h"
 #include "shim/replica/replica.h"
 
 #include <pthread.h>
@@ -98,6 +99,45 @@ void hvd_session_begin(HvdIdentity identity)
         report_path[0] = '\0';
 }
 
+/* The first group need not be the world, so torchrun's variables go first. */
+static HvdIdentity find_job(HvdIdentity first_group)
+{
+    HvdIdentity job = {hvd_variable_number("RANK"), hvd_variable_number("WORLD_SIZE")};
+    return job.rank < 0 || job.rank >= job.size || job.size < first_group.size ? first_group : job;
+}
+
+HvdIdentity hvd_session_attend(HvdIdentity group, const char *library)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static pid_t begun;
+    static HvdIdentity job;
+    pthread_mutex_lock(&lock);
+    if (begun != getpid()) {
+        job = find_job(group);
+        if (!hvd_session.report.ranks) {
+            bool valid = hvd_session_peek();
+            if (!valid || job.rank == 0)
+                hvd_session_complain(job.rank, true);
+            if (!valid)
+                _exit(HVD_EXIT_BAD_SETTINGS);
+        }
+        /* Under torchrun, MPI makes a world of each process. */
+        if (begun || job.size > hvd_session.report.ranks) {
+            hvd_session.report.library = library;
+            hvd_session.report.ranks = hvd_session.report.hosts = 0;
+            hvd_session_begin(job);
+        }
+        begun = getpid();
+    }
+    pthread_mutex_unlock(&lock);
+    return job;
+}
+
+bool hvd_session_is_read(void)
+{
+    return reporter && (report_path[0] || hvd_session.config.log_level <= HVD_INFO);
+}
+
 static void write_report(void)
 {
     static HvdTotals engine_totals; /* they outlast the engine */
@@ -110,7 +150,7 @@ static void write_report(void)
     report->routed = engine_totals;
     report->routed.tensors += unseen.tensors + hvd_session.other_calls;
     report->routed.bytes += unseen.bytes + hvd_session.other_bytes;
-    report->routed.collectives += hvd_session.other_calls;
+    report->routed.collectives += unseen.collectives + hvd_session.other_collectives;
     uint64_t digest = hvd_digest(1, report, sizeof *report);
     if (digest == written)
         return;

@@ -9,7 +9,7 @@ typedef struct {
     HvdConfig config;
     HvdEngine *engine; /* NULL unless calls are routed */
     HvdReport report;
-    _Atomic uint64_t other_calls, other_bytes; /* routed through other engines */
+    _Atomic uint64_t other_calls, other_bytes, other_collectives; /* routed through other engines */
 } HvdSession;
 
 extern HvdSession hvd_session;
@@ -31,6 +31,12 @@ uint32_t hvd_session_complaints_hash(void);
 /* Call once the rank is certain. */
 void hvd_session_begin(HvdIdentity identity);
 
+/* For a library that has no start of its own: begins with its first group. Returns the place in the job. */
+HvdIdentity hvd_session_attend(HvdIdentity group, const char *library);
+
+/* Whether this process's figures go to a report or to the log. */
+bool hvd_session_is_read(void);
+
 /* In `distribute`, makes this process the rank, unless one above it is. Returns 1 if so, else 0, or -1. */
 int hvd_session_claim(const char *framework);
 
@@ -44,9 +50,11 @@ void hvd_session_report(void);
  * written when it exits. */
 void hvd_session_end(void);
 
-static inline void hvd_session_routed(size_t bytes)
+/* One collective has served this many calls. */
+static inline void hvd_session_routed(size_t calls, size_t bytes)
 {
-    atomic_fetch_add_explicit(&hvd_session.other_calls, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session.other_calls, calls, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session.other_collectives, 1, memory_order_relaxed);
     atomic_fetch_add_explicit(&hvd_session.other_bytes, bytes, memory_order_relaxed);
 }
 

@@ -24,6 +24,10 @@ static const char *const reason_names[HVD_PASS_COUNT] = {
     [HVD_PASS_MEMORY] = "memory",
     [HVD_PASS_HOSTS] = "spans_hosts",
     [HVD_PASS_PEER] = "peer",
+    [HVD_PASS_ALONE] = "alone",
+    [HVD_PASS_CAPTURE] = "graph_capture",
+    [HVD_PASS_REGISTERED] = "registered",
+    [HVD_PASS_KERNELS] = "kernels",
 };
 
 static uint64_t passed_total(const HvdReport *report)
@@ -71,8 +75,12 @@ static bool put_report(const HvdReport *report, FILE *out)
         put_number(out, "gradients", report->training->gradients);
         put_number(out, "gradients_overlapped", report->training->overlapped);
         put_number(out, "gradients_zero_copy", report->training->zero_copy);
+        put_number(out, "gradients_nccl", report->training->by_nccl);
+        put_number(out, "gradients_staged", report->training->staged);
     }
     put_number(out, "watched_microseconds", (uint64_t)(report->watched_time / HVD_MICROSECOND));
+    put_number(out, "gpu_microseconds", (uint64_t)(report->gpu_time / HVD_MICROSECOND));
+    put_number(out, "gpu_timed", report->gpu_timed);
     put_number(out, "passed_through", passed_total(report));
     fputs("  \"passed_through_by_reason\": {", out);
     const char *joint = "";

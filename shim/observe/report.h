@@ -18,6 +18,10 @@ typedef enum {
     HVD_PASS_MEMORY,
     HVD_PASS_HOSTS,
     HVD_PASS_PEER,
+    HVD_PASS_ALONE,
+    HVD_PASS_CAPTURE,
+    HVD_PASS_REGISTERED,
+    HVD_PASS_KERNELS,
     HVD_PASS_COUNT
 } HvdPassReason;
 
@@ -27,6 +31,7 @@ typedef struct {
     uint64_t samples, own_samples;   /* in the batches that fed them */
     uint64_t gradients, zero_copy;   /* tensors */
     uint64_t overlapped;             /* those sent off before their backward pass ended */
+    uint64_t by_nccl, staged;        /* those on a GPU */
     HvdTotals unseen;                /* routed, and not in the engine's count */
 } HvdTraining;
 
@@ -36,7 +41,8 @@ typedef struct {
     HvdTotals routed;
     const HvdTraining *training; /* NULL in `accelerate` */
     _Atomic uint64_t passed[HVD_PASS_COUNT];
-    _Atomic int64_t watched_time;
+    _Atomic int64_t watched_time, gpu_time;
+    _Atomic uint64_t gpu_timed; /* the calls that gpu_time covers */
 } HvdReport;
 
 /* Makes the file's folders. If it cannot be written, warns now rather than after the training, and returns

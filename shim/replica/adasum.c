@@ -28,8 +28,7 @@ static void scale(const HvdArray *array, double factor)
 /* Adds this rank's row of dot products to `row`. */
 static int multiply(const HvdArray *change, char *pieces, double *row)
 {
-    size_t ranks = (size_t)hvd_replica.size,
-           bytes = (size_t)change->count * hvd_type_size((HvdType)change->type);
+    size_t ranks = (size_t)hvd_replica.size, bytes = hvd_array_bytes(change);
     for (size_t at = 0; at < bytes; at += PIECE_BYTES) {
         size_t length = MIN(PIECE_BYTES, bytes - at);
         const char *own = (const char *)change->data + at;

@@ -74,18 +74,20 @@ int hvd_gradients_begin(int64_t tensors, int64_t in_backward)
 
 static bool is_large(const HvdArray *gradient)
 {
-    return gradient->type != HVD_SPARSE &&
-           gradient->count * (int64_t)hvd_type_size((HvdType)gradient->type) >= hvd_policy.large_bytes;
+    return gradient->type != HVD_SPARSE && (int64_t)hvd_array_bytes(gradient) >= hvd_policy.large_bytes;
 }
 
 static int send(Slot *slot, const HvdArray *gradient)
 {
-    if (slot->sent || !is_large(gradient))
+    bool on_gpu = gradient->type & HVD_ON_GPU && gradient->count;
+    if (slot->sent || !(on_gpu || is_large(gradient)))
         return 0;
-    size_t bytes = (size_t)gradient->count * hvd_type_size((HvdType)gradient->type);
+    slot->sent = true;
+    if (on_gpu)
+        return hvd_gpu_send(gradient);
+    size_t bytes = hvd_array_bytes(gradient);
     if (slot->expected_bytes != bytes)
         hvd_traffic_expect(slot->expected_bytes = bytes);
-    slot->sent = true;
     return hvd_traffic_send(&slot->parcel, gradient);
 }
 
@@ -95,11 +97,13 @@ int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type)
     slots[index].arrival = (int64_t)++arrivals;
     for (; next_in_plan < plan->length; next_in_plan++) {
         Slot *slot = &slots[plan->order[next_in_plan]];
-        if (!slot->offered.data)
+        bool on_gpu = slot->offered.type & HVD_ON_GPU;
+        /* Connecting waits for the others, so it is left for the end of the pass. */
+        if (!slot->offered.data || (on_gpu && !hvd_gpu_is_connected()))
             break;
         if (send(slot, &slot->offered) < 0)
             return -1;
-        hvd_training.overlapped++;
+        hvd_training.overlapped += !on_gpu;
     }
     return 0;
 }
@@ -128,7 +132,8 @@ static int64_t vote(HvdArray *table)
         int64_t agreed = votes[i].shape, own = shape_of(&table[i]);
         hvd_training.gradients += agreed != 0;
         if (own > VOTE_SPARSE && own != agreed)
-            return hvd_replica_refuse("the ranks' gradients for one parameter differ in size or type");
+            return hvd_replica_refuse(
+                "the ranks' gradients for one parameter differ in size, type or device");
         if (agreed == VOTE_SPARSE)
             table[i] = (HvdArray){NULL, 0, HVD_SPARSE};
         else if (own != agreed)
@@ -141,6 +146,7 @@ static int64_t vote(HvdArray *table)
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more)
 {
     hvd_traffic_capture(false);
+    hvd_gpu_note_backward_end();
     hvd_traffic_use_slack();
     HvdCall mine = {
         .kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
@@ -177,7 +183,8 @@ int hvd_gradients_finish(const HvdArray *table)
     for (size_t i = 0; i < slot_count; i++)
         if (send(&slots[i], &table[i]) < 0)
             return -1;
-    if (hvd_traffic_sum_small(table, slot_count) < 0 || hvd_traffic_wait() < 0 || learn() < 0)
+    if (hvd_gpu_wait() < 0 || hvd_traffic_sum_small(table, slot_count) < 0 || hvd_traffic_wait() < 0 ||
+        learn() < 0)
         return -1;
     return more_rounds;
 }
@@ -190,12 +197,11 @@ int hvd_gradients_serve(const HvdCall *call)
     bool failed = begin(call->count, call->site) < 0 || vote(table) < 0;
     for (size_t i = 0; !failed && i < call->count; i++)
         if (table[i].count)
-            failed = !(table[i].data =
-                           hvd_allocate((size_t)table[i].count, hvd_type_size((HvdType)table[i].type)));
+            failed = !(table[i].data = hvd_zeros_allocate(&table[i]));
     if (failed || hvd_gradients_finish(table) < 0)
         return hvd_replica_check(HVD_FAILED); /* the engine may still be using the memory */
     for (size_t i = 0; i < call->count; i++)
-        free(table[i].data);
+        hvd_zeros_free(&table[i]);
     free(table);
     return 0;
 }

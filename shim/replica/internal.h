@@ -23,8 +23,8 @@ typedef enum {
  * ways stop with a message instead of adding up unrelated numbers. */
 typedef struct {
     uint64_t kind;
-    uint64_t data_digest, hyperparameters_digest; /* filled in by the roll call */
-    uint64_t count, type;                         /* of the sum that follows, if one does */
+    uint64_t data_digest, hyperparameters_digest, gpu_collectives; /* filled in by the roll call */
+    uint64_t count, type;                                          /* of the sum that follows, if one does */
     uint64_t digest, weights_digest, site;
     double values[3];
 } HvdCall;
@@ -89,6 +89,22 @@ int hvd_roll_sum(HvdCallKind kind, const HvdArray *array);
 int hvd_replica_allreduce(void *data, size_t count, HvdType type, HvdOp op);
 /* Takes part, with nothing, in what the other ranks do, until they are done too. */
 int hvd_roll_exit(uint64_t weights_digest);
+
+/* Zeros where an array of this type lives, for a rank that has nothing to add. NULL on failure. */
+void *hvd_zeros_allocate(const HvdArray *array);
+void hvd_zeros_free(const HvdArray *array);
+
+/* gpu.c */
+bool hvd_gpu_is_connected(void);
+uint64_t hvd_gpu_collectives(void);
+/* After a roll call. */
+int hvd_gpu_sum(const HvdArray *array);
+int hvd_gpu_send(const HvdArray *gradient);
+void hvd_gpu_note_backward_end(void);
+int hvd_gpu_wait(void);
+void hvd_gpu_leave(bool orderly);
+void *hvd_gpu_zeros(size_t bytes);
+void hvd_gpu_free(void *memory);
 
 /* data.c */
 bool hvd_feeds_have_newcomer(void);

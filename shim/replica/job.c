@@ -179,10 +179,11 @@ int hvd_replica_join(void)
 
 int hvd_replica_leave(uint64_t weights_digest)
 {
-    if (hvd_replica.abandoned || hvd_replica.failed)
-        return 0;
-    if (hvd_replica.group && hvd_roll_exit(weights_digest) < 0)
-        return hvd_interrupted() ? 0 : -1;
+    bool is_well = !hvd_replica.abandoned && !hvd_replica.failed;
+    bool agreed = is_well && (!hvd_replica.group || hvd_roll_exit(weights_digest) == 0);
+    hvd_gpu_leave(agreed);
+    if (!agreed)
+        return !is_well || hvd_interrupted() ? 0 : -1;
     hvd_feeds_advise();
     return 0;
 }

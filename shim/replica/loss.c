@@ -23,6 +23,19 @@ static Place *place_of(uint64_t site)
     return &places[at];
 }
 
+static bool is_divided(const HvdLoss *loss)
+{
+    return hvd_step_is_divided() || (loss->has_gradient && hvd_replica.step.any_divided);
+}
+
+int hvd_loss_weigh(HvdLoss *loss)
+{
+    bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
+    loss->terms = slicing ? -1 : hvd_step_is_active();
+    loss->root = slicing && !hvd_policy.sums_losses ? hvd_policy.share : 1;
+    return is_divided(loss);
+}
+
 int hvd_loss_combine(HvdLoss *loss)
 {
     bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
@@ -30,7 +43,7 @@ int hvd_loss_combine(HvdLoss *loss)
     loss->factor = loss->root = 1;
     loss->is_total = loss->is_sum && slicing && as_written;
     Place *place = loss->is_sum ? place_of(loss->site) : &(Place){0};
-    if (!hvd_step_is_divided() && !(loss->has_gradient && hvd_replica.step.any_divided)) {
+    if (!is_divided(loss)) {
         place->when_whole = MAX(place->when_whole, (double)loss->rows);
         return 0;
     }

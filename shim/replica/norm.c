@@ -41,3 +41,10 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
     free(sums);
     return result < 0 ? -1 : total;
 }
+
+int64_t hvd_norm_weigh(int64_t *count)
+{
+    *count = hvd_step_is_active() ? *count : 0;
+    int64_t total = *count;
+    return hvd_roll_sum(HVD_CALL_NORM, &(HvdArray){&total, 1, HVD_I64}) < 0 ? -1 : total;
+}

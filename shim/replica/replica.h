@@ -14,12 +14,23 @@
 #include "shim/observe/report.h"
 #include "shim/replica/seat.h"
 
-enum { HVD_SPARSE = HVD_TYPE_COUNT };
+enum { HVD_SPARSE = HVD_TYPE_COUNT, HVD_ON_GPU = 64 };
 
 typedef struct {
     void *data;
     int64_t count, type; /* an HvdType; for a gradient also HVD_SPARSE */
 } HvdArray;
+
+/* A gradient or a plain sum may have HVD_ON_GPU added to its type. */
+static inline HvdType hvd_array_type(const HvdArray *array)
+{
+    return (HvdType)(array->type & ~HVD_ON_GPU);
+}
+
+static inline size_t hvd_array_bytes(const HvdArray *array)
+{
+    return (size_t)array->count * hvd_type_size(hvd_array_type(array));
+}
 
 /* ---- The job (job.c) */
 
@@ -55,6 +66,9 @@ void hvd_replica_warn(const char *text);
 
 /* The next seed of this rank's own stream. `shared` stands for the state of the common one. */
 uint64_t hvd_replica_seed(uint64_t shared);
+
+/* gpu.c. The stream that writes the arrays on a GPU that are given from now on, and that reads their sums. */
+int hvd_replica_use_gpu(int64_t index, void *stream);
 
 /* ---- Values outside the gradients (roll.c). All ranks make the same calls. */
 
@@ -162,6 +176,11 @@ typedef struct {
 /* Returns 0 if the loss is to stay as it is. */
 int hvd_loss_combine(HvdLoss *loss);
 
+/* The same for a mean that stays on a GPU. It sets only `root`, and `terms` to the weight of this rank's
+ * value, or to -1 if its own terms are that. The adapter takes the weighted mean. Its factor is then the
+ * rank's part of all weights, over `root`, and otherwise 1. */
+int hvd_loss_weigh(HvdLoss *loss);
+
 typedef struct {
     uint64_t site;
     int64_t counts_slice; /* the divisor equals a size of the loss's input */
@@ -181,9 +200,16 @@ void hvd_loss_counted(double amount);
  * is. */
 double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t count);
 
+/* For an adapter that does that on a GPU. Returns the same, and replaces `count` by the weight of this
+ * rank's. */
+int64_t hvd_norm_weigh(int64_t *count);
+
 /* ---- Gradients (gradients.c, adasum.c). Tensors are numbered alike on all ranks. */
 
 int hvd_gradients_begin(int64_t tensors, int64_t in_backward);
+
+/* Gradients on a GPU are given unscaled: packing multiplies them by a pass's factors on the way. */
+void hvd_gradients_scale(double before_sum, double after_sum);
 
 /* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. */
 int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type);
@@ -193,7 +219,8 @@ int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type);
  * altogether. `more` asks for another round, for what has arrived after its gradient was offered. */
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more);
 
-/* Returns when all sums are in place: 1 if some rank has asked for another round. */
+/* Returns when all sums are in place, or on their way on a GPU: 1 if some rank has asked for another round.
+ */
 int hvd_gradients_finish(const HvdArray *table);
 
 /* Replaces this rank's weight change, in f32 or f64, by the Adasum of all. */

@@ -35,6 +35,7 @@ static int gather(HvdCall call)
     if (hvd_replica_join() < 0)
         return -1;
     size_t bytes = (size_t)hvd_replica.size * sizeof call;
+    call.gpu_collectives = hvd_gpu_collectives();
     call.data_digest = hvd_replica.data_digest;
     call.hyperparameters_digest = hvd_replica.hyperparameters_digest;
     memset(hvd_replica.calls, 0, bytes);
@@ -103,24 +104,44 @@ bool hvd_roll_agrees(void)
     return same;
 }
 
+static int add_up(const HvdArray *array)
+{
+    return array->type & HVD_ON_GPU
+               ? hvd_gpu_sum(array)
+               : hvd_replica_allreduce(array->data, (size_t)array->count, hvd_array_type(array), HVD_SUM);
+}
+
 int hvd_roll_sum(HvdCallKind kind, const HvdArray *array)
 {
-    if (hvd_roll_call(
-            (HvdCall){.kind = kind, .count = (uint64_t)array->count, .type = (uint64_t)array->type}) < 0)
-        return -1;
-    return hvd_replica_allreduce(array->data, (size_t)array->count, (HvdType)array->type, HVD_SUM);
+    HvdCall mine = {.kind = kind, .count = (uint64_t)array->count, .type = (uint64_t)array->type};
+    return hvd_roll_call(mine) < 0 ? -1 : add_up(array);
+}
+
+void *hvd_zeros_allocate(const HvdArray *array)
+{
+    size_t bytes = hvd_array_bytes(array);
+    return array->type & HVD_ON_GPU ? hvd_gpu_zeros(bytes) : hvd_allocate(bytes, 1);
+}
+
+void hvd_zeros_free(const HvdArray *array)
+{
+    if (array->type & HVD_ON_GPU)
+        hvd_gpu_free(array->data);
+    else
+        free(array->data);
 }
 
 static int serve(HvdCall call)
 {
     if (call.kind == HVD_CALL_GRADIENTS)
         return hvd_gradients_serve(&call);
+    HvdArray zeros = {NULL, (int64_t)call.count, (int64_t)call.type};
     if (!call.count)
         return 0;
-    void *zeros = hvd_allocate(call.count, hvd_type_size((HvdType)call.type));
-    int result = zeros ? hvd_replica_allreduce(zeros, call.count, (HvdType)call.type, HVD_SUM)
-                       : hvd_replica_check(HVD_FAILED);
-    free(zeros);
+    if (!(zeros.data = hvd_zeros_allocate(&zeros)))
+        return hvd_replica_check(HVD_FAILED);
+    int result = add_up(&zeros);
+    hvd_zeros_free(&zeros);
     return result;
 }
 

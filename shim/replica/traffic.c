@@ -151,7 +151,7 @@ int hvd_traffic_sum_small(const HvdArray *table, size_t count)
 {
     unsigned types = 0;
     for (size_t i = 0; i < count; i++)
-        types |= table[i].count ? 1U << table[i].type : 0;
+        types |= table[i].count && !(table[i].type & HVD_ON_GPU) ? 1U << table[i].type : 0;
     for (int type = 0; type < HVD_TYPE_COUNT; type++)
         if (types & 1U << type && sum_small(table, count, (HvdType)type) < 0)
             return -1;

@@ -1,4 +1,4 @@
-/* How gradients travel. All ranks send the same ones, in the same order, and then wait. */
+/* How gradients in host memory travel. All ranks send the same ones, in the same order, and then wait. */
 #pragma once
 
 #include "shim/replica/replica.h"

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _hvdshim import buffers, gradients, model, parameters, survey, tensors, terms
+from _hvdshim import buffers, gpus, gradients, model, parameters, survey, tensors, terms
 from _hvdshim.gradients import Exchange
+from _hvdshim.losses import stays_on_gpu
 from _hvdshim.native import (
     CLOSES,
     DUE_SURVEY,
@@ -58,7 +59,7 @@ def describe(outputs: list[Any], given: list[Any]) -> Pass:
     )
     job.sample_digest = 0
     plan.from_scalar = all(gradient is None or gradient.numel() == 1 for gradient in given)
-    plan.loss = float(outputs[0].detach()) if is_loss(outputs) else 0
+    plan.loss = float(outputs[0].detach()) if is_loss(outputs) and not stays_on_gpu(outputs[0]) else 0
     return plan
 
 
@@ -97,7 +98,8 @@ def in_backward(root: float) -> Iterator[None]:
     if outermost:
         job.in_backward, job.root = True, root
     try:
-        yield
+        with gpus.in_this_thread():
+            yield
     finally:
         job.in_backward = job.in_backward and not outermost
 
@@ -107,7 +109,11 @@ def end_pass(plan: Pass, outputs: list[Any]) -> None:
     if plan.divided:
         buffers.average(plan.share)
     ok(c.step_backward_end(ref(plan)))
-    if is_loss(outputs) and plan.loss != own_loss:
+    if is_loss(outputs) and stays_on_gpu(loss := outputs[0].data):
+        loss.copy_(
+            tensors.add_up(loss.double() * plan.share if plan.share else torch.zeros_like(loss).double())
+        )
+    elif is_loss(outputs) and plan.loss != own_loss:
         outputs[0].data.fill_(plan.loss)
     model.note_backward()
     job.passes += 1

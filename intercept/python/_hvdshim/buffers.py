@@ -71,9 +71,10 @@ def average(share: float) -> None:
         if not buffer.is_floating_point():
             tensors.broadcast(buffer)
     floats = [buffer for buffer in found if buffer.is_floating_point()]
-    if floats:
-        means = tensors.add_up(torch.cat([buffer.flatten().double() for buffer in floats]) * share)
-        for buffer, mean in zip(floats, means.split([buffer.numel() for buffer in floats])):
+    for on_gpu in sorted({buffer.is_cuda for buffer in floats}):
+        alike = [buffer for buffer in floats if buffer.is_cuda == on_gpu]
+        means = tensors.add_up(torch.cat([buffer.flatten().double() for buffer in alike]) * share)
+        for buffer, mean in zip(alike, means.split([buffer.numel() for buffer in alike])):
             buffer.copy_(mean.view(buffer.shape))
     for entry in entries:
         entry.seen = entry.look()

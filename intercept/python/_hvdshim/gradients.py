@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from _hvdshim import parameters, tensors
-from _hvdshim.native import FIELDS, Pass, c, ok, refuse
-from _hvdshim.tensors import SPARSE, TYPES
+from _hvdshim.native import FIELDS, ON_GPU, Pass, c, ok, refuse
+from _hvdshim.tensors import SPARSE, TYPES, stream_of, type_of, use_gpu
 
 
 def read_use_count(storage: int) -> int:
@@ -45,23 +45,22 @@ def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
         parameter, device="meta"
     ).stride()
     # Backward may have passed one tensor both to the parameter and onward.
-    if not alike or (
-        (scale != 1 or gradient.nbytes >= c.policy.large_bytes) and users_of(gradient) > ONE_USER
-    ):
+    written = scale != 1 or gradient.is_cuda or gradient.nbytes >= c.policy.large_bytes
+    if not alike or (written and users_of(gradient) > ONE_USER):
         gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
-    return gradient if scale == 1 else gradient.mul_(scale)
+    return gradient if scale == 1 or gradient.is_cuda else gradient.mul_(scale)
 
 
-def add_up_sparse(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+def add_up_sparse(gradient: Tensor | None, parameter: Tensor, scale: float) -> Tensor:
     dims = 0 if gradient is None else gradient.sparse_dim()
     dims = int(tensors.gather(torch.tensor([dims], device="cpu")).max())
     if gradient is None:
         indices, values = (
-            torch.empty((dims, 0), dtype=torch.int64),
+            torch.empty((dims, 0), dtype=torch.int64, device=parameter.device),
             parameter.new_empty((0, *parameter.shape[dims:])),
         )
     else:
-        indices, values = gradient._indices(), gradient._values()
+        indices, values = gradient._indices(), gradient._values() * scale
     return torch.sparse_coo_tensor(
         tensors.gather(indices.t()).t().contiguous(),
         tensors.gather(values),
@@ -80,29 +79,36 @@ class Exchange:
         self.replaced = False  # some gradient is summed in a copy
         self.parameters: list[Any] = [reference() for reference in parameters.references]
         self.offered: dict[int, Tensor] = {}
-        self.waiting: list[int] = []
+        self.waiting: list[tuple[int, int]] = []  # with the stream that has written it
+        self.on_gpu: Tensor | None = None  # any parameter that is
         self.summed: list[int] = []
         self.earlier: dict[int, Tensor] = {}  # summed already
         for index, parameter in enumerate(self.parameters if sets_aside else ()):
             if parameter is not None and (gradient := parameter.grad) is not None:
                 self.earlier[index], parameter.grad = gradient, None
         ok(c.gradients_begin(len(self.parameters), in_backward))
+        c.gradients_scale(self.before, self.after)
 
-    def offer(self, index: int) -> None:
+    def offer(self, index: int, stream: int) -> None:
         parameter = self.parameters[index]
         gradient = parameter.grad
         if gradient is None or gradient.is_sparse or gradient.requires_grad or index in self.offered:
             return
+        if stream != stream_of(gradient):  # autograd orders its streams only when it ends
+            return
         parameter.grad = None
         gradient = self.offered[index] = make_summable(gradient, parameter, self.before)
-        ok(c.gradients_offer(index, gradient.data_ptr(), gradient.numel(), TYPES[gradient.dtype]))
+        if gradient.is_cuda:
+            self.on_gpu = parameter
+            use_gpu(gradient)
+        ok(c.gradients_offer(index, gradient.data_ptr(), gradient.numel(), type_of(gradient)))
 
     def arrive(self, index: int) -> None:
         # Autograd's temporaries still refer to the newest gradient, so each goes when the next arrives.
         if self.waiting:
-            self.offer(self.waiting.pop())
+            self.offer(*self.waiting.pop())
         if index < len(self.parameters):
-            self.waiting.append(index)
+            self.waiting.append((index, stream_of(self.parameters[index])))
 
     def collect(self, table: array.array[int]) -> tuple[dict[int, Tensor], bool]:
         """Describes the gradients that were not offered. Also returns whether an offered one has got more."""
@@ -116,23 +122,25 @@ class Exchange:
                 continue
             at = index * FIELDS
             if gradient.is_sparse:
-                found[index], table[at + 2] = gradient * self.before, SPARSE
+                found[index], table[at + 2] = gradient, SPARSE
                 continue
-            size = gradient.nbytes
+            size, on_gpu = gradient.nbytes, gradient.is_cuda
             if size >= early_bytes:
                 hook(index, parameter)
             # This loop shows in the step of a deep net, so the common case makes no call of ours.
             usual = gradient.is_contiguous() and parameter.is_contiguous() and not gradient.requires_grad
-            if not usual or (size >= small_bytes and users_of(gradient) > ONE_USER):
+            if not usual or ((on_gpu or size >= small_bytes) and users_of(gradient) > ONE_USER):
                 gradient = make_summable(gradient, parameter, self.before)
                 self.replaced = True
-            elif self.before != 1:
+            elif self.before != 1 and not on_gpu:
                 gradient.mul_(self.before)
+            if on_gpu:
+                self.on_gpu = parameter
             found[index] = gradient
             table[at], table[at + 1], table[at + 2] = (
                 gradient.data_ptr(),
                 gradient.numel(),
-                TYPES[gradient.dtype],
+                TYPES[gradient.dtype] + ON_GPU * on_gpu,
             )
         return found, late
 
@@ -147,20 +155,24 @@ class Exchange:
                 if (
                     parameter is None
                     or parameter.numel() != table[at + 1]
-                    or TYPES[parameter.dtype] != table[at + 2]
+                    or type_of(parameter) != table[at + 2]
                 ):
                     refuse(
                         "another rank has a gradient for a parameter that this one lacks, or has in "
                         "another shape"
                     )
                 zeros = torch.zeros_like(parameter)
-                found[index] = zeros.add_(found[index]) if index in found else zeros
+                if index in found:  # a sparse one, where another rank's is dense
+                    zeros.add_(found[index], alpha=1 if zeros.is_cuda else self.before)
+                if zeros.is_cuda:
+                    self.on_gpu = parameter
+                found[index] = zeros
                 table[at] = zeros.data_ptr()
         return sparse
 
     def settle(self, index: int, total: Tensor, late: Tensor | None) -> None:
         parameter = self.parameters[index]
-        if self.after != 1:
+        if self.after != 1 and (total.is_sparse or not total.is_cuda):
             total.mul_(self.after)
         own = None if index in self.offered else parameter.grad
         if (
@@ -186,9 +198,11 @@ class Exchange:
             found, late = self.collect(table)
             wanting = ok(c.gradients_agree(address, late))
             sparse = self.supply(table, found) if wanting else []
+            if self.on_gpu is not None:
+                use_gpu(self.on_gpu)
             self.more = ok(c.gradients_finish(address))
             for index in sparse:
-                found[index] = add_up_sparse(found.get(index), self.parameters[index])
+                found[index] = add_up_sparse(found.get(index), self.parameters[index], self.before)
             in_place = not (self.replaced or wanting or self.earlier or self.more or self.after != 1)
             for index, total in () if in_place else found.items():
                 self.settle(index, total, None)

@@ -14,26 +14,27 @@ from _hvdshim import model, total
 from _hvdshim.batches import recognise
 from _hvdshim.native import Loss, c, ok, ref
 from _hvdshim.state import call_site, job, leave_graph, replace
-from _hvdshim.tensors import digest, is_plain, is_stand_in
+from _hvdshim.tensors import add_up, digest, is_plain, is_stand_in
 from _hvdshim.terms import ROOT, TOTAL
 
 DIGESTED_BYTES = 4096
 BY_CLASS = ("cross_entropy", "nll_loss", "linear_cross_entropy")
+MEAN_IS_SAFE = BY_CLASS[:2]  # with every label ignored, their gradient is 0
 
 _busy: list[bool] = []  # one loss function may call another
 
 
-def count_terms(name: str, given: dict[str, Any], inputs: list[Tensor]) -> float:
-    """What the mean divides by, or something in proportion to it."""
+def count_terms(name: str, given: dict[str, Any], inputs: list[Tensor]) -> Any:
+    """What the mean divides by, or something in proportion to it: a float or a tensor."""
     target, weight = given.get("target"), given.get("weight")
     if name in BY_CLASS and target is not None and not target.is_floating_point():
         ignored = given.get("ignore_index")
         counted = target != (-100 if ignored is None else ignored)
-        return float(
-            counted.sum() if weight is None else weight.detach()[target[counted].long()].double().sum()
-        )
+        if weight is None:
+            return counted.sum()
+        return (weight.detach().take(target.long() * counted).double() * counted).sum()
     if name in ("mse_loss", "l1_loss") and weight is not None:
-        return float(weight.detach().double().sum())
+        return weight.detach().double().sum()
     if name == "ctc_loss":
         return float(inputs[0].shape[1] if inputs[0].dim() == 3 else 1)
     if given["reduction"] == "batchmean":
@@ -52,6 +53,12 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
     ):
         model.report_input(inputs, True)  # the model is a plain function
     is_sum, terms = given["reduction"] == "sum", count_terms(name, given, inputs)
+
+    def as_sum() -> Any:
+        return original(**{**given, "reduction": "sum"})
+
+    if stays_on_gpu(own) and not is_sum:
+        return settle_on_gpu(own, terms, as_sum, name in MEAN_IS_SAFE and given.get("weight") is None)
     rows = len(inputs[0]) if inputs[0].dim() else 0
     loss = Loss(
         is_sum,
@@ -60,9 +67,32 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         call_site() if is_sum else 0,
         digest(inputs, DIGESTED_BYTES),
         float(own.detach()),
-        terms,
+        float(terms),
     )
-    return settle(own, loss, {rows, inputs[0].numel()}, lambda: original(**{**given, "reduction": "sum"}))
+    return settle(own, loss, {rows, inputs[0].numel()}, as_sum)
+
+
+def stays_on_gpu(loss: Tensor) -> bool:
+    """Reading it would make the host wait. Sums are read, because their values decide what is done."""
+    return bool(loss.is_cuda and not c.policy.sums_losses)
+
+
+def settle_on_gpu(own: Tensor, terms: Any, as_sum: Callable[[], Tensor], mean_is_safe: bool) -> Tensor:
+    loss = Loss(has_gradient=own.requires_grad)
+    if not c.loss_weigh(ref(loss)):
+        return own
+    if isinstance(terms, Tensor) and not mean_is_safe:  # it may be 0 here, with no way to tell
+        own = (as_sum() / terms.where(terms != 0, 1)).to(own.dtype)
+    elif not isinstance(terms, Tensor) and not terms:
+        own = as_sum()
+    weight = torch.zeros_like(own, dtype=torch.float64).add_(terms if loss.terms < 0 else loss.terms)
+    weighted, weights = add_up(torch.stack([(own.detach() * weight).where(weight != 0, 0), weight]))
+    factor = (weight / weights).nan_to_num() / loss.root if loss.terms < 0 else torch.ones_like(weight)
+    result = own * factor.to(own.dtype)
+    result.data.copy_(weighted / weights)
+    if result.requires_grad:
+        result.grad_fn.metadata[ROOT] = loss.root
+    return result
 
 
 def settle(own: Tensor, loss: Loss, sizes: set[float], as_sum: Callable[[], Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from _hvdshim import buffers, parameters
 from _hvdshim.batches import recognise
-from _hvdshim.native import Input, c, ok, ref
+from _hvdshim.native import RESEED, Input, c, ok, ref
 from _hvdshim.state import eager, forgetting, job, transparent
 from _hvdshim.tensors import SAMPLE_BYTES, digest, is_stand_in, tensors_in
 
@@ -61,7 +61,7 @@ def report_input(inputs: list[Tensor], training: bool) -> None:
     if inputs and not inputs[0].is_nested:
         described.rows, described.columns = (*map(int, inputs[0].shape[:2]), 0, 0)[:2]
         described.is_float = inputs[0].is_floating_point()
-    if training and c.step_is_unsure():
+    if training and (batch is None or c.policy.partition >= RESEED) and c.step_is_unsure():
         described.digest = digest(inputs, SAMPLE_BYTES)
     job.set_divided(ok(c.step_forward(batch and ref(batch), ref(described))))
 

@@ -15,6 +15,7 @@ SLICE, ALTERNATE, RESEED, OFF = range(4)
 BY_AUTO, BY_INDICES, BY_BATCH = range(3)
 REDUCES, OPENS, ADDS, CLOSES, LOCAL = range(5)
 DUE_SURVEY, DUE_WEIGHTS = 1, 2
+ON_GPU = 64
 
 _TYPES: dict[str, Any] = {
     "i": c_int64,
@@ -96,13 +97,16 @@ _SIGNATURES = {
     "gradients_begin": "n ii",
     "gradients_finish": "n p",
     "gradients_offer": "n ipii",
+    "gradients_scale": "- dd",
     "hint_at_distribute": "- ",
     "is_slice_size": "n i",
     "loadable": "s sp",
     "loss_combine": "n p",
     "loss_counted": "- d",
     "loss_divide": "n p",
+    "loss_weigh": "n p",
     "norm_moments": "d ppi",
+    "norm_weigh": "i p",
     "replica_agree": "n u",
     "replica_broadcast": "n pi",
     "replica_join": "n ",
@@ -110,6 +114,7 @@ _SIGNATURES = {
     "replica_seed": "u u",
     "replica_span": "i ip",
     "replica_sum": "n p",
+    "replica_use_gpu": "n ip",
     "replica_warn": "- s",
     "session_claim": "n s",
     "session_resign": "n u",

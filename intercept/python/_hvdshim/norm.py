@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from _hvdshim import tensors
-from _hvdshim.native import c, ok
+from _hvdshim.native import c, ok, ref
 from _hvdshim.state import eager, job, leave_graph, replace
 
 
@@ -54,8 +55,9 @@ def derive(context: Any, gradient: Tensor) -> list[Any]:
         return [next(found) if need else None for need in needed]
     # PyTorch's kernel for fixed statistics gives the direct term, and the two sums for the others.
     scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
+    saved = mean, torch.rsqrt(variance + eps)  # some of CUDA's kernels read these instead
     direct, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
-        gradient, x, scale, mean, variance, None, None, False, eps, [needed[0], True, True]
+        gradient, x, scale, mean, variance, *saved, False, eps, [needed[0], True, True]
     )
     if needed[0]:
         sums = tensors.add_up(torch.stack([by_weight, by_bias]).double()) / count
@@ -92,6 +94,22 @@ class Normalise(torch.autograd.Function):
         return (*derive(context, gradient), None, None, None, None)
 
 
+def combine_moments(mean: Tensor, variance: Tensor, count: int) -> float:
+    """Replaces each rank's by those of all, and returns how many values that is."""
+    if not mean.is_cuda:
+        return ok(c.norm_moments(tensors.describe(mean), tensors.describe(variance), count))
+    own = ctypes.c_int64(count)
+    total = ok(c.norm_weigh(ref(own)))
+
+    def average(values: Tensor) -> Tensor:
+        return tensors.add_up(values * (own.value / total) if own.value else torch.zeros_like(values))
+
+    common = average(mean.double())
+    variance.copy_(average(variance + (mean - common).square()))
+    mean.copy_(common)
+    return total
+
+
 def batch_norm(
     original: Any,
     input: Tensor,
@@ -114,9 +132,7 @@ def batch_norm(
         if values.numel()
         else values.new_zeros((2, input.shape[1]))
     )
-    count = ok(
-        c.norm_moments(tensors.describe(mean), tensors.describe(variance), input.numel() // input.shape[1])
-    )
+    count = combine_moments(mean, variance, input.numel() // input.shape[1])
     if running_mean is not None:
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:

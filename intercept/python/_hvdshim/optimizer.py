@@ -80,7 +80,7 @@ def adasum(trained: list[Tensor]) -> Iterator[None]:
     for weights, before in pairs:
         change = (weights - before).contiguous()
         real = torch.view_as_real(change) if change.is_complex() else change
-        wide = real if real.dtype == torch.float64 else real.float()
+        wide = (real if real.dtype == torch.float64 else real.float()).cpu()
         ok(c.adasum(tensors.describe(wide)))
         real.copy_(wide)
         weights.copy_(before + change)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from _hvdshim import tensors
+from _hvdshim import gpus, tensors
 from _hvdshim.native import c, ok, refuse
 from _hvdshim.state import forgetting, job
 
@@ -42,10 +42,13 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
     }
     for tensor in new.values():
         if not tensors.is_plain(tensor):
-            kind = (
-                f"on {tensor.device}" if not tensor.is_cpu else f"a {tensor.layout} {type(tensor).__name__}"
+            refuse(
+                "distribute trains dense parameters on the CPU or a CUDA device, and one of this "
+                f"program's is a {tensor.layout} {type(tensor).__name__} on {tensor.device}"
             )
-            refuse(f"distribute trains dense parameters on the CPU, and one of this program's is {kind}")
+        if tensor.is_cuda:
+            tensors.use_gpu(tensor)
+            gpus.begin_use()
         if tensor.requires_grad and tensor.dtype not in tensors.TYPES:
             refuse(f"cannot add up gradients of type {tensor.dtype}")
         if loose and job.divided and tensor.dim() and c.is_slice_size(len(tensor)):

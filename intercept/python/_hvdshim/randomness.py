@@ -27,25 +27,36 @@ class Streams:
         self.shared: tuple[Any, ...] | None = None  # set aside while the rank's own is in use
         self.paused: tuple[Any, ...] | None = None
 
+    def generators(self) -> tuple[Any, ...]:
+        """PyTorch's. A GPU's appears when the program first uses it, and its state is kept on the host."""
+        return (self.torch.default_generator, *self.torch.cuda.default_generators) if self.torch else ()
+
+    def torch_states(self) -> list[Any]:
+        return [generator.get_state() for generator in self.generators()]
+
+    def set_torch_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self.generators(), states):
+            generator.set_state(state)
+
     def enter_own(self, seed: int | None = None) -> None:
         if self.shared:
             return
         random, numpy = sys.modules["random"], sys.modules.get("numpy.random")
         self.shared = self.paused or (
-            self.torch and self.torch.get_state(),
+            self.torch_states(),
             random.getstate(),
             self.entropy,
             numpy and numpy.get_state(legacy=False),
         )
-        state, self.paused = self.shared[0], None
+        states, self.paused = self.shared[0], None
         if seed is None:
             seed = c.replica_seed(
-                c.digest(0, state.data_ptr(), state.numel())
-                if self.torch
+                c.digest(0, states[0].data_ptr(), states[0].numel())
+                if states
                 else hash(self.shared[1][1]) % 2**64
             )
-        if self.torch:
-            self.torch.manual_seed(seed)
+        for generator in self.generators()[: len(states)]:
+            generator.manual_seed(seed)
         # Each gets another seed, because all are the same kind of generator.
         random.seed(seed + 1)
         self.entropy = _random.Random(seed + 2)
@@ -60,12 +71,12 @@ class Streams:
 
     def drew_in_pause(self) -> bool:
         assert self.paused
-        state, random_state, _, numpy_state = self.paused
+        states, random_state, _, numpy_state = self.paused
         now = numpy_state and sys.modules["numpy.random"].get_state(legacy=False)
         numpy_moved = now and now["state"].get("pos") != numpy_state["state"].get("pos")
         return bool(
             numpy_moved
-            or not state.equal(self.torch.get_state())
+            or not all(then.equal(state) for then, state in zip(states, self.torch_states()))
             or random_state != sys.modules["random"].getstate()
         )
 
@@ -73,10 +84,9 @@ class Streams:
         self.paused = None
         if not self.shared:
             return
-        state, random_state, self.entropy, numpy_state = self.shared
+        states, random_state, self.entropy, numpy_state = self.shared
         self.shared = None
-        if state is not None:
-            self.torch.set_state(state)
+        self.set_torch_states(states)
         sys.modules["random"].setstate(random_state)
         if numpy_state:
             if hasattr(numpy_state["state"].get("key"), "tolist"):  # NumPy reads a list much faster
@@ -90,14 +100,14 @@ class Streams:
         if not entered:
             yield
             return
-        own = self.torch.get_state()
-        self.torch.set_state(entered[0])
+        own = self.torch_states()
+        self.set_torch_states(entered[0])
         try:
             yield
         finally:
             if self.shared is entered:
-                self.shared = (self.torch.get_state(), *entered[1:])
-                self.torch.set_state(own)
+                self.shared = (self.torch_states(), *entered[1:])
+                self.set_torch_states(own)
 
     def fresh_seed(self, purpose: int) -> int:
         return _random.Random(self.key + purpose).getrandbits(32)
@@ -141,7 +151,7 @@ def seed_torch(torch: Any) -> None:
         return seed
 
     streams.leave_own()
-    streams.torch = torch.default_generator
+    streams.torch = torch
     manual_seed(streams.fresh_seed(3))
     torch.manual_seed = torch.random.manual_seed = seed_shared
     torch.seed = torch.random.seed = seed_afresh

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim.native import Array, c, ok, ref, refuse
+from _hvdshim.native import ON_GPU, Array, c, ok, ref, refuse
 
 TYPES = {
     dtype: c.type_named(name.encode())
@@ -34,10 +34,9 @@ def is_stand_in(tensor: Tensor) -> bool:
 
 
 def is_plain(value: object) -> bool:
-    dense = (
-        isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and not value.is_nested
-    )
-    return dense and not is_stand_in(value)
+    if not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not is_stand_in(value)
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
@@ -48,16 +47,32 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
+def stream_of(tensor: Tensor) -> int:
+    return int(torch.cuda.current_stream(tensor.get_device()).cuda_stream) if tensor.is_cuda else 0
+
+
+def use_gpu(tensor: Tensor) -> None:
+    ok(c.replica_use_gpu(tensor.get_device(), stream_of(tensor)))
+
+
+def type_of(tensor: Tensor) -> int:
+    return int(TYPES[tensor.dtype] + ON_GPU * tensor.is_cuda)
+
+
 def describe(tensor: Tensor) -> Any:
+    if tensor.is_cuda:
+        use_gpu(tensor)
     if tensor.dtype not in TYPES:
         refuse(f"cannot add up tensors of type {tensor.dtype}")
-    return ref(Array(tensor.data_ptr(), tensor.numel(), TYPES[tensor.dtype]))
+    return ref(Array(tensor.data_ptr(), tensor.numel(), type_of(tensor)))
 
 
 def digest(tensors: Iterable[Any], limit: int | None = None) -> int:
     total = 0
     for tensor in filter(is_plain, tensors):
         dense = tensor.detach().contiguous()
+        if dense.is_cuda:
+            dense = dense.view(-1)[: limit and limit // dense.element_size()].cpu()
         size = dense.numel() * dense.element_size()
         total = c.digest(total, dense.data_ptr(), min(size, limit or size))
     return total
@@ -71,16 +86,16 @@ def add_up(tensor: Tensor) -> Tensor:
 
 
 def broadcast(tensor: Tensor) -> None:
-    dense = tensor.data.contiguous()
+    dense = tensor.data.contiguous().cpu()
     ok(c.replica_broadcast(dense.data_ptr(), dense.numel() * dense.element_size()))
-    if not tensor.is_contiguous():
+    if tensor.is_cuda or not tensor.is_contiguous():
         tensor.data.copy_(dense)
 
 
 def gather(rows: Tensor) -> Tensor:
     """Every rank's rows, in the order of the ranks."""
     before = torch.zeros((), dtype=torch.int64, device="cpu")
-    whole = rows.new_zeros((ok(c.replica_span(len(rows), before.data_ptr())), *rows.shape[1:]))
+    whole = rows.new_zeros((ok(c.replica_span(len(rows), before.data_ptr())), *rows.shape[1:]), device="cpu")
     whole[int(before) : int(before) + len(rows)] = rows
     ok(c.replica_sum(ref(Array(whole.data_ptr(), whole.numel() * whole.element_size(), TYPES[torch.uint8]))))
-    return whole
+    return whole.to(rows.device)

@@ -1,0 +1,226 @@
+/* Buckets of tensors on a GPU. Where one ends depends only on the sequence of tensors, so it is alike on all
+ * ranks.
+ *
+ *   program's stream   ... write ---.                                     .--> read ...
+ *   side stream                     `-> pack -> ncclAllReduce -> unpack --'
+ *   or, without NCCL                `-> pack -> to host -> the group's allreduce -> to device -> unpack */
+#include "shim/base/log.h"
+#include "shim/engine/device_internal.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+/* From here on NCCL's start-up time is less than that of packing, so it sums the tensor where it lies. */
+enum { ALONE_BYTES = 4 << 20 };
+
+static HvdStatus status_of(bool succeeded)
+{
+    return succeeded ? HVD_OK : HVD_FAILED;
+}
+
+static HvdDeviceTensor as_real(HvdDeviceTensor tensor)
+{
+    if (tensor.type != HVD_C64 && tensor.type != HVD_C128)
+        return tensor;
+    return (HvdDeviceTensor){tensor.data, 2 * tensor.count, tensor.type == HVD_C64 ? HVD_F32 : HVD_F64,
+                             tensor.stream};
+}
+
+/* The group compresses for itself, and only between hosts. */
+static HvdType packed_type(const HvdDevice *device, HvdType type)
+{
+    return device->comm ? hvd_gpu_packed_type(type, device->config->engine_compression) : type;
+}
+
+static size_t fused_bytes(const HvdDevice *device)
+{
+    return MIN((size_t)device->config->fusion_threshold, HVD_BUCKET_BYTES);
+}
+
+static bool catch_up(HvdDevice *device)
+{
+    bool behind = device->behind_source;
+    device->behind_source = false;
+    return !behind || hvd_cuda_order(device->source, device->side, device->link);
+}
+
+static bool follow(HvdDevice *device, CuStream stream)
+{
+    bool ordered = stream == device->source || catch_up(device);
+    device->source = stream;
+    device->behind_source = true;
+    return ordered;
+}
+
+static bool enqueue(HvdPieces *queue, HvdPiece piece, HvdType packed)
+{
+    if (queue->first == queue->end)
+        queue->first = queue->end = 0;
+    if (queue->end == queue->capacity) {
+        HvdPiece *items = reallocarray(queue->items, queue->capacity = 2 * queue->end + 64, sizeof piece);
+        if (!items) {
+            hvd_log(HVD_FATAL, "out of memory");
+            return false;
+        }
+        queue->items = items;
+    }
+    queue->items[queue->end++] = piece;
+    queue->bytes += hvd_gpu_room(piece.count, packed);
+    return true;
+}
+
+typedef struct {
+    HvdPacking packing;
+    size_t count; /* of values to sum */
+} Bucket;
+
+/* Its pieces stay where they are until the next is queued. */
+static Bucket cut(HvdDevice *device, HvdType type)
+{
+    HvdPieces *queue = &device->queues[type];
+    HvdPacking packing = {queue->items + queue->first, 0, type, packed_type(device, type),
+                          hvd_cuda_pointer(device->buffer)};
+    size_t used = 0;
+    for (; queue->first < queue->end; queue->first++, packing.length++) {
+        size_t room = hvd_gpu_room(queue->items[queue->first].count, packing.packed_type);
+        if (used && used + room > fused_bytes(device))
+            break;
+        used += room;
+    }
+    queue->bytes -= used;
+    return (Bucket){packing,
+                    packing.length == 1 ? packing.pieces->count : hvd_type_count(packing.packed_type, used)};
+}
+
+static bool reduce(HvdDevice *device, void *data, size_t count, HvdType type)
+{
+    device->totals.collectives++;
+    return HVD_NCCL(ncclAllReduce, data, data, count, hvd_nccl_type(type), NCCL_SUM, device->comm,
+                    device->side);
+}
+
+/* Factors may differ between ranks, so skipping the buffer must not change what NCCL is told. */
+static bool send(HvdDevice *device, Bucket bucket)
+{
+    const HvdPacking *packing = &bucket.packing;
+    if (!catch_up(device))
+        return false;
+    device->totals.tensors += packing->length;
+    if (packing->length == 1 && packing->packed_type == packing->type && device->before == 1 &&
+        device->after == 1)
+        return reduce(device, packing->pieces->output, bucket.count, packing->type);
+    return hvd_gpu_pack(device->gpu, packing, device->before, device->side) &&
+           reduce(device, packing->buffer, bucket.count, packing->packed_type) &&
+           hvd_gpu_unpack(device->gpu, packing, device->after, device->side);
+}
+
+static bool post_piece(HvdDevice *device, HvdPiece piece, HvdType type)
+{
+    HvdPieces *queue = &device->queues[type];
+    HvdType packed = packed_type(device, type);
+    if (device->comm && piece.count >= hvd_type_count(type, ALONE_BYTES))
+        return send(device,
+                    (Bucket){{&piece, 1, type, packed, hvd_cuda_pointer(device->buffer)}, piece.count});
+    bool posted = enqueue(queue, piece, packed);
+    while (posted && device->comm && queue->bytes && queue->bytes >= fused_bytes(device))
+        posted = send(device, cut(device, type));
+    return posted;
+}
+
+void hvd_device_set_factors(HvdDevice *device, double before, double after)
+{
+    device->before = before;
+    device->after = after;
+}
+
+HvdStatus hvd_device_post(HvdDevice *device, HvdDeviceTensor given)
+{
+    HVD_IN_CONTEXT(device->gpu->context);
+    HvdDeviceTensor tensor = as_real(given);
+    size_t most = hvd_type_count(tensor.type, HVD_BUCKET_BYTES);
+    bool posted = follow(device, tensor.stream);
+    for (size_t at = 0; posted && at < tensor.count; at += most) {
+        char *data = (char *)tensor.data + at * hvd_type_size(tensor.type);
+        posted = post_piece(device, (HvdPiece){data, data, MIN(most, tensor.count - at)}, tensor.type);
+    }
+    return status_of(posted);
+}
+
+static bool sum_on_host(HvdDevice *device, void *data, size_t count, HvdType type)
+{
+    HvdTensor tensor = {.input = data, .output = data, .count = count, .type = type, .op = HVD_SUM};
+    return hvd_allreduce(device->group, &tensor) == HVD_OK;
+}
+
+static size_t bytes_of(const Bucket *bucket)
+{
+    return bucket->count * hvd_type_size(bucket->packing.type);
+}
+
+static bool bring_to_host(HvdDevice *device, const Bucket *bucket, size_t slot)
+{
+    return hvd_gpu_pack(device->gpu, &bucket->packing, device->before, device->side) &&
+           HVD_CUDA(copy, (CuAddress)device->stages[slot]->memory, device->buffer, bytes_of(bucket),
+                    device->side) &&
+           HVD_CUDA(event_record, device->arrived[slot], device->side);
+}
+
+static bool sum_and_return(HvdDevice *device, const Bucket *bucket, size_t slot)
+{
+    char *memory = device->stages[slot]->memory;
+    return HVD_CUDA(event_finish, device->arrived[slot]) &&
+           sum_on_host(device, memory, bucket->count, bucket->packing.type) &&
+           HVD_CUDA(copy, device->buffer, (CuAddress)memory, bytes_of(bucket), device->side) &&
+           hvd_gpu_unpack(device->gpu, &bucket->packing, device->after, device->side);
+}
+
+static bool drain_through_host(HvdDevice *device, HvdType type)
+{
+    Bucket earlier = {0};
+    for (size_t slot = 0; device->queues[type].bytes || earlier.count; slot ^= 1) {
+        Bucket next = device->queues[type].bytes ? cut(device, type) : (Bucket){0};
+        if ((next.count && !bring_to_host(device, &next, slot)) ||
+            (earlier.count && !sum_and_return(device, &earlier, slot ^ 1)))
+            return false;
+        earlier = next;
+    }
+    return true;
+}
+
+HvdStatus hvd_device_finish(HvdDevice *device, CuStream stream)
+{
+    HVD_IN_CONTEXT(device->gpu->context);
+    bool sent = catch_up(device);
+    for (HvdType type = 0; type < HVD_TYPE_COUNT; type++)
+        while (sent && device->queues[type].bytes)
+            sent = device->comm ? send(device, cut(device, type)) : drain_through_host(device, type);
+    return status_of(sent && hvd_cuda_order(device->side, stream, device->link));
+}
+
+static bool sum_through_host(HvdDevice *device, HvdDeviceTensor tensor)
+{
+    size_t bytes = tensor.count * hvd_type_size(tensor.type);
+    HvdStage *stage = hvd_stage_take(device->ordinal, bytes);
+    bool summed = stage && hvd_stage_copy(stage, stage->memory, tensor.data, bytes, tensor.stream) &&
+                  sum_on_host(device, stage->memory, tensor.count, tensor.type) &&
+                  hvd_stage_copy(stage, tensor.data, stage->memory, bytes, tensor.stream);
+    if (stage)
+        hvd_stage_return(stage);
+    return summed;
+}
+
+HvdStatus hvd_device_sum(HvdDevice *device, HvdDeviceTensor given, bool in_step)
+{
+    HVD_IN_CONTEXT(device->gpu->context);
+    HvdDeviceTensor tensor = as_real(given);
+    if (!device->comm || !in_step)
+        return status_of(sum_through_host(device, tensor));
+    return status_of(hvd_cuda_order(tensor.stream, device->side, device->link) &&
+                     reduce(device, tensor.data, tensor.count, tensor.type) &&
+                     hvd_cuda_order(device->side, tensor.stream, device->link));
+}
+
+HvdTotals hvd_device_totals(const HvdDevice *device)
+{
+    return device->totals;
+}

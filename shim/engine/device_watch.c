@@ -1,0 +1,71 @@
+/* A program whose peer has failed would wait for its GPU for ever, in a call that is not ours. */
+#include "shim/base/clock.h"
+#include "shim/base/log.h"
+#include "shim/base/thread.h"
+#include "shim/engine/device_internal.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define INTERVAL (500 * HVD_MILLISECOND)
+/* A peer may leave as soon as its part is done, a moment before ours is. */
+#define GRACE (2 * HVD_SECOND)
+
+static bool is_healthy(const HvdDevice *device, int64_t waited, bool *warned)
+{
+    const HvdConfig *config = device->config;
+    NcclResult state = NCCL_OK;
+    if (!HVD_NCCL(ncclCommGetAsyncError, device->comm, &state) ||
+        !hvd_nccl_check(state, "an allreduce in NCCL"))
+        return false;
+    int gone = waited >= GRACE ? hvd_group_absentee(device->group) : -1;
+    if (gone >= 0) {
+        hvd_log(HVD_FATAL, "an allreduce in NCCL waits for rank %d, which has exited", gone);
+        return false;
+    }
+    bool too_long = config->stall_abort_after && waited >= config->stall_abort_after;
+    if (too_long || (config->stall_warn_after && waited >= config->stall_warn_after && !*warned)) {
+        hvd_log(too_long ? HVD_FATAL : HVD_WARNING,
+                "this rank's GPU has waited %.1f s for an allreduce in NCCL, or for the work before it%s",
+                hvd_seconds(waited), too_long ? "; stopping, as abort_after in [stall] asks" : "");
+        *warned = true;
+    }
+    return !too_long;
+}
+
+static void *watch(void *argument)
+{
+    HvdDevice *device = argument;
+    HVD_IN_CONTEXT(device->gpu->context);
+    bool warned = false;
+    for (int64_t since = hvd_now();;) {
+        struct timespec next = hvd_timespec(hvd_now() + INTERVAL);
+        if (sem_clockwait(&device->closing, CLOCK_MONOTONIC, &next) == 0)
+            return NULL;
+        /* A broken context is for the program's next call to report. */
+        if (hvd_cuda.event_query(device->marker) != CUDA_NOT_READY) {
+            hvd_cuda.event_record(device->marker, device->side);
+            since = hvd_now();
+            warned = false;
+        }
+        if (!is_healthy(device, hvd_now() - since, &warned))
+            _exit(EXIT_FAILURE);
+    }
+}
+
+bool hvd_device_watch_start(HvdDevice *device)
+{
+    sem_init(&device->closing, 0, 0);
+    if (!HVD_CUDA(event_create, &device->marker, CUDA_UNTIMED))
+        return false;
+    int error = hvd_thread_start(&device->watchdog, watch, device);
+    if (error)
+        hvd_log(HVD_FATAL, "cannot start the thread that watches NCCL: error %d", error);
+    return !error;
+}
+
+void hvd_device_watch_stop(HvdDevice *device)
+{
+    sem_post(&device->closing);
+    pthread_join(device->watchdog, NULL);
+}
