@@ -1,0 +1,144 @@
+/* The calls that make and end communicators. */
+#include "intercept/nccl/internal.h"
+#include "shim/base/log.h"
+#include "shim/base/variable.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+_Atomic HvdInterceptChoice hvd_nccl_mode = HVD_INTERCEPT_OFF;
+HVD_TLS bool hvd_nccl_inside;
+
+bool hvd_nccl_enter(void)
+{
+    bool before = hvd_nccl_inside;
+    hvd_nccl_inside = true;
+    return before;
+}
+
+void hvd_nccl_leave(const bool *inside)
+{
+    hvd_nccl_inside = *inside;
+}
+
+void hvd_nccl_stop(const char *why)
+{
+    hvd_log(HVD_FATAL, "%s", why);
+    _exit(EXIT_FAILURE);
+}
+
+void *hvd_nccl_real(void *const *field, const char *name)
+{
+    return hvd_nccl_load(false) && *field ? *field : hvd_symbol_resolve(&(void *_Atomic){NULL}, name);
+}
+
+/* Returns whether the communicator is to be followed. */
+static bool begin(int rank, int size)
+{
+    if (hvd_nccl_inside || size < 1)
+        return false;
+    if (hvd_seat.job.size && size > 1)
+        hvd_nccl_stop(
+            "the program makes an NCCL communicator, so it is distributed already; run it with mode = "
+            "accelerate in [job]");
+    if (hvd_seat.job.size)
+        return false;
+    hvd_session_attend((HvdIdentity){rank, size}, "NCCL");
+    hvd_nccl_mode = (HvdInterceptChoice)hvd_session.config.intercept_nccl;
+    return hvd_nccl_mode != HVD_INTERCEPT_OFF;
+}
+
+/* NCCL's variable goes before the program's choice. */
+static bool blocks(const NcclConfig *config)
+{
+    int forced = hvd_variable_number("NCCL_COMM_BLOCKING");
+    return forced == 0 || forced == 1 ? forced : !config || config->blocking != 0;
+}
+
+/* A non-blocking communicator may not have queued its kernels when a call returns, so nothing can be put
+ * behind them. It gets no record, and its calls pass through. */
+#define CREATE(symbol, followed, place, count, ...) \
+    bool follows = followed;                        \
+    NcclResult result;                              \
+    {                                               \
+        HVD_INSIDE_NCCL;                            \
+        result = REAL(symbol)(__VA_ARGS__);         \
+    }                                               \
+    if (follows && result == NCCL_OK)               \
+        hvd_group_expect(place, count);             \
+    return result
+
+HVD_EXPORT NcclResult ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank)
+{
+    CREATE(ncclCommInitRank, begin(rank, size) && blocks(NULL), comm, 1, comm, size, id, rank);
+}
+
+HVD_EXPORT NcclResult ncclCommInitRankConfig(NcclComm *comm, int size, NcclId id, int rank,
+                                             NcclConfig *config)
+{
+    CREATE(ncclCommInitRankConfig, begin(rank, size) && blocks(config), comm, 1, comm, size, id, rank,
+           config);
+}
+
+HVD_EXPORT NcclResult ncclCommInitRankScalable(NcclComm *comm, int size, int rank, int count, NcclId *ids,
+                                               NcclConfig *config)
+{
+    CREATE(ncclCommInitRankScalable, begin(rank, size) && blocks(config), comm, 1, comm, size, rank, count,
+           ids, config);
+}
+
+HVD_EXPORT NcclResult ncclCommInitAll(NcclComm *comms, int count, const int *devices)
+{
+    CREATE(ncclCommInitAll, begin(0, count) && blocks(NULL), comms, count, comms, count, devices);
+}
+
+/* The child of a non-blocking parent appears later, from another thread. */
+static bool follows_child(NcclComm parent, const NcclConfig *config)
+{
+    return !hvd_nccl_inside && hvd_comm_find(parent) && blocks(config);
+}
+
+HVD_EXPORT NcclResult ncclCommSplit(NcclComm parent, int color, int key, NcclComm *comm, NcclConfig *config)
+{
+    CREATE(ncclCommSplit, follows_child(parent, config), comm, 1, parent, color, key, comm, config);
+}
+
+HVD_EXPORT NcclResult ncclCommShrink(NcclComm parent, int *excluded, int count, NcclComm *comm,
+                                     NcclConfig *config, int flags)
+{
+    CREATE(ncclCommShrink, follows_child(parent, config), comm, 1, parent, excluded, count, comm, config,
+           flags);
+}
+
+/* All ranks register a window together. NCCL has faster kernels for such memory than for our buffer. */
+HVD_EXPORT NcclResult ncclCommWindowRegister(NcclComm handle, void *memory, size_t bytes, NcclWindow *window,
+                                             int flags)
+{
+    HvdComm *comm = hvd_nccl_inside ? NULL : hvd_comm_find(handle);
+    if (comm && comm->facts.capacity) {
+        comm->facts.capacity = 0;
+        comm->facts.idle_reason = HVD_PASS_REGISTERED;
+    }
+    HVD_INSIDE_NCCL;
+    return REAL(ncclCommWindowRegister)(handle, memory, bytes, window, flags);
+}
+
+HVD_EXPORT NcclResult ncclCommDestroy(NcclComm handle)
+{
+    /* First, because another thread may be given the same handle as soon as it is free. */
+    HvdComm *comm = hvd_nccl_inside ? NULL : hvd_comm_find(handle);
+    if (comm)
+        comm->handle = NULL;
+    HVD_INSIDE_NCCL;
+    NcclResult result = REAL(ncclCommDestroy)(handle);
+    if (comm)
+        hvd_comm_remove(comm);
+    return result;
+}
+
+HVD_EXPORT NcclResult ncclCommAbort(NcclComm handle)
+{
+    hvd_comm_abort(handle);
+    HVD_INSIDE_NCCL;
+    return REAL(ncclCommAbort)(handle);
+}
