@@ -36,6 +36,14 @@ LOCAL_MPI = {
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
 }
+LOCAL_NCCL = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_RAS_ENABLE": "0",
+}
+# NCCL lets ranks share a GPU if each also has an NCCL_HOSTID of its own.
+ON_ONE_GPU = {"ONE_GPU": "1", "NCCL_NET": "Socket", "NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 
 
 class HarnessError(Exception):

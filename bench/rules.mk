@@ -10,7 +10,7 @@ TORCH_VENV = $(BUILD)/tools/torch
 PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec("torch") or "")'),python3,$(TORCH_VENV)/bin/python)
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
-.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras
+.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -33,3 +33,9 @@ bench-keras:
 	@scripts/install-venv $(BUILD)/tools/keras tests/keras/requirements.txt
 	@$(MAKE) --no-print-directory -s all
 	@scripts/testhosts 1 $(BUILD)/tools/keras/bin/python bench/keras_steps.py --build $(BUILD) $(ARGS)
+
+# The targets for a GPU install nothing, and take a library that was built elsewhere as it is.
+GPU_PYTHON ?= python3
+UNLESS_BUILT = $(if $(wildcard $(BUILD)/libhvdshim.so),,all)
+bench-gpu: $(UNLESS_BUILT)
+	@$(GPU_PYTHON) bench/gpu_suite.py --build $(BUILD) $(ARGS)

@@ -1,5 +1,5 @@
-"""Trains a model for distribute.py, a few timed steps whenever its turn comes. Without --half it is a plain
-one-process script."""
+"""Trains a model for distribute.py and gpu_suite.py, a few timed steps whenever its turn comes. Without
+--half it is a plain one-process script."""
 
 from __future__ import annotations
 
@@ -50,11 +50,12 @@ def transformer(count: int) -> tuple[nn.Module, Tensor, Tensor]:
 MODELS = {"mlp": (mlp, 256), "deep": (deep, 256), "transformer": (transformer, 16)}
 
 
-def train(name: str, half: int | None, ddp: bool) -> Iterator[str]:
+def train(name: str, half: int | None, ddp: bool, device: str) -> Iterator[str]:
     """Gives the seconds for a step in each turn, and how far the weights have moved."""
     build, size = MODELS[name]
     torch.manual_seed(0)
     model, inputs, labels = build(size * BATCHES)
+    model, inputs, labels = model.to(device), inputs.to(device), labels.to(device)
     batches = torch.arange(len(inputs)).view(-1, size)
     own = batches if half is None else batches.chunk(2, dim=1)[half]
     loader = DataLoader(TensorDataset(inputs, labels), batch_sampler=own.tolist())
@@ -68,6 +69,8 @@ def train(name: str, half: int | None, ddp: bool) -> Iterator[str]:
             optimizer.zero_grad()
             nn.functional.cross_entropy(trained(x).flatten(0, -2), y.flatten()).backward()
             optimizer.step()
+            if device != "cpu" and len(times) in (0, TIMED_STEPS):
+                output.flatten()[0].item()  # waits for the GPU
             times.append(time.perf_counter())
             if len(times) > TIMED_STEPS:
                 yield f"{(times[-1] - times[0]) / TIMED_STEPS} {float((output.detach() - first).abs().sum())}"
@@ -80,12 +83,19 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="with the pipes through which turns are given")
     parser.add_argument("--half", type=int, help="train on this half of each batch")
     parser.add_argument("--ddp", action="store_true")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     if args.ddp:
         torch.distributed.init_process_group(
-            "gloo", f"file://{args.folder}/store", world_size=2, rank=args.half
+            "gloo" if args.device == "cpu" else "nccl",
+            f"file://{args.folder}/store",
+            world_size=2,
+            rank=args.half,
         )
-    rank, turns = os.environ.get("HVDSHIM_RANK", args.half), train(args.model, args.half, args.ddp)
+    rank, turns = (
+        os.environ.get("HVDSHIM_RANK", args.half),
+        train(args.model, args.half, args.ddp, args.device),
+    )
     serve(args.folder, rank, lambda _: next(turns))
 
 
