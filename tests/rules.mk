@@ -2,13 +2,15 @@
 
 TOOLS = $(BUILD)/tools
 MPI5 = $(abspath $(TOOLS))/openmpi5
-ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c,$(SHIM))
-KERNELS = $(filter shim/kernel/%,$(SHIM))
-UNIT = $(addprefix $(BUILD)/tests/test_,config kernel schedule engine)
+ON_CPU = $(filter-out shim/engine/device% shim/kernel/gpu.c,$(SHIM))
+ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c,$(ON_CPU))
+KERNELS = $(filter shim/kernel/%,$(ON_CPU))
+UNIT = $(addprefix $(BUILD)/tests/test_,config kernel pack schedule engine)
 MPI_PROGRAMS = fuzz legal faulty
 
 $(BUILD)/tests/test_config: $(call objects,$(CONFIG))
 $(BUILD)/tests/test_kernel: $(call objects,$(KERNELS) tests/unit/kernel_checks.c tests/unit/wide_kernels.c)
+$(BUILD)/tests/test_pack: $(call objects,$(CONFIG) shim/kernel/gpu.c shim/base/cuda.c shim/base/log.c)
 $(BUILD)/tests/test_schedule: $(call objects,shim/collective/ring.c shim/collective/butterfly.c)
 $(BUILD)/tests/test_engine: $(call objects,$(ENGINE) tests/unit/cluster.c)
 $(BUILD)/obj/tests/unit/wide_kernels.o: PRODUCT += -Wno-psabi -O0
@@ -62,15 +64,30 @@ $(BUILD)/tests/static_torch: tests/libtorch/static_torch.c
 	@mkdir -p $(@D)
 	$(CC) -s -o $@ $<
 
-.PHONY: test lint test-tools test-programs plain-programs asan-programs tsan-programs arm64-programs
+# The stand-ins for a GPU, compiled against the real headers.
+CUDA_INCLUDE = $(abspath $(dir $(NVCC))../include)
+DOUBLE = $(BUILD)/tests/double
+DOUBLE_CC = $(CC) $(COMMON) -I. -isystem $(CUDA_INCLUDE) -shared -fPIC -pthread -Wl,-soname,$(@F) -o $@ $(filter %.c,$^)
+GPU_TESTS = $(if $(NVCC),$(DOUBLE)/libcuda.so.1 $(DOUBLE)/libnccl.so.2 \
+    $(if $(wildcard $(TOOLS)/torch21/bin/python),$(DOUBLE)/libtorch_double.so))
+$(DOUBLE)/libcuda.so.1: $(addprefix tests/gpu/double/,memory.c streams.c kernels.c double.h) shim/kernel/pack.inc shim/kernel/pack.h
+	@mkdir -p $(@D)
+	$(DOUBLE_CC) -ffp-contract=off
+$(DOUBLE)/libnccl.so.2: $(addprefix tests/gpu/double/,nccl.c collectives.c room.h) $(DOUBLE)/libcuda.so.1
+	$(DOUBLE_CC) $(DOUBLE)/libcuda.so.1 -Wl,-rpath,'$$ORIGIN' -lm
+$(DOUBLE)/libtorch_double.so: tests/gpu/double/torch.cpp $(DOUBLE)/libcuda.so.1
+	scripts/libtorch-c++ $(TOOLS)/torch21/bin/python -Wall -Wextra $(WERROR) -O0 -isystem $(CUDA_INCLUDE) -shared -fPIC \
+	    -o $@ $^ -Wl,-rpath,$(abspath $(DOUBLE))
+
+.PHONY: test test-gpu lint test-tools test-programs plain-programs asan-programs tsan-programs arm64-programs
 test-programs:
 	@$(MAKE) WERROR=-Werror plain-programs
-	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/asan CFLAGS='-O1 -g' \
+	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/asan NVCC= CFLAGS='-O1 -g' \
 	    SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all' asan-programs
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread tsan-programs
-	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 CC=aarch64-linux-gnu-gcc arm64-programs
+	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 NVCC= CC=aarch64-linux-gnu-gcc arm64-programs
 
-plain-programs: $(LIBTORCH_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
+plain-programs: $(LIBTORCH_TESTS) $(GPU_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
     all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/tests/libuct_cuda.so \
     $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
     $(addprefix $(BUILD)/tests/mpich/,fuzz fortran) \
@@ -87,5 +104,8 @@ test: test-tools
 	@$(MAKE) --no-print-directory -s -j$$(nproc) test-programs
 	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest $(ARGS)
 
+test-gpu: $(UNLESS_BUILT)
+	PYTHONPATH=bench$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) tests/gpu/run.py --build $(BUILD) $(ARGS)
+
 lint: test-tools
-	PATH="$(abspath $(TOOLS))/venv/bin:$$PATH" MPICC=$(MPICC) TOOLS=$(TOOLS) scripts/lint
+	PATH="$(abspath $(TOOLS))/venv/bin:$$PATH" MPICC=$(MPICC) TOOLS=$(TOOLS) CUDA_INCLUDE=$(CUDA_INCLUDE) scripts/lint

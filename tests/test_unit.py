@@ -7,7 +7,7 @@ from conftest import BUILD
 
 
 @pytest.mark.parametrize("build", [".", "asan"])
-@pytest.mark.parametrize("name", ["config", "kernel", "schedule", "engine"])
+@pytest.mark.parametrize("name", ["config", "kernel", "pack", "schedule", "engine"])
 def test_cmocka(sandbox, build, name):
     outcome = sandbox.run(BUILD / build / "tests" / f"test_{name}", timeout=400)
     assert "PASSED" in outcome.out + outcome.err

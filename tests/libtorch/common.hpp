@@ -33,7 +33,7 @@ inline int rank()
 
 inline void record(const std::string &name, const Tensor &tensor)
 {
-    Tensor flat = tensor.detach().to(torch::kDouble).flatten().slice(0, 0, 600).contiguous();
+    Tensor flat = tensor.detach().cpu().to(torch::kDouble).flatten().slice(0, 0, 600).contiguous();
     values[name].insert(values[name].end(), flat.data_ptr<double>(), flat.data_ptr<double>() + flat.numel());
 }
 

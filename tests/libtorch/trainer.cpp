@@ -1,6 +1,7 @@
 // Programs for one process: trainer PREFIX runs the cases whose names begin so, and saves what they record.
 // It is one translation unit because libtorch's headers take most of a minute to compile.
 #include "exact.hpp"
+#include "gpu.hpp"
 #include "inexact.hpp"
 #include "loaders.hpp"
 

@@ -1,0 +1,265 @@
+/* Devices, contexts and memory. DOUBLE_GPU=shared puts every process on one GPU, and DOUBLE_MEMORY limits its
+ * bytes. */
+#include "tests/gpu/double/double.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define SPACE ((size_t)64 << 30)
+
+enum { ALIGNMENT = 256, MOST_BLOCKS = 1 << 20, DEEPEST = 32 };
+
+typedef struct {
+    char *start;
+    size_t bytes; /* 0 once freed */
+    int ordinal;
+} Block;
+
+static struct CUctx_st contexts[DEVICES];
+static _Thread_local CUcontext stack[DEEPEST];
+static _Thread_local int depth;
+
+/* Addresses are never used again, so the blocks stay sorted. */
+static char *addresses, *contents;
+static Block blocks[MOST_BLOCKS], pinned[MOST_BLOCKS];
+static size_t block_count, pinned_count, used, allocated;
+
+static char *pointer(CUdeviceptr address)
+{
+    return (char *)address; /* NOLINT(performance-no-int-to-ptr): the driver's addresses are numbers */
+}
+
+CUresult cuInit(unsigned flags)
+{
+    (void)flags;
+    LOCKED;
+    if (!addresses) {
+        addresses = mmap(NULL, SPACE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        contents =
+            mmap(NULL, SPACE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char **name)
+{
+    *name = error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "an error of the double";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    *count = DEVICES;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    *device = ordinal;
+    return !addresses          ? CUDA_ERROR_NOT_INITIALIZED
+           : ordinal < DEVICES ? CUDA_SUCCESS
+                               : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
+{
+    *uuid = (CUuuid){0};
+    snprintf(uuid->bytes, sizeof uuid->bytes, "%d-%d", device, getenv("DOUBLE_GPU") ? 0 : (int)getpid());
+    return CUDA_SUCCESS;
+}
+
+CUcontext double_context_of(int ordinal)
+{
+    contexts[ordinal].ordinal = ordinal;
+    return &contexts[ordinal];
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+{
+    *context = double_context_of(device);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context)
+{
+    if (depth == DEEPEST)
+        double_fail("contexts are pushed and not popped");
+    stack[depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context)
+{
+    *context = double_context();
+    depth--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context)
+{
+    depth += !depth;
+    stack[depth - 1] = context;
+    return CUDA_SUCCESS;
+}
+
+CUcontext double_context(void)
+{
+    if (!depth)
+        double_fail("no context is current");
+    return stack[depth - 1];
+}
+
+static Block *block_at(const char *address)
+{
+    size_t low = 0, high = block_count;
+    while (high - low > 1)
+        *(blocks[(low + high) / 2].start <= address ? &low : &high) = (low + high) / 2;
+    return address >= blocks[low].start && address < blocks[low].start + blocks[low].bytes ? &blocks[low]
+                                                                                           : NULL;
+}
+
+char *double_reach(const void *address, size_t bytes)
+{
+    const char *start = address;
+    const Block *block = block_at(start);
+    if (!block || start + bytes > block->start + block->bytes)
+        double_fail("%zu bytes at %p are not device memory", bytes, address);
+    return contents + (start - addresses);
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes)
+{
+    const char *limit = getenv("DOUBLE_MEMORY");
+    LOCKED;
+    double_note_unsafe(__func__);
+    if (!bytes)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (block_count == MOST_BLOCKS || allocated + bytes > (limit ? strtoull(limit, NULL, 10) : SPACE / 8))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    blocks[block_count++] = (Block){addresses + used, bytes, double_context()->ordinal};
+    *address = (CUdeviceptr)(addresses + used);
+    memset(contents + used, 0xff, bytes);
+    used += (bytes / ALIGNMENT + 1) * ALIGNMENT;
+    allocated += bytes;
+    return CUDA_SUCCESS;
+}
+
+/* It may wait for the device, and need not. So work that still uses the memory fails. */
+CUresult cuMemFree(CUdeviceptr address)
+{
+    LOCKED;
+    double_note_unsafe(__func__);
+    Block *block = block_at(pointer(address));
+    if (!block || block->start != pointer(address))
+        double_fail("what is freed was not allocated");
+    allocated -= block->bytes;
+    block->bytes = 0;
+    return CUDA_SUCCESS;
+}
+
+size_t double_allocated(void);
+size_t double_allocated(void)
+{
+    return allocated;
+}
+
+CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned flags)
+{
+    (void)flags;
+    LOCKED;
+    double_note_unsafe(__func__);
+    *memory = memset(malloc(bytes), 0xff, bytes);
+    pinned[pinned_count++] = (Block){*memory, bytes, double_context()->ordinal};
+    return CUDA_SUCCESS;
+}
+
+static Block *pinned_at(const char *address)
+{
+    for (Block *block = pinned; block < pinned + pinned_count; block++)
+        if (address >= block->start && address < block->start + block->bytes)
+            return block;
+    return NULL;
+}
+
+CUresult cuMemFreeHost(void *memory)
+{
+    LOCKED;
+    *pinned_at(memory) = pinned[pinned_count - 1];
+    pinned_count--;
+    free(memory);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *asked, void **answers,
+                                CUdeviceptr address)
+{
+    LOCKED;
+    if (!addresses)
+        return CUDA_ERROR_NOT_INITIALIZED;
+    const Block *block = block_at(pointer(address)), *host = pinned_at(pointer(address));
+    for (unsigned i = 0; i < count; i++) {
+        if (asked[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *(unsigned *)answers[i] = block ? CU_MEMORYTYPE_DEVICE : host ? CU_MEMORYTYPE_HOST : 0;
+        else if (asked[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *(int *)answers[i] = block ? block->ordinal : host ? host->ordinal : CU_DEVICE_INVALID;
+        else
+            double_fail("attribute %d is not known", asked[i]);
+    }
+    return CUDA_SUCCESS;
+}
+
+typedef struct {
+    char *to, *from; /* no source: the bytes follow */
+    size_t bytes;
+    char staged[];
+} Copy;
+
+static bool is_on_device(const char *address)
+{
+    return address >= addresses && address < addresses + SPACE;
+}
+
+static char *anywhere(char *address, size_t bytes)
+{
+    return is_on_device(address) ? double_reach(address, bytes) : address;
+}
+
+static bool run_copy(void *state)
+{
+    Copy *copy = state;
+    memcpy(anywhere(copy->to, copy->bytes), copy->from ? anywhere(copy->from, copy->bytes) : copy->staged,
+           copy->bytes);
+    return true;
+}
+
+/* As in CUDA, pageable memory is read at once, and written before the call returns. */
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+    Point end;
+    bool waits;
+    {
+        LOCKED;
+        bool stages = !is_on_device(pointer(from)) && !pinned_at(pointer(from));
+        waits = !is_on_device(pointer(to)) && !pinned_at(pointer(to));
+        size_t size = sizeof(Copy) + (stages ? bytes : 0);
+        Copy *copy = malloc(size);
+        *copy = (Copy){pointer(to), stages ? NULL : pointer(from), bytes};
+        memcpy(copy->staged, pointer(from), size - sizeof *copy);
+        end = double_enqueue(double_stream(stream, double_context()), run_copy, copy, size);
+        free(copy);
+    }
+    if (waits)
+        double_await(end);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream)
+{
+    void *source = memset(malloc(bytes), value, bytes);
+    CUresult result = cuMemcpyAsync(to, (CUdeviceptr)source, bytes, stream);
+    free(source);
+    return result;
+}

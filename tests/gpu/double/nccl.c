@@ -1,0 +1,326 @@
+/* Communicators and groups. Like some versions of NCCL, it calls its own exported functions. */
+#include "tests/gpu/double/room.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+enum { POLLS = 3 };
+
+typedef struct Group {
+    Collective *calls;
+    size_t count;
+    ncclComm_t newcomers[MOST_RANKS];
+    int newcomer_count;
+    ncclResult_t error;
+} Group;
+
+static _Thread_local Group group;
+static _Thread_local int depth;
+static ncclComm_t comms;
+static _Atomic long collectives;
+
+/* How many allreduces have been queued. */
+long double_collectives(void);
+long double_collectives(void)
+{
+    return collectives;
+}
+
+static void *serve(void *unused)
+{
+    for (;; usleep(200)) {
+        LOCKED;
+        for (ncclComm_t comm = comms; comm; comm = comm->next)
+            serve_peers(comm);
+    }
+    return unused;
+}
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    return result == ncclRemoteError ? "remote process exited or there was a network error" : "an error";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+{
+    unsigned long number = 0;
+    *id = (ncclUniqueId){0};
+    snprintf(id->internal, sizeof id->internal, "/dev/shm/double-%lx",
+             getrandom(&number, sizeof number, 0) > 0 ? number : 0);
+    return ncclSuccess;
+}
+
+static ncclComm_t create(const char *name, int size, int rank, CUcontext context, bool blocking)
+{
+    ncclComm_t comm = calloc(1, sizeof *comm);
+    *comm = (struct ncclComm){.rank = rank, .size = size, .context = context, .blocking = blocking};
+    snprintf(comm->name, sizeof comm->name, "%s", name);
+    int file = open(name, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (file < 0 || ftruncate(file, sizeof(Room)) != 0 || size > MOST_RANKS)
+        double_fail("cannot make %s", name);
+    comm->room = mmap(NULL, sizeof(Room), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    if (++comm->room->present == size)
+        unlink(name);
+    LOCKED;
+    if (!comms)
+        pthread_create(&(pthread_t){0}, NULL, serve, NULL);
+    comm->next = comms;
+    return comms = group.newcomers[group.newcomer_count++] = comm;
+}
+
+static bool blocks(const ncclConfig_t *config, bool inherited)
+{
+    const char *forced = getenv("NCCL_COMM_BLOCKING");
+    return forced ? *forced == '1' : config ? config->blocking != 0 : inherited;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config)
+{
+    if (rank < 0 || rank >= size)
+        return ncclInvalidArgument;
+    ncclGroupStart();
+    *comm = create(id.internal, size, rank, double_context(), blocks(config, true));
+    return ncclGroupEnd();
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
+{
+    ncclGroupStart();
+    *comm = create(id.internal, size, rank, double_context(), blocks(NULL, true));
+    return ncclGroupEnd();
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t *made, int count, const int *devices)
+{
+    ncclUniqueId id;
+    ncclGetUniqueId(&id);
+    ncclGroupStart();
+    for (int rank = 0; rank < count; rank++) {
+        cuCtxPushCurrent(double_context_of(devices ? devices[rank] : rank));
+        ncclCommInitRank(&made[rank], count, id, rank);
+        cuCtxPopCurrent(&(CUcontext){NULL});
+    }
+    return ncclGroupEnd();
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *comm, ncclConfig_t *config)
+{
+    Seat *seats = parent->room->seats, *mine = &seats[parent->rank];
+    int round = mine->splits, size = 0, place = 0, turn = round % 2;
+    mine->colors[turn] = color;
+    mine->keys[turn] = key;
+    mine->splits++;
+    for (int rank = 0; rank < parent->size; rank++) {
+        while (seats[rank].splits <= round)
+            double_pause();
+        int other = seats[rank].keys[turn];
+        size += seats[rank].colors[turn] == color;
+        place += seats[rank].colors[turn] == color && (other < key || (other == key && rank < parent->rank));
+    }
+    char name[2 * NAME_BYTES];
+    snprintf(name, sizeof name, "%s-%d-%d", parent->name, round, color);
+    ncclGroupStart();
+    *comm = color == NCCL_SPLIT_NOCOLOR
+                ? NULL
+                : create(name, size, place, parent->context, blocks(config, parent->blocking));
+    return ncclGroupEnd();
+}
+
+static ncclComm_t live(ncclComm_t comm)
+{
+    if (comm->ended)
+        double_fail("a communicator is used after its end");
+    return comm;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    LOCKED;
+    live(comm)->ended = true;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    double_await(live(comm)->latest);
+    return ncclCommAbort(comm);
+}
+
+#define FACT(function, field)                         \
+    ncclResult_t function(ncclComm_t comm, int *fact) \
+    {                                                 \
+        *fact = live(comm)->field;                    \
+        return ncclSuccess;                           \
+    }
+FACT(ncclCommCount, size)
+FACT(ncclCommUserRank, rank)
+FACT(ncclCommCuDevice, context->ordinal)
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *memory, size_t bytes, void **handle)
+{
+    *handle = double_reach(memory, bytes);
+    return live(comm) ? ncclSuccess : ncclInvalidArgument;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *memory, size_t bytes, ncclWindow_t *window,
+                                    int flags)
+{
+    (void)flags;
+    return ncclCommRegister(comm, memory, bytes, (void **)window);
+}
+
+ncclResult_t ncclMemAlloc(void **memory, size_t bytes)
+{
+    return cuMemAlloc((CUdeviceptr *)memory, bytes) ? ncclUnhandledCudaError : ncclSuccess;
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm)
+{
+    if (type != ncclFloat32 || residence != ncclScalarHostImmediate)
+        double_fail("only a float on the host is modelled");
+    comm->multiplier = *(float *)scalar;
+    *op = ncclNumOps + 1;
+    return ncclSuccess;
+}
+
+static void note_stream(ncclComm_t comm, CUstream stream)
+{
+    size_t at = 0;
+    while (comm->streams[at] && comm->streams[at] != stream)
+        at++;
+    if (at + 1 == sizeof comm->streams / sizeof *comm->streams)
+        double_fail("too many streams");
+    comm->streams[at] = stream;
+}
+
+/* One kernel for a communicator, after its earlier ones, on the first stream. The others wait, and are waited
+ * for. */
+static void launch_for(ncclComm_t comm, const Collective *first, const Collective *end)
+{
+    CUstream lead = first->stream;
+    bool is_captured = double_is_captured(lead);
+    note_stream(comm, lead);
+    if (!is_captured)
+        double_follow(lead, comm->latest);
+    for (const Collective *call = first; call < end; call++)
+        if (call->comm == comm && call->stream != lead)
+            double_follow(lead, double_end_of(call->stream));
+    for (const Collective *call = first; call < end; call++)
+        if (call->comm == comm)
+            double_enqueue(lead, run_collective, call, sizeof *call);
+    if (!is_captured)
+        comm->latest = double_end_of(lead);
+    for (const Collective *call = first; call < end; call++)
+        if (call->comm == comm && call->stream != lead)
+            double_follow(call->stream, comm->latest);
+}
+
+static void launch(const Group *ended)
+{
+    for (int i = 0; i < ended->newcomer_count; i++)
+        while (ended->newcomers[i]->room->present < ended->newcomers[i]->size)
+            double_pause();
+    LOCKED;
+    for (const Collective *call = ended->calls; call < ended->calls + ended->count; call++) {
+        const Collective *first = ended->calls;
+        while (first->comm != call->comm)
+            first++;
+        if (first == call)
+            launch_for(call->comm, call, ended->calls + ended->count);
+    }
+    free(ended->calls);
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    depth++;
+    return ncclSuccess;
+}
+
+static ncclResult_t end_group(bool launches)
+{
+    if (!depth)
+        return ncclInvalidUsage;
+    if (--depth)
+        return ncclSuccess;
+    Group ended = group;
+    group = (Group){0};
+    ncclComm_t comm = ended.count ? ended.calls->comm : ended.newcomers[0];
+    if (ended.error || !launches || !comm) {
+        free(ended.calls);
+        return ended.error;
+    }
+    if (comm->blocking) {
+        launch(&ended);
+        return ncclSuccess;
+    }
+    comm->postponed = memcpy(malloc(sizeof ended), &ended, sizeof ended);
+    comm->polls_left = POLLS;
+    return ncclInProgress;
+}
+
+ncclResult_t ncclGroupEnd(void)
+{
+    return end_group(true);
+}
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *estimate)
+{
+    estimate->estimatedTime = (float)group.count;
+    return end_group(false);
+}
+
+/* DOUBLE_BREAK names a file whose coming stands for a broken network. */
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
+{
+    const char *sign = getenv("DOUBLE_BREAK");
+    if (live(comm)->postponed && !--comm->polls_left) {
+        launch(comm->postponed);
+        free(comm->postponed);
+        comm->postponed = NULL;
+    }
+    *state = comm->postponed                   ? ncclInProgress
+             : sign && access(sign, F_OK) == 0 ? ncclRemoteError
+                                               : ncclSuccess;
+    return ncclSuccess;
+}
+
+static ncclResult_t add(Collective call)
+{
+    if (call.comm && live(call.comm)->postponed)
+        double_fail("a non-blocking communicator is used before it is ready");
+    ncclGroupStart();
+    bool is_valid = call.comm && call.type <= ncclBfloat16;
+    if (!is_valid) {
+        group.error = ncclInvalidArgument;
+    } else if (call.count) {
+        LOCKED;
+        call.stream = double_stream(call.stream, call.comm->context);
+        group.calls = reallocarray(group.calls, group.count + 1, sizeof call);
+        group.calls[group.count++] = call;
+        collectives += call.root < 0;
+    }
+    ncclResult_t result = ncclGroupEnd();
+    return is_valid ? result : ncclInvalidArgument;
+}
+
+ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    return add((Collective){input, output, count, type, op, -1, comm, .stream = stream});
+}
+
+ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    return add((Collective){input, output, count, type, ncclSum, root, comm, .stream = stream});
+}

@@ -1,0 +1,59 @@
+/* A stand-in for NCCL. Ranks exchange data through a mapped file, inside the work of the driver's stand-in.
+ */
+#pragma once
+
+#include "tests/gpu/double/double.h"
+
+#include <nccl.h>
+#include <stdatomic.h>
+
+enum { MOST_RANKS = 8, CHUNK_BYTES = 1 << 20, NAME_BYTES = 120 };
+
+typedef struct {
+    const char *input;
+    char *output;
+    size_t count;
+    ncclDataType_t type;
+    ncclRedOp_t op;
+    int root; /* of a broadcast, or -1 */
+    ncclComm_t comm;
+    CUstream stream;
+
+    size_t done;
+    bool has_posted;
+} Collective;
+
+typedef struct {
+    _Atomic uint64_t posted, read; /* chunks */
+    Collective call;
+    _Atomic int splits;
+    int colors[2], keys[2];
+    _Alignas(16) char chunk[CHUNK_BYTES];
+} Seat;
+
+typedef struct {
+    _Atomic int present;
+    Seat seats[MOST_RANKS];
+} Room;
+
+struct ncclComm {
+    char name[NAME_BYTES];
+    Room *room;
+    int rank, size;
+    CUcontext context;
+    bool blocking, ended;
+    int polls_left;          /* until a non-blocking call takes effect */
+    struct Group *postponed; /* that call's */
+    Point latest;
+    CUstream streams[16]; /* that have had its work */
+    float multiplier;
+    struct ncclComm *next;
+};
+
+size_t size_of(ncclDataType_t type);
+
+/* collectives.c */
+bool run_collective(void *collective);
+
+/* As a GPU would, it does a rank's part when a peer has come to it, whatever the host is doing. */
+void serve_peers(ncclComm_t comm);

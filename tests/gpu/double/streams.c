@@ -1,0 +1,342 @@
+/* Streams, events and graphs. */
+#include "tests/gpu/double/double.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Looking does not count as waiting, until the work is this many seconds old. */
+#define PATIENCE 0.3
+
+typedef struct Task {
+    struct Task *next;
+    Work *work;
+    size_t bytes;
+    _Alignas(16) char state[];
+} Task;
+
+struct CUstream_st {
+    CUcontext context;
+    Task *first, *last;
+    uint64_t queued, done;
+    CUstream captured; /* takes the work meanwhile, and becomes the graph */
+    bool destroyed;
+};
+
+struct CUevent_st {
+    CUcontext context;
+    Point point;
+    double recorded, reached;
+    bool is_timed, destroyed;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct CUstream_st default_streams[DEVICES];
+static int captures;
+static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static _Atomic long waits;
+
+void double_fail(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("the double: ", stderr);
+    vfprintf(stderr, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized): it is */
+    va_end(arguments);
+    fputc('\n', stderr);
+    abort();
+}
+
+int double_lock(void)
+{
+    return pthread_mutex_lock(&lock);
+}
+
+void double_unlock(const int *held)
+{
+    (void)held;
+    pthread_mutex_unlock(&lock);
+}
+
+void double_pause(void)
+{
+    usleep(50);
+}
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+CUstream double_stream(CUstream handle, CUcontext context)
+{
+    if (!handle)
+        (handle = &default_streams[context->ordinal])->context = context;
+    if (handle->destroyed || handle->context != context)
+        double_fail("a stream is gone, or of another context");
+    return handle;
+}
+
+Point double_end_of(CUstream stream)
+{
+    return (Point){stream, stream->queued};
+}
+
+Point double_enqueue(CUstream stream, Work *work, const void *state, size_t bytes)
+{
+    stream = stream->captured ? stream->captured : stream;
+    Task *task = malloc(sizeof *task + bytes);
+    *task = (Task){NULL, work, bytes};
+    memcpy(task->state, state, bytes);
+    *(stream->first ? &stream->last->next : &stream->first) = task;
+    stream->last = task;
+    stream->queued++;
+    return double_end_of(stream);
+}
+
+bool double_advance(Point point)
+{
+    for (CUstream stream = point.stream; stream && stream->done < point.count; stream->done++) {
+        Task *task = stream->first;
+        if (!task->work(task->state))
+            return false;
+        stream->first = task->next;
+        free(task);
+    }
+    return true;
+}
+
+bool double_step(CUstream stream, bool (*is_wanted)(Work *, const void *, const void *), const void *context)
+{
+    const Task *task = stream->first;
+    while (task && !is_wanted(task->work, task->state, context))
+        task = task->next;
+    return task && double_advance((Point){stream, stream->done + 1});
+}
+
+static bool run_wait(void *point)
+{
+    return double_advance(*(Point *)point);
+}
+
+void double_follow(CUstream stream, Point point)
+{
+    double_enqueue(stream, run_wait, &point, sizeof point);
+}
+
+bool double_is_captured(CUstream stream)
+{
+    return stream->captured;
+}
+
+void double_note_unsafe(const char *call)
+{
+    if (captures && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+        double_fail("%s has spoilt a capture", call);
+}
+
+void double_await(Point point)
+{
+    waits++;
+    for (;; double_pause()) {
+        LOCKED;
+        double_note_unsafe("a wait");
+        if (double_advance(point))
+            return;
+    }
+}
+
+/* How often the host has waited for the device. */
+long double_waits(void);
+long double_waits(void)
+{
+    return waits;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
+{
+    *least = 0;
+    *greatest = -5;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority)
+{
+    (void)priority;
+    if (flags != CU_STREAM_NON_BLOCKING)
+        double_fail("streams that the default stream waits for are not modelled");
+    *stream = calloc(1, sizeof **stream);
+    (*stream)->context = double_context();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream)
+{
+    LOCKED;
+    stream->destroyed = true;
+    return CUDA_SUCCESS;
+}
+
+static CUstream uncaptured(CUstream handle)
+{
+    CUstream stream = double_stream(handle, handle ? handle->context : double_context());
+    if (stream->captured)
+        double_fail("events and waits in a capture are not modelled");
+    return stream;
+}
+
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    Point end;
+    {
+        LOCKED;
+        end = double_end_of(uncaptured(stream));
+    }
+    double_await(end);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+    *event = calloc(1, sizeof **event);
+    **event =
+        (struct CUevent_st){.context = double_context(), .is_timed = !(flags & CU_EVENT_DISABLE_TIMING)};
+    return CUDA_SUCCESS;
+}
+
+static CUevent live(CUevent event)
+{
+    if (!event || event->destroyed)
+        double_fail("an event does not exist");
+    return event;
+}
+
+CUresult cuEventDestroy(CUevent event)
+{
+    LOCKED;
+    live(event)->destroyed = true;
+    return CUDA_SUCCESS;
+}
+
+static bool run_stamp(void *event)
+{
+    (*(CUevent *)event)->reached = now();
+    return true;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream handle)
+{
+    LOCKED;
+    CUstream stream = uncaptured(handle);
+    if (live(event)->context != stream->context)
+        double_fail("an event is recorded in a stream of another context");
+    event->point = double_enqueue(stream, run_stamp, &event, sizeof event);
+    event->recorded = now();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
+{
+    (void)flags;
+    LOCKED;
+    double_follow(uncaptured(stream), live(event)->point);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event)
+{
+    double_await(live(event)->point);
+    return CUDA_SUCCESS;
+}
+
+static bool is_reached(Point point)
+{
+    return !point.stream || point.stream->done >= point.count;
+}
+
+CUresult cuEventQuery(CUevent event)
+{
+    LOCKED;
+    double_note_unsafe(__func__);
+    if (now() - live(event)->recorded > PATIENCE)
+        double_advance(event->point);
+    return is_reached(event->point) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+/* Drivers have both names. */
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float *milliseconds, CUevent begin, CUevent end);
+CUresult cuEventElapsedTime(float *milliseconds, CUevent begin, CUevent end)
+{
+    LOCKED;
+    if (!live(begin)->is_timed || !live(end)->is_timed)
+        return CUDA_ERROR_INVALID_HANDLE;
+    *milliseconds = (float)((end->reached - begin->reached) * 1e3);
+    return is_reached(begin->point) && is_reached(end->point) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
+{
+    LOCKED;
+    *status = stream && stream->captured ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
+{
+    (void)mode;
+    LOCKED;
+    uncaptured(stream)->captured = calloc(1, sizeof *stream);
+    captures++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
+{
+    LOCKED;
+    *graph = (CUgraph)stream->captured;
+    stream->captured = NULL;
+    captures--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags)
+{
+    (void)flags;
+    *executable = (CUgraphExec)graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream)
+{
+    LOCKED;
+    for (const Task *task = ((CUstream)graph)->first; task; task = task->next)
+        double_enqueue(uncaptured(stream), task->work, task->state, task->bytes);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec graph)
+{
+    (void)graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph)
+{
+    (void)graph;
+    return CUDA_SUCCESS;
+}

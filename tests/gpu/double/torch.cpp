@@ -1,0 +1,309 @@
+// Gives PyTorch 2.1 for the CPU a device "cuda", whose memory and stream are the driver stand-in's. Operators
+// run on the CPU: their inputs are fetched, and their results are queued on the stream.
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/native/Resize.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <cuda.h>
+#include <torch/library.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+
+using at::Tensor;
+
+namespace at::cuda::detail
+{
+const Generator &getDefaultCUDAGenerator(DeviceIndex);
+}
+
+namespace
+{
+const c10::Device gpu(c10::kCUDA, 0);
+thread_local int inside; // an operator, where fetching is how the stand-in works
+long reads;
+
+CUstream stream()
+{
+    thread_local bool has_context = [] {
+        CUcontext context;
+        cuInit(0);
+        cuDevicePrimaryCtxRetain(&context, 0);
+        return cuCtxSetCurrent(context) == CUDA_SUCCESS;
+    }();
+    static CUstream made = [] {
+        CUstream created = nullptr;
+        cuStreamCreateWithPriority(&created, CU_STREAM_NON_BLOCKING, 0);
+        return created;
+    }();
+    return has_context ? made : nullptr;
+}
+
+// Like PyTorch's, it hands memory out again at once, and relies on the order of the stream.
+struct Allocator : c10::Allocator {
+    struct Block {
+        CUdeviceptr address;
+        size_t bytes;
+    };
+    static inline std::mutex lock;
+    static inline auto &spare = *new std::multimap<size_t, Block *>;
+
+    c10::DataPtr allocate(size_t bytes) const override
+    {
+        stream();
+        std::lock_guard<std::mutex> held(lock);
+        auto found = spare.extract(bytes);
+        Block *block = found ? found.mapped() : new Block{0, bytes};
+        TORCH_CHECK(found || !bytes || cuMemAlloc(&block->address, bytes) == CUDA_SUCCESS);
+        auto release = [](void *context) {
+            std::lock_guard<std::mutex> held(lock);
+            spare.emplace(static_cast<Block *>(context)->bytes, static_cast<Block *>(context));
+        };
+        return {reinterpret_cast<void *>(block->address), block, release, gpu}; // NOLINT: an address
+    }
+} allocator;
+
+struct Guard : c10::impl::DeviceGuardImplInterface {
+    c10::DeviceType type() const override
+    {
+        return c10::kCUDA;
+    }
+    c10::DeviceIndex deviceCount() const noexcept override
+    {
+        return 1;
+    }
+    void setDevice(c10::Device) const override
+    {
+    }
+    void uncheckedSetDevice(c10::Device) const noexcept override
+    {
+    }
+    c10::Device exchangeDevice(c10::Device) const override
+    {
+        return gpu;
+    }
+    c10::Device getDevice() const override
+    {
+        return gpu;
+    }
+    c10::Stream getStream(c10::Device) const noexcept override
+    {
+        return c10::Stream(c10::Stream::DEFAULT, gpu);
+    }
+    c10::Stream getDefaultStream(c10::Device) const override
+    {
+        return getStream(gpu);
+    }
+    c10::Stream exchangeStream(c10::Stream) const noexcept override
+    {
+        return getStream(gpu);
+    }
+};
+C10_REGISTER_GUARD_IMPL(CUDA, Guard);
+
+struct Hooks : at::CUDAHooksInterface {
+    void initCUDA() const override
+    {
+    }
+    bool hasCUDA() const override
+    {
+        return true;
+    }
+    int getNumGPUs() const override
+    {
+        return 1;
+    }
+    const at::Generator &getDefaultCUDAGenerator(c10::DeviceIndex index) const override
+    {
+        return at::cuda::detail::getDefaultCUDAGenerator(index);
+    }
+    bool hasPrimaryContext(c10::DeviceIndex) const override
+    {
+        return true;
+    }
+};
+// PyTorch may have made its own by now, which only throws.
+const auto *hooks = new (const_cast<at::CUDAHooksInterface *>(&at::detail::getCUDAHooks())) Hooks;
+
+void transfer(const void *to, const void *from, size_t bytes)
+{
+    if (bytes)
+        cuMemcpyAsync(CUdeviceptr(to), CUdeviceptr(from), bytes, stream());
+}
+
+size_t span_of(const Tensor &tensor)
+{
+    return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+}
+
+// With the same strides, and what lies between the elements.
+Tensor fetch(const Tensor &tensor)
+{
+    Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(c10::kCPU));
+    transfer(copy.data_ptr(), tensor.data_ptr(), span_of(tensor));
+    return copy;
+}
+
+Tensor &copy(Tensor &to, const Tensor &from, bool)
+{
+    reads += !inside && to.is_cpu();
+    Tensor source = from.is_cpu() ? from : fetch(from), target = to.is_cpu() ? to : fetch(to);
+    target.copy_(source);
+    if (to.is_cuda())
+        transfer(to.data_ptr(), target.data_ptr(), span_of(to));
+    return to;
+}
+
+c10::ScalarType type_of(c10::optional<c10::ScalarType> type)
+{
+    return type.value_or(c10::get_default_dtype_as_scalartype());
+}
+
+const c10::DispatchKeySet keys(c10::DispatchKey::CUDA);
+
+Tensor empty(c10::IntArrayRef sizes, c10::optional<c10::ScalarType> type, c10::optional<c10::Layout>,
+             c10::optional<c10::Device>, c10::optional<bool>, c10::optional<c10::MemoryFormat> format)
+{
+    return at::detail::empty_generic(sizes, &allocator, keys, type_of(type), format);
+}
+
+Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::optional<c10::ScalarType> type,
+                     c10::optional<c10::Layout>, c10::optional<c10::Device>, c10::optional<bool>)
+{
+    return at::detail::empty_strided_generic(sizes, strides, &allocator, keys, type_of(type));
+}
+
+const Tensor &resize(const Tensor &tensor, c10::IntArrayRef sizes, c10::optional<c10::MemoryFormat> format)
+{
+    if (tensor.sizes() == sizes)
+        return tensor;
+    Tensor fresh = empty(sizes, tensor.scalar_type(), {}, {}, {}, format);
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(fresh.storage());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, fresh.strides(), 0);
+    return tensor;
+}
+
+Tensor write_back(const Tensor &from, const Tensor &to)
+{
+    Tensor target = to.is_cuda() ? ::resize(to, from.sizes(), {}) : to;
+    return to.is_cuda() ? copy(target, from, false) : target.copy_(from);
+}
+
+void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack)
+{
+    const std::string &name = op.schema().name();
+    for (const c10::Argument &result : op.schema().returns())
+        TORCH_CHECK(!result.alias_info() || result.alias_info()->isWrite(), "the stand-in lacks the view ",
+                    name);
+    // On a GPU these wait too, for a value or a size.
+    reads += !inside && (name == "aten::_local_scalar_dense" || name == "aten::nonzero" ||
+                         name == "aten::masked_select" || name == "aten::equal");
+    inside++;
+    std::shared_ptr<void> leave(nullptr, [](void *) { inside--; });
+    // Its schema does not say that it changes the running statistics.
+    std::vector<std::pair<Tensor, Tensor>> statistics;
+    for (size_t at = 3; name == "aten::native_batch_norm" && at < 5; at++) {
+        c10::IValue &argument = torch::jit::peek(*stack, at, op.schema().arguments().size());
+        if (argument.isTensor() && argument.toTensor().defined())
+            argument = statistics.emplace_back(argument.toTensor(), argument.toTensor().cpu()).second;
+    }
+    at::native::cpu_fallback(op, stack);
+    for (auto &[own, changed] : statistics)
+        own.copy_(changed);
+}
+} // namespace
+
+// What libtorch for CUDA exports. A CPU generator stands in for the GPU's.
+namespace c10::cuda
+{
+struct CUDAStream {
+    Stream own;
+    CUstream stream() const;
+};
+CUstream CUDAStream::stream() const
+{
+    return ::stream();
+}
+CUDAStream getCurrentCUDAStream(DeviceIndex)
+{
+    return {Stream(Stream::DEFAULT, gpu)};
+}
+} // namespace c10::cuda
+
+namespace at
+{
+struct CUDAGeneratorImpl {
+    void set_current_seed(uint64_t seed);
+};
+void CUDAGeneratorImpl::set_current_seed(uint64_t seed)
+{
+    reinterpret_cast<CPUGeneratorImpl *>(this)->set_current_seed(seed);
+}
+
+namespace cuda::detail
+{
+Generator createCUDAGenerator(DeviceIndex)
+{
+    return at::detail::createCPUGenerator(getpid());
+}
+Generator &default_generator = *new Generator(createCUDAGenerator(0));
+const Generator &getDefaultCUDAGenerator(DeviceIndex)
+{
+    return default_generator;
+}
+} // namespace cuda::detail
+} // namespace at
+
+namespace
+{
+std::tuple<Tensor, Tensor> dropout(const Tensor &input, double chance, c10::optional<bool>)
+{
+    const at::Generator &generator = at::cuda::detail::getDefaultCUDAGenerator(0);
+    Tensor kept = at::rand(input.sizes(), generator).gt(chance).to(gpu);
+    return {input * kept / (1 - chance), kept};
+}
+} // namespace
+
+extern "C" CUstream double_torch_stream()
+{
+    return stream();
+}
+
+// How often the program, or the shim, has read from the device.
+extern "C" long double_torch_reads()
+{
+    return reads;
+}
+
+extern "C" void double_torch_use_generator(c10::GeneratorImpl *generator)
+{
+    at::cuda::detail::default_generator =
+        at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+}
+
+TORCH_LIBRARY_IMPL(aten, CUDA, library)
+{
+    library.impl("empty.memory_format", ::empty);
+    library.impl("empty_strided", ::empty_strided);
+    library.impl("resize_", ::resize);
+    library.impl("copy_", ::copy);
+    library.impl("_copy_from",
+                 [](const Tensor &from, const Tensor &to, bool) { return write_back(from, to); });
+    library.impl("_copy_from_and_resize", write_back);
+    library.impl("as_strided", at::native::as_strided_tensorimpl);
+    library.impl("unfold", at::native::unfold);
+    library.impl("view", at::native::view);
+    library.impl("_reshape_alias", at::native::_reshape_alias);
+    library.impl("view_as_real", at::native::view_as_real);
+    library.impl("view_as_complex", at::native::view_as_complex);
+    library.impl("native_dropout", ::dropout);
+}
+
+TORCH_LIBRARY_IMPL(_, CUDA, library)
+{
+    library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}

@@ -1,0 +1,237 @@
+"""The code for GPUs, on stand-ins for the driver, NCCL and PyTorch's CUDA backend."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import BUILD, LIBRARY, ROOT, shim, unavailable
+from gpu.checks import BENCH, CHECKS, Machine, arrays_of, compare_with_stock
+from ranks import CURRENT, OLDEST, installed
+
+DOUBLE = BUILD / "tests/double"
+
+
+@pytest.fixture(scope="module")
+def machine():
+    installed(DOUBLE / "libtorch_double.so")
+    return Machine(BUILD, 8, OLDEST, BUILD / "tests/torch21/trainer", DOUBLE, timeout=120)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_the_double(machine, name):
+    CHECKS[name](machine)
+
+
+def test_packing_saves_collectives_and_never_waits(machine):
+    stock, routed, _ = compare_with_stock(machine, "groups")
+    greeting = 2
+    assert [run.results[0]["collectives"] for run in (stock, routed)] == [303, 4 + greeting]
+    assert all(result["waits"] == 0 for result in routed.results)
+
+
+END = "    NcclResult result = hvd_nccl.ncclGroupEnd();\n"
+UNPACK = "    for (size_t i = 0; i < load_count; i++)\n        unpack(&loads[i], calls, end);\n"
+PLANTED = {
+    "unpack before the real group end": (
+        "groups",
+        {END: UNPACK + "    load_count = 0;\n" + END},
+    ),
+    "no wait for the stream of an input": (
+        "streams",
+        {"hvd_cuda_order(latest = call->stream, load->stream, load->facts->link)": "true"},
+    ),
+    "no wait for the unpacking": (
+        "streams",
+        {"HVD_CUDA(stream_wait, latest = call->stream, load->facts->last_use, 0)": "true"},
+    ),
+    "early reuse of the buffer": (
+        "one_group_on_each_stream",
+        {"HVD_CUDA(stream_wait, load->stream, load->facts->last_use, 0)": "true"},
+    ),
+}
+
+
+def plant(folder, file, changes):
+    """A build in `folder` with one file changed."""
+    source = (ROOT / file).read_text()
+    for old, new in changes.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    (folder / "planted.c").write_text(source)
+    sources = [path for part in ("config", "shim", "intercept") for path in (ROOT / part).rglob("*.c")]
+    objects = [
+        BUILD / "obj" / path.relative_to(ROOT).with_suffix(".o") for path in sources if path != ROOT / file
+    ]
+    flags = [
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-D_GNU_SOURCE",
+        f"-I{ROOT}",
+        "-Wl,--exclude-libs,ALL",
+    ]
+    command = [
+        "cc",
+        *flags,
+        "-o",
+        "libhvdshim.so",
+        "planted.c",
+        *filter(Path.exists, objects),
+        "-l:libinih.a",
+    ]
+    subprocess.run(command, cwd=folder, check=True)
+    shutil.copy(BUILD / "hvdshim", folder)
+    return Machine(folder, 8, OLDEST, BUILD / "tests/torch21/trainer", DOUBLE, timeout=120)
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_planted_bug_in_packing_is_found(machine, tmp_path, bug):
+    case, changes = PLANTED[bug]
+    with pytest.raises(AssertionError, match="the results differ"):
+        compare_with_stock(plant(tmp_path, "intercept/nccl/packing.c", changes), case)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "hvd_cuda_order(device->source, device->side, device->link)",
+        "hvd_cuda_order(device->side, stream, device->link)",
+    ],
+    ids=["for the gradients", "for their sums"],
+)
+def test_missing_wait_in_the_engine_is_found(machine, tmp_path, wait):
+    with pytest.raises(AssertionError, match=r"different weights|gpu_exact"):
+        CHECKS["distribute_compiled"](plant(tmp_path, "shim/engine/device.c", {wait: "true"}))
+
+
+def test_a_rank_without_room_makes_all_pass_through(machine):
+    outcome = machine.nccl("streams", **machine.preloaded(), on_rank_1={"DOUBLE_MEMORY": 1 << 20})
+    assert arrays_of(outcome) == arrays_of(machine.nccl("streams"))
+    assert outcome.report["passed_through_by_reason"] == {"memory": 18}
+
+
+def test_off_and_nccls_own_switch_for_blocking(machine):
+    assert machine.nccl("streams", **machine.preloaded("off")).report["passed_through_by_reason"] == {
+        "setting": 18
+    }
+    assert machine.nccl("non_blocking", **machine.preloaded(), NCCL_COMM_BLOCKING=1).report["routed"] == 10
+
+
+def test_a_build_without_the_toolkit(machine, tmp_path):
+    plain = plant(tmp_path, "shim/kernel/gpu.c", {r".incbin \"pack.fatbin\"": ""})
+    outcome = machine.nccl("streams", **machine.preloaded(), on_rank_1=plain.preloaded())
+    assert outcome.report["passed_through_by_reason"] == {"kernels": 18} and "no CUDA kernels" in outcome.err
+    assert "build it where nvcc is installed" in plain.train_compiled(2, "gpu_exact_wide", ok=False).err
+    made = subprocess.run(
+        ["make", "-n", f"BUILD={tmp_path}/new", "NVCC="], cwd=ROOT, capture_output=True, text=True
+    )
+    assert made.returncode == 0 and "the CUDA kernels are left out" in made.stdout
+
+
+def test_nccl_in_distribute_is_refused(machine):
+    program = [sys.executable, ROOT / "tests/gpu/nccl_program.py", "streams"]
+    outcome = machine.distribute(2, *program, ok=False, RANK=0, WORLD_SIZE=2)
+    assert "makes an NCCL communicator, so it is distributed already" in outcome.err
+
+
+def test_distribute_without_nccl(machine, tmp_path):
+    for name in ("libcuda.so.1", "libtorch_double.so"):
+        shutil.copy(DOUBLE / name, tmp_path)
+    (tmp_path / "libnccl.so.2").touch()  # hides the system's
+    bare = Machine(BUILD, 8, OLDEST, machine.trainer, tmp_path)
+    outcome = bare.train_compiled(2, "gpu_exact_wide")
+    assert outcome.report["gradients_staged"] and "some rank finds no libnccl.so.2" in outcome.err
+    assert "finds no libnccl" in bare.train_compiled(2, "gpu_exact_wide", ok=False, engine_network="nccl").err
+
+
+def test_a_broken_network_ends_the_job(machine, tmp_path):
+    outcome = machine.train(2, "broken_network", ok=False, DOUBLE_BREAK=tmp_path / "sign")
+    assert "an allreduce in NCCL has failed: remote process exited" in outcome.err
+
+
+def test_device_buffers_in_mpi(mpi4):
+    """The real MPI would crash on them, so the engine has done it."""
+    preload = f"{LIBRARY}:{BUILD}/tests/libuct_cuda.so"
+    variables = [
+        "-x",
+        f"DOUBLE={installed(DOUBLE)}",
+        "-x",
+        f"LD_LIBRARY_PATH={DOUBLE}",
+        "-x",
+        f"PYTHONPATH={BENCH}",
+    ]
+    outcome = mpi4.run(3, *shim(preload), *variables, sys.executable, "-B", ROOT / "tests/gpu/mpi_program.py")
+    assert (outcome.report["routed"], outcome.report["passed_through"]) == (36, 0)
+
+
+def test_the_benchmark_runs_and_checks_its_values(machine, tmp_path):
+    (tmp_path / "libhvdshim.so").symlink_to(LIBRARY)
+    options = ["--build", tmp_path, "--turns", 2, "--mebibytes", 1, "--groups", "9x4096"]
+    outcome = machine.distribute(0, sys.executable, BENCH / "gpu_suite.py", "kernels", "nccl", *options)
+    assert "unpack, as bf16" in outcome.err and "route, bf16" in outcome.err
+
+
+def cuda_include():
+    nvcc = shutil.which("nvcc") or unavailable("there is no nvcc")
+    return Path(nvcc).parent.parent / "include"
+
+
+def site_packages():
+    return next(installed(CURRENT).parent.parent.glob("lib/python*/site-packages"))
+
+
+@pytest.mark.parametrize("nccl", ["the toolkit's", "PyTorch's"])
+def test_declarations_match_the_real_headers(sandbox, nccl):
+    folders = [site_packages() / "nvidia/nccl/include"] * (nccl == "PyTorch's") + [cuda_include()]
+    flags = [flag for folder in folders for flag in ("-isystem", folder)]
+    compiler = [
+        "cc",
+        "-std=c11",
+        "-Wall",
+        "-Werror",
+        "-fsyntax-only",
+        *flags,
+        f"-I{sandbox.folder}",
+        f"-I{ROOT}",
+    ]
+    sandbox.run(*compiler, ROOT / "tests/gpu/declarations.c")
+    (sandbox.folder / "shim/base").mkdir(parents=True)
+    right = (ROOT / "shim/base/cuda.h").read_text()
+    for old, new in (
+        ("cuMemFree_v2", "cuMemFree"),
+        ("(CuAddress *, size_t)", "(CuAddress *, int)"),
+        ("600", "601"),
+    ):
+        sandbox.write("shim/base/cuda.h", right.replace(old, new))
+        assert (
+            "static assertion failed"
+            in sandbox.run(*compiler, ROOT / "tests/gpu/declarations.c", ok=False).err
+        )
+
+
+def test_the_pytorch_wheel_binds_to_the_shim(sandbox):
+    """It reads the slot through which libtorch_cuda calls. Without a GPU, NCCL can still reject a call."""
+    outcome = sandbox.run(
+        installed(CURRENT),
+        ROOT / "tests/gpu/binding.py",
+        env={"LD_PRELOAD": str(LIBRARY), "LD_BIND_NOW": "1", "HVDSHIM_LOG_LEVEL": "debug"},
+    )
+    own = (site_packages() / "nvidia/nccl/lib/libnccl.so.2").resolve()
+    lines = outcome.out.splitlines()
+    assert {Path(line.split()[1]) for line in lines[:-1]} == {LIBRARY}
+    assert {"ncclAllReduce", "ncclGroupEnd", "ncclCommInitRankConfig"} < {
+        line.split()[0] for line in lines[:-1]
+    }
+    assert Path(re.search(r"NCCL is (\S+)", outcome.err)[1]).resolve() == own
+    assert re.fullmatch(r"4 .*AllReduce.*comm argument is NULL.*", lines[-1])
+
+
+def test_the_wheel_has_what_the_libtorch_adapter_uses_on_a_gpu(sandbox):
+    text = "".join(path.read_text() for path in (ROOT / "intercept/libtorch").glob("*.c"))
+    names = set(re.findall(r'"(_Z\w*(?:cuda|CUDA)\w*)"', text))
+    libraries = [site_packages() / f"torch/lib/lib{name}_cuda.so" for name in ("torch", "c10")]
+    defined = sandbox.run("nm", "-D", "--defined-only", "--format=just-symbols", *libraries).out.split()
+    assert len(names) == 5 and names < set(defined)
