@@ -126,9 +126,9 @@ static void choose_mode(const RankFacts *job, bool speaks)
     } else if (job->takes_foreign_memory && config->intercept_mpi_buffers == HVD_BUFFERS_AUTO) {
         hvd_mpi_job.idle_reason = HVD_PASS_GPU;
         if (speaks)
-            hvd_log(HVD_WARNING, "this MPI accepts GPU memory that the shim cannot reach, so allreduces pass "
-                                 "through; if the program gives "
-                                 "it none, set mpi_buffers = host in [intercept]");
+            hvd_log(HVD_WARNING,
+                    "this MPI accepts GPU memory that the shim cannot reach, so allreduces pass "
+                    "through; if the program gives it none, set mpi_buffers = host in [intercept]");
     } else {
         hvd_mpi_job.stages = config->intercept_mpi_buffers == HVD_BUFFERS_AUTO && takes_cuda_memory();
         start_engine();

@@ -30,7 +30,8 @@ bool hvd_comm_equip(HvdCommFacts *facts)
     if (!(facts->gpu = hvd_gpu_open(facts->ordinal)))
         return false;
     HVD_IN_CONTEXT(facts->context);
-    size_t all = buffer_bytes[facts->ordinal] += facts->buffer_bytes = facts->capacity;
+    facts->buffer_bytes = facts->capacity;
+    size_t all = atomic_fetch_add(&buffer_bytes[facts->ordinal], facts->capacity) + facts->capacity;
     return all <= (size_t)hvd_session.config.engine_memory_limit &&
            hvd_cuda.allocate(&facts->buffer, facts->buffer_bytes) == CUDA_OK &&
            HVD_CUDA(event_create, &facts->last_use, CUDA_UNTIMED) &&

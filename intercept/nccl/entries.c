@@ -29,7 +29,8 @@ void hvd_nccl_stop(const char *why)
 
 void *hvd_nccl_real(void *const *field, const char *name)
 {
-    return hvd_nccl_load(false) && *field ? *field : hvd_symbol_resolve(&(void *_Atomic){NULL}, name);
+    void *_Atomic uncached = NULL;
+    return hvd_nccl_load(false) && *field ? *field : hvd_symbol_resolve(&uncached, name);
 }
 
 /* Returns whether the communicator is to be followed. */

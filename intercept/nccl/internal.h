@@ -71,7 +71,7 @@ extern _Atomic HvdInterceptChoice hvd_nccl_mode;
 
 /* NCCL calls its own exported functions. For the rest of the scope, ours pass calls on. */
 extern HVD_TLS bool hvd_nccl_inside;
-#define HVD_INSIDE_NCCL __attribute__((cleanup(hvd_nccl_leave))) bool was_inside = hvd_nccl_enter()
+#define HVD_INSIDE_NCCL __attribute__((cleanup(hvd_nccl_leave), unused)) bool was_inside = hvd_nccl_enter()
 bool hvd_nccl_enter(void);
 void hvd_nccl_leave(const bool *inside);
 

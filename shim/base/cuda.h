@@ -96,7 +96,7 @@ typedef struct {
 /* For the rest of the scope the context is current, and our calls cannot spoil a graph that the program is
  * capturing on another stream. */
 #define HVD_IN_CONTEXT(context) \
-    __attribute__((cleanup(hvd_cuda_leave))) HvdCudaScope cuda_scope = hvd_cuda_enter(context)
+    __attribute__((cleanup(hvd_cuda_leave), unused)) HvdCudaScope cuda_scope = hvd_cuda_enter(context)
 HvdCudaScope hvd_cuda_enter(CuContext context);
 void hvd_cuda_leave(HvdCudaScope *scope);
 
