@@ -15,27 +15,30 @@ from _hvdshim.state import transparent
 in_use = False
 
 
-def follow_moves(name: str) -> None:
+class Move:
     """A batch that is still recognised on the GPU need not be read back to be compared."""
-    original = getattr(Tensor, name)
 
-    @functools.wraps(original)
-    @transparent
-    def move(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        moved = original(tensor, *args, **kwargs)
-        if moved is not tensor and (batch := recognise([tensor])):
-            mark(moved, batch)
-        return moved
+    def __init__(self, original: Any) -> None:
+        @functools.wraps(original)
+        @transparent
+        def move(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            moved = original(tensor, *args, **kwargs)
+            if moved is not tensor and (batch := recognise([tensor])):
+                mark(moved, batch)
+            return moved
 
-    setattr(Tensor, name, move)
+        self.original, self.move = original, move
+
+    def __get__(self, tensor: Tensor | None, owner: Any = None) -> Any:
+        """`Tensor.to` stays what it was: subclasses look it up in their tables for __torch_function__."""
+        return self.original if tensor is None else self.move.__get__(tensor, owner)
 
 
 def begin_use() -> None:
     global in_use
     if not in_use:
         in_use = True
-        follow_moves("to")
-        follow_moves("cuda")
+        Tensor.to, Tensor.cuda = Move(Tensor.to), Move(Tensor.cuda)
 
 
 def in_this_thread() -> Any:
