@@ -197,15 +197,19 @@ HvdStatus hvd_device_finish(HvdDevice *device, CuStream stream)
     return status_of(sent && hvd_cuda_order(device->side, stream, device->link));
 }
 
+/* NCCL may be waiting for a peer that waits for this. So nothing is pinned here, which could wait for it. */
 static bool sum_through_host(HvdDevice *device, HvdDeviceTensor tensor)
 {
-    size_t bytes = tensor.count * hvd_type_size(tensor.type);
-    HvdStage *stage = hvd_stage_take(device->ordinal, bytes);
-    bool summed = stage && hvd_stage_copy(stage, stage->memory, tensor.data, bytes, tensor.stream) &&
-                  sum_on_host(device, stage->memory, tensor.count, tensor.type) &&
-                  hvd_stage_copy(stage, tensor.data, stage->memory, bytes, tensor.stream);
-    if (stage)
-        hvd_stage_return(stage);
+    const HvdStage *stage = device->errand;
+    size_t all = tensor.count * hvd_type_size(tensor.type);
+    bool summed = true;
+    for (size_t at = 0; summed && at < all; at += HVD_ERRAND_BYTES) {
+        size_t bytes = MIN(HVD_ERRAND_BYTES, all - at);
+        char *data = (char *)tensor.data + at;
+        summed = hvd_stage_copy(stage, stage->memory, data, bytes, tensor.stream) &&
+                 sum_on_host(device, stage->memory, hvd_type_count(tensor.type, bytes), tensor.type) &&
+                 hvd_stage_copy(stage, data, stage->memory, bytes, tensor.stream);
+    }
     return summed;
 }
 

@@ -11,6 +11,7 @@
 /* Large enough for NCCL's full rate, and small enough that most of a model's gradients leave during backward.
  */
 enum { HVD_BUCKET_BYTES = 32 << 20 };
+enum { HVD_ERRAND_BYTES = 1 << 20 };
 
 typedef struct {
     HvdPiece *items;
@@ -39,6 +40,7 @@ struct HvdDevice {
     /* Without NCCL, one bucket is copied while the other is summed. */
     HvdStage *stages[2];
     CuEvent arrived[2];
+    HvdStage *errand; /* for single sums */
 
     pthread_t watchdog;
     sem_t closing;

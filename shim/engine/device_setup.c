@@ -49,11 +49,24 @@ static HvdStatus choose(HvdDevice *device, Card *cards, int rank, int size)
     return shared || lacking < size ? HVD_DECLINED : HVD_OK;
 }
 
+/* NCCL connects each of its algorithms in the first call that takes it, and waits for the peers there. In the
+ * middle of backward, one of them may be waiting for us. */
+static bool warm_up(HvdDevice *device)
+{
+    void *buffer = hvd_cuda_pointer(device->buffer);
+    bool sent = HVD_CUDA(fill, device->buffer, 0, HVD_BUCKET_BYTES, device->side);
+    for (size_t bytes = HVD_BUCKET_BYTES; sent && bytes >= sizeof(double); bytes /= 4)
+        sent = HVD_NCCL(ncclAllReduce, buffer, buffer, bytes / sizeof(float), NCCL_F32, NCCL_SUM,
+                        device->comm, device->side);
+    return sent;
+}
+
 static bool connect_nccl(HvdDevice *device, int rank, int size)
 {
     NcclId id = {0};
     return (rank || HVD_NCCL(ncclGetUniqueId, &id)) && merge(device, &id, sizeof id) &&
-           HVD_NCCL(ncclCommInitRank, &device->comm, size, id, rank) && hvd_device_watch_start(device);
+           HVD_NCCL(ncclCommInitRank, &device->comm, size, id, rank) && hvd_device_watch_start(device) &&
+           warm_up(device);
 }
 
 static bool prepare_stages(HvdDevice *device)
@@ -74,6 +87,7 @@ static bool set_up(HvdDevice *device, int rank, int size)
     return by_nccl != HVD_FAILED && hvd_cuda_side_stream(&device->side) &&
            HVD_CUDA(event_create, &device->link, CUDA_UNTIMED) &&
            HVD_CUDA(allocate, &device->buffer, HVD_BUCKET_BYTES) &&
+           (device->errand = hvd_stage_take(device->ordinal, HVD_ERRAND_BYTES)) &&
            (by_nccl == HVD_OK ? connect_nccl(device, rank, size) : prepare_stages(device));
 }
 

@@ -56,3 +56,4 @@ void double_note_unsafe(const char *call);
 
 /* Without the lock. */
 void double_await(Point point);
+void double_await_device(void);

@@ -166,9 +166,11 @@ size_t double_allocated(void)
     return allocated;
 }
 
+/* Pinning and unpinning may wait for the device. */
 CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned flags)
 {
     (void)flags;
+    double_await_device();
     LOCKED;
     double_note_unsafe(__func__);
     *memory = memset(malloc(bytes), 0xff, bytes);
@@ -186,6 +188,7 @@ static Block *pinned_at(const char *address)
 
 CUresult cuMemFreeHost(void *memory)
 {
+    double_await_device();
     LOCKED;
     *pinned_at(memory) = pinned[pinned_count - 1];
     pinned_count--;

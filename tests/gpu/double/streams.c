@@ -25,7 +25,10 @@ struct CUstream_st {
     uint64_t queued, done;
     CUstream captured; /* takes the work meanwhile, and becomes the graph */
     bool destroyed;
+    CUstream older;
 };
+
+static CUstream newest;
 
 struct CUevent_st {
     CUcontext context;
@@ -152,6 +155,13 @@ void double_await(Point point)
     }
 }
 
+void double_await_device(void)
+{
+    for (CUstream stream = newest; stream; stream = stream->older)
+        if (stream->first && stream->context == double_context())
+            double_await(double_end_of(stream));
+}
+
 /* How often the host has waited for the device. */
 long double_waits(void);
 long double_waits(void)
@@ -179,8 +189,11 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
     (void)priority;
     if (flags != CU_STREAM_NON_BLOCKING)
         double_fail("streams that the default stream waits for are not modelled");
+    LOCKED;
     *stream = calloc(1, sizeof **stream);
     (*stream)->context = double_context();
+    (*stream)->older = newest;
+    newest = *stream;
     return CUDA_SUCCESS;
 }
 
