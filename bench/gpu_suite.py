@@ -57,7 +57,7 @@ def groups(build: Path, gpus: int, turns: int, orders: list[str]) -> dict[str, T
     with contextlib.ExitStack() as stack:
         sides = [Side(name, 2, stack) for name in NCCL_SIDES]
         for side, settings in zip(sides, NCCL_SIDES.values()):
-            # A report makes the shim time the GPU's work, which `watch` does not do by default.
+            # The report that proves the routing also has each group timed, so `route` pays for two events.
             report = {} if settings else {"HVDSHIM_REPORT_FILE": ""}
             preload = (
                 {} if settings is None else {"LD_PRELOAD": str(build / "libhvdshim.so"), **settings, **report}

@@ -34,8 +34,8 @@ bench-keras:
 	@$(MAKE) --no-print-directory -s all
 	@scripts/testhosts 1 $(BUILD)/tools/keras/bin/python bench/keras_steps.py --build $(BUILD) $(ARGS)
 
-# The targets for a GPU install nothing, and take a library that was built elsewhere as it is.
+# The targets for a GPU install nothing, and take a library that came without its objects as it is.
 GPU_PYTHON ?= python3
-UNLESS_BUILT = $(if $(wildcard $(BUILD)/libhvdshim.so),,all)
+UNLESS_BUILT = $(if $(and $(wildcard $(BUILD)/libhvdshim.so),$(if $(wildcard $(BUILD)/obj),,carried)),,all)
 bench-gpu: $(UNLESS_BUILT)
 	@$(GPU_PYTHON) bench/gpu_suite.py --build $(BUILD) $(ARGS)

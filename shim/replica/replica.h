@@ -122,6 +122,8 @@ typedef struct {
  * on this rank's own data. The digest is needed only if hvd_step_is_unsure. */
 int hvd_step_forward(const HvdBatch *batch, const HvdInput *input);
 int hvd_step_is_unsure(void);
+/* Whether the input's size settles it. Its digest may then be any number that differs between the ranks. */
+int hvd_step_looks_sliced(const HvdInput *input);
 
 /* The next input may be of another batch than the last one was. */
 void hvd_step_doubt(void);

@@ -16,6 +16,14 @@ int hvd_step_is_unsure(void)
     return hvd_replica.share.size != 0;
 }
 
+int hvd_step_looks_sliced(const HvdInput *input)
+{
+    const HvdBatch *share = &hvd_replica.share;
+    return !hvd_ranks_own_data() && !hvd_replica.step.uniform &&
+           hvd_replica.step.batch.division != HVD_WHOLE && input->rows == share->count &&
+           input->rows != share->size && input->rows != hvd_replica.ragged_size;
+}
+
 void hvd_step_doubt(void)
 {
     hvd_replica.step.identified &= hvd_ranks_own_data();

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 sys.path.append(str(Path(__file__).parent.parent / "torch"))
 import common
 from common import RANK, WIDE, Counted, case, data, loader, mlp, run_cases
-from exact_models import Aliased, Odd, convolutions
+from exact_models import Aliased, convolutions
 
 IS_DOUBLE = "DOUBLE" in os.environ
 if IS_DOUBLE:
@@ -47,12 +47,41 @@ def batch_norm():
     return train(convolutions(), batches=loader(images, 22))
 
 
+class Rare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        norms = nn.Linear(10, 512), nn.BatchNorm1d(512), nn.Linear(512, WIDE), nn.BatchNorm1d(WIDE)
+        self.first, self.last = nn.Sequential(Counted(), *norms), nn.Linear(WIDE, 4)
+        self.rare = nn.Sequential(*(nn.Linear(WIDE, WIDE) for _ in range(3)))
+
+    def forward(self, x):
+        hidden, chosen = self.first(x), x[:, :1] > 1.8
+        return self.last((hidden + chosen * self.rare(hidden) if chosen.any() else hidden).tanh())
+
+
 @case
 def unused_and_batch_norm():
-    """A rank without the rare layer's gradient has started fewer sums when batch norm needs one."""
-    model = Odd()
-    model.first = nn.Sequential(model.first, nn.BatchNorm1d(WIDE))
-    return train(model)
+    """A rank without the rare layers' gradients has started fewer sums when batch norm needs one."""
+    return train(Rare(), epochs=1)
+
+
+class Kept(torch.Tensor):
+    """As torchvision's do, it keeps its type in the calls of a table that was made at import."""
+
+    CALLS = frozenset({torch.Tensor.to})
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), options=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*arguments, **(options or {}))
+        return result.as_subclass(cls) if function in cls.CALLS else result
+
+
+@case
+def subclasses_after_training():
+    results = train(mlp(), epochs=1)
+    nn.LazyLinear(3).to(torch.float32)
+    return {**results, "kept": [type(torch.ones(2).as_subclass(Kept).to(torch.float32)) is Kept]}
 
 
 @case
@@ -163,7 +192,7 @@ def never_waits():
     for step, (x, y) in enumerate(
         loader(TensorDataset(torch.randn(192, 3, 6, 6), torch.randint(4, (192,))), 12)
     ):
-        x, y = x.cuda(), y.cuda()
+        x, y = x.cuda() / 2 if step % 2 else x.cuda(), y.cuda()
         if not IS_DOUBLE:
             torch.cuda.set_sync_debug_mode("error" if step >= 12 else "default")
         optimizer.zero_grad()

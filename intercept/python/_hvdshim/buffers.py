@@ -68,7 +68,9 @@ def average(share: float) -> None:
         buffer.data for entry in entries if (buffer := getattr(entry.owner(), entry.name, None)) is not None
     ]
     for buffer in found:
-        if not buffer.is_floating_point():
+        if buffer.is_cuda and buffer.dtype == torch.int64:  # a broadcast would wait for the GPU
+            buffer.copy_(tensors.add_up(buffer * (c.policy.rank == 0)))
+        elif not buffer.is_floating_point():
             tensors.broadcast(buffer)
     floats = [buffer for buffer in found if buffer.is_floating_point()]
     for on_gpu in sorted({buffer.is_cuda for buffer in floats}):

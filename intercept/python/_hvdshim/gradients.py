@@ -61,12 +61,14 @@ def add_up_sparse(gradient: Tensor | None, parameter: Tensor, scale: float) -> T
         )
     else:
         indices, values = gradient._indices(), gradient._values() * scale
-    return torch.sparse_coo_tensor(
+    total = torch.sparse_coo_tensor(
         tensors.gather(indices.t()).t().contiguous(),
         tensors.gather(values),
         parameter.shape,
         check_invariants=False,
     )
+    # A GPU adds repeated rows to the weights in any order, so the ranks would round differently.
+    return total.coalesce() if total.is_cuda else total
 
 
 class Exchange:

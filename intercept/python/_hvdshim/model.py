@@ -62,7 +62,9 @@ def report_input(inputs: list[Tensor], training: bool) -> None:
         described.rows, described.columns = (*map(int, inputs[0].shape[:2]), 0, 0)[:2]
         described.is_float = inputs[0].is_floating_point()
     if training and (batch is None or c.policy.partition >= RESEED) and c.step_is_unsure():
-        described.digest = digest(inputs, SAMPLE_BYTES)
+        # Reading from a GPU would wait for it.
+        spared = any(tensor.is_cuda for tensor in inputs) and c.step_looks_sliced(ref(described))
+        described.digest = c.policy.rank if spared else digest(inputs, SAMPLE_BYTES)
     job.set_divided(ok(c.step_forward(batch and ref(batch), ref(described))))
 
 

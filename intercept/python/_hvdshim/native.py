@@ -125,6 +125,7 @@ _SIGNATURES = {
     "step_flush": "n p",
     "step_forward": "n pp",
     "step_is_unsure": "n ",
+    "step_looks_sliced": "n p",
     "step_optimizer": "d ui",
     "type_named": "n s",
 }
