@@ -16,7 +16,7 @@ STOPS = {
     "child": "trains in a child process",
     "step_in_backward": "steps inside backward",
     "per_sample": "a row for each sample",
-    "other_device": "parameters on the CPU, and one of this program's is on meta",
+    "other_device": "parameters on the CPU or a CUDA device, and one of this program's is .* on meta",
     "inner_step": "gradients for an inner step",
     "own_gradient": "Set loss_reduction",
     "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
