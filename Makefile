@@ -30,8 +30,9 @@ all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
-$(BUILD)/hvdshim: $(call objects,$(CONFIG) shim/base/variable.c $(wildcard launch/*.c))
+$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(patsubst %,shim/base/%.c,cuda log ompi symbol variable) $(wildcard launch/*.c))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
+$(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py
 
 # The Python adapter, as "name\0source\0" for each module.
 ADAPTER = $(sort $(wildcard intercept/python/_hvdshim/*.py))

@@ -14,6 +14,8 @@ int hvd_usage(FILE *out, int status)
         "mode\n"
         "       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
         "       hvdshim config --reference       describe every setting\n"
+        "       hvdshim doctor [--config FILE] [COMMAND...]   what is installed, or what would be "
+        "intercepted\n"
         "       hvdshim --version\n"
         "\n"
         "On several hosts: mpirun -H a:4,b:4 -x LD_PRELOAD=/path/to/libhvdshim.so ./train\n"
@@ -32,6 +34,8 @@ static int dispatch(int argc, char **argv)
         return hvd_command_rank(argc - 1, argv + 1);
     if (!strcmp(argv[1], "config"))
         return hvd_command_config(argc - 1, argv + 1);
+    if (!strcmp(argv[1], "doctor"))
+        return hvd_command_doctor(argc - 1, argv + 1);
     if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))
         return hvd_usage(stdout, 0);
     if (!strcmp(argv[1], "--version")) {

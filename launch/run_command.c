@@ -13,17 +13,22 @@
 
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 
+const char *hvd_find_library(char self[PATH_MAX], char library[HVD_LIBRARY_PATH_MAX])
+{
+    bool knows_itself = realpath("/proc/self/exe", self);
+    snprintf(library, HVD_LIBRARY_PATH_MAX, "%.*slibhvdshim.so",
+             knows_itself ? (int)(basename(self) - self) : 0, self);
+    if (!knows_itself)
+        return "the command cannot find its own file in /proc";
+    if (strpbrk(library, " :"))
+        return "LD_PRELOAD cannot hold a path with a space or a colon";
+    return access(library, R_OK) != 0 ? strerror(errno) : NULL;
+}
+
 static bool preload(char self[PATH_MAX])
 {
-    char library[PATH_MAX + 32];
-    if (!realpath("/proc/self/exe", self)) {
-        perror("hvdshim: cannot find its own file");
-        return false;
-    }
-    snprintf(library, sizeof library, "%.*s/libhvdshim.so", (int)(strrchr(self, '/') - self), self);
-    const char *problem = access(library, R_OK) != 0 ? strerror(errno) : NULL;
-    if (strpbrk(library, " :"))
-        problem = "LD_PRELOAD cannot hold a path with a space or a colon";
+    char library[HVD_LIBRARY_PATH_MAX];
+    const char *problem = hvd_find_library(self, library);
     if (problem) {
         fprintf(stderr, "hvdshim: cannot use %s: %s\n", library, problem);
         return false;

@@ -1,0 +1,245 @@
+/* What the shim would do with each thing that a program uses, and what the user can do about it. */
+#include "launch/doctor.h"
+
+#include <string.h>
+
+#if defined(__x86_64__)
+static const bool serves_libtorch = true;
+#else
+static const bool serves_libtorch = false;
+#endif
+
+typedef struct {
+    const HvdUses *uses;
+    const HvdCommand *command;
+    const HvdConfig *config;
+    bool seated;
+    bool communicates; /* by the program's own doing; in a seat, only where that is certain */
+} Case;
+
+static const char *fact(const Case *it, const char *name)
+{
+    return hvd_fact(it->uses->script, name);
+}
+
+/* A script may do it only under a condition. A compiled program has no such fact. */
+static bool is_certain(const Case *it, const char *name)
+{
+    return !fact(it, name) || !strcmp(fact(it, name), "always");
+}
+
+static void unused(const char *label)
+{
+    hvd_verdict(label, HVD_UNUSED, "%s", "");
+}
+
+static void refuse(const Case *it, const char *label, const char *name, const char *deed)
+{
+    if (is_certain(it, name))
+        hvd_verdict(
+            label, HVD_REFUSED,
+            "the program %s, so it is distributed already; use mode = accelerate in [job], and its own "
+            "launcher",
+            deed);
+    else
+        hvd_verdict(label, HVD_UNKNOWN,
+                    "the script %s under a condition; `distribute` refuses that if it happens", deed);
+}
+
+/* Returns whether the setting has decided. */
+static bool heed_setting(const char *label, const char *key, int64_t choice)
+{
+    if (choice == HVD_INTERCEPT_WATCH)
+        hvd_verdict(label, HVD_WATCHED, "allreduces are counted and timed, because %s = watch in [intercept]",
+                    key);
+    else if (choice == HVD_INTERCEPT_OFF)
+        hvd_verdict(label, HVD_PASSED, "because %s = off in [intercept]", key);
+    return choice != HVD_INTERCEPT_ROUTE;
+}
+
+static void judge_mpi(const Case *it)
+{
+    const HvdUses *uses = it->uses;
+    const HvdLibrary *mpi = &uses->libmpi;
+    if (!uses->mpi)
+        unused("MPI");
+    else if (uses->mpi == HVD_LINKED_STATICALLY)
+        hvd_verdict("MPI", HVD_UNSEEN,
+                    "it is linked in statically; link the program to Open MPI's libmpi.so");
+    else if (uses->mpi_from_fortran)
+        hvd_verdict("MPI", HVD_UNSEEN,
+                    "Fortran's bindings bypass the shim; call MPI_Init and the allreduces "
+                    "from C");
+    else if (it->seated)
+        refuse(it, "MPI", "uses_mpi", "starts MPI");
+    else if (!mpi->found)
+        hvd_verdict("MPI", HVD_UNSEEN, "no MPI library was found; install Open MPI, or set LD_LIBRARY_PATH");
+    else if (!*mpi->version)
+        hvd_problem("MPI", "%s: %s", mpi->path, mpi->remark);
+    else if (!mpi->usable)
+        hvd_verdict("MPI", HVD_PASSED, "it uses %s; build it with Open MPI 4.1 or 5.0", mpi->version);
+    else if (!uses->mpi_reduces && fact(it, "other_imports"))
+        hvd_verdict("MPI", HVD_UNKNOWN,
+                    "this file calls no Allreduce or Iallreduce; those of %s would be routed",
+                    fact(it, "other_imports"));
+    else if (!uses->mpi_reduces)
+        hvd_verdict("MPI", HVD_PASSED, "only Allreduce and Iallreduce are routed, and it calls neither%s",
+                    uses->script ? "; mpi4py's allreduce, in lower case, sends pickles" : "");
+    else if (!heed_setting("MPI", "mpi", it->config->intercept_mpi))
+        hvd_verdict("MPI", HVD_ROUTED, "%s of predefined types and operations, on %s",
+                    it->config->intercept_mpi_threads ? "allreduces" : "blocking allreduces", mpi->version);
+}
+
+static void judge_gloo(const Case *it)
+{
+    const char *backends = fact(it, "process_group");
+    if (!it->uses->gloo && !backends && it->command->by_torchrun && fact(it, "other_imports"))
+        hvd_verdict("Gloo", HVD_UNKNOWN, "this file starts no process group, but %s may",
+                    fact(it, "other_imports"));
+    else if (!it->uses->gloo)
+        unused("Gloo");
+    else if (it->seated && backends)
+        hvd_verdict("Gloo", HVD_UNSEEN, "`distribute` allows no process group");
+    else if (it->seated)
+        hvd_problem("Gloo", "the program is distributed already; use mode = accelerate in [job]");
+    else if (heed_setting("Gloo", "gloo", it->config->intercept_gloo))
+        return;
+    else if (!it->config->engine_shared_memory)
+        hvd_verdict("Gloo", HVD_PASSED, "because shared_memory = off in [engine]");
+    else if (it->command->spans_hosts)
+        hvd_verdict("Gloo", HVD_PASSED, "the job spans hosts, and only groups within one host are routed");
+    else
+        hvd_verdict("Gloo", HVD_ROUTED, "allreduces of groups within one host%s",
+                    backends && strcmp(backends, "gloo") != 0 ? ", if the script takes that backend" : "");
+}
+
+static void judge_nccl(const Case *it)
+{
+    const char *backends = fact(it, "process_group");
+    if (!it->uses->nccl && !it->seated && backends && !strcmp(backends, "nccl"))
+        hvd_problem("NCCL", "the script asks for it, and this PyTorch was built without CUDA");
+    else if (!it->uses->nccl)
+        unused("NCCL");
+    else if (it->seated && backends)
+        hvd_verdict("NCCL", HVD_UNSEEN, "`distribute` allows no process group");
+    else if (it->uses->nccl == HVD_LINKED_STATICALLY)
+        hvd_verdict("NCCL", HVD_UNSEEN, "it is linked in statically; use a build that links libnccl.so");
+    else if (it->seated)
+        refuse(it, "NCCL", "uses_group", "calls NCCL");
+    else if (heed_setting("NCCL", "nccl", it->config->intercept_nccl))
+        return;
+    else if (!hvd_shim_has_kernels())
+        hvd_verdict("NCCL", HVD_PASSED, "the shim has no CUDA kernels; build it with nvcc");
+    else
+        hvd_verdict("NCCL", HVD_ROUTED, "the small allreduces of a group are packed");
+}
+
+/* For a framework that `distribute` can follow, unless there is an obstacle. */
+static void judge_training(const Case *it, const char *label, const char *obstacle)
+{
+    if (it->communicates)
+        hvd_verdict(label, HVD_PASSED, "the program distributes its training itself");
+    else if (!it->seated && !obstacle)
+        hvd_verdict(label, HVD_UNSEEN, "%s; use `hvdshim distribute -np N`",
+                    it->config->job_mode == HVD_MODE_DISTRIBUTE
+                        ? "the mode is distribute, but nothing starts ranks for it"
+                        : "it seems written for one process, and the mode is accelerate");
+    else if (obstacle)
+        hvd_verdict(label, it->seated ? HVD_REFUSED : HVD_UNSEEN, "%s", obstacle);
+    else
+        hvd_verdict(label, HVD_DISTRIBUTED, "the ranks train one model");
+}
+
+static void judge_libtorch(const Case *it)
+{
+    if (!it->uses->libtorch)
+        unused("libtorch");
+    else if (it->uses->libtorch == HVD_LINKED_STATICALLY)
+        judge_training(it, "libtorch", "it is linked in statically; link the program to libtorch.so");
+    else
+        judge_training(it, "libtorch", serves_libtorch ? NULL : "it can be distributed only on x86-64");
+}
+
+static const char *obstacle_to(const Case *it, const char *package)
+{
+    return fact(it, "not_cpython") ? "`distribute` needs CPython"
+                                   : hvd_why_too_old(it->uses->script, package);
+}
+
+static void judge_torch(const Case *it)
+{
+    if (it->seated && fact(it, "uses_group")) {
+        refuse(it, "PyTorch", "uses_group", "starts torch.distributed");
+        if (is_certain(it, "uses_group"))
+            return;
+    }
+    if (fact(it, "uses_torch"))
+        judge_training(it, "PyTorch",
+                       fact(it, "torch") ? obstacle_to(it, "torch") : "this Python does not have it");
+    else
+        unused("PyTorch");
+}
+
+static const char *obstacle_to_keras(const Case *it)
+{
+    const char *backend = fact(it, "uses_keras") ? fact(it, "keras_backend") : "tensorflow";
+    if (fact(it, "uses_old_keras"))
+        return "`distribute` needs Keras 3, not tf_keras; unset TF_USE_LEGACY_KERAS";
+    if (!backend || !hvd_matches(backend, "tensorflow torch"))
+        return "`distribute` cannot train on this backend of Keras; set KERAS_BACKEND to tensorflow or torch";
+    if (!fact(it, backend))
+        return "Keras's backend is not installed; set KERAS_BACKEND to tensorflow or torch, whichever is";
+    const char *why = obstacle_to(it, backend);
+    return why || !fact(it, "uses_keras") ? why : obstacle_to(it, "keras");
+}
+
+static void judge_keras(const Case *it)
+{
+    static const char label[] = "Keras/TF";
+    if (fact(it, "uses_strategy") && !it->seated) {
+        hvd_verdict(label, HVD_UNSEEN,
+                    "tf.distribute and keras.distribution are not intercepted; take the "
+                    "strategy out, and use `hvdshim distribute -np N`");
+        return;
+    }
+    if (fact(it, "uses_strategy")) {
+        refuse(it, label, "uses_strategy", "makes a distribution strategy");
+        if (is_certain(it, "uses_strategy"))
+            return;
+    }
+    if (fact(it, "uses_keras") || fact(it, "uses_tensorflow"))
+        judge_training(it, label, obstacle_to_keras(it));
+    else
+        unused(label);
+}
+
+static void judge_others(const Case *it)
+{
+    if (fact(it, "uses_horovod") && it->seated)
+        refuse(it, "Horovod", "uses_horovod", "imports Horovod");
+    else if (fact(it, "uses_horovod"))
+        hvd_verdict(
+            "Horovod", HVD_UNKNOWN,
+            "only what it reduces through Open MPI is routed; its Gloo and NCCL are linked in statically");
+    if (fact(it, "uses_jax"))
+        hvd_verdict("JAX", HVD_UNSEEN, "its gradients are not combined, and it opens NCCL by itself");
+    if (fact(it, "other_imports") && !it->communicates && !fact(it, "uses_torch") &&
+        !fact(it, "uses_keras") && !fact(it, "uses_tensorflow") && !fact(it, "uses_jax"))
+        hvd_verdict("Imports", HVD_UNKNOWN, "this file uses no framework, but %s may",
+                    fact(it, "other_imports"));
+}
+
+void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *config, bool seated)
+{
+    static const char *const ways[] = {"uses_mpi", "uses_group", "uses_horovod", "uses_strategy"};
+    Case it = {uses, command, config, seated, !uses->script && (uses->mpi || uses->nccl || uses->gloo)};
+    for (size_t i = 0; i < sizeof ways / sizeof *ways; i++)
+        it.communicates |= fact(&it, ways[i]) && (!seated || is_certain(&it, ways[i]));
+    judge_mpi(&it);
+    judge_gloo(&it);
+    judge_nccl(&it);
+    judge_libtorch(&it);
+    judge_torch(&it);
+    judge_keras(&it);
+    judge_others(&it);
+}

@@ -1,0 +1,159 @@
+/* Follows a command through its launchers, wrappers and #! lines to the program. */
+#include "launch/doctor.h"
+#include "shim/base/variable.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Strict, because what has such a name gets run. */
+static const char pythons[] = "@(python|pypy)*([0-9.])?([dmt])";
+
+/* The kernel reads as much of a #! line. */
+enum { LINE_BYTES = 256 };
+
+static bool is_runnable(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && access(path, X_OK) == 0;
+}
+
+bool hvd_find_program(const char *name, char path[PATH_MAX])
+{
+    if (strchr(name, '/'))
+        return snprintf(path, PATH_MAX, "%s", name) < PATH_MAX && is_runnable(path);
+    for (const char *folder = hvd_variable("PATH") ? hvd_variable("PATH") : "/bin:/usr/bin";; folder++) {
+        int length = (int)strcspn(folder, ":");
+        if (snprintf(path, PATH_MAX, "%.*s/%s", length ? length : 1, length ? folder : ".", name) <
+                PATH_MAX &&
+            is_runnable(path))
+            return true;
+        folder += length;
+        if (!*folder)
+            return false;
+    }
+}
+
+/* A wrapper may change the folder before the file is read. */
+void hvd_take_job_file(HvdCommand *command, const char *path)
+{
+    char folder[PATH_MAX / 2];
+    bool relative = *path != '/' && getcwd(folder, sizeof folder);
+    snprintf(command->job_file, PATH_MAX, "%s%s%s", relative ? folder : "", relative ? "/" : "", path);
+}
+
+static bool find(HvdCommand *command, const char *name, char path[PATH_MAX])
+{
+    struct stat status;
+    if (hvd_find_program(name, path))
+        return true;
+    /* mpirun and srun also look in the working folder. */
+    if (command->has_ranks && !command->by_hvdshim && snprintf(path, PATH_MAX, "./%s", name) < PATH_MAX &&
+        is_runnable(path))
+        return true;
+    if (stat(name, &status) != 0)
+        return hvd_problem("Program", "%s: %s", name,
+                           strchr(name, '/') ? strerror(errno) : "not on the path");
+    if (!S_ISREG(status.st_mode))
+        return hvd_problem("Program", "%s is not a regular file", name);
+    if (is_runnable(name))
+        return hvd_problem("Program", "%s is not on the path; write ./%s", name, name);
+    return hvd_problem("Program", "%s is not executable%s", name,
+                       hvd_matches(name, "*.py") ? "; put python before it" : "");
+}
+
+/* The interpreter in a script's #! line, past any `env`. NULL for other files. */
+static const char *interpreter_of(const char *path, char line[LINE_BYTES])
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? -1 : read(fd, line, LINE_BYTES - 1);
+    if (fd >= 0)
+        close(fd);
+    line[size > 0 ? size : 0] = '\0';
+    if (strncmp(line, "#!", 2) != 0)
+        return NULL;
+    line[strcspn(line, "\n")] = '\0';
+    char *rest, *word = strtok_r(line + 2, " \t", &rest);
+    while (word && (hvd_matches(basename(word), "env") || hvd_matches(word, "-* *=*")))
+        word = strtok_r(NULL, " \t", &rest);
+    return word;
+}
+
+static void pass(HvdCommand *command, const char *name)
+{
+    size_t used = strlen(command->through);
+    snprintf(command->through + used, sizeof command->through - used, "%s%s", used ? ", " : "", name);
+}
+
+/* torchrun starts its own Python. Where pip could not name that in the #! line, it lies beside it. */
+static bool find_python_of_torchrun(HvdCommand *command)
+{
+    char line[LINE_BYTES], beside[PATH_MAX];
+    const char *interpreter = interpreter_of(command->path, line);
+    if (interpreter && hvd_matches(basename(interpreter), pythons))
+        return find(command, interpreter, command->python);
+    snprintf(beside, sizeof beside, "%.*spython3", (int)(basename(command->path) - command->path),
+             command->path);
+    return hvd_find_program(beside, command->python) || find(command, "python3", command->python);
+}
+
+/* Returns the words from the Python program on, or from what torchrun starts instead. NULL after a problem.
+ */
+static char **enter_python(HvdCommand *command, char **words)
+{
+    if (!strcmp(basename(*words), "torchrun")) {
+        if (!find_python_of_torchrun(command))
+            return NULL;
+    } else {
+        memcpy(command->python, command->path, PATH_MAX);
+        words = hvd_skip_python(command, words);
+        if (!*words || strcmp(command->form, "module") != 0 ||
+            !hvd_matches(*words, "torch.distributed.run torch.distributed.launch mpi4py mpi4py.run"))
+            return words;
+    }
+    pass(command, basename(*words));
+    return hvd_matches(*words, "mpi4py*") ? hvd_skip_python(command, words)
+                                          : hvd_skip_torchrun(command, words);
+}
+
+static bool arrive(HvdCommand *command)
+{
+    char line[LINE_BYTES];
+    const char *interpreter = interpreter_of(command->path, line);
+    if (interpreter && strchr(interpreter, '\r'))
+        return hvd_problem("Program", "%s has DOS line ends, so its #! line does not work", command->path);
+    if (!interpreter || !hvd_matches(basename(interpreter), pythons))
+        return true;
+    command->form = "file";
+    command->words[0] = command->path;
+    return find(command, interpreter, command->python);
+}
+
+bool hvd_look_through(HvdCommand *command, char **words)
+{
+    while (*words) {
+        const char *name = basename(*words);
+        char **after = hvd_skip_launcher(command, words);
+        if (after) {
+            pass(command, name);
+            words = after;
+            continue;
+        }
+        command->words = words;
+        if (!find(command, *words, command->path))
+            return false;
+        if (!hvd_matches(name, pythons) && strcmp(name, "torchrun") != 0)
+            return arrive(command);
+        if (!(command->words = words = enter_python(command, words)))
+            return false;
+        if (!command->form)
+            continue;
+        if (!*words || !strcmp(*words, "-"))
+            return hvd_problem("Program", "%s is given no script", name);
+        return true;
+    }
+    return hvd_problem("Program", "none follows %s", command->through);
+}
