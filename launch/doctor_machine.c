@@ -105,7 +105,9 @@ static void list_packages(const HvdAnswer *python)
         const char *backend = strcmp(packages[i][0], "keras") ? NULL : hvd_fact(python, "keras_backend");
         if (version && backend && !old)
             hvd_row(packages[i][1], version, "backend %s%s", backend,
-                    hvd_matches(backend, "tensorflow torch") ? "" : ", which `distribute` refuses");
+                    !hvd_matches(backend, "tensorflow torch") ? ", which `distribute` refuses"
+                    : hvd_fact(python, backend)               ? ""
+                                                              : ", which is not installed");
         else
             hvd_row(packages[i][1], version ? version : "not found", "%s", old ? old : "");
     }
