@@ -6,14 +6,14 @@ import ast
 import json
 import os
 import sys
-from importlib import machinery, metadata, util
+from importlib import machinery, util
 from pathlib import Path
 
 MOST_BYTES = 1 << 20  # parsing takes some hundred times as much memory
 PACKAGES = {
     "torch": "torch",
-    "tensorflow": "tensorflow tensorflow-cpu tensorflow-gpu tensorflow-aarch64 tf-nightly",
-    "keras": "keras keras-nightly",
+    "tensorflow": "tensorflow tensorflow_cpu tensorflow_gpu tensorflow_aarch64 tf_nightly",
+    "keras": "keras keras_nightly",
     "jax": "jax",
     "mpi4py": "mpi4py",
     "horovod": "horovod",
@@ -67,9 +67,12 @@ def version_of(package: str) -> str | None:
     spec = find(package)
     if not spec or not spec.origin:  # any folder passes for a namespace package
         return None
-    for name in PACKAGES[package].split():
-        for distribution in metadata.distributions(name=name):
-            return distribution.version
+    # Installers put the version in a folder's name. importlib.metadata would double the probe's time.
+    for folder in filter(os.path.isdir, sys.path):
+        for entry in os.listdir(folder) if os.access(folder, os.R_OK) else []:
+            name, _, version = os.path.splitext(entry)[0].partition("-")
+            if version and entry.endswith("-info") and name.lower() in PACKAGES[package].split():
+                return version.partition("-")[0]
     return "found"
 
 
