@@ -14,6 +14,8 @@ typedef enum { HVD_ALGORITHM_AUTO, HVD_ALGORITHM_RING, HVD_ALGORITHM_BUTTERFLY }
 typedef enum { HVD_COMPRESSION_NONE, HVD_COMPRESSION_FP16, HVD_COMPRESSION_BF16 } HvdCompressionChoice;
 typedef enum { HVD_KERNEL_AUTO, HVD_KERNEL_AVX512, HVD_KERNEL_AVX2, HVD_KERNEL_PORTABLE } HvdKernelChoice;
 
+typedef enum { HVD_GUARD_AUTO, HVD_GUARD_ON, HVD_GUARD_OFF } HvdGuardChoice;
+
 typedef enum { HVD_COMBINE_AVERAGE, HVD_COMBINE_SUM, HVD_COMBINE_ADASUM } HvdCombineChoice;
 typedef enum { HVD_REDUCTION_AUTO, HVD_REDUCTION_MEAN, HVD_REDUCTION_SUM } HvdReductionChoice;
 typedef enum { HVD_SYNC_AUTO, HVD_SYNC_ON, HVD_SYNC_OFF } HvdSyncChoice;
@@ -53,18 +55,22 @@ typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
 #define HVD_FIELD_PATH(name) char name[PATH_MAX]
 #define HVD_FIELD_TEXT(name) char name[PATH_MAX]
 
-typedef struct {
-#define KEY(section, name, kind, ...) HVD_FIELD_##kind(section##_##name);
-#include "config/keys.def"
-#undef KEY
-} HvdConfig;
-
 enum {
 #define KEY(section, name, ...) HVD_KEY_##section##_##name,
 #include "config/keys.def"
 #undef KEY
     HVD_KEY_COUNT
 };
+
+/* A value from the cluster's file counts as a default. */
+typedef enum { HVD_NOT_GIVEN, HVD_GIVEN, HVD_GIVEN_TO_HOROVOD } HvdGiven;
+
+typedef struct {
+#define KEY(section, name, kind, ...) HVD_FIELD_##kind(section##_##name);
+#include "config/keys.def"
+#undef KEY
+    uint8_t given[HVD_KEY_COUNT];
+} HvdConfig;
 
 typedef struct {
     const char *section, *name;
@@ -92,6 +98,7 @@ typedef struct {
     void (*complain)(void *context, bool is_error, const char *message);
     void *context;
     bool spare_pipes; /* skip a file that could be read only once */
+    bool has_horovod; /* the program does */
 } HvdConfigRequest;
 
 void hvd_config_defaults(HvdConfig *config);
@@ -103,7 +110,7 @@ bool hvd_config_load(HvdConfig *config, const HvdConfigRequest *request);
 void hvd_config_export(const HvdConfig *config, int64_t values[HVD_KEY_COUNT]);
 void hvd_config_import(HvdConfig *config, const int64_t values[HVD_KEY_COUNT]);
 
-/* Calls `set` with the variable and the value of each setting that is not at its default. */
+/* Calls `set` with the variable and the value of each setting that a child could not find by itself. */
 void hvd_config_as_variables(const HvdConfig *config, void (*set)(const char *name, const char *format, ...));
 
 /* HVDSHIM_<SECTION>_<KEY> */

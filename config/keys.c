@@ -23,6 +23,7 @@ const HvdKey hvd_keys[HVD_KEY_COUNT] = {
 void hvd_config_defaults(HvdConfig *config)
 {
     char why[HVD_WHY_MAX];
+    memset(config->given, HVD_NOT_GIVEN, sizeof config->given);
     for (int i = 0; i < HVD_KEY_COUNT; i++)
         hvd_value_parse(&hvd_keys[i], hvd_keys[i].fallback, config, why);
 }
@@ -48,7 +49,7 @@ void hvd_config_as_variables(const HvdConfig *config, void (*set)(const char *na
         char name[64], value[PATH_MAX];
         hvd_key_variable(&hvd_keys[i], name, sizeof name);
         hvd_value_format(&hvd_keys[i], config, value, sizeof value);
-        if (strcmp(value, hvd_keys[i].fallback) != 0)
+        if (config->given[i] == HVD_GIVEN)
             set(name, "%s", value);
     }
 }

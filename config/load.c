@@ -1,5 +1,6 @@
 /* The layers: defaults, three files, Horovod's variables and our own. */
 #include "config/config.h"
+#include "config/horovod.h"
 #include "config/reader.h"
 #include "config/spelling.h"
 #include "config/text.h"
@@ -47,9 +48,12 @@ static void assign(Loader *loader, int index, const char *value)
 {
     const HvdKey *key = &hvd_keys[index];
     char why[HVD_WHY_MAX];
-    if (!hvd_value_parse(key, value, loader->config, why))
+    if (!hvd_value_parse(key, value, loader->config, why)) {
         complain(loader, true, "bad value \"%.80s\" for %s in [%s]: %s", value, key->name, key->section, why);
-    else if (loader->request->origins)
+        return;
+    }
+    loader->config->given[index] = loader->role == FILE_SYSTEM ? HVD_NOT_GIVEN : HVD_GIVEN;
+    if (loader->request->origins)
         memcpy((*loader->request->origins)[index], loader->where, HVD_ORIGIN_MAX);
 }
 
@@ -195,32 +199,21 @@ static void load_files(Loader *loader)
     loader->path = NULL;
 }
 
+static void on_horovod_variable(void *context, const char *name, int key, const char *value)
+{
+    Loader *loader = context;
+    snprintf(loader->where, sizeof loader->where, "%s", name);
+    assign(loader, key, value);
+    loader->config->given[key] = HVD_GIVEN_TO_HOROVOD;
+}
+
 static void load_horovod_variables(Loader *loader)
 {
-    static const struct {
-        const char *name;
-        int key;
-        const char *unit;
-    } known[] = {
-        {"HOROVOD_FUSION_THRESHOLD", HVD_KEY_fusion_threshold, ""},
-        {"HOROVOD_CYCLE_TIME", HVD_KEY_fusion_cycle_time, "ms"},
-        {"HOROVOD_CACHE_CAPACITY", HVD_KEY_fusion_cache_capacity, ""},
-        {"HOROVOD_HIERARCHICAL_ALLREDUCE", HVD_KEY_engine_hierarchical, ""},
-        {"HOROVOD_STALL_CHECK_TIME_SECONDS", HVD_KEY_stall_warn_after, "s"},
-        {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", HVD_KEY_stall_abort_after, "s"},
-        {"HOROVOD_START_TIMEOUT", HVD_KEY_launch_start_timeout, "s"},
-        {"HOROVOD_LOG_LEVEL", HVD_KEY_log_level, ""},
-    };
-    for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
-        const char *value = variable(known[i].name);
-        if (!value)
-            continue;
-        char text[256];
-        bool bare_number = !value[strspn(value, "0123456789.")];
-        snprintf(text, sizeof text, "%s%s", value, bare_number ? known[i].unit : "");
-        snprintf(loader->where, sizeof loader->where, "%s", known[i].name);
-        assign(loader, known[i].key, text);
-    }
+    bool has_horovod = loader->request->has_horovod;
+    hvd_horovod_read(has_horovod, on_horovod_variable, loader);
+    if (!has_horovod && !variable("_HVDSHIM_WARNED") &&
+        hvd_horovod_list_meaningless(loader->where, sizeof loader->where))
+        complain(loader, false, "no meaning here, and no effect");
 }
 
 static void load_own_variable(Loader *loader, const char *name, const char *value)

@@ -98,6 +98,7 @@ void hvd_value_describe(const HvdKey *key, char *out, size_t size)
         [HVD_KIND_SIZE] = "a size, such as 8MiB",
         [HVD_KIND_TIME] = "a time, such as 2500us or 30s",
         [HVD_KIND_DEADLINE] = "a time, such as 60s, or never",
+        [HVD_KIND_FACTOR] = "a number",
         [HVD_KIND_PATH] = "a path",
         [HVD_KIND_TEXT] = "text",
     };

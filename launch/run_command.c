@@ -57,6 +57,7 @@ static bool pass_settings(const char *command, const char *job_file)
         hvd_variable_set("HVDSHIM_CONFIG", "%s", lasting ? path : "/dev/null");
     }
     hvd_config_as_variables(&config, hvd_variable_set);
+    hvd_variable_set("_HVDSHIM_WARNED", "1");
     return true;
 }
 

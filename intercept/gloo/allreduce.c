@@ -1,14 +1,17 @@
 /* gloo::allreduce. Failures leave it as C++ exceptions, which c10d hands to the program as it does Gloo's. */
 #include "intercept/gloo/internal.h"
 #include "shim/base/clock.h"
+#include "shim/base/log.h"
 #include "shim/base/symbol.h"
 #include "shim/kernel/kernel.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
+#define DISAGREEMENT "the ranks disagree on an allreduce; see the message above"
 #define LONGEST_TIMEOUT_MS (INT64_MAX / HVD_MILLISECOND)
 
 static void pass(const GlooOptions *options, const HvdGlooGroup *group, HvdPassReason reason)
@@ -40,7 +43,7 @@ static void describe_failure(HvdGlooGroup *group)
     else if (failure->cause == HVD_CAUSE_GONE)
         snprintf(lead, sizeof lead, "Connection closed by peer: ");
     snprintf(group->failure, sizeof group->failure, "[hvdshim] %s%s", lead,
-             failure->cause ? failure->text : "the ranks disagree on an allreduce; see the message above");
+             failure->cause ? failure->text : DISAGREEMENT);
 }
 
 /* A call may bring several tensors. All are reduced, and all get the result. */
@@ -76,25 +79,69 @@ static void form(HvdGlooGroup *group)
     hvd_gloo_group_form(group);
 }
 
+/* A count of 0 for a call that is empty, or that cannot be read. */
+static HvdEntry describe(const HvdGlooGroup *group, const GlooOptions *options)
+{
+    HvdTensor tensor = {0};
+    if ((group->state == HVD_GLOO_PASSING && !group->ledger && !group->compares) ||
+        !hvd_gloo_options_fit(options))
+        return (HvdEntry){0};
+    bool is_known = hvd_gloo_identify(options, &tensor);
+    return (HvdEntry){.count = options->count,
+                      .type = (uint8_t)(is_known ? (int)tensor.type : HVD_OTHER_TYPE),
+                      .op = (uint8_t)(is_known ? (int)tensor.op : HVD_OTHER_OP)};
+}
+
+typedef struct {
+    HvdEntry entry;
+    int64_t id;
+} Claim;
+
+static void free_claims(Claim **claims)
+{
+    free(*claims);
+}
+
+static void compare(const HvdGlooGroup *group, const GlooOptions *options, HvdEntry entry)
+{
+    HVD_FINALLY(free_claims) Claim *claims = hvd_allocate((size_t)group->identity.size, sizeof *claims);
+    if (!claims)
+        hvd_throw("_ZTISt13runtime_error", "[hvdshim] out of memory");
+    hvd_gloo_gather(options, group->identity, &(Claim){entry, group->id}, claims, sizeof *claims);
+    for (int rank = 0; rank < group->identity.size; rank++) {
+        if (hvd_entries_differ(entry, claims[rank].entry)) {
+            hvd_watch_mismatch(entry, claims[rank].entry, (int)claims[rank].id);
+            hvd_throw("_ZTIN4gloo11IoExceptionE", "[hvdshim] " DISAGREEMENT);
+        }
+    }
+}
+
 /* Returns false, and the reason, for a call that is Gloo's. */
-static bool serve(HvdGlooGroup *group, const GlooOptions *options, HvdPassReason *reason)
+static bool serve(HvdGlooGroup *group, const GlooOptions *options, HvdEntry entry, HvdTrack track,
+                  HvdPassReason *reason)
 {
     if (group->state == HVD_GLOO_NEW && !hvd_gloo_options_fit(options))
         hvd_gloo_group_decline(group, HVD_PASS_LIBRARY);
     group->call = options;
     if (group->state == HVD_GLOO_NEW && options->count)
         form(group);
-    *reason = group->state == HVD_GLOO_PASSING ? group->reason
-              : options->count                 ? HVD_PASS_TYPE
-                                               : HVD_PASS_EMPTY;
+    *reason = group->state == HVD_GLOO_PASSING                      ? group->reason
+              : group->config.intercept_gloo != HVD_INTERCEPT_ROUTE ? HVD_PASS_SETTING
+              : options->count                                      ? HVD_PASS_TYPE
+                                                                    : HVD_PASS_EMPTY;
     if (group->state == HVD_GLOO_PASSING || !options->count)
         return false;
     if (group->state == HVD_GLOO_BROKEN)
         fail(group);
-    void *data = (*(GlooBuffer **)options->outputs.begin)->data;
-    HvdTensor tensor = {.input = data, .output = data, .count = options->count};
-    if (!hvd_gloo_identify(options, &tensor))
+    if (!entry.count || entry.type == HVD_OTHER_TYPE)
         return false;
+    void *data = (*(GlooBuffer **)options->outputs.begin)->data;
+    HvdTensor tensor = {.input = data,
+                        .output = data,
+                        .count = entry.count,
+                        .type = entry.type,
+                        .op = entry.op,
+                        .track = track};
     combine_own(options, &tensor);
     route(group, &tensor);
     return true;
@@ -106,14 +153,23 @@ void hvd_gloo_allreduce(const GlooOptions *options)
 {
     HVD_FINALLY(hvd_gloo_turn_end) HvdGlooGroup *turn = hvd_gloo_turn_take();
     HvdGlooGroup *group = turn;
-    HvdPassReason reason;
     if (!group) {
         /* Another library may have a Gloo of its own. */
         static void *_Atomic cache;
         ((void (*)(const GlooOptions *))hvd_symbol_for_caller(__builtin_return_address(0), HVD_GLOO_ALLREDUCE,
                                                               &cache))(options);
-    } else if (!serve(group, options, &reason)) {
-        hvd_gloo_turn_end(&turn); /* Gloo's own calls may overlap */
-        pass(options, group, reason);
+        return;
     }
+    HvdPassReason reason;
+    HvdEntry entry = describe(group, options);
+    HVD_FINALLY(hvd_ledger_leave)
+    HvdStub stub = hvd_ledger_enter(entry.count ? group->ledger : NULL, entry, HVD_PHASE_NEGOTIATE);
+    if (serve(group, options, entry, stub.track, &reason))
+        return;
+    bool compares = group->compares && entry.count;
+    hvd_gloo_turn_end(&turn); /* Gloo's own calls may overlap */
+    if (compares)
+        compare(group, options, entry);
+    hvd_trace(stub.track, HVD_PHASE_ALLREDUCE, hvd_entry_bytes(entry));
+    pass(options, group, reason);
 }

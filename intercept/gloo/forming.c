@@ -12,7 +12,9 @@
 
 typedef struct {
     uint64_t host;
-    int64_t id, settings[HVD_KEY_COUNT];
+    HvdAddress address;
+    bool traces;
+    int64_t settings[HVD_KEY_COUNT];
 } Card;
 
 /* It can only greet, as ranks on one host need no more. */
@@ -32,8 +34,9 @@ void hvd_gloo_group_start(HvdGlooGroup *group)
         _exit(EXIT_FAILURE);
     }
     job = hvd_session_attend(group->identity, "Gloo");
+    group->id = job.rank;
     group->config = hvd_session.config;
-    if (group->config.intercept_gloo != HVD_INTERCEPT_ROUTE)
+    if (group->config.intercept_gloo == HVD_INTERCEPT_OFF)
         hvd_gloo_group_decline(group, HVD_PASS_SETTING);
 }
 
@@ -44,6 +47,7 @@ void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason)
         [HVD_PASS_PEER] = "some rank lacks the shim, or has another shim, PyTorch or gloo setting",
     };
     static _Atomic bool warned[HVD_PASS_COUNT];
+    reason = group->config.intercept_gloo == HVD_INTERCEPT_ROUTE ? reason : HVD_PASS_SETTING;
     if (warnings[reason] && !atomic_exchange(&warned[reason], true))
         hvd_log(HVD_WARNING, "Gloo's allreduces pass through: %s", warnings[reason]);
     hvd_gloo_group_release(group);
@@ -85,13 +89,19 @@ static HvdStatus open_group(HvdGlooGroup *group, const int *hosts, const int *id
         return HVD_FAILED;
     hvd_engine_be_polite(group->engine);
     *wire = (Wire){{&ops}, group};
-    HvdMembers members = {group->identity.rank, group->identity.size, hosts, ids};
+    HvdMembers members = {group->identity.rank, group->identity.size, hosts, ids, group->ledger};
     size_t elsewhere = buffer_bytes;
     hvd_engine_charge(group->engine, elsewhere);
     HvdGroup *opened = hvd_group_open(group->engine, &members, &wire->wire);
     buffer_bytes += group->buffer_bytes = hvd_engine_charge(group->engine, 0) - elsewhere;
     HVD_LOCKED(&hvd_gloo_lock);
     return (group->group = opened) ? hvd_group_settle(opened) : HVD_FAILED;
+}
+
+static void gather_number(void *context, int64_t mine, int64_t *all)
+{
+    const HvdGlooGroup *group = context;
+    hvd_gloo_gather(group->call, group->identity, &mine, all, sizeof mine);
 }
 
 static void free_cards(Card **cards)
@@ -102,7 +112,7 @@ static void free_cards(Card **cards)
 void hvd_gloo_group_form(HvdGlooGroup *group)
 {
     int size = group->identity.size, host_count = 0;
-    Card mine = {.host = this_host(), .id = job.rank};
+    Card mine = {.host = this_host(), .address = hvd_address_here(job.rank), .traces = hvd_tracing};
     hvd_config_export(&group->config, mine.settings);
     HVD_FINALLY(free_cards) Card *cards = hvd_allocate((size_t)size, sizeof mine + 2 * sizeof(int));
     if (!cards)
@@ -114,12 +124,19 @@ void hvd_gloo_group_form(HvdGlooGroup *group)
         while (cards[hosts[rank]].host != cards[rank].host)
             hosts[rank]++;
         host_count += hosts[rank] == rank;
-        ids[rank] = (int)cards[rank].id;
+        ids[rank] = cards[rank].address.id;
     }
     if (size == job.size)
         hvd_session.report.hosts = host_count;
 
-    bool wanted = host_count == 1 && group->config.engine_shared_memory;
+    hvd_circle_introduce(group->circle, &cards->address, sizeof *cards);
+    if (host_count > 1 && cards->traces)
+        hvd_circle_align_clocks(group->circle, size, gather_number, group);
+    bool routes = group->config.intercept_gloo == HVD_INTERCEPT_ROUTE;
+    group->compares =
+        group->config.guard_calls == HVD_GUARD_AUTO ? !routes : group->config.guard_calls == HVD_GUARD_ON;
+
+    bool wanted = routes && host_count == 1 && group->config.engine_shared_memory;
     HvdStatus status = wanted ? open_group(group, hosts, ids) : HVD_DECLINED;
     if (status == HVD_OK)
         group->state = HVD_GLOO_ROUTED;

@@ -57,6 +57,8 @@ static void discard(HvdGlooGroup **group)
     if (!*group)
         return;
     hvd_gloo_group_release(*group);
+    hvd_ledger_hold((*group)->ledger, -1);
+    hvd_circle_close((*group)->circle);
     pthread_cond_destroy(&(*group)->turn);
     pthread_mutex_destroy(&(*group)->queue_lock);
     free(*group);
@@ -86,8 +88,11 @@ static void construct(Constructor *real, void *self, void **store, int rank, int
     /* One that has made no connections yet proves nothing about its peers. */
     if (group->state == HVD_GLOO_NEW && !group->connection_count)
         hvd_gloo_group_decline(group, HVD_PASS_COMMUNICATOR);
-    if (group->state == HVD_GLOO_NEW && !hvd_gloo_all_signed(*store, group->identity, mark))
+    uint64_t key = 0;
+    if (group->state == HVD_GLOO_NEW && !hvd_gloo_all_signed(*store, group->identity, mark, &key))
         hvd_gloo_group_decline(group, HVD_PASS_PEER);
+    group->circle = key ? hvd_session_circle(key, group->identity) : NULL;
+    group->ledger = hvd_watch_ledger(group->circle, (HvdLedgerPlan){0});
     HVD_LOCKED(&hvd_gloo_lock);
     group->next = groups;
     groups = group;

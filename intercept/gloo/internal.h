@@ -44,12 +44,16 @@ typedef struct HvdGlooGroup {
     int connection_count;
     pthread_mutex_t queue_lock;
     HvdIdentity identity;
+    int id;                  /* the rank in the job */
     uint64_t queued, served; /* allreduces */
     pthread_cond_t turn;
+    HvdCircle *circle;
+    HvdLedger *ledger;
 
     /* Only for the thread whose turn it is. */
     _Atomic HvdGlooState state;
     HvdPassReason reason;
+    bool compares; /* calls that pass through, too */
     const GlooOptions *call;
     HvdConfig config;
     HvdEngine *engine;
@@ -84,7 +88,8 @@ void hvd_gloo_gather(const GlooOptions *call, HvdIdentity identity, const void *
 
 /* roster.c. Signing gives a mark for the second call, or -1 for a PyTorch whose stores we cannot call. */
 int64_t hvd_gloo_sign(void *store, int rank);
-bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark);
+/* `key` is the group's for the watch, or 0 if rank 0 has not signed. */
+bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark, uint64_t *key);
 
 /* forming.c */
 void hvd_gloo_group_start(HvdGlooGroup *group);

@@ -3,12 +3,13 @@
  * After that the store is the program's again. */
 #include "intercept/gloo/internal.h"
 #include "shim/base/clock.h"
+#include "shim/base/digest.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
 
 #include <stdio.h>
 
-enum { VTABLE_HEADER = 2, MOST_METHODS = 16, READERS = -1 /* a key beside the ranks' */ };
+enum { VTABLE_HEADER = 2, MOST_METHODS = 16, READERS = -1, LOT = -2 /* keys beside the ranks' */ };
 
 #define PATIENCE (5 * HVD_SECOND)
 
@@ -36,7 +37,8 @@ static void find_add(void)
 static int64_t add(void *store, int rank, int64_t amount)
 {
     char text[64];
-    snprintf(text, sizeof text, "hvdshim/%d/%td/%d", HVD_PROTOCOL, build, rank);
+    snprintf(text, sizeof text, "hvdshim/%d/%td/%d/%d", HVD_PROTOCOL, build,
+             (int)hvd_session.config.intercept_gloo, rank);
     HVD_FINALLY(hvd_string_destroy) HvdString key;
     hvd_string_create(&key, is_cxx11, text);
     return ((int64_t(*)(void *, void *, int64_t))(*(void ***)store)[add_method])(store, key.words, amount);
@@ -49,11 +51,14 @@ int64_t hvd_gloo_sign(void *store, int rank)
     if (add_method < 0)
         return -1;
     add(store, rank, 1);
+    if (!rank) /* small enough to be added to those of earlier groups with this store */
+        add(store, LOT, (int64_t)(hvd_draw() >> 16) + 1);
     return rank ? 0 : add(store, READERS, 0);
 }
 
-bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark)
+bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark, uint64_t *key)
 {
+    *key = (uint64_t)add(store, LOT, 0);
     int signatures = 0;
     for (int rank = 0; rank < identity.size; rank++)
         signatures += rank == identity.rank || add(store, rank, 0) > 0;

@@ -7,6 +7,7 @@
 
 void hvd_mpi_abort(void)
 {
+    hvd_watch_stop();
     hvd_ompi.Abort(hvd_ompi.world, EXIT_FAILURE);
     _exit(EXIT_FAILURE);
 }

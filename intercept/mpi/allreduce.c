@@ -10,48 +10,80 @@ typedef struct {
     HvdTensor tensor;
     MpiHandle request;
     HvdStaging staging;
+    HvdLedger *ledger;
 } Posted;
 
 HVD_DECLARE_REAL(MPI_Allreduce);
 HVD_DECLARE_REAL(MPI_Iallreduce);
 
-/* Completes the tensor and returns its group, or returns NULL and the reason to pass the call through. */
-static HvdGroup *admit(HvdTensor *tensor, int count, MpiHandle type, MpiHandle op, MpiHandle comm,
-                       HvdPassReason *why)
+typedef struct {
+    HvdTensor tensor;
+    HvdEntry entry;
+    HvdMpiComm *record; /* NULL: the call is not even in a ledger */
+    HvdPassReason why;  /* HVD_PASS_COUNT: it is routed */
+} Call;
+
+static HvdPassReason obstacle(const Call *call, bool is_valid)
 {
-    *why = hvd_mpi_job.idle_reason;
-    if (!hvd_session.engine || !hvd_mpi_translate(type, op, tensor, why))
-        return NULL;
+    if (!hvd_session.engine)
+        return hvd_mpi_job.idle_reason;
+    if (call->tensor.done && !hvd_mpi_job.can_defer)
+        return HVD_PASS_THREADS;
+    if (call->entry.type == HVD_OTHER_TYPE)
+        return HVD_PASS_TYPE;
+    if (call->entry.op == HVD_OTHER_OP || !hvd_op_defined(call->entry.type, call->entry.op))
+        return HVD_PASS_OPERATION;
+    return !is_valid ? HVD_PASS_EMPTY : call->record ? HVD_PASS_COUNT : HVD_PASS_COMMUNICATOR;
+}
+
+static void admit(Call *call, int count, MpiHandle type, MpiHandle op, MpiHandle comm)
+{
+    HvdTensor *tensor = &call->tensor;
     /* Apart from a count of 0 these are errors, and MPI's to report. */
-    *why = HVD_PASS_EMPTY;
-    if (count <= 0 || !tensor->input || !tensor->output || tensor->output == OMPI_IN_PLACE)
-        return NULL;
-    tensor->count = (size_t)count;
+    bool is_valid = count > 0 && tensor->input && tensor->output && tensor->output != OMPI_IN_PLACE;
+    if (hvd_mpi_job.follows) {
+        call->entry = hvd_mpi_describe(count, type, op);
+        call->record = is_valid ? hvd_mpi_comm(comm) : NULL;
+    }
+    if (call->record)
+        hvd_watch_caller(call->record->ledger);
+    call->why = obstacle(call, is_valid);
+    tensor->count = call->entry.count;
+    tensor->type = call->entry.type;
+    tensor->op = call->entry.op;
     if (tensor->input == OMPI_IN_PLACE)
         tensor->input = tensor->output;
-    *why = HVD_PASS_COMMUNICATOR;
-    return hvd_mpi_group(comm, !tensor->done);
+}
+
+static HvdPassReason route(Call *call, MpiHandle comm)
+{
+    HvdGroup *group = hvd_mpi_group(call->record, comm, true);
+    HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&call->tensor) : (HvdStaging){0};
+    HvdStatus status = hvd_allreduce(group, &call->tensor);
+    if (staging.stage)
+        hvd_mpi_unstage(staging, &call->tensor, status == HVD_OK);
+    if (status == HVD_FAILED)
+        hvd_mpi_abort();
+    return status == HVD_OK ? HVD_PASS_COUNT : HVD_PASS_MEMORY;
 }
 
 HVD_EXPORT int MPI_Allreduce(const void *input, void *output, int count, MpiHandle type, MpiHandle op,
                              MpiHandle comm)
 {
-    HvdTensor tensor = {.input = input, .output = output};
-    HvdPassReason why;
-    HvdGroup *group = admit(&tensor, count, type, op, comm, &why);
-    if (group) {
-        HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&tensor) : (HvdStaging){0};
-        HvdStatus status = hvd_allreduce(group, &tensor);
-        if (staging.stage)
-            hvd_mpi_unstage(staging, &tensor, status == HVD_OK);
-        if (status == HVD_OK)
-            return OMPI_SUCCESS;
-        if (status == HVD_FAILED)
-            hvd_mpi_abort();
-        why = HVD_PASS_MEMORY;
-    }
-    hvd_session_passed(why);
+    Call call = {.tensor = {.input = input, .output = output}};
+    admit(&call, count, type, op, comm);
+    bool is_routed = call.why == HVD_PASS_COUNT;
+    __attribute__((cleanup(hvd_ledger_leave))) HvdStub stub =
+        hvd_ledger_enter(call.record ? call.record->ledger : NULL, call.entry,
+                         is_routed || hvd_mpi_job.compares ? HVD_PHASE_NEGOTIATE : HVD_PHASE_ALLREDUCE);
+    call.tensor.track = stub.track;
+    if (is_routed && (call.why = route(&call, comm)) == HVD_PASS_COUNT)
+        return OMPI_SUCCESS;
+    hvd_session_passed(call.why);
     int64_t start = hvd_mpi_job.watching ? hvd_now() : 0;
+    if (call.record && hvd_mpi_job.compares)
+        hvd_mpi_compare(call.entry, comm);
+    hvd_trace(stub.track, HVD_PHASE_ALLREDUCE, hvd_entry_bytes(call.entry));
     int error = HVD_REAL(MPI_Allreduce)(input, output, count, type, op, comm);
     if (start)
         hvd_session.report.watched_time += hvd_now() - start;
@@ -85,6 +117,7 @@ static void on_done(HvdTensor *tensor, HvdStatus status)
     Posted *posted = (Posted *)tensor;
     if (posted->staging.stage)
         hvd_mpi_unstage(posted->staging, tensor, true);
+    hvd_ledger_complete(posted->ledger, tensor->track);
     HVD_MPI(Grequest_complete, posted->request);
     free(posted);
 }
@@ -92,14 +125,20 @@ static void on_done(HvdTensor *tensor, HvdStatus status)
 HVD_EXPORT int MPI_Iallreduce(const void *input, void *output, int count, MpiHandle type, MpiHandle op,
                               MpiHandle comm, MpiHandle *request)
 {
-    HvdTensor tensor = {.input = input, .output = output, .done = on_done};
-    HvdPassReason why = HVD_PASS_THREADS;
-    bool threadless = hvd_session.engine && !hvd_mpi_job.can_defer;
-    HvdGroup *group = threadless || !request ? NULL : admit(&tensor, count, type, op, comm, &why);
-    if (!group) {
-        hvd_session_passed(why);
-        return HVD_REAL(MPI_Iallreduce)(input, output, count, type, op, comm, request);
+    Call call = {.tensor = {.input = input, .output = request ? output : NULL, .done = on_done}};
+    admit(&call, count, type, op, comm);
+    HvdLedger *ledger = call.record ? call.record->ledger : NULL;
+    if (call.why != HVD_PASS_COUNT) {
+        hvd_session_passed(call.why);
+        HvdPassed *passed = call.record ? hvd_mpi_passed_begin(call.record, call.entry, comm) : NULL;
+        int error = HVD_REAL(MPI_Iallreduce)(input, output, count, type, op, comm, request);
+        if (passed)
+            hvd_mpi_passed_keep(passed, error == OMPI_SUCCESS ? *request : NULL);
+        return error;
     }
+    HvdGroup *group = hvd_mpi_group(call.record, comm, false);
+    HvdTensor tensor = call.tensor;
+    tensor.track = hvd_ledger_post(ledger, call.entry, HVD_PHASE_NEGOTIATE);
     Posted *posted = malloc(sizeof *posted);
     if (!posted) {
         hvd_log(HVD_FATAL, "out of memory in MPI_Iallreduce");
@@ -108,7 +147,7 @@ HVD_EXPORT int MPI_Iallreduce(const void *input, void *output, int count, MpiHan
     /* A generalized request works in every MPI call that takes one, from any language. */
     HVD_MPI(Grequest_start, request_query, request_free, request_cancel, NULL, request);
     HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&tensor) : (HvdStaging){0};
-    *posted = (Posted){tensor, *request, staging};
+    *posted = (Posted){tensor, *request, staging, ledger};
     if (hvd_allreduce_post(group, &posted->tensor) != HVD_OK)
         hvd_mpi_abort();
     return OMPI_SUCCESS;

@@ -1,6 +1,7 @@
-/* The engine's group for each communicator. It is kept in an attribute, because MPI reuses handles. */
+/* Our record of each communicator. It is kept in an attribute, because MPI reuses handles. */
 #include "intercept/mpi/internal.h"
 #include "shim/base/log.h"
+#include "shim/base/thread.h"
 #include "shim/transport/mpi_wire.h"
 
 #include <stdlib.h>
@@ -10,21 +11,18 @@ static int group_key;
 /* Looking up an attribute takes a lock, so each thread remembers its last answer until any communicator goes.
  */
 static _Atomic uint64_t generation = 1;
-static _Thread_local struct {
+static HVD_TLS struct {
     MpiHandle comm;
-    HvdGroup *group;
+    HvdMpiComm *record;
     uint64_t generation;
-} recent __attribute__((tls_model("initial-exec")));
+} recent;
 
 /* The communicators that this thread is freeing, innermost first. */
 typedef struct Dying {
     MpiHandle comm;
     const struct Dying *outer;
 } Dying;
-static _Thread_local const Dying *dying __attribute__((tls_model("initial-exec")));
-
-/* In the attribute, in place of a group: MPI_Comm_idup has been called on the communicator. */
-static char was_duplicated;
+static HVD_TLS const Dying *dying;
 
 HVD_DECLARE_REAL(MPI_Comm_free);
 HVD_DECLARE_REAL(MPI_Comm_disconnect);
@@ -44,13 +42,17 @@ int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete)
     return key;
 }
 
-static int on_comm_free(MpiHandle comm, int key, void *group, void *state)
+static int on_comm_free(MpiHandle comm, int key, void *value, void *state)
 {
     (void)comm, (void)key, (void)state;
+    HvdMpiComm *record = value;
     generation++;
     /* In MPI_Finalize the engine has gone first, and its groups with it. */
-    if (group && group != &was_duplicated && hvd_session.engine)
-        hvd_group_close(group);
+    if (record && record->group && hvd_session.engine)
+        hvd_group_close(record->group);
+    if (record)
+        hvd_ledger_hold(record->ledger, -1);
+    free(record);
     return OMPI_SUCCESS;
 }
 
@@ -78,65 +80,66 @@ static bool locate(MpiHandle comm, int size, int *world_ranks, int *hosts)
     return true;
 }
 
-static HvdGroup *open_group(MpiHandle comm, bool greet_blocking)
+static HvdMpiComm *make_record(MpiHandle comm)
 {
-    int inter = 0;
+    int inter = 0, rank = 0, size = 0;
     HVD_MPI(Comm_test_inter, comm, &inter);
     if (inter)
         return NULL;
-    HvdMembers members = {0};
-    HVD_MPI(Comm_rank, comm, &members.rank);
-    HVD_MPI(Comm_size, comm, &members.size);
-    int *world_ranks = hvd_allocate(2 * (size_t)members.size, sizeof(int));
-    if (!world_ranks)
+    HVD_MPI(Comm_rank, comm, &rank);
+    HVD_MPI(Comm_size, comm, &size);
+    HvdMpiComm *record = hvd_allocate(1, sizeof *record + 2 * (size_t)size * sizeof(int));
+    if (!record)
         hvd_mpi_abort();
-    members.ids = world_ranks;
-    members.hosts = world_ranks + members.size;
-    HvdGroup *group = NULL;
-    if (locate(comm, members.size, world_ranks, world_ranks + members.size)) {
-        HvdWire *wire = hvd_mpi_wire_create(comm, greet_blocking, world_ranks, members.size);
-        group = wire ? hvd_group_open(hvd_session.engine, &members, wire) : NULL;
-        if (!group)
-            hvd_mpi_abort();
+    if (!locate(comm, size, record->numbers, record->numbers + size)) {
+        free(record);
+        return NULL;
     }
-    free(world_ranks);
-    return group;
+    record->ledger =
+        hvd_watch_ledger(hvd_mpi_job.circle, (HvdLedgerPlan){.members = record->numbers, .size = size});
+    record->members = (HvdMembers){rank, size, record->numbers + size, record->numbers, record->ledger};
+    return record;
 }
 
-/* False if `comm` is not a communicator. That is for MPI to report. */
-static bool look_up(MpiHandle comm, void **value, int *found)
-{
-    return comm && comm != hvd_ompi.comm_null &&
-           hvd_ompi.Comm_get_attr(comm, group_key, value, found) == OMPI_SUCCESS;
-}
-
-HvdGroup *hvd_mpi_group(MpiHandle comm, bool blocking)
+HvdMpiComm *hvd_mpi_comm(MpiHandle comm)
 {
     for (const Dying *entry = dying; entry; entry = entry->outer)
         if (entry->comm == comm)
             return NULL;
     uint64_t now = generation;
     if (recent.comm == comm && recent.generation == now)
-        return recent.group;
-    void *group = NULL;
+        return recent.record;
+    HvdMpiComm *record = NULL;
     int found = 0;
-    if (!look_up(comm, &group, &found))
+    /* What is not a communicator is for MPI to report. */
+    if (!comm || comm == hvd_ompi.comm_null ||
+        hvd_ompi.Comm_get_attr(comm, group_key, &record, &found) != OMPI_SUCCESS)
         return NULL;
-    if (!found || group == &was_duplicated) {
-        group = open_group(comm, blocking && found);
-        HVD_MPI(Comm_set_attr, comm, group_key, group);
-    }
+    if (!found)
+        HVD_MPI(Comm_set_attr, comm, group_key, record = make_record(comm));
     recent.comm = comm;
-    recent.group = group;
+    recent.record = record;
     recent.generation = now;
-    return group;
+    return record;
+}
+
+HvdGroup *hvd_mpi_group(HvdMpiComm *record, MpiHandle comm, bool blocking)
+{
+    if (record->group)
+        return record->group;
+    const HvdMembers *members = &record->members;
+    HvdWire *wire =
+        hvd_mpi_wire_create(comm, blocking && record->was_duplicated, members->ids, members->size);
+    if (!wire || !(record->group = hvd_group_open(hvd_session.engine, members, wire)))
+        hvd_mpi_abort();
+    return record->group;
 }
 
 /* The program's attribute callbacks may reduce on a communicator as it goes. Those calls pass through: our
  * own attribute may be gone by then, on some ranks only, and a new one would outlive the handle. */
 static int free_comm(int (*real)(MpiHandle *), MpiHandle *comm)
 {
-    if (!hvd_session.engine || !comm)
+    if (!hvd_mpi_job.follows || !comm)
         return real(comm);
     Dying entry = {*comm, dying};
     dying = &entry;
@@ -156,18 +159,11 @@ HVD_EXPORT int MPI_Comm_disconnect(MpiHandle *comm)
 }
 
 /* Open MPI's idup starts nonblocking collectives on its parent at moments that differ between ranks, and a
- * nonblocking greeting could match one of them. It is otherwise preferred, because a stall in it can be
- * reported. */
-static void note_idup(MpiHandle comm)
-{
-    void *value = NULL;
-    int found = 0;
-    if (hvd_session.engine && look_up(comm, &value, &found) && !found)
-        HVD_MPI(Comm_set_attr, comm, group_key, &was_duplicated);
-}
-
+ * nonblocking one of ours could match one of them. */
 HVD_EXPORT int MPI_Comm_idup(MpiHandle comm, MpiHandle *copy, MpiHandle *request)
 {
-    note_idup(comm);
+    HvdMpiComm *record = hvd_mpi_job.follows ? hvd_mpi_comm(comm) : NULL;
+    if (record)
+        record->was_duplicated = true;
     return HVD_REAL(MPI_Comm_idup)(comm, copy, request);
 }

@@ -1,12 +1,15 @@
 /* MPI_Init: the ranks find each other, take rank 0's settings, and decide together whether to route. */
 #include "intercept/mpi/internal.h"
 #include "shim/base/clock.h"
+#include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
+#include "shim/observe/autotune.h"
 #include "shim/replica/seat.h"
 #include "shim/transport/mpi_wire.h"
 #include "shim/transport/mpi_world.h"
+#include "shim/transport/post.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +31,9 @@ HVD_DECLARE_REAL(MPI_Query_thread);
 typedef struct {
     int host, settings_valid, has_threads, takes_foreign_memory;
     uint32_t complaints;
+    HvdAddress address;
+    uint64_t key; /* rank 0's is the job's */
+    bool traces;
 } RankFacts;
 
 static bool takes_cuda_memory(void)
@@ -46,14 +52,20 @@ static bool takes_foreign_memory(void)
 }
 
 /* Returns what holds for the whole job, and fills in the hosts. */
-static RankFacts compare_notes(HvdIdentity identity)
+static RankFacts compare_notes(HvdIdentity identity, RankFacts *all)
 {
     int level = 0;
     HVD_MPI(Query_thread, &level);
-    RankFacts mine = {hvd_mpi_host_of(carrier, identity.rank), settings_valid, level == OMPI_THREAD_MULTIPLE,
-                      takes_foreign_memory(), hvd_session_complaints_hash()};
+    RankFacts mine = {hvd_mpi_host_of(carrier, identity.rank),
+                      settings_valid,
+                      level == OMPI_THREAD_MULTIPLE,
+                      takes_foreign_memory(),
+                      hvd_session_complaints_hash(),
+                      hvd_address_here(identity.rank),
+                      hvd_draw(),
+                      hvd_session.config.timeline_file[0]};
     hvd_mpi_check(mine.host < 0 ? OMPI_ERR_OTHER : OMPI_SUCCESS, "Comm_split_type");
-    RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = mine;
+    RankFacts job = mine;
     hvd_mpi_job.hosts = hvd_allocate((size_t)identity.size, sizeof(int));
     if (!all || !hvd_mpi_job.hosts)
         hvd_mpi_abort();
@@ -68,7 +80,6 @@ static RankFacts compare_notes(HvdIdentity identity)
         job.takes_foreign_memory |= all[rank].takes_foreign_memory;
         said_already |= rank < identity.rank && all[rank].complaints == mine.complaints;
     }
-    free(all);
     if (identity.size >= hvd_session.report.ranks)
         hvd_session.report.hosts = host_count;
     if (!said_already)
@@ -84,13 +95,29 @@ static void share_settings(void)
     hvd_config_import(&hvd_session.config, values);
 }
 
-static void start_engine(void)
+static void start_watch(HvdIdentity identity, const RankFacts *all, bool has_threads)
 {
+    bool on_one_host = true;
+    for (int rank = 0; rank < identity.size; rank++)
+        on_one_host &= !hvd_mpi_job.hosts[rank];
     hvd_mpi_types_setup();
     hvd_mpi_comms_setup();
+    hvd_mpi_job.follows = true;
+    hvd_mpi_job.rank = identity.rank;
+    HvdCircle *circle = hvd_mpi_job.circle =
+        hvd_circle_open((HvdCirclePlan){all->key, identity, on_one_host, .is_mortal = true});
+    hvd_circle_introduce(circle, &all->address, sizeof *all);
+    if (!on_one_host && has_threads && hvd_mpi_post_open(carrier))
+        hvd_circle_use_mpi(circle);
+    if (!on_one_host && all->traces)
+        hvd_circle_align_clocks(circle, identity.size, hvd_mpi_gather_number, carrier);
+}
+
+static void start_engine(void)
+{
     hvd_session.engine = hvd_engine_create(&hvd_session.config, hvd_mpi_wire_nudge);
     if (!hvd_session.engine || hvd_mpi_wire_setup(carrier) != HVD_OK ||
-        hvd_group_settle(hvd_mpi_group(hvd_ompi.world, true)) != HVD_OK)
+        hvd_group_settle(hvd_mpi_group(hvd_mpi_comm(hvd_ompi.world), hvd_ompi.world, true)) != HVD_OK)
         hvd_mpi_abort();
 }
 
@@ -107,10 +134,12 @@ static void await_the_others(void)
 static int on_finalize(MpiHandle comm, int key, void *value, void *state)
 {
     (void)comm, (void)key, (void)value, (void)state;
-    bool routed = hvd_session.engine;
+    bool followed = hvd_mpi_job.follows;
+    hvd_mpi_job.follows = false;
     hvd_session_end();
-    if (routed)
+    if (followed)
         await_the_others();
+    hvd_watch_leave_mpi(hvd_mpi_job.circle);
     free(hvd_mpi_job.hosts);
     hvd_mpi_job.hosts = NULL;
     return hvd_ompi.Comm_free(&carrier);
@@ -120,6 +149,8 @@ static void choose_mode(const RankFacts *job, bool speaks)
 {
     const HvdConfig *config = &hvd_session.config;
     hvd_mpi_job.watching = config->intercept_mpi == HVD_INTERCEPT_WATCH;
+    hvd_mpi_job.compares =
+        config->guard_calls == HVD_GUARD_AUTO ? hvd_mpi_job.watching : config->guard_calls == HVD_GUARD_ON;
     hvd_mpi_job.can_defer = job->has_threads;
     if (config->intercept_mpi != HVD_INTERCEPT_ROUTE) {
         hvd_mpi_job.idle_reason = HVD_PASS_SETTING;
@@ -166,7 +197,7 @@ static void join_job(void)
     }
     HVD_MPI(Comm_dup, hvd_ompi.world, &carrier);
     HVD_MPI(Comm_set_errhandler, carrier, hvd_ompi.errors_return);
-    RankFacts job = compare_notes(identity);
+    RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = compare_notes(identity, all);
     if (!job.settings_valid) {
         hvd_ompi.Finalize();
         exit(EXIT_BAD_SETTINGS);
@@ -176,7 +207,11 @@ static void join_job(void)
     /* MPI_Finalize starts with MPI_COMM_SELF's attributes, whichever language calls it. This one is the
      * oldest, so it goes after the program's, whose callbacks may still reduce. */
     HVD_MPI(Comm_set_attr, hvd_ompi.self, hvd_mpi_attribute_key(on_finalize), NULL);
+    if (config->intercept_mpi != HVD_INTERCEPT_OFF)
+        start_watch(identity, all, job.has_threads);
+    free(all);
     choose_mode(&job, identity.rank == 0);
+    hvd_autotune_start(hvd_session.engine, config, identity);
 }
 
 /* The level that Open MPI gives a plain MPI_Init. */

@@ -1,6 +1,7 @@
 /* What the files of the MPI interceptor share. */
 #pragma once
 
+#include "shim/base/log.h"
 #include "shim/base/ompi.h"
 #include "shim/base/symbol.h"
 #include "shim/lifecycle/session.h"
@@ -13,7 +14,11 @@
 /* Set inside MPI_Init, alike on all ranks. */
 typedef struct {
     HvdPassReason idle_reason; /* why nothing is routed, while hvd_session.engine is NULL */
+    HvdCircle *circle;
+    int rank;
+    bool follows; /* communicators have records */
     bool watching;
+    bool compares;  /* calls that pass through, too */
     bool can_defer; /* every rank has MPI_THREAD_MULTIPLE */
     bool stages;    /* on this rank alone: a buffer may be on a CUDA device */
     int *hosts;     /* for each rank of MPI_COMM_WORLD */
@@ -42,11 +47,45 @@ void hvd_mpi_unstage(HvdStaging staging, const HvdTensor *tensor, bool is_reduce
 
 /* types.c */
 void hvd_mpi_types_setup(void);
-bool hvd_mpi_translate(MpiHandle type, MpiHandle op, HvdTensor *tensor, HvdPassReason *why);
+HvdEntry hvd_mpi_describe(int count, MpiHandle type, MpiHandle op);
 
-/* comms.c. The group for a communicator, opened on first use, or NULL if it cannot have one. */
+/* passed.c */
+typedef struct HvdPassed HvdPassed;
+struct HvdMpiComm;
+extern _Atomic size_t hvd_mpi_passed_count;
+
+/* Collective. Stops the job if the ranks disagree. */
+void hvd_mpi_compare(HvdEntry entry, MpiHandle comm);
+
+/* Before and after the real MPI_Iallreduce. The request is NULL if that has failed. */
+HvdPassed *hvd_mpi_passed_begin(const struct HvdMpiComm *record, HvdEntry entry, MpiHandle comm);
+void hvd_mpi_passed_keep(HvdPassed *passed, MpiHandle request);
+
+typedef enum { HVD_TESTS, HVD_WAITS_FOR_ANY, HVD_WAITS_FOR_ALL } HvdAwaiting;
+
+typedef struct {
+    HvdPassed *first;
+    MpiHandle *requests;
+    int64_t start;
+} HvdAwaited;
+
+/* Before and after a real call that may complete these requests. */
+HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manner);
+void hvd_mpi_passed_settle(const HvdAwaited *awaited);
+
+/* comms.c */
+typedef struct HvdMpiComm {
+    HvdLedger *ledger;
+    HvdGroup *group;
+    bool was_duplicated; /* by MPI_Comm_idup */
+    HvdMembers members;
+    int numbers[]; /* for those */
+} HvdMpiComm;
+
 void hvd_mpi_comms_setup(void);
-HvdGroup *hvd_mpi_group(MpiHandle comm, bool blocking);
+/* Each is made on first use. NULL for a communicator that cannot be served. Only the second is collective. */
+HvdMpiComm *hvd_mpi_comm(MpiHandle comm);
+HvdGroup *hvd_mpi_group(HvdMpiComm *record, MpiHandle comm, bool blocking);
 
 /* An MPI attribute that is not inherited, and calls `on_delete` when its communicator goes. */
 int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete);

@@ -99,18 +99,15 @@ void hvd_mpi_types_setup(void)
     }
 }
 
-bool hvd_mpi_translate(MpiHandle type, MpiHandle op, HvdTensor *tensor, HvdPassReason *why)
+HvdEntry hvd_mpi_describe(int count, MpiHandle type, MpiHandle op)
 {
-    int i = 0;
+    const MpiHandle ops[] = {hvd_ompi.sum, hvd_ompi.product, hvd_ompi.min, hvd_ompi.max};
+    int i = 0, j = HVD_SUM;
     while (i < known_count && known[i].handle != type)
         i++;
-    *why = i < known_count ? HVD_PASS_OPERATION : HVD_PASS_TYPE;
-    if (i == known_count)
-        return false;
-    const MpiHandle ops[] = {hvd_ompi.sum, hvd_ompi.product, hvd_ompi.min, hvd_ompi.max};
-    tensor->type = known[i].type;
-    for (tensor->op = HVD_SUM; tensor->op <= HVD_MAX; tensor->op++)
-        if (ops[tensor->op] == op)
-            return hvd_op_defined(tensor->type, tensor->op);
-    return false;
+    while (j <= HVD_MAX && ops[j] != op)
+        j++;
+    return (HvdEntry){.count = (uint64_t)count,
+                      .type = (uint8_t)(i < known_count ? (int)known[i].type : HVD_OTHER_TYPE),
+                      .op = (uint8_t)(j <= HVD_MAX ? j : HVD_OTHER_OP)};
 }

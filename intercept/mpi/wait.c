@@ -12,6 +12,20 @@ HVD_DECLARE_REAL(MPI_Testany);
 HVD_DECLARE_REAL(MPI_Testsome);
 HVD_DECLARE_REAL(MPI_Request_get_status);
 
+/* For the rest of the scope: calls that passed through, and that it completes, leave their ledgers. */
+#define FOLLOW(count, requests, manner)                                                    \
+    __attribute__((cleanup(settle), unused)) HvdAwaited awaited =                          \
+        hvd_mpi_passed_count ? hvd_mpi_passed_find(count, requests, manner) : (HvdAwaited) \
+    {                                                                                      \
+        0                                                                                  \
+    }
+
+static void settle(const HvdAwaited *awaited)
+{
+    if (awaited->first)
+        hvd_mpi_passed_settle(awaited);
+}
+
 static bool busy(void)
 {
     return hvd_session.engine && hvd_engine_busy(hvd_session.engine);
@@ -25,18 +39,21 @@ static void lend_a_hand(void)
 
 HVD_EXPORT int MPI_Test(MpiHandle *request, int *done, MpiStatus *status)
 {
+    FOLLOW(1, request, HVD_TESTS);
     lend_a_hand();
     return HVD_REAL(MPI_Test)(request, done, status);
 }
 
 HVD_EXPORT int MPI_Testall(int count, MpiHandle *requests, int *done, MpiStatus *statuses)
 {
+    FOLLOW(count, requests, HVD_TESTS);
     lend_a_hand();
     return HVD_REAL(MPI_Testall)(count, requests, done, statuses);
 }
 
 HVD_EXPORT int MPI_Testany(int count, MpiHandle *requests, int *index, int *done, MpiStatus *status)
 {
+    FOLLOW(count, requests, HVD_TESTS);
     lend_a_hand();
     return HVD_REAL(MPI_Testany)(count, requests, index, done, status);
 }
@@ -44,6 +61,7 @@ HVD_EXPORT int MPI_Testany(int count, MpiHandle *requests, int *index, int *done
 HVD_EXPORT int MPI_Testsome(int count, MpiHandle *requests, int *done_count, int *indices,
                             MpiStatus *statuses)
 {
+    FOLLOW(count, requests, HVD_TESTS);
     lend_a_hand();
     return HVD_REAL(MPI_Testsome)(count, requests, done_count, indices, statuses);
 }
@@ -101,18 +119,21 @@ static bool work_until(bool (*finished)(void *), Waiting *waiting)
 
 HVD_EXPORT int MPI_Wait(MpiHandle *request, MpiStatus *status)
 {
+    FOLLOW(1, request, HVD_WAITS_FOR_ALL);
     work_until(all_complete, &(Waiting){.count = 1, .requests = request});
     return HVD_REAL(MPI_Wait)(request, status);
 }
 
 HVD_EXPORT int MPI_Waitall(int count, MpiHandle *requests, MpiStatus *statuses)
 {
+    FOLLOW(count, requests, HVD_WAITS_FOR_ALL);
     work_until(all_complete, &(Waiting){.count = count, .requests = requests});
     return HVD_REAL(MPI_Waitall)(count, requests, statuses);
 }
 
 HVD_EXPORT int MPI_Waitany(int count, MpiHandle *requests, int *index, MpiStatus *status)
 {
+    FOLLOW(count, requests, HVD_WAITS_FOR_ANY);
     Waiting waiting = {.count = count, .requests = requests, .index = index, .statuses = status};
     return work_until(any_complete, &waiting) ? waiting.error
                                               : HVD_REAL(MPI_Waitany)(count, requests, index, status);
@@ -121,6 +142,7 @@ HVD_EXPORT int MPI_Waitany(int count, MpiHandle *requests, int *index, MpiStatus
 HVD_EXPORT int MPI_Waitsome(int count, MpiHandle *requests, int *done_count, int *indices,
                             MpiStatus *statuses)
 {
+    FOLLOW(count, requests, HVD_WAITS_FOR_ANY);
     Waiting waiting = {count, requests, done_count, indices, statuses, OMPI_SUCCESS};
     return work_until(some_complete, &waiting)
                ? waiting.error

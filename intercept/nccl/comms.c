@@ -67,6 +67,7 @@ void hvd_comm_remove(HvdComm *comm)
         destroy_event(&timer->begin);
         destroy_event(&timer->end);
     }
+    hvd_books_close(facts);
     comm->state = HVD_COMM_FREE;
 }
 
@@ -103,16 +104,16 @@ static HvdComm *take_record(void)
     return comm;
 }
 
-HvdComm *hvd_comm_add(NcclComm handle)
+HvdComm *hvd_comm_add(NcclComm handle, uint64_t key)
 {
     HvdCommFacts facts = {.idle_reason = HVD_PASS_SETTING};
     if (!handle || hvd_nccl.ncclCommUserRank(handle, &facts.rank) ||
         hvd_nccl.ncclCommCount(handle, &facts.size) || hvd_nccl.ncclCommCuDevice(handle, &facts.ordinal))
         return NULL;
-    if (hvd_nccl_mode == HVD_INTERCEPT_ROUTE || hvd_session_is_read())
-        facts.context = hvd_cuda_context(facts.ordinal);
+    facts.context = hvd_cuda_context(facts.ordinal);
     HvdComm *comm = take_record();
     comm->facts = facts;
+    hvd_books_open(comm, key);
     comm->handle = handle;
     return comm;
 }

@@ -1,5 +1,6 @@
 /* The calls that make and end communicators. */
 #include "intercept/nccl/internal.h"
+#include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
 
@@ -58,39 +59,40 @@ static bool blocks(const NcclConfig *config)
 
 /* A non-blocking communicator may not have queued its kernels when a call returns, so nothing can be put
  * behind them. It gets no record, and its calls pass through. */
-#define CREATE(symbol, followed, place, count, ...) \
-    bool follows = followed;                        \
-    NcclResult result;                              \
-    {                                               \
-        HVD_INSIDE_NCCL;                            \
-        result = REAL(symbol)(__VA_ARGS__);         \
-    }                                               \
-    if (follows && result == NCCL_OK)               \
-        hvd_group_expect(place, count);             \
+#define CREATE(symbol, followed, key, place, count, ...) \
+    bool follows = followed;                             \
+    NcclResult result;                                   \
+    {                                                    \
+        HVD_INSIDE_NCCL;                                 \
+        result = REAL(symbol)(__VA_ARGS__);              \
+    }                                                    \
+    if (follows && result == NCCL_OK)                    \
+        hvd_group_expect(place, count, key);             \
     return result
 
 HVD_EXPORT NcclResult ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank)
 {
-    CREATE(ncclCommInitRank, begin(rank, size) && blocks(NULL), comm, 1, comm, size, id, rank);
+    CREATE(ncclCommInitRank, begin(rank, size) && blocks(NULL), hvd_digest(0, &id, sizeof id), comm, 1, comm,
+           size, id, rank);
 }
 
 HVD_EXPORT NcclResult ncclCommInitRankConfig(NcclComm *comm, int size, NcclId id, int rank,
                                              NcclConfig *config)
 {
-    CREATE(ncclCommInitRankConfig, begin(rank, size) && blocks(config), comm, 1, comm, size, id, rank,
-           config);
+    CREATE(ncclCommInitRankConfig, begin(rank, size) && blocks(config), hvd_digest(0, &id, sizeof id), comm,
+           1, comm, size, id, rank, config);
 }
 
 HVD_EXPORT NcclResult ncclCommInitRankScalable(NcclComm *comm, int size, int rank, int count, NcclId *ids,
                                                NcclConfig *config)
 {
-    CREATE(ncclCommInitRankScalable, begin(rank, size) && blocks(config), comm, 1, comm, size, rank, count,
-           ids, config);
+    CREATE(ncclCommInitRankScalable, begin(rank, size) && blocks(config), hvd_digest(0, ids, sizeof *ids),
+           comm, 1, comm, size, rank, count, ids, config);
 }
 
 HVD_EXPORT NcclResult ncclCommInitAll(NcclComm *comms, int count, const int *devices)
 {
-    CREATE(ncclCommInitAll, begin(0, count) && blocks(NULL), comms, count, comms, count, devices);
+    CREATE(ncclCommInitAll, begin(0, count) && blocks(NULL), 0, comms, count, comms, count, devices);
 }
 
 /* The child of a non-blocking parent appears later, from another thread. */
@@ -99,16 +101,28 @@ static bool follows_child(NcclComm parent, const NcclConfig *config)
     return !hvd_nccl_inside && hvd_comm_find(parent) && blocks(config);
 }
 
+/* Only splits are counted: a shrink is not called by the ranks that it leaves out. */
+static uint64_t key_of_child(NcclComm parent, bool is_split, uint64_t mark)
+{
+    HvdComm *comm = hvd_nccl_inside ? NULL : hvd_comm_find(parent);
+    return comm && comm->facts.key ? hvd_mix(hvd_mix(comm->facts.key, comm->facts.children += is_split), mark)
+                                   : 0;
+}
+
 HVD_EXPORT NcclResult ncclCommSplit(NcclComm parent, int color, int key, NcclComm *comm, NcclConfig *config)
 {
-    CREATE(ncclCommSplit, follows_child(parent, config), comm, 1, parent, color, key, comm, config);
+    uint64_t lineage = key_of_child(parent, true, (uint64_t)color);
+    CREATE(ncclCommSplit, follows_child(parent, config), lineage, comm, 1, parent, color, key, comm, config);
 }
 
 HVD_EXPORT NcclResult ncclCommShrink(NcclComm parent, int *excluded, int count, NcclComm *comm,
                                      NcclConfig *config, int flags)
 {
-    CREATE(ncclCommShrink, follows_child(parent, config), comm, 1, parent, excluded, count, comm, config,
-           flags);
+    uint64_t gone = 0;
+    for (int i = 0; excluded && i < count; i++)
+        gone += hvd_mix(0, (uint64_t)excluded[i]);
+    CREATE(ncclCommShrink, follows_child(parent, config), key_of_child(parent, false, gone), comm, 1, parent,
+           excluded, count, comm, config, flags);
 }
 
 /* All ranks register a window together. NCCL has faster kernels for such memory than for our buffer. */

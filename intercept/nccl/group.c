@@ -5,10 +5,15 @@
 #include <stdlib.h>
 
 typedef struct {
+    NcclComm *comm;
+    uint64_t key;
+} Place;
+
+typedef struct {
     int depth;
     HvdNcclCall *calls;
     size_t call_count;
-    NcclComm **places;
+    Place *places;
     size_t place_count;
 } Group;
 
@@ -28,7 +33,7 @@ static void welcome(bool created)
     size_t count = 0;
     for (size_t i = 0; created && i < group.place_count; i++) {
         comms = hvd_nccl_grow(comms, count, sizeof *comms);
-        comms[count] = hvd_comm_add(*group.places[i]);
+        comms[count] = hvd_comm_add(*group.places[i].comm, group.places[i].key);
         count += comms[count] != NULL;
     }
     free(group.places);
@@ -39,12 +44,12 @@ static void welcome(bool created)
     free(comms);
 }
 
-void hvd_group_expect(NcclComm *place, int count)
+void hvd_group_expect(NcclComm *place, int count, uint64_t key)
 {
     HVD_INSIDE_NCCL;
     for (int i = 0; i < count; i++) {
         group.places = hvd_nccl_grow(group.places, group.place_count, sizeof *group.places);
-        group.places[group.place_count++] = &place[i];
+        group.places[group.place_count++] = (Place){&place[i], key};
     }
     if (!group.depth)
         welcome(true);
@@ -63,6 +68,7 @@ static void forget_calls(void)
 {
     for (HvdNcclCall *call = group.calls; call < group.calls + group.call_count; call++) {
         call->comm->facts.reserved = call->comm->facts.has_joined = 0;
+        hvd_books_mark(call->comm, call->stream);
         call->comm->open_calls--;
     }
     free(group.calls);
@@ -78,10 +84,15 @@ static NcclResult end_group(void)
     bool timed = first && hvd_timing_begin(&first->comm->facts, first->stream);
     NcclResult result = hvd_packing_end(group.calls, group.call_count);
     if (timed) {
-        uint64_t calls = 0;
-        for (size_t i = 0; i < group.call_count; i++)
-            calls += group.calls[i].comm == first->comm;
-        hvd_timing_end(&first->comm->facts, first->stream, calls);
+        uint64_t calls = 0, bytes = 0;
+        for (const HvdNcclCall *call = first; call < first + group.call_count; call++) {
+            calls += call->comm == first->comm;
+            bytes += call->comm == first->comm
+                         ? hvd_entry_bytes((HvdEntry){.count = call->piece.count,
+                                                      .type = (uint8_t)hvd_packing_type(call->type)})
+                         : 0;
+        }
+        hvd_timing_end(&first->comm->facts, first->stream, calls, bytes);
     }
     if (first && hvd_nccl_mode == HVD_INTERCEPT_WATCH)
         hvd_session.report.watched_time += hvd_now() - start;
@@ -96,7 +107,10 @@ static NcclResult take(HvdNcclCall call)
     int64_t start = hvd_now();
     /* Only a call that needs something at the group's end is worth a group of its own. */
     bool is_kept = call.comm && !capturing, is_lone = is_kept && !group.depth;
-    bool is_wrapped = is_lone && (hvd_session_is_read() || hvd_packing_compresses(&call));
+    bool is_wrapped = is_lone && (hvd_times.timed || hvd_packing_compresses(&call));
+    if (is_kept)
+        call.comm->open_calls++;
+    hvd_books_note(&call);
     if (is_wrapped)
         hvd_nccl.ncclGroupStart();
     NcclResult result =
@@ -107,7 +121,6 @@ static NcclResult take(HvdNcclCall call)
     if (hvd_nccl_mode == HVD_INTERCEPT_WATCH)
         hvd_session.report.watched_time += hvd_now() - start;
     if (is_kept) {
-        call.comm->open_calls++;
         group.calls = hvd_nccl_grow(group.calls, group.call_count, sizeof call);
         group.calls[group.call_count++] = call;
     }
@@ -144,8 +157,10 @@ HVD_EXPORT NcclResult ncclAllReduceConfig(const void *input, void *output, size_
 {
     if (!config)
         return allreduce(input, output, count, type, op, handle, stream);
-    if (!hvd_nccl_inside)
+    if (!hvd_nccl_inside) {
         hvd_session_passed(HVD_PASS_OPERATION);
+        hvd_books_note(&(HvdNcclCall){{input, output, count}, type, op, .comm = hvd_comm_find(handle)});
+    }
     HVD_INSIDE_NCCL;
     return REAL(ncclAllReduceConfig)(input, output, count, type, op, handle, stream, config);
 }

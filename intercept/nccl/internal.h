@@ -14,15 +14,22 @@ enum { HVD_TIMERS = 32 };
 
 typedef struct {
     CuEvent begin, end;
-    uint64_t calls;
+    uint64_t calls, bytes;
+    int64_t queued_at;
 } HvdTimer;
+
+typedef struct {
+    CuContext context;
+    CuEvent events[2];
+    _Atomic uint64_t numbers[2]; /* of the calls that they follow, or 0 */
+} HvdMarks;
 
 typedef enum { HVD_COMM_FREE, HVD_COMM_IN_USE, HVD_COMM_ABORTED } HvdCommState;
 
 /* What we know of a blocking communicator. NCCL lets one thread at a time use it, and any thread abort it. */
 typedef struct {
     int rank, size, ordinal;
-    CuContext context; /* NULL if the driver is not needed */
+    CuContext context; /* NULL if the driver cannot be reached */
 
     const HvdGpu *gpu;
     CuAddress buffer;
@@ -37,6 +44,12 @@ typedef struct {
 
     HvdTimer timers[HVD_TIMERS];
     size_t timers_started, timers_read;
+    int64_t timed_until;
+
+    uint64_t key, children, marked;
+    HvdCircle *circle;
+    HvdLedger *ledger;
+    HvdTrack track;
 } HvdCommFacts;
 
 typedef struct HvdComm {
@@ -45,6 +58,7 @@ typedef struct HvdComm {
     _Atomic int open_calls;
     struct HvdComm *next;
     HvdCommFacts facts;
+    HvdMarks marks;
 } HvdComm;
 
 typedef struct {
@@ -84,7 +98,7 @@ _Noreturn void hvd_nccl_stop(const char *why);
 /* ---- comms.c. Records are never freed, so that finding one takes no lock. */
 
 HvdComm *hvd_comm_find(NcclComm handle);
-HvdComm *hvd_comm_add(NcclComm handle);
+HvdComm *hvd_comm_add(NcclComm handle, uint64_t key);
 void hvd_comm_remove(HvdComm *comm);
 void hvd_comm_abort(NcclComm handle);
 
@@ -98,14 +112,16 @@ void hvd_nccl_greet(HvdComm **comms, size_t count);
 
 /* ---- group.c */
 
-/* The communicator will be in `place` once the thread's group has ended, or is there now if none is open. */
-void hvd_group_expect(NcclComm *place, int count);
+/* The communicator will be in `place` once the thread's group has ended, or is there now if none is open.
+ * `key` is the same on its ranks, or 0 if they are not to be watched. */
+void hvd_group_expect(NcclComm *place, int count, uint64_t key);
 void *hvd_nccl_grow(void *array, size_t count, size_t item_bytes);
 
 /* ---- packing.c */
 
 /* Holds the call back, or gives it to NCCL. */
 NcclResult hvd_packing_admit(HvdNcclCall *call);
+int hvd_packing_type(NcclType type); /* or HVD_OTHER_TYPE */
 bool hvd_packing_compresses(const HvdNcclCall *call);
 NcclResult hvd_packing_pass(HvdNcclCall *call, HvdPassReason reason);
 
@@ -116,5 +132,14 @@ NcclResult hvd_packing_end(HvdNcclCall *calls, size_t count);
 
 /* Brackets work on a stream. Without a free timer it is not timed. */
 bool hvd_timing_begin(HvdCommFacts *facts, CuStream stream);
-void hvd_timing_end(HvdCommFacts *facts, CuStream stream, uint64_t calls);
+void hvd_timing_end(HvdCommFacts *facts, CuStream stream, uint64_t calls, uint64_t bytes);
+bool hvd_timing_record(CuEvent *event, unsigned flags, CuStream stream); /* makes it if need be */
 void hvd_timing_read(HvdCommFacts *facts);
+
+/* ---- books.c */
+
+void hvd_books_open(HvdComm *comm, uint64_t key);
+void hvd_books_close(HvdCommFacts *facts);
+void hvd_books_note(const HvdNcclCall *call);
+/* Once the calls so far have been launched. */
+void hvd_books_mark(HvdComm *comm, CuStream stream);

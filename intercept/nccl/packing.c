@@ -39,6 +39,11 @@ NcclResult hvd_packing_pass(HvdNcclCall *call, HvdPassReason reason)
                                   call->op, call->handle, call->stream);
 }
 
+int hvd_packing_type(NcclType type)
+{
+    return type < sizeof types / sizeof *types ? (int)types[type] : HVD_OTHER_TYPE;
+}
+
 bool hvd_packing_compresses(const HvdNcclCall *call)
 {
     return call->comm->facts.compression != HVD_COMPRESSION_NONE && call->type == NCCL_F32 &&
@@ -56,7 +61,7 @@ static bool is_eligible(const HvdNcclCall *call, HvdPassReason *why)
 {
     const HvdPiece *piece = &call->piece;
     *why = !call->comm->facts.capacity                        ? call->comm->facts.idle_reason
-           : call->type >= sizeof types / sizeof *types       ? HVD_PASS_TYPE
+           : hvd_packing_type(call->type) == HVD_OTHER_TYPE   ? HVD_PASS_TYPE
            : call->op > NCCL_AVERAGE                          ? HVD_PASS_OPERATION
            : !piece->count || !piece->input || !piece->output ? HVD_PASS_EMPTY
                                                               : HVD_PASS_COUNT;

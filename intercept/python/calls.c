@@ -47,7 +47,7 @@ static void hvd_hint_at_distribute(void)
     X(replica_seed) X(replica_span) X(replica_sum) X(replica_warn) X(session_claim) X(session_resign) \
     X(step_backward) X(step_backward_end) X(step_derive) X(step_due) X(step_flush) X(step_forward) \
     X(step_is_unsure) X(step_optimizer) X(type_named) X(gradients_scale) X(loss_weigh) X(norm_weigh) \
-    X(replica_use_gpu) X(step_looks_sliced)
+    X(replica_use_gpu) X(step_looks_sliced) X(gradients_name)
 /* clang-format on */
 
 void *hvd_python_lookup(const char *name)

@@ -1,4 +1,8 @@
 #include "shim/base/digest.h"
+#include "shim/base/clock.h"
+
+#include <sys/random.h>
+#include <unistd.h>
 
 /* Independent chains keep the multiplier busy. */
 enum { CHAINS = 8 };
@@ -22,4 +26,11 @@ uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes)
         digest = hvd_mix(digest, word);
     }
     return hvd_mix(digest, bytes);
+}
+
+uint64_t hvd_draw(void)
+{
+    uint64_t drawn = hvd_mix((uint64_t)hvd_now(), (uint64_t)getpid());
+    (void)!getrandom(&drawn, sizeof drawn, GRND_NONBLOCK);
+    return drawn;
 }

@@ -13,6 +13,9 @@ static inline uint64_t hvd_mix(uint64_t digest, uint64_t value)
 
 uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes);
 
+/* Another number in each call and each process. */
+uint64_t hvd_draw(void);
+
 static inline uint64_t hvd_digest_text(uint64_t digest, const char *text)
 {
     return hvd_digest(digest, text, text ? strlen(text) : 0);

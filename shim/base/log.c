@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -21,34 +22,59 @@ void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank)
         snprintf(rank_label, sizeof rank_label, "rank %d: ", rank);
 }
 
+/* gmtime_r may allocate. */
 static void format_time(char *out, size_t size)
 {
+    enum { DAY = 86400 };
     struct timespec now;
-    struct tm parts;
     clock_gettime(CLOCK_REALTIME, &now);
-    size_t used = strftime(out, size, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
-    snprintf(out + used, size - used, ".%03ldZ ", now.tv_nsec / 1000000);
+    int year = 1970, month = 1, day = (int)(now.tv_sec / DAY), second = (int)(now.tv_sec % DAY);
+    for (;;) {
+        bool is_leap = year % 4 == 0 && (year % 100 || year % 400 == 0);
+        int days = month == 2 ? 28 + is_leap : 30 + (month + month / 8) % 2;
+        if (day < days)
+            break;
+        day -= days;
+        year += month / 12;
+        month = month % 12 + 1;
+    }
+    snprintf(out, size, "%d-%02d-%02dT%02d:%02d:%02d.%03dZ ", year, month, day + 1, second / 3600,
+             second / 60 % 60, second % 60, (int)(now.tv_nsec / 1000000));
 }
 
-void hvd_log(HvdLogLevel level, const char *format, ...)
+static void put(HvdLogLevel level, const char *lines, const char *format, va_list arguments)
 {
-    if (level < least_level)
-        return;
     int saved_errno = errno;
-    char stamp[48] = "", line[2048];
+    char stamp[96] = "", line[2048];
     if (with_time)
         format_time(stamp, sizeof stamp);
     int used = snprintf(line, sizeof line, "%shvdshim: %s%s", stamp, rank_label,
                         level == HVD_WARNING ? "warning: " : "");
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(line + used, sizeof line - (size_t)used, format, arguments);
-    va_end(arguments);
     size_t length = strlen(line);
     line[length++] = '\n';
-    while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR)
+    struct iovec parts[] = {{line, length}, {(void *)lines, strlen(lines)}};
+    while (writev(STDERR_FILENO, parts, 2) < 0 && errno == EINTR)
         continue;
     errno = saved_errno;
+}
+
+void hvd_log(HvdLogLevel level, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    if (level >= least_level)
+        put(level, "", format, arguments);
+    va_end(arguments);
+}
+
+void hvd_log_block(HvdLogLevel level, const char *lines, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    if (level >= least_level)
+        put(level, lines, format, arguments);
+    va_end(arguments);
 }
 
 void *hvd_allocate(size_t count, size_t size)

@@ -12,5 +12,9 @@ void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank);
 
 __attribute__((format(printf, 2, 3))) void hvd_log(HvdLogLevel level, const char *format, ...);
 
+/* The same, followed by lines that end in a newline. */
+__attribute__((format(printf, 3, 4))) void hvd_log_block(HvdLogLevel level, const char *lines,
+                                                         const char *format, ...);
+
 /* calloc that logs its failure. */
 void *hvd_allocate(size_t count, size_t size);

@@ -33,6 +33,9 @@ typedef struct NcclCallConfig NcclCallConfig;
     X(NCCL_CUDA_ERROR, ncclUnhandledCudaError, 1) \
     X(NCCL_IN_PROGRESS, ncclInProgress, 7)        \
     X(NCCL_SUM, ncclSum, 0)                       \
+    X(NCCL_PRODUCT, ncclProd, 1)                  \
+    X(NCCL_MAX, ncclMax, 2)                       \
+    X(NCCL_MIN, ncclMin, 3)                       \
     X(NCCL_AVERAGE, ncclAvg, 4)                   \
     X(NCCL_I8, ncclInt8, 0)                       \
     X(NCCL_U8, ncclUint8, 1)                      \

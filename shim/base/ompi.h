@@ -34,6 +34,7 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
 #define HVD_OMPI_FUNCTIONS(X)                                                                      \
     X(Abort, MpiHandle, int)                                                                       \
     X(Allgather, const void *, int, MpiHandle, void *, int, MpiHandle, MpiHandle)                  \
+    X(Allreduce, const void *, void *, int, MpiHandle, MpiHandle, MpiHandle)                       \
     X(Bcast, void *, int, MpiHandle, int, MpiHandle)                                               \
     X(Comm_create_keyval, MpiAttributeCopy *, MpiAttributeDelete *, int *, void *)                 \
     X(Comm_dup, MpiHandle, MpiHandle *)                                                            \
@@ -55,6 +56,7 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(Group_free, MpiHandle *)                                                                     \
     X(Group_translate_ranks, MpiHandle, int, const int *, MpiHandle, int *)                        \
     X(Iallgather, const void *, int, MpiHandle, void *, int, MpiHandle, MpiHandle, MpiHandle *)    \
+    X(Iallreduce, const void *, void *, int, MpiHandle, MpiHandle, MpiHandle, MpiHandle *)         \
     X(Ibarrier, MpiHandle, MpiHandle *)                                                            \
     X(Init_thread, int *, char ***, int, int *)                                                    \
     X(Iprobe, int, int, MpiHandle, int *, MpiStatus *)                                             \
@@ -63,7 +65,8 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(Query_thread, int *)                                                                         \
     X(Request_get_status, MpiHandle, int *, MpiStatus *)                                           \
     X(Test, MpiHandle *, int *, MpiStatus *)                                                       \
-    X(Type_size, MpiHandle, int *)
+    X(Type_size, MpiHandle, int *)                                                                 \
+    X(Wait, MpiHandle *, MpiStatus *)
 
 /* Each handle is the address of the global ompi_<symbol>. */
 #define HVD_OMPI_HANDLES(X)             \
@@ -74,6 +77,7 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(errors_return, mpi_errors_return) \
     X(byte, mpi_byte)                   \
     X(integer, mpi_int)                 \
+    X(wide, mpi_long)                   \
     X(sum, mpi_op_sum)                  \
     X(product, mpi_op_prod)             \
     X(min, mpi_op_min)                  \

@@ -11,7 +11,7 @@ void hvd_header_describe(const HvdHeader *header, char *out, size_t size)
         snprintf(out, size, "nonblocking calls");
     else
         snprintf(out, size, "%s%" PRIu64 " x %s, %s", header->fused ? "fused calls that begin with " : "",
-                 header->count, hvd_type_name(header->type), hvd_op_name(header->op));
+                 (uint64_t)header->count, hvd_type_name(header->type), hvd_op_name(header->op));
 }
 
 void hvd_header_report_mismatch(const HvdHeader *mine, const HvdHeader *theirs, int their_id)
@@ -19,10 +19,6 @@ void hvd_header_report_mismatch(const HvdHeader *mine, const HvdHeader *theirs, 
     char ours[128], other[128];
     hvd_header_describe(mine, ours, sizeof ours);
     hvd_header_describe(theirs, other, sizeof other);
-    hvd_log(
-        HVD_FATAL,
-        "ranks disagree on an allreduce: this one has (%s) and rank %d has (%s); every rank must pass the "
-        "same counts, types and operations, in the same order%s",
-        ours, their_id, other,
-        strcmp(ours, other) ? "" : ". A later call differs; set threshold = 0 in [fusion] to see it");
+    hvd_log(HVD_FATAL, HVD_DISAGREEMENT, ours, their_id, other,
+            strcmp(ours, other) ? "" : ". A later call differs; set threshold = 0 in [fusion] to see it");
 }

@@ -7,9 +7,10 @@
 #include <stdint.h>
 
 typedef struct {
-    uint64_t key;   /* a hash of the count, type and operation of every tensor in the collective */
-    uint64_t count; /* with `type`, `op` and `fused`: the first tensor, for messages */
-    uint32_t least; /* merged by minimum */
+    uint64_t key;        /* a hash of the count, type and operation of every tensor in the collective */
+    uint64_t order : 16; /* the autotuner's; merged by maximum */
+    uint64_t count : 48; /* with `type`, `op` and `fused`: the first tensor, for messages */
+    uint32_t least;      /* merged by minimum */
     uint8_t type, op;
     bool fused;
     bool veto; /* merged by or */
@@ -33,6 +34,10 @@ static inline void hvd_header_add(HvdHeader *header, const HvdTensor *tensor)
 /* "4096 x f32, sum" */
 void hvd_header_describe(const HvdHeader *header, char *out, size_t size);
 
+#define HVD_DISAGREEMENT                                                                                \
+    "ranks disagree on an allreduce: this one has (%s) and rank %d has (%s); every rank must pass the " \
+    "same counts, types and operations, in the same order%s"
+
 void hvd_header_report_mismatch(const HvdHeader *mine, const HvdHeader *theirs, int their_id);
 
 static inline HvdStatus hvd_header_merge(HvdHeader *mine, const HvdHeader *theirs, int their_id)
@@ -42,6 +47,7 @@ static inline HvdStatus hvd_header_merge(HvdHeader *mine, const HvdHeader *their
         return HVD_FAILED;
     }
     mine->least = theirs->least < mine->least ? theirs->least : mine->least;
+    mine->order = theirs->order > mine->order ? theirs->order : mine->order;
     mine->veto |= theirs->veto;
     return HVD_OK;
 }

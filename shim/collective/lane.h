@@ -58,6 +58,12 @@ void hvd_lane_start(HvdLane *lane, HvdTensor *tensors, const HvdHeader *header, 
 /* Sets *moved if anything happened. */
 HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved);
 
+/* Whether all ranks have come to the current collective, and want it. */
+static inline bool hvd_lane_is_agreed(const HvdLane *lane)
+{
+    return lane->collected >= lane->opener && !lane->header.veto;
+}
+
 /* The opening that a collective on these tensors has. */
 HvdOpening hvd_lane_opening(const HvdLayout *layout, HvdTensor *tensors);
 

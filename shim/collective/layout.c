@@ -44,10 +44,15 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
 
     /* Between two teams, doubling moves no more bytes than the ring, in half the steps. */
     layout->doubling_bytes = MIN(teams == 2 ? MESSAGE_BYTES : 16 * KIB, layout->slice_bytes);
-    layout->ring_bytes = MAX(teams * 16 * KIB, layout->doubling_bytes + 1);
-    if (teams == 1 || config->engine_algorithm == HVD_ALGORITHM_BUTTERFLY)
+    hvd_layout_choose_algorithm(layout, config->engine_algorithm);
+}
+
+void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm)
+{
+    layout->ring_bytes = MAX((size_t)layout->team_count * 16 * KIB, layout->doubling_bytes + 1);
+    if (layout->team_count == 1 || algorithm == HVD_ALGORITHM_BUTTERFLY)
         layout->ring_bytes = SIZE_MAX;
-    else if (config->engine_algorithm == HVD_ALGORITHM_RING)
+    else if (algorithm == HVD_ALGORITHM_RING)
         layout->ring_bytes = 0;
 }
 

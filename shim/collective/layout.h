@@ -23,12 +23,15 @@ enum { HVD_WIDEST_WINDOW = 8 };
 
 typedef enum {
     HVD_LAYOUT_CONFIGURED,
+    HVD_LAYOUT_FLAT, /* the same without shared memory */
     HVD_LAYOUT_LEAN, /* no shared memory and the smallest buffers: what every group can fall back on */
 } HvdLayoutKind;
 
 /* `hosts` has a number for each rank, equal for the ranks of one host. Returns false if memory ran out. */
 bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,
                      const int *hosts, const int *ids);
+/* Between two collectives. */
+void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm);
 void hvd_layout_destroy(HvdLayout *layout);
 
 static inline bool hvd_layout_wired(const HvdLayout *layout)

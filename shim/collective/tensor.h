@@ -14,6 +14,7 @@ struct HvdTensor {
     HvdOp op;
     /* For a posted tensor: called once, from any thread, and may free it. It must not call the engine. */
     void (*done)(HvdTensor *tensor, HvdStatus status);
+    unsigned short track; /* in the timeline, or 0 */
 
     /* The rest is the engine's. */
     struct HvdGroup *group;

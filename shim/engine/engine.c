@@ -63,6 +63,8 @@ HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void))
         return NULL;
     engine->config = config;
     engine->nudge = nudge;
+    engine->threshold = config->fusion_threshold;
+    engine->cycle_time = config->fusion_cycle_time;
     pthread_mutex_init(&engine->inbox_lock, NULL);
     pthread_mutex_init(&engine->drive_lock, NULL);
     pthread_condattr_t monotonic;
@@ -87,6 +89,7 @@ void hvd_engine_destroy(HvdEngine *engine)
     pthread_cond_destroy(&engine->wake);
     pthread_mutex_destroy(&engine->drive_lock);
     pthread_mutex_destroy(&engine->inbox_lock);
+    free(engine->tuner);
     free(engine);
 }
 
@@ -137,7 +140,12 @@ static bool help(HvdEngine *engine, bool while_busy, bool (*finished)(void *cont
 
 bool hvd_engine_work_until(HvdEngine *engine, bool (*finished)(void *context), void *context)
 {
-    return finished(context) || help(engine, true, finished, context);
+    if (finished(context))
+        return true;
+    int64_t start = hvd_wait_begin();
+    bool done = help(engine, true, finished, context);
+    hvd_wait_end(start);
+    return done;
 }
 
 HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire)
@@ -180,7 +188,8 @@ const HvdFailure *hvd_group_failure(const HvdGroup *group)
 static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
 {
     HvdEngine *engine = group->engine;
-    HvdHeader header = {0};
+    HvdHeader header = {.order = hvd_group_order(group)};
+    HvdTrack negotiating = tensor->track;
     hvd_header_add(&header, tensor);
     tensor->next_packed = NULL;
     hvd_lane_start(&group->blocking, tensor, &header, NULL);
@@ -189,9 +198,16 @@ static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
     for (;;) {
         bool moved = false;
         HvdStatus status = hvd_lane_progress(&group->blocking, &moved);
+        if (negotiating && hvd_lane_is_agreed(&group->blocking)) {
+            hvd_trace(negotiating, HVD_PHASE_ALLREDUCE, hvd_tensor_bytes(tensor));
+            negotiating = 0;
+        }
+        if (status == HVD_OK && group->blocking.header.order != group->gear.order)
+            return hvd_gear_shift(group, &group->gear, &group->blocking);
         if (status != HVD_PENDING)
             return status;
         if (moved) {
+            hvd_ledger_pulse(group->ledger, HVD_BLOCKING);
             patience = (Patience){0};
             stall.since = 0;
             continue;
@@ -212,6 +228,8 @@ HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor)
         return status;
     if (group->lean)
         return HVD_DECLINED;
+    if (group->engine->tuner)
+        hvd_tuner_note(group, tensor, false);
     if (group->size > 1)
         status = run_blocking(group, tensor);
     else if (tensor->output != tensor->input)
@@ -229,6 +247,8 @@ HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor)
         tensor->done(tensor, hvd_allreduce(group, tensor));
         return HVD_OK;
     }
+    if (group->engine->tuner)
+        hvd_tuner_note(group, tensor, true);
     if (!hvd_engine_busy(group->engine))
         nudge_now_and_then(group);
     return hvd_progress_submit(group->engine, tensor);

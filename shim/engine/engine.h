@@ -3,6 +3,7 @@
 
 #include "config/config.h"
 #include "shim/collective/tensor.h"
+#include "shim/engine/ledger.h"
 #include "shim/transport/wire.h"
 
 typedef struct HvdEngine HvdEngine;
@@ -10,8 +11,9 @@ typedef struct HvdGroup HvdGroup;
 
 typedef struct {
     int rank, size;
-    const int *hosts; /* a number for each rank, equal for the ranks of one host */
-    const int *ids;   /* what messages call each rank */
+    const int *hosts;  /* a number for each rank, equal for the ranks of one host */
+    const int *ids;    /* what messages call each rank */
+    HvdLedger *ledger; /* learns of progress; may be NULL */
 } HvdMembers;
 
 typedef struct {
@@ -23,7 +25,7 @@ enum { HVD_FAILURE_MAX = 512 };
 
 /* Why a wait was given up. */
 typedef struct {
-    enum { HVD_CAUSE_OTHER, HVD_CAUSE_GONE, HVD_CAUSE_STALL, HVD_CAUSE_TIMEOUT } cause;
+    enum { HVD_CAUSE_OTHER, HVD_CAUSE_GONE, HVD_CAUSE_TIMEOUT } cause;
     char text[HVD_FAILURE_MAX - 128];
 } HvdFailure;
 

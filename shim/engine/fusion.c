@@ -23,7 +23,7 @@ typedef struct {
 static Batch measure(const HvdGroup *group, size_t limit)
 {
     Batch batch = {0};
-    size_t bytes = 0, threshold = (size_t)group->engine->config->fusion_threshold;
+    size_t bytes = 0, threshold = (size_t)group->fusion.gear.setting.values[HVD_BY_THRESHOLD];
     for (const HvdTensor *tensor = group->fusion.backlog.head; tensor && batch.count < limit;
          tensor = tensor->next_posted) {
         bytes += hvd_tensor_bytes(tensor);
@@ -35,8 +35,11 @@ static Batch measure(const HvdGroup *group, size_t limit)
     return batch;
 }
 
-static void start(HvdFusion *fusion, HvdFusionPhase phase, const Batch *batch, const HvdOpening *guess)
+static void start(HvdGroup *group, HvdFusionPhase phase, Batch *batch, const HvdOpening *guess)
 {
+    HvdFusion *fusion = &group->fusion;
+    batch->header.order = hvd_group_order(group);
+    fusion->is_traced = !hvd_tracing;
     fusion->phase = phase;
     fusion->running = batch->count;
     HvdTensor *tensors = hvd_slice_arrange(fusion->lane.layout, fusion->backlog.head, batch->count);
@@ -48,6 +51,7 @@ static void start_round(HvdGroup *group)
     HvdFusion *fusion = &group->fusion;
     const HvdForecast *forecast = hvd_cache_forecast(&fusion->cache);
     Batch batch = {0};
+    hvd_trace(HVD_TRACK_CYCLES, HVD_PHASE_CYCLE, 0);
     if (forecast) {
         batch = measure(group, forecast->tensors);
         if (batch.header.key != forecast->header.key) {
@@ -56,7 +60,7 @@ static void start_round(HvdGroup *group)
         }
     }
     batch.header.least = (uint32_t)MIN(fusion->backlog.count, UINT32_MAX);
-    start(fusion, HVD_FUSION_AGREEING, &batch, forecast ? &forecast->opening : NULL);
+    start(group, HVD_FUSION_AGREEING, &batch, forecast ? &forecast->opening : NULL);
 }
 
 static HvdStatus end_round(HvdGroup *group)
@@ -98,19 +102,39 @@ void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status)
 static bool start_next(HvdGroup *group, bool hurry, int64_t *due)
 {
     HvdFusion *fusion = &group->fusion;
-    const HvdConfig *config = group->engine->config;
+    const int64_t *setting = fusion->gear.setting.values;
     if (fusion->agreed) {
         Batch batch = measure(group, fusion->agreed);
-        start(fusion, HVD_FUSION_REDUCING, &batch, NULL);
+        start(group, HVD_FUSION_REDUCING, &batch, NULL);
         return true;
     }
-    int64_t deadline = fusion->backlog.since + config->fusion_cycle_time;
-    if (!hurry && fusion->backlog.bytes < (size_t)config->fusion_threshold && hvd_now() < deadline) {
+    int64_t deadline = fusion->backlog.since + setting[HVD_BY_CYCLE_TIME];
+    if (!hurry && fusion->backlog.bytes < (size_t)setting[HVD_BY_THRESHOLD] && hvd_now() < deadline) {
         *due = deadline;
         return false;
     }
     start_round(group);
     return true;
+}
+
+static void trace_batch(HvdFusion *fusion)
+{
+    const HvdTensor *tensor = fusion->backlog.head;
+    for (size_t i = 0; i < fusion->running; i++, tensor = tensor->next_posted)
+        hvd_trace(tensor->track, HVD_PHASE_ALLREDUCE, hvd_tensor_bytes(tensor));
+    fusion->is_traced = true;
+}
+
+/* What the cache has learnt holds only for the old setting. */
+static HvdStatus retune(HvdGroup *group)
+{
+    HvdFusion *fusion = &group->fusion;
+    HvdStatus status = hvd_gear_shift(group, &fusion->gear, &fusion->lane);
+    const int64_t *setting = fusion->gear.setting.values;
+    hvd_cache_destroy(&fusion->cache);
+    fusion->cache = (HvdCache){.capacity = (size_t)setting[HVD_BY_CACHE]};
+    hvd_progress_pace(group->engine, setting[HVD_BY_THRESHOLD], setting[HVD_BY_CYCLE_TIME]);
+    return status;
 }
 
 HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t *due)
@@ -121,8 +145,12 @@ HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t 
         if (fusion->phase == HVD_FUSION_IDLE && !start_next(group, hurry, due))
             return HVD_PENDING;
         HvdStatus status = hvd_lane_progress(&fusion->lane, moved);
+        if (!fusion->is_traced && (fusion->phase == HVD_FUSION_REDUCING || hvd_lane_is_agreed(&fusion->lane)))
+            trace_batch(fusion);
         if (status == HVD_OK && fusion->phase == HVD_FUSION_AGREEING)
             status = end_round(group);
+        if (status == HVD_OK && fusion->lane.header.order != fusion->gear.order)
+            status = retune(group);
         if (status != HVD_OK)
             return status;
         fusion->phase = HVD_FUSION_IDLE;

@@ -121,6 +121,7 @@ HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire
     }
     group->engine = engine;
     group->wire = wire;
+    hvd_ledger_hold(group->ledger = members->ledger, 1);
     group->rank = members->rank;
     group->size = members->size;
     group->cards = (HvdCard *)(group + 1);
@@ -144,11 +145,11 @@ static HvdStatus open_lanes(HvdGroup *group, bool lean)
         release_memory(group);
     const HvdLayout *layout = lean ? &group->lean_layout : &group->layout;
     char *base = group->segment.base;
-    if (!lean && hvd_lane_init(&group->blocking, layout, base ? base + board_offset(layout, 0) : NULL,
-                               group->wire, BLOCKING_CHANNELS) != HVD_OK)
+    if (!lean && hvd_gear_init(group, &group->gear, &group->blocking, layout,
+                               base ? base + board_offset(layout, 0) : NULL, BLOCKING_CHANNELS) != HVD_OK)
         return HVD_FAILED;
-    if (hvd_lane_init(&group->fusion.lane, layout, base ? base + board_offset(layout, 1) : NULL, group->wire,
-                      FUSION_CHANNELS) != HVD_OK)
+    if (hvd_gear_init(group, &group->fusion.gear, &group->fusion.lane, layout,
+                      base ? base + board_offset(layout, 1) : NULL, FUSION_CHANNELS) != HVD_OK)
         return HVD_FAILED;
     hvd_log(HVD_DEBUG,
             "a communicator of %d ranks: %d share memory here, %d use the network, slices of %zu KiB",
@@ -237,6 +238,9 @@ void hvd_group_destroy(HvdGroup *group)
     hvd_cache_destroy(&group->fusion.cache);
     hvd_lane_destroy(&group->fusion.lane);
     hvd_lane_destroy(&group->blocking);
+    hvd_gear_destroy(&group->fusion.gear);
+    hvd_gear_destroy(&group->gear);
+    hvd_ledger_hold(group->ledger, -1);
     release_memory(group);
     hvd_layout_destroy(&group->lean_layout);
     hvd_layout_destroy(&group->layout);

@@ -3,7 +3,7 @@
 
 #include "shim/collective/lane.h"
 #include "shim/engine/cache.h"
-#include "shim/engine/engine.h"
+#include "shim/engine/tuning.h"
 #include "shim/transport/segment.h"
 
 #include <pthread.h>
@@ -16,10 +16,15 @@ typedef struct {
     int64_t since; /* when the oldest was posted, or earlier */
 } HvdQueue;
 
+typedef struct HvdTuner HvdTuner;
+
 struct HvdEngine {
     const HvdConfig *config;
     void (*nudge)(void);
     bool polite;
+    HvdTuner *tuner;                       /* on the rank that tunes */
+    _Atomic uint16_t order;                /* its choice */
+    _Atomic int64_t threshold, cycle_time; /* for waking the thread; each group has its own */
     _Atomic uint64_t tensors, bytes, collectives, agreements, cache_hits;
     _Atomic size_t reserved; /* against [engine] memory_limit */
     _Atomic size_t undone;   /* posted tensors */
@@ -51,14 +56,24 @@ typedef enum { HVD_GROUP_GREETING, HVD_GROUP_VOTING, HVD_GROUP_READY, HVD_GROUP_
 /* How long a lane has stood still. Starts as zeros, and is zeroed whenever the lane moves. */
 typedef struct {
     int64_t since, next_check;
-    bool warned;
 } HvdStall;
+
+/* The setting that a lane runs with. */
+typedef struct {
+    uint16_t order;
+    HvdSetting setting;
+    HvdLayout layout, flat_layout;
+    HvdLane spare; /* for the layout that is not in use */
+    int first_channel;
+} HvdGear;
 
 typedef enum { HVD_FUSION_IDLE, HVD_FUSION_AGREEING, HVD_FUSION_REDUCING } HvdFusionPhase;
 
 typedef struct {
     HvdLane lane;
+    HvdGear gear;
     HvdFusionPhase phase;
+    bool is_traced; /* the running tensors are past negotiation in the timeline */
     HvdQueue backlog;
     size_t agreed;  /* how many of the backlog every rank is known to have */
     size_t running; /* how many of it are in the lane */
@@ -69,6 +84,7 @@ typedef struct {
 struct HvdGroup {
     HvdEngine *engine;
     HvdWire *wire;
+    HvdLedger *ledger;
     int rank, size;
     int *ids, *hosts;
     _Atomic HvdGroupState state;
@@ -84,6 +100,7 @@ struct HvdGroup {
 
     /* Blocking calls need no agreement, so they have their own lane, which only their caller touches. */
     HvdLane blocking;
+    HvdGear gear;
     HvdFusion fusion;
 
     HvdGroup *next, **link, *next_active;
@@ -102,6 +119,21 @@ bool hvd_group_peer_gone(const HvdGroup *group, int rank);
 HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t *due);
 void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status);
 
+/* tuner.c */
+HvdSetting hvd_order_setting(const HvdConfig *config, uint16_t order);
+void hvd_tuner_note(HvdGroup *group, const HvdTensor *tensor, bool is_posted);
+
+/* gear.c. Shifting is for a lane whose collective has ended with a new order. */
+HvdStatus hvd_gear_init(HvdGroup *group, HvdGear *gear, HvdLane *lane, const HvdLayout *layout, char *shared,
+                        int first_channel);
+void hvd_gear_destroy(HvdGear *gear);
+HvdStatus hvd_gear_shift(HvdGroup *group, HvdGear *gear, HvdLane *lane);
+
+static inline uint16_t hvd_group_order(const HvdGroup *group)
+{
+    return group->rank ? 0 : atomic_load_explicit(&group->engine->order, memory_order_relaxed);
+}
+
 /* stall.c. Call while `lane` (NULL for the greeting) does not move. */
 HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now);
 
@@ -110,6 +142,7 @@ HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall,
 bool hvd_progress_drive(HvdEngine *engine, bool hurry, int64_t *due);
 void hvd_progress_adopt(HvdGroup *group);
 HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor);
+void hvd_progress_pace(HvdEngine *engine, int64_t threshold, int64_t cycle_time);
 void hvd_progress_stop(HvdEngine *engine);
 
 static inline void hvd_count(_Atomic uint64_t *counter, uint64_t amount)

@@ -73,6 +73,7 @@ static HvdStatus advance(HvdGroup *group, bool hurry, bool *moved, int64_t *due)
 
     if (*moved || *due) {
         fusion->stall.since = 0;
+        hvd_ledger_pulse(group->ledger, HVD_NONBLOCKING);
     } else if (status == HVD_PENDING) {
         const HvdLane *lane = group->state == HVD_GROUP_GREETING ? NULL : &fusion->lane;
         if (hvd_stall_check(group, lane, &fusion->stall, hvd_now()) != HVD_OK)
@@ -143,7 +144,7 @@ void hvd_group_close(HvdGroup *group)
 /* One turn of the thread. Returns when to take the next. */
 static int64_t take_turn(HvdEngine *engine, int64_t *last_move)
 {
-    int64_t cycle = engine->config->fusion_cycle_time, tick = MAX(cycle, LONGEST_NAP / 10), due = 0;
+    int64_t cycle = engine->cycle_time, tick = MAX(cycle, LONGEST_NAP / 10), due = 0;
     bool needed = hvd_engine_busy(engine) && !atomic_load(&engine->helpers);
     bool moved = needed && hvd_progress_drive(engine, false, &due);
     int64_t now = hvd_now();
@@ -207,7 +208,7 @@ HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor)
             engine->fresh_bytes = 0;
         engine->fresh_bytes += hvd_tensor_bytes(tensor);
         atomic_store_explicit(&engine->has_mail, true, memory_order_relaxed);
-        bool full = engine->fresh_bytes >= (size_t)engine->config->fusion_threshold;
+        bool full = engine->fresh_bytes >= (size_t)engine->threshold;
         if (full)
             engine->fresh_bytes = 0;
         wake = !engine->urgent && (engine->parked || full);
@@ -217,6 +218,17 @@ HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor)
     if (wake)
         pthread_cond_signal(&engine->wake);
     return status;
+}
+
+/* The thread may be asleep for a whole cycle of the old length. */
+void hvd_progress_pace(HvdEngine *engine, int64_t threshold, int64_t cycle_time)
+{
+    pthread_mutex_lock(&engine->inbox_lock);
+    engine->threshold = threshold;
+    engine->cycle_time = cycle_time;
+    engine->urgent = true;
+    pthread_mutex_unlock(&engine->inbox_lock);
+    pthread_cond_signal(&engine->wake);
 }
 
 void hvd_progress_stop(HvdEngine *engine)

@@ -1,4 +1,4 @@
-/* Ends or reports a wait that makes no progress. */
+/* Ends a wait for a peer that has gone, or at the program's own timeout. Other stalls are the watch's. */
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/engine/internal.h"
@@ -56,9 +56,11 @@ HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall,
 
     if (hvd_group_check(group) != HVD_OK)
         return HVD_FAILED;
-    const HvdConfig *config = group->engine->config;
     int64_t waited = now - stall->since;
     int rank = lane ? hvd_lane_awaited(lane) : -1;
+    if (group->ledger)
+        group->ledger->columns[lane == &group->blocking ? HVD_BLOCKING : HVD_NONBLOCKING].awaited =
+            rank < 0 ? -1 : group->ids[rank];
     char text[256];
     describe(group, lane, rank, waited, text, sizeof text);
     /* A peer may do its part and leave between our two looks, so look at the lane again after seeing it gone.
@@ -67,11 +69,5 @@ HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall,
         return give_up(group, HVD_CAUSE_GONE, text, ", which has exited or freed the communicator");
     if (group->timeout && waited >= group->timeout)
         return give_up(group, HVD_CAUSE_TIMEOUT, text, "");
-    if (config->stall_abort_after && waited >= config->stall_abort_after)
-        return give_up(group, HVD_CAUSE_STALL, text, "; stopping, as abort_after in [stall] asks");
-    if (config->stall_warn_after && waited >= config->stall_warn_after && !stall->warned) {
-        hvd_log(HVD_WARNING, "%s", text);
-        stall->warned = true;
-    }
     return HVD_OK;
 }

@@ -1,9 +1,13 @@
 #include "shim/lifecycle/session.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
+#include "shim/base/symbol.h"
 #include "shim/base/variable.h"
 #include "shim/kernel/kernel.h"
 #include "shim/lifecycle/startup.h"
+#include "shim/observe/autotune.h"
+#include "shim/observe/output.h"
+#include "shim/replica/files/files.h"
 #include "shim/replica/replica.h"
 
 #include <pthread.h>
@@ -22,7 +26,8 @@ static struct {
 static int complaint_count;
 
 static pid_t reporter; /* rank 0, and not a child that it forked */
-static char report_path[PATH_MAX];
+static pid_t member;   /* any rank */
+static char report_path[PATH_MAX], timeline_path[PATH_MAX];
 
 static void keep_complaint(void *context, bool is_error, const char *message)
 {
@@ -44,7 +49,9 @@ static bool load(bool spare_pipes)
 {
     complaint_count = 0;
     bool valid = hvd_config_load(&hvd_session.config,
-                                 &(HvdConfigRequest){.complain = keep_complaint, .spare_pipes = spare_pipes});
+                                 &(HvdConfigRequest){.complain = keep_complaint,
+                                                     .spare_pipes = spare_pipes,
+                                                     .has_horovod = hvd_library_loaded("mpi_lib")});
     configure_log(-1);
     return valid;
 }
@@ -79,6 +86,12 @@ uint32_t hvd_session_complaints_hash(void)
     return hash;
 }
 
+/* The watch's files are real ones on every rank. */
+static void leave_view(void)
+{
+    hvd_files_enter();
+}
+
 void hvd_session_begin(HvdIdentity identity)
 {
     const HvdConfig *config = &hvd_session.config;
@@ -90,13 +103,24 @@ void hvd_session_begin(HvdIdentity identity)
     hvd_session.report.ranks = identity.size;
     hvd_session.report.kernel = hvd_kernels_select((HvdKernelChoice)config->engine_kernel)->name;
     reporter = identity.rank == 0 ? getpid() : 0;
-    if (!reporter || !config->report_file[0])
-        return;
-    bool fits = hvd_identity_expand_path(identity, config->report_file, report_path, sizeof report_path);
-    if (!fits)
-        hvd_log(HVD_WARNING, "there will be no report: its path is longer than %d bytes", PATH_MAX - 1);
-    if (!fits || !hvd_report_prepare(report_path))
-        report_path[0] = '\0';
+    member = getpid();
+    if (reporter)
+        hvd_output_prepare("report", identity, config->report_file, report_path);
+    bool traces =
+        identity.size > 1 && hvd_output_prepare("timeline", identity, config->timeline_file, timeline_path);
+    hvd_watch_plan((HvdWatchPlan){config, identity, traces ? timeline_path : NULL, leave_view});
+}
+
+HvdCircle *hvd_session_circle(uint64_t key, HvdIdentity place)
+{
+    HvdIdentity job, host;
+    hvd_identity_find_launcher(&job, &host);
+    if (hvd_variable("LOCAL_WORLD_SIZE")) { /* torchrun's, and it is the inner launcher */
+        job.size = hvd_variable_number("WORLD_SIZE");
+        host.size = hvd_variable_number("LOCAL_WORLD_SIZE");
+    }
+    return hvd_circle_open(
+        (HvdCirclePlan){key, place, .on_one_host = host.size == job.size && job.size >= place.size});
 }
 
 /* The first group need not be the world, so torchrun's variables go first. */
@@ -126,16 +150,12 @@ HvdIdentity hvd_session_attend(HvdIdentity group, const char *library)
             hvd_session.report.library = library;
             hvd_session.report.ranks = hvd_session.report.hosts = 0;
             hvd_session_begin(job);
+            hvd_autotune_start(NULL, &hvd_session.config, job);
         }
         begun = getpid();
     }
     pthread_mutex_unlock(&lock);
     return job;
-}
-
-bool hvd_session_is_read(void)
-{
-    return reporter && (report_path[0] || hvd_session.config.log_level <= HVD_INFO);
 }
 
 static void write_report(void)
@@ -151,23 +171,55 @@ static void write_report(void)
     report->routed.tensors += unseen.tensors + hvd_session.other_calls;
     report->routed.bytes += unseen.bytes + hvd_session.other_bytes;
     report->routed.collectives += unseen.collectives + hvd_session.other_collectives;
-    uint64_t digest = hvd_digest(1, report, sizeof *report);
+    uint64_t digest = hvd_digest(1, report, offsetof(HvdReport, tallies));
     if (digest == written)
         return;
     written = digest;
+    const HvdTally *tallies = hvd_watch_settle();
+    report->tallies = tallies ? tallies : report->tallies;
+    if (reporter != getpid())
+        return;
     hvd_report_log(report);
     if (report_path[0])
         hvd_report_write(report, report_path);
 }
 
-__attribute__((destructor)) void hvd_session_report(void)
+void hvd_session_report(void)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    if (reporter != getpid())
+    if (member != getpid())
         return;
     pthread_mutex_lock(&lock);
     write_report();
     pthread_mutex_unlock(&lock);
+}
+
+/* Shells, launchers and data loaders have the launcher's variables too, but no CUDA, and must print nothing.
+ */
+static void explain_idleness(void)
+{
+    const HvdReport *report = &hvd_session.report;
+    if (reporter == getpid() && report->passed[HVD_PASS_LIBRARY] && !report->routed.tensors &&
+        !report->hosts && strcmp(report->library, "Gloo") != 0)
+        hvd_log(
+            HVD_WARNING,
+            "nothing was routed or watched: the shim serves Open MPI 4.1 and 5.0, and this job has \"%s\"",
+            report->library);
+    if (member || hvd_variable("HVDSHIM_RANK") || !hvd_library_loaded("libcuda.so"))
+        return;
+    HvdIdentity job = find_job(hvd_identity_from_launcher());
+    if (job.size > 1 && !job.rank && hvd_session.config.intercept_nccl != HVD_INTERCEPT_OFF)
+        hvd_log(
+            HVD_WARNING,
+            "nothing was intercepted in this job. If it uses NCCL, that is linked statically or looked up at "
+            "run time; `hvdshim doctor COMMAND` says more");
+}
+
+__attribute__((destructor)) static void at_exit(void)
+{
+    hvd_session_report();
+    hvd_watch_stop();
+    explain_idleness();
 }
 
 void hvd_session_end(void)

@@ -34,8 +34,8 @@ void hvd_session_begin(HvdIdentity identity);
 /* For a library that has no start of its own: begins with its first group. Returns the place in the job. */
 HvdIdentity hvd_session_attend(HvdIdentity group, const char *library);
 
-/* Whether this process's figures go to a report or to the log. */
-bool hvd_session_is_read(void);
+/* For one of its groups. */
+HvdCircle *hvd_session_circle(uint64_t key, HvdIdentity place);
 
 /* In `distribute`, makes this process the rank, unless one above it is. Returns 1 if so, else 0, or -1. */
 int hvd_session_claim(const char *framework);

@@ -2,33 +2,51 @@
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/base/version.h"
+#include "shim/observe/output.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { SCHEMA = 1 };
 
-static const char *const reason_names[HVD_PASS_COUNT] = {
-    [HVD_PASS_LIBRARY] = "library",
-    [HVD_PASS_SETTING] = "setting",
-    [HVD_PASS_GPU] = "gpu",
-    [HVD_PASS_THREADS] = "thread_level",
-    [HVD_PASS_COMMUNICATOR] = "communicator",
-    [HVD_PASS_TYPE] = "type",
-    [HVD_PASS_OPERATION] = "operation",
-    [HVD_PASS_EMPTY] = "empty",
-    [HVD_PASS_MEMORY] = "memory",
-    [HVD_PASS_HOSTS] = "spans_hosts",
-    [HVD_PASS_PEER] = "peer",
-    [HVD_PASS_ALONE] = "alone",
-    [HVD_PASS_CAPTURE] = "graph_capture",
-    [HVD_PASS_REGISTERED] = "registered",
-    [HVD_PASS_KERNELS] = "kernels",
+static const struct {
+    const char *name, *words;
+} reasons[HVD_PASS_COUNT] = {
+    [HVD_PASS_LIBRARY] = {"library", "the shim does not know this library"},
+    [HVD_PASS_SETTING] = {"setting", "[intercept] does not say route"},
+    [HVD_PASS_GPU] = {"gpu", "MPI accepts GPU memory that the shim cannot reach"},
+    [HVD_PASS_THREADS] = {"thread_level", "some rank lacks MPI_THREAD_MULTIPLE"},
+    [HVD_PASS_COMMUNICATOR] = {"communicator", "their kind of communicator is not routed"},
+    [HVD_PASS_TYPE] = {"type", "their type is not routed"},
+    [HVD_PASS_OPERATION] = {"operation", "their operation is not routed"},
+    [HVD_PASS_EMPTY] = {"empty", "they are empty or invalid"},
+    [HVD_PASS_MEMORY] = {"memory", "there is no room for buffers"},
+    [HVD_PASS_HOSTS] = {"spans_hosts", "their Gloo group is on several hosts"},
+    [HVD_PASS_PEER] = {"peer", "some rank does not route"},
+    [HVD_PASS_ALONE] = {"alone", "there is nothing to pack them with"},
+    [HVD_PASS_CAPTURE] = {"graph_capture", "they are captured in a CUDA graph"},
+    [HVD_PASS_REGISTERED] = {"registered", "their communicator has a registered window"},
+    [HVD_PASS_KERNELS] = {"kernels", "some rank has no CUDA kernels"},
 };
+
+/* The one that waits least, if that is clearly less than the others do. Otherwise -1. */
+static int awaited_rank(const HvdReport *report)
+{
+    int least = -1, heard = 0;
+    int64_t total = 0;
+    for (int rank = 0; report->tallies && rank < report->ranks; rank++) {
+        const HvdTally *tally = &report->tallies[rank];
+        heard += tally->elapsed != 0;
+        total += tally->waited;
+        if (tally->elapsed && (least < 0 || tally->waited < report->tallies[least].waited))
+            least = rank;
+    }
+    if (heard < 2 || heard < report->ranks)
+        return -1;
+    int64_t own = report->tallies[least].waited, others = (total - own) / (heard - 1);
+    return others - own > others / 5 && others - own > report->tallies->elapsed / 100 ? least : -1;
+}
 
 static uint64_t passed_total(const HvdReport *report)
 {
@@ -52,8 +70,23 @@ static void put_number(FILE *out, const char *name, uint64_t number)
     fprintf(out, "  \"%s\": %" PRIu64 ",\n", name, number);
 }
 
-static bool put_report(const HvdReport *report, FILE *out)
+static void put_times(const HvdReport *report, FILE *out)
 {
+    const HvdTally *tallies = report->tallies;
+    put_number(out, "microseconds", tallies ? (uint64_t)(tallies->elapsed / HVD_MICROSECOND) : 0);
+    put_number(out, "busy_microseconds", (uint64_t)(hvd_times.busy / HVD_MICROSECOND));
+    put_number(out, "bytes", hvd_times.bytes);
+    fputs("  \"waited_microseconds\": [", out);
+    for (int rank = 0; tallies && rank < report->ranks; rank++)
+        fprintf(out, tallies[rank].elapsed ? "%s%" PRId64 : "%snull", rank ? ", " : "",
+                tallies[rank].waited / HVD_MICROSECOND);
+    int awaited = awaited_rank(report);
+    fprintf(out, awaited < 0 ? "],\n  \"awaited_rank\": null,\n" : "],\n  \"awaited_rank\": %d,\n", awaited);
+}
+
+static void put_report(FILE *out, const void *context)
+{
+    const HvdReport *report = context;
     fputs("{\n", out);
     put_number(out, "schema", SCHEMA);
     put_string(out, "version", HVD_VERSION);
@@ -78,6 +111,7 @@ static bool put_report(const HvdReport *report, FILE *out)
         put_number(out, "gradients_nccl", report->training->by_nccl);
         put_number(out, "gradients_staged", report->training->staged);
     }
+    put_times(report, out);
     put_number(out, "watched_microseconds", (uint64_t)(report->watched_time / HVD_MICROSECOND));
     put_number(out, "gpu_microseconds", (uint64_t)(report->gpu_time / HVD_MICROSECOND));
     put_number(out, "gpu_timed", report->gpu_timed);
@@ -86,77 +120,49 @@ static bool put_report(const HvdReport *report, FILE *out)
     const char *joint = "";
     for (int reason = 0; reason < HVD_PASS_COUNT; reason++) {
         if (report->passed[reason]) {
-            fprintf(out, "%s\"%s\": %" PRIu64, joint, reason_names[reason], (uint64_t)report->passed[reason]);
+            fprintf(out, "%s\"%s\": %" PRIu64, joint, reasons[reason].name, (uint64_t)report->passed[reason]);
             joint = ", ";
         }
     }
     fputs("}\n}\n", out);
-    bool written = !ferror(out);
-    return fclose(out) == 0 && written;
-}
-
-static void warn(const char *path)
-{
-    hvd_log(HVD_WARNING, "cannot write the report to %s: %s", path, strerror(errno));
-}
-
-bool hvd_report_prepare(const char *path)
-{
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s", path);
-    char *last = strrchr(folder, '/');
-    if (!last || access(path, W_OK) == 0)
-        return true;
-    last[1] = '\0';
-    for (char *slash = strchr(folder + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (access(folder, F_OK) != 0 && mkdir(folder, 0777) != 0 && errno != EEXIST) {
-            warn(path);
-            return false;
-        }
-        *slash = '/';
-    }
-    bool writable = access(folder, W_OK) == 0;
-    if (!writable)
-        warn(path);
-    return writable;
 }
 
 void hvd_report_write(const HvdReport *report, const char *path)
 {
-    /* Replace a plain file whole, so that nobody reads half of one. /dev/stdout and links are written
-     * through. */
-    struct stat status;
-    char draft[PATH_MAX + 32];
-    snprintf(draft, sizeof draft, "%s.%d.tmp", path, (int)getpid());
-    FILE *out = lstat(path, &status) != 0 || S_ISREG(status.st_mode) ? fopen(draft, "wxe") : NULL;
-    if (out) {
-        if (!put_report(report, out) || rename(draft, path) != 0) {
-            warn(path);
-            unlink(draft);
-        }
-        return;
-    }
-    out = fopen(path, "we");
-    if (!out || !put_report(report, out))
-        warn(path);
+    hvd_output_write("report", path, put_report, report);
+}
+
+static double percent_waited(const HvdTally *tally)
+{
+    return 100 * (double)tally->waited / (double)tally->elapsed;
+}
+
+static void log_times(const HvdReport *report)
+{
+    const HvdTally *tallies = report->tallies;
+    int awaited = awaited_rank(report);
+    hvd_log(HVD_INFO,
+            "rank 0 waited for allreduces in %.0f%% of %.1f s; it reduced %.4g MB, at %.4g MB/s while calls "
+            "were under way",
+            percent_waited(tallies), hvd_seconds(tallies->elapsed), (double)hvd_times.bytes / 1e6,
+            (double)hvd_times.bytes / 1e6 / hvd_seconds(hvd_times.busy + 1));
+    if (awaited >= 0)
+        hvd_log(HVD_INFO, "the others wait for rank %d (%.63s), which waited only %.0f%% of its time",
+                awaited, tallies[awaited].address.host, percent_waited(&tallies[awaited]));
 }
 
 void hvd_report_log(const HvdReport *report)
 {
-    if (report->training) {
+    if (report->training)
         hvd_log(HVD_INFO, "divided %" PRIu64 " of %" PRIu64 " backward passes among %d ranks",
                 report->training->divided_passes, report->training->passes, report->ranks);
-        return;
-    }
-    char reasons[512] = "";
-    for (int reason = 0; reason < HVD_PASS_COUNT; reason++) {
-        size_t used = strlen(reasons);
+    else
+        hvd_log(HVD_INFO, "routed %" PRIu64 " allreduces in %" PRIu64 " collectives; passed through %" PRIu64,
+                report->routed.tensors, report->routed.collectives, passed_total(report));
+    for (int reason = 0; reason < HVD_PASS_COUNT; reason++)
         if (report->passed[reason])
-            snprintf(reasons + used, sizeof reasons - used, ", %s: %" PRIu64, reason_names[reason],
-                     (uint64_t)report->passed[reason]);
-    }
-    hvd_log(HVD_INFO,
-            "routed %" PRIu64 " allreduces in %" PRIu64 " collectives; passed through %" PRIu64 "%s",
-            report->routed.tensors, report->routed.collectives, passed_total(report), reasons);
+            hvd_log(HVD_INFO, "%" PRIu64 " passed through because %s", (uint64_t)report->passed[reason],
+                    reasons[reason].words);
+    if (report->tallies && hvd_times.bytes)
+        log_times(report);
 }

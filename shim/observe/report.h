@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shim/engine/engine.h"
+#include "shim/observe/watch.h"
 
 #include <stdatomic.h>
 
@@ -43,13 +44,10 @@ typedef struct {
     _Atomic uint64_t passed[HVD_PASS_COUNT];
     _Atomic int64_t watched_time, gpu_time;
     _Atomic uint64_t gpu_timed; /* the calls that gpu_time covers */
+    const HvdTally *tallies;    /* of each rank, or NULL */
 } HvdReport;
-
-/* Makes the file's folders. If it cannot be written, warns now rather than after the training, and returns
- * false. */
-bool hvd_report_prepare(const char *path);
 
 void hvd_report_write(const HvdReport *report, const char *path);
 
-/* One line at level info. */
+/* The same for people, at level info. */
 void hvd_report_log(const HvdReport *report);

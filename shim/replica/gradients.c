@@ -4,6 +4,7 @@
  * some at all. So they follow a plan: the order that the last pass from this place in the program had. A rank
  * sends what is ready as far as the plan allows. When backward has ended they vote, drop what no rank has,
  * which therefore nobody has got past, and send the rest. */
+#include "shim/engine/tuning.h"
 #include "shim/replica/internal.h"
 #include "shim/replica/traffic.h"
 
@@ -18,6 +19,7 @@ typedef struct {
     HvdArray offered;
     int64_t arrival;
     bool sent;
+    HvdTrack track; /* while it is in the ledger */
     size_t expected_bytes;
 } Slot;
 
@@ -83,18 +85,23 @@ static int send(Slot *slot, const HvdArray *gradient)
     if (slot->sent || !(on_gpu || is_large(gradient)))
         return 0;
     slot->sent = true;
+    HvdEntry entry = {(uint64_t)gradient->count, hvd_array_type(gradient), HVD_SUM,
+                      hvd_gradient_track((size_t)(slot - slots)), 0};
+    slot->track =
+        hvd_ledger_post(hvd_replica.ledger, entry, on_gpu ? HVD_PHASE_ALLREDUCE : HVD_PHASE_NEGOTIATE);
     if (on_gpu)
         return hvd_gpu_send(gradient);
     size_t bytes = hvd_array_bytes(gradient);
     if (slot->expected_bytes != bytes)
         hvd_traffic_expect(slot->expected_bytes = bytes);
-    return hvd_traffic_send(&slot->parcel, gradient);
+    return hvd_traffic_send(&slot->parcel, gradient, slot->track);
 }
 
 int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type)
 {
     slots[index].offered = (HvdArray){data, count, type};
     slots[index].arrival = (int64_t)++arrivals;
+    hvd_trace(hvd_gradient_track((size_t)index), HVD_PHASE_NEGOTIATE, 0);
     for (; next_in_plan < plan->length; next_in_plan++) {
         Slot *slot = &slots[plan->order[next_in_plan]];
         bool on_gpu = slot->offered.type & HVD_ON_GPU;
@@ -143,11 +150,23 @@ static int64_t vote(HvdArray *table)
     return wanting;
 }
 
+/* Those that have not left yet. */
+static void trace_rest(const HvdArray *table, HvdPhase phase)
+{
+    for (size_t i = 0; hvd_tracing && i < slot_count; i++)
+        if (!slots[i].sent && table[i].data)
+            hvd_trace(hvd_gradient_track(i), phase, hvd_array_bytes(&table[i]));
+}
+
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more)
 {
     hvd_traffic_capture(false);
     hvd_gpu_note_backward_end();
+    hvd_trace(HVD_TRACK_CYCLES, HVD_PHASE_CYCLE, 0);
+    trace_rest(table, HVD_PHASE_NEGOTIATE);
+    int64_t start = hvd_wait_begin();
     hvd_traffic_use_slack();
+    hvd_wait_end(start);
     HvdCall mine = {
         .kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
     return hvd_roll_call(mine) < 0 ? -1 : vote(table);
@@ -183,9 +202,15 @@ int hvd_gradients_finish(const HvdArray *table)
     for (size_t i = 0; i < slot_count; i++)
         if (send(&slots[i], &table[i]) < 0)
             return -1;
-    if (hvd_gpu_wait() < 0 || hvd_traffic_sum_small(table, slot_count) < 0 || hvd_traffic_wait() < 0 ||
-        learn() < 0)
+    trace_rest(table, HVD_PHASE_ALLREDUCE);
+    if (hvd_gpu_wait() < 0 || hvd_traffic_sum_small(table, slot_count) < 0)
         return -1;
+    trace_rest(table, HVD_PHASE_IDLE);
+    if (hvd_traffic_wait() < 0 || learn() < 0)
+        return -1;
+    for (size_t i = 0; i < plan->length; i++)
+        hvd_ledger_complete(hvd_replica.ledger, slots[plan->order[i]].track);
+    hvd_engine_step(hvd_replica.engine);
     return more_rounds;
 }
 

@@ -33,6 +33,8 @@ typedef struct {
     HvdConfig *config;
     HvdEngine *engine;
     HvdGroup *group;
+    HvdLedger *ledger;
+    HvdTrack purpose; /* of the blocking sums from now on */
     int rank, size;
     bool on_one_host, failed, abandoned;
     HvdCall *calls;
@@ -111,6 +113,9 @@ bool hvd_feeds_have_newcomer(void);
 void hvd_feeds_credit(void);
 
 void hvd_feeds_advise(void);
+
+/* names.c */
+HvdTrack hvd_gradient_track(size_t index);
 
 /* gradients.c */
 

@@ -1,10 +1,13 @@
 /* How the ranks meet and part. */
+#include "shim/base/ompi.h"
 #include "shim/base/version.h"
+#include "shim/observe/autotune.h"
 #include "shim/replica/files/files.h"
 #include "shim/replica/internal.h"
 #include "shim/replica/traffic.h"
 #include "shim/transport/meeting.h"
 #include "shim/transport/mpi_world.h"
+#include "shim/transport/post.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -19,9 +22,12 @@ HvdTraining hvd_training;
 static HvdEngine **engine_out;
 static int *hosts_out;
 static bool uses_mpi;
+static HvdCircle *circle;
 
 typedef struct {
     int64_t protocol, settings[HVD_KEY_COUNT];
+    HvdAddress address;
+    bool traces;
 } Card;
 
 _Static_assert(sizeof(Card) <= HVD_MEETING_CARD_BYTES, "the settings fit a card");
@@ -56,6 +62,9 @@ void hvd_replica_start(HvdConfig *config, HvdEngine **engine, int *hosts)
         .config = config, .rank = hvd_seat.job.rank, .size = hvd_seat.job.size, .step.uniform = true};
     engine_out = engine;
     hosts_out = hosts;
+    circle = hvd_circle_open(
+        (HvdCirclePlan){hvd_mix(hvd_seat.key, 1), hvd_seat.job, hvd_seat_on_one_host(), .is_mortal = true});
+    hvd_replica.ledger = hvd_watch_ledger(circle, (HvdLedgerPlan){.ends_in_bulk = true});
     derive_policy();
 }
 
@@ -102,14 +111,26 @@ static HvdWire *connect_ranks(int *hosts)
     if (uses_mpi)
         return hvd_mpi_world_start(hvd_seat.job, config->launch_start_timeout, hosts);
     HvdMeeting *meeting = hvd_meeting_open(hvd_seat.journal, hvd_replica.size);
-    HvdMeetingLimits limits = {config->launch_start_timeout, config->stall_warn_after,
-                               config->stall_abort_after};
-    return meeting ? hvd_meeting_wire(meeting, hvd_replica.rank, limits) : NULL;
+    return meeting ? hvd_meeting_wire(meeting, hvd_replica.rank, config->launch_start_timeout) : NULL;
+}
+
+static void introduce(const Card *all)
+{
+    hvd_circle_introduce(circle, &all->address, sizeof *all);
+    if (hvd_seat_on_one_host())
+        return;
+    if (hvd_mpi_post_open(hvd_ompi.world))
+        hvd_circle_use_mpi(circle);
+    if (all->traces)
+        hvd_circle_align_clocks(circle, hvd_replica.size, hvd_mpi_gather_number, hvd_ompi.world);
 }
 
 static HvdStatus share_settings(HvdWire *wire)
 {
-    Card mine = {.protocol = HVD_PROTOCOL}, *all = hvd_allocate((size_t)hvd_replica.size, sizeof mine);
+    Card mine = {.protocol = HVD_PROTOCOL,
+                 .address = hvd_address_here(hvd_replica.rank),
+                 .traces = hvd_tracing},
+         *all = hvd_allocate((size_t)hvd_replica.size, sizeof mine);
     hvd_config_export(hvd_replica.config, mine.settings);
     HvdStatus status = HVD_FAILED;
     if (all)
@@ -122,8 +143,10 @@ static HvdStatus share_settings(HvdWire *wire)
             status = HVD_FAILED;
         }
     }
-    if (status == HVD_OK)
+    if (status == HVD_OK) {
         hvd_config_import(hvd_replica.config, all->settings);
+        introduce(all);
+    }
     free(all);
     return status;
 }
@@ -142,9 +165,11 @@ static HvdStatus form_group(int *numbers)
     }
     hvd_replica.on_one_host = *hosts_out == 1;
     *engine_out = hvd_replica.engine = hvd_engine_create(hvd_replica.config, NULL);
-    if (hvd_replica.engine)
-        hvd_replica.group =
-            hvd_group_open(hvd_replica.engine, &(HvdMembers){hvd_replica.rank, size, hosts, ids}, wire);
+    if (hvd_replica.engine) {
+        hvd_autotune_start(hvd_replica.engine, hvd_replica.config, hvd_seat.job);
+        hvd_replica.group = hvd_group_open(
+            hvd_replica.engine, &(HvdMembers){hvd_replica.rank, size, hosts, ids, hvd_replica.ledger}, wire);
+    }
     HvdStatus status = hvd_replica.group ? hvd_group_settle(hvd_replica.group) : HVD_FAILED;
     if (status == HVD_DECLINED)
         hvd_log(
@@ -164,7 +189,11 @@ int hvd_replica_join(void)
     int *numbers = hvd_allocate(2 * size, sizeof *numbers);
     hvd_replica.calls = hvd_allocate(size, sizeof *hvd_replica.calls);
     bool in_view = hvd_files_enter(); /* MPI's files are real ones */
+    hvd_replica.purpose = hvd_track_named("the program begins to train");
+    HvdStub stub = hvd_ledger_enter(
+        hvd_replica.ledger, (HvdEntry){1, HVD_U8, HVD_SUM, hvd_replica.purpose, 0}, HVD_PHASE_NEGOTIATE);
     HvdStatus status = numbers && hvd_replica.calls ? form_group(numbers) : HVD_FAILED;
+    hvd_ledger_leave(&stub);
     if (in_view)
         hvd_files_leave();
     free(numbers);
@@ -193,6 +222,7 @@ void hvd_replica_end(void)
     /* MPI_Finalize would wait for the ranks that a failed one is leaving behind. */
     if (!uses_mpi || hvd_replica.abandoned || hvd_replica.failed)
         return;
+    hvd_watch_leave_mpi(circle);
     bool in_view = hvd_files_enter();
     hvd_mpi_world_end();
     if (in_view)

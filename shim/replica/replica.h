@@ -210,6 +210,9 @@ int64_t hvd_norm_weigh(int64_t *count);
 
 int hvd_gradients_begin(int64_t tensors, int64_t in_backward);
 
+/* `names` follow each other, each with its zero. An empty one is not known. */
+void hvd_gradients_name(int64_t first, const char *names, int64_t count);
+
 /* Gradients on a GPU are given unscaled: packing multiplies them by a pass's factors on the way. */
 void hvd_gradients_scale(double before_sum, double after_sum);
 

@@ -2,6 +2,7 @@
 #include "shim/replica/internal.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static const char *const activities[] = {
@@ -23,11 +24,24 @@ int hvd_replica_allreduce(void *data, size_t count, HvdType type, HvdOp op)
     HvdTensor tensor = {.input = data, .output = data, .count = count, .type = type, .op = op};
     if (hvd_replica.failed || !count)
         return hvd_replica_check(HVD_OK);
+    HvdStub stub = hvd_ledger_enter(hvd_replica.ledger, (HvdEntry){count, type, op, hvd_replica.purpose, 0},
+                                    HVD_PHASE_NEGOTIATE);
+    tensor.track = stub.track;
     HvdStatus status = hvd_allreduce(hvd_replica.group, &tensor);
+    hvd_ledger_leave(&stub);
     if (status == HVD_DECLINED)
         return hvd_replica_fail("the ranks cannot set up their buffers; raise memory_limit, or set "
                                 "shared_memory = off, in [engine]");
     return hvd_replica_check(status);
+}
+
+static HvdTrack track_of(uint64_t kind)
+{
+    static HvdTrack tracks[HVD_CALL_EXIT + 1];
+    char name[HVD_NAME_BYTES];
+    if (!tracks[kind] && snprintf(name, sizeof name, "the program %s", activities[kind]))
+        tracks[kind] = hvd_track_named(name);
+    return tracks[kind];
 }
 
 static int gather(HvdCall call)
@@ -35,6 +49,7 @@ static int gather(HvdCall call)
     if (hvd_replica_join() < 0)
         return -1;
     size_t bytes = (size_t)hvd_replica.size * sizeof call;
+    hvd_replica.purpose = track_of(call.kind);
     call.gpu_collectives = hvd_gpu_collectives();
     call.data_digest = hvd_replica.data_digest;
     call.hyperparameters_digest = hvd_replica.hyperparameters_digest;

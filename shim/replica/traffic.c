@@ -79,26 +79,28 @@ void hvd_traffic_capture(bool on)
 
 static void on_done(HvdTensor *tensor, HvdStatus status)
 {
-    (void)tensor;
+    hvd_trace(tensor->track, HVD_PHASE_IDLE, 0);
     if (status != HVD_OK)
         broken = true;
     undone--;
 }
 
-int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient)
+int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient, HvdTrack track)
 {
     *parcel = (HvdParcel){{.input = gradient->data,
                            .output = gradient->data,
                            .count = (size_t)gradient->count,
                            .type = (HvdType)gradient->type,
                            .op = HVD_SUM,
-                           .done = on_done},
+                           .done = on_done,
+                           .track = track},
                           UNLISTED,
                           NULL};
     if (!resident.size) {
         undone++;
         return hvd_replica_check(hvd_allreduce_post(hvd_replica.group, &parcel->tensor));
     }
+    hvd_trace(track, HVD_PHASE_ALLREDUCE, hvd_tensor_bytes(&parcel->tensor));
     *last = parcel;
     last = &parcel->next;
     if (listed++ < HVD_RESIDENT_LIST)

@@ -16,7 +16,7 @@ void hvd_traffic_expect(size_t bytes);
 void hvd_traffic_capture(bool on);
 
 /* Starts on a large one. The parcel must stay until the wait has ended. */
-int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient);
+int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient, HvdTrack track);
 
 /* After backward: works on what was sent for as long as other ranks are still sending it. */
 void hvd_traffic_use_slack(void);

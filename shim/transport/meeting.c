@@ -25,7 +25,7 @@ struct HvdMeeting {
     HvdWire wire;
     Chair *chairs;
     int rank, size;
-    HvdMeetingLimits limits;
+    int64_t patience;
 };
 
 HvdMeeting *hvd_meeting_open(const char *folder, int size)
@@ -77,8 +77,7 @@ pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank)
 static HvdStatus await(const HvdMeeting *meeting, int rank, uint64_t greetings, int64_t start)
 {
     const Chair *chair = &meeting->chairs[rank];
-    const HvdMeetingLimits *limits = &meeting->limits;
-    for (bool warned = false;; nanosleep(&(struct timespec){0, 200 * HVD_MICROSECOND}, NULL)) {
+    for (;; nanosleep(&(struct timespec){0, 200 * HVD_MICROSECOND}, NULL)) {
         int state = chair->state;
         int64_t waited = hvd_now() - start;
         if (chair->greetings >= greetings)
@@ -87,24 +86,13 @@ static HvdStatus await(const HvdMeeting *meeting, int rank, uint64_t greetings, 
             hvd_log(HVD_FATAL, "rank %d has ended without training", rank);
             return HVD_FAILED;
         }
-        if (state == HVD_RANK_UNHEARD && waited > limits->unheard) {
+        if (state == HVD_RANK_UNHEARD && waited > meeting->patience) {
             hvd_log(HVD_FATAL,
                     "rank %d has not shown up in %.1f s. Every rank needs the shim, mode = distribute and "
                     "the same "
                     "scratch_dir; if it is only slow to start, raise start_timeout in [launch]",
                     rank, hvd_seconds(waited));
             return HVD_FAILED;
-        }
-        if (limits->abort && waited > limits->abort) {
-            hvd_log(HVD_FATAL,
-                    "rank %d has not begun to train in %.1f s; stopping, as abort_after in [stall] asks",
-                    rank, hvd_seconds(waited));
-            return HVD_FAILED;
-        }
-        if (limits->warn && waited > limits->warn && !warned) {
-            hvd_log(HVD_WARNING, "has waited %.1f s for rank %d to begin training", hvd_seconds(waited),
-                    rank);
-            warned = true;
         }
     }
 }
@@ -132,12 +120,12 @@ static void wire_destroy(HvdWire *wire)
     hvd_meeting_close(meeting);
 }
 
-HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, HvdMeetingLimits limits)
+HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, int64_t patience)
 {
     static const HvdWireOps ops = {.greet = wire_greet, .destroy = wire_destroy};
     meeting->wire.ops = &ops;
     meeting->rank = rank;
-    meeting->limits = limits;
+    meeting->patience = patience;
     meeting->chairs[rank].trainer = getpid();
     return &meeting->wire;
 }

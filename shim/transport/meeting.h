@@ -23,12 +23,8 @@ HvdRankState hvd_meeting_claim(HvdMeeting *meeting, int rank);
 /* The process that trains for this rank now, or 0. */
 pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank);
 
-/* Times after which a rank that has not greeted is given up or named. 0 is never. */
-typedef struct {
-    int64_t unheard, warn, abort;
-} HvdMeetingLimits;
-
 enum { HVD_MEETING_CARD_BYTES = 1024 };
 
-/* A wire that can only greet, and logs why it could not. It takes over `meeting`. */
-HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, HvdMeetingLimits limits);
+/* A wire that can only greet, and logs why it could not. It takes over `meeting`, and gives up on a rank that
+ * has not shown up within `patience`. */
+HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, int64_t patience);

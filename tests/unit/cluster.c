@@ -146,7 +146,7 @@ static void *run_rank(void *argument)
     *wire = (Wire){.base = {&ops}, .rank = rank->rank};
     rank->engine = hvd_engine_create(&current->config, nudge);
     rank->group =
-        hvd_group_open(rank->engine, &(HvdMembers){rank->rank, rank->size, hosts, ids}, &wire->base);
+        hvd_group_open(rank->engine, &(HvdMembers){rank->rank, rank->size, hosts, ids, NULL}, &wire->base);
     current_body(rank);
     rank->totals = hvd_engine_totals(rank->engine);
     hvd_engine_destroy(rank->engine);

@@ -41,7 +41,8 @@ redirect = Redirect.apply
 
 def enrol(variables: list[Any]) -> None:
     """PyTorch would number them by their names, and a loaded model has other ones than a new one."""
-    parameters.adopt(variable.value for variable in variables)
+    names = {id(variable.value): variable.path for variable in variables}
+    parameters.adopt((variable.value for variable in variables), names=names)
 
 
 def as_written(function: Callable[..., Any]) -> Any:

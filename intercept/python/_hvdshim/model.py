@@ -86,7 +86,8 @@ def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if with_gradients:
         root.mode_called = module.training
     if training and not root.adopted:
-        parameters.adopt(parameter for parameter in module.parameters() if parameter.is_leaf)
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        parameters.adopt((parameter for parameter in module.parameters() if parameter.is_leaf), names=names)
         buffers.adopt(module)
         root.adopted = True
     report_input(inputs, training)

@@ -96,6 +96,7 @@ _SIGNATURES = {
     "gradients_agree": "i pi",
     "gradients_begin": "n ii",
     "gradients_finish": "n p",
+    "gradients_name": "- isi",
     "gradients_offer": "n ipii",
     "gradients_scale": "- dd",
     "hint_at_distribute": "- ",
@@ -172,3 +173,8 @@ def refuse(why: str) -> NoReturn:
 
 def refuse_distributed(means: str) -> NoReturn:
     refuse(f"the program uses {means}, so it is distributed already; run it with mode = accelerate in [job]")
+
+
+def name_gradients(first: int, names: list[str]) -> None:
+    text = "\0".join(name.replace("\0", "?") for name in names)
+    c.gradients_name(first, text.encode(errors="replace"), len(names))

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from _hvdshim import gpus, tensors
-from _hvdshim.native import c, ok, refuse
+from _hvdshim.native import c, name_gradients, ok, refuse
 from _hvdshim.state import forgetting, job
 
 references: list[weakref.ref[Tensor]] = []
 shapes_digest = 0
 _known: dict[int, weakref.ref[Tensor]] = {}
+_names: set[str] = set()
 
 
 def is_adopted(tensor: object) -> bool:
@@ -32,8 +33,15 @@ def equalise(state: Sequence[Tensor]) -> None:
             tensors.broadcast(tensor)
 
 
-def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
-    """`loose` ones were not found in a module."""
+def christen(wanted: list[str]) -> None:
+    """Two models may both have a "0.weight"."""
+    names = [f"{name} #{len(references) + at}" if name in _names else name for at, name in enumerate(wanted)]
+    _names.update(filter(None, names))
+    name_gradients(len(references), names)
+
+
+def adopt(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, str] | None = None) -> None:
+    """`loose` ones were not found in a module. `names` go by id."""
     global shapes_digest
     new = {
         id(tensor): tensor
@@ -59,6 +67,7 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False) -> None:
     if not new:
         return
     equalise(list(new.values()))
+    christen([(names or {}).get(key, "") for key in new])
     for key, tensor in new.items():
         _known[key] = forgetting(_known, tensor)
         references.append(_known[key])

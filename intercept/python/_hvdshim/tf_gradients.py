@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from _hvdshim import arrays, tf_data, variables
-from _hvdshim.native import DUE_WEIGHTS, FIELDS, RESEED, Input, Pass, c, ok, ref, refuse
+from _hvdshim.native import DUE_WEIGHTS, FIELDS, RESEED, Input, Pass, c, name_gradients, ok, ref, refuse
 from _hvdshim.randomness import streams
 from _hvdshim.state import job
 
 recent: list[Any] = []  # the variables of the last pass
 _weights: dict[int, int] = {}  # their digest, by the number of the pass that is to compare it
+_named: list[int] = []
 
 
 def look_at_weights() -> None:
@@ -31,6 +32,15 @@ def scaled(values: Any, factor: float) -> Any:
     else:
         np.multiply(values, factor, out=copy, casting="unsafe")
     return copy
+
+
+def name_after(sources: list[Any]) -> None:
+    """The numbers of gradients hold for one call of a tape."""
+    if (ids := list(map(id, sources))) != _named:
+        _named[:] = ids
+        name_gradients(
+            0, [str(getattr(source, "path", None) or getattr(source, "name", "")) for source in sources]
+        )
 
 
 class Backward:
@@ -93,6 +103,7 @@ class Backward:
                     "q", (arrays.address(total), total.size, arrays.type_of(total.dtype))
                 )
         address = table.buffer_info()[0]
+        name_after(self.sources)
         ok(c.gradients_begin(len(gradients), False))
         wanting = ok(c.gradients_agree(address, False))
         sparse = self.supply(table, totals, factor) if wanting else []

@@ -1,0 +1,98 @@
+#include "config/horovod.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef enum {
+    AS_IT_IS,
+    INVERTED,  /* a switch that says the opposite */
+    DISABLES,  /* a switch that makes a deadline never come */
+    FOR_A_FILE /* or for the tuning that fills one, which Horovod itself would do too */
+} Manner;
+
+static const struct {
+    const char *name;
+    int key;
+    Manner manner;
+    const char *unit;
+} known[] = {
+    {"FUSION_THRESHOLD", HVD_KEY_fusion_threshold, AS_IT_IS, ""},
+    {"CYCLE_TIME", HVD_KEY_fusion_cycle_time, AS_IT_IS, "ms"},
+    {"CACHE_CAPACITY", HVD_KEY_fusion_cache_capacity, AS_IT_IS, ""},
+    {"HIERARCHICAL_ALLREDUCE", HVD_KEY_engine_hierarchical, AS_IT_IS, ""},
+    {"AUTOTUNE", HVD_KEY_autotune_enabled, FOR_A_FILE, ""},
+    {"AUTOTUNE_LOG", HVD_KEY_autotune_log_file, FOR_A_FILE, ""},
+    {"AUTOTUNE_WARMUP_SAMPLES", HVD_KEY_autotune_warmup_samples, FOR_A_FILE, ""},
+    {"AUTOTUNE_STEPS_PER_SAMPLE", HVD_KEY_autotune_steps_per_sample, FOR_A_FILE, ""},
+    {"AUTOTUNE_BAYES_OPT_MAX_SAMPLES", HVD_KEY_autotune_bayes_opt_max_samples, FOR_A_FILE, ""},
+    {"AUTOTUNE_GAUSSIAN_PROCESS_NOISE", HVD_KEY_autotune_gaussian_process_noise, FOR_A_FILE, ""},
+    {"TIMELINE", HVD_KEY_timeline_file, FOR_A_FILE, ""},
+    {"TIMELINE_MARK_CYCLES", HVD_KEY_timeline_mark_cycles, FOR_A_FILE, ""},
+    {"STALL_CHECK_TIME_SECONDS", HVD_KEY_stall_warn_after, AS_IT_IS, "s"},
+    {"STALL_SHUTDOWN_TIME_SECONDS", HVD_KEY_stall_abort_after, AS_IT_IS, "s"},
+    {"STALL_CHECK_DISABLE", HVD_KEY_stall_warn_after, DISABLES, ""},
+    {"STALL_CHECK_DISABLE", HVD_KEY_stall_abort_after, DISABLES, ""},
+    {"LOG_LEVEL", HVD_KEY_log_level, AS_IT_IS, ""},
+    {"LOG_HIDE_TIME", HVD_KEY_log_timestamps, INVERTED, ""},
+    {"MPI_THREADS_DISABLE", HVD_KEY_intercept_mpi_threads, INVERTED, ""},
+    {"START_TIMEOUT", HVD_KEY_launch_start_timeout, AS_IT_IS, "s"},
+};
+
+static const char *const meaningless[] = {"HIERARCHICAL_ALLGATHER", "NUM_NCCL_STREAMS",
+                                          "THREAD_AFFINITY",        "CCL_BGT_AFFINITY",
+                                          "GLOO_TIMEOUT_SECONDS",   "ELASTIC_TIMEOUT"};
+
+static const char *value_of(const char *suffix, char name[64])
+{
+    snprintf(name, 64, "HOROVOD_%s", suffix);
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static bool is_off(const char *value)
+{
+    return !strcmp(value, "0") || !strcasecmp(value, "false") || !strcasecmp(value, "off") ||
+           !strcasecmp(value, "no");
+}
+
+/* A path here has no %r, and Horovod's "DYNAMIC" leaves it to a call in the program. */
+static const char *as_path(const char *value, char text[PATH_MAX + 2])
+{
+    char *end = text;
+    for (const char *c = value; *c && end < text + PATH_MAX; c++)
+        end = stpcpy(end, *c == '%' ? "%%" : (char[]){*c, '\0'});
+    return strcmp(value, "DYNAMIC") ? text : NULL;
+}
+
+void hvd_horovod_read(bool is_its_own,
+                      void (*assign)(void *context, const char *variable, int key, const char *value),
+                      void *context)
+{
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
+        char name[64], text[PATH_MAX + 2];
+        const char *value = value_of(known[i].name, name);
+        if (!value || (is_its_own && known[i].manner == FOR_A_FILE))
+            continue;
+        snprintf(text, sizeof text, "%s%s", value, value[strspn(value, "0123456789.")] ? "" : known[i].unit);
+        value = known[i].manner == INVERTED                ? (is_off(value) ? "on" : "off")
+                : known[i].manner == DISABLES              ? (is_off(value) ? NULL : "never")
+                : hvd_key_is_text(&hvd_keys[known[i].key]) ? as_path(value, text)
+                                                           : text;
+        if (value)
+            assign(context, name, known[i].key, value);
+    }
+}
+
+bool hvd_horovod_list_meaningless(char *list, size_t size)
+{
+    char name[64];
+    const char *timeline = value_of("TIMELINE", name);
+    snprintf(list, size, "%s", timeline && !strcmp(timeline, "DYNAMIC") ? "HOROVOD_TIMELINE=DYNAMIC" : "");
+    for (size_t i = 0; i < sizeof meaningless / sizeof *meaningless; i++) {
+        size_t used = strlen(list);
+        if (value_of(meaningless[i], name))
+            snprintf(list + used, size - used, "%s%s", used ? ", " : "", name);
+    }
+    return *list;
+}

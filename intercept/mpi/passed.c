@@ -1,0 +1,150 @@
+/* Allreduces that MPI itself runs. They are in the ledger too, and may be compared with the other ranks'
+ * first. */
+#include "intercept/mpi/internal.h"
+#include "shim/base/digest.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+enum { ID_BITS = 22, BUCKETS = 1024 };
+
+/* Merged by maximum: the highest and, negated, the lowest of the ranks' calls. */
+typedef struct {
+    HvdEntry entry;
+    long own[2], extremes[2];
+} Check;
+
+struct HvdPassed {
+    HvdPassed *next;
+    MpiHandle request, checking;
+    int index; /* in the list that is being waited for */
+    HvdLedger *ledger;
+    HvdTrack track;
+    Check check;
+};
+
+_Atomic size_t hvd_mpi_passed_count;
+
+static HvdPassed *buckets[BUCKETS];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static Check check_for(HvdEntry entry)
+{
+    long call = (long)(entry.count << 9 | entry.type << 4U | entry.op) << ID_BITS | hvd_mpi_job.rank;
+    return (Check){entry, {call, -call}, {call, -call}};
+}
+
+static void judge(const Check *check)
+{
+    for (int end = 0; end < 2; end++) {
+        long call = labs(check->extremes[end]) >> ID_BITS;
+        HvdEntry theirs = {.count = (uint64_t)call >> 9, .type = call >> 4 & 31, .op = call & 15};
+        if (hvd_entries_differ(check->entry, theirs)) {
+            hvd_watch_mismatch(check->entry, theirs, (int)(labs(check->extremes[end]) % (1 << ID_BITS)));
+            hvd_mpi_abort();
+        }
+    }
+}
+
+void hvd_mpi_compare(HvdEntry entry, MpiHandle comm)
+{
+    Check check = check_for(entry);
+    if (hvd_ompi.Allreduce(check.own, check.extremes, 2, hvd_ompi.wide, hvd_ompi.max, comm) == OMPI_SUCCESS)
+        judge(&check);
+}
+
+static void finish_check(HvdPassed *passed)
+{
+    if (passed->checking && hvd_ompi.Wait(&passed->checking, NULL) == OMPI_SUCCESS)
+        judge(&passed->check);
+    passed->checking = NULL;
+}
+
+static void finish(HvdPassed *passed)
+{
+    finish_check(passed);
+    hvd_ledger_complete(passed->ledger, passed->track);
+    hvd_mpi_passed_count--;
+    free(passed);
+}
+
+static HvdPassed *take(MpiHandle request)
+{
+    pthread_mutex_lock(&lock);
+    HvdPassed **link = &buckets[hvd_mix(0, (uintptr_t)request) % BUCKETS];
+    while (*link && (*link)->request != request)
+        link = &(*link)->next;
+    HvdPassed *passed = *link;
+    if (passed)
+        *link = passed->next;
+    pthread_mutex_unlock(&lock);
+    return passed;
+}
+
+static void put(HvdPassed *passed)
+{
+    pthread_mutex_lock(&lock);
+    HvdPassed **bucket = &buckets[hvd_mix(0, (uintptr_t)passed->request) % BUCKETS];
+    passed->next = *bucket;
+    *bucket = passed;
+    pthread_mutex_unlock(&lock);
+}
+
+HvdPassed *hvd_mpi_passed_begin(const HvdMpiComm *record, HvdEntry entry, MpiHandle comm)
+{
+    HvdLedger *ledger = record->ledger;
+    HvdPassed *passed = hvd_allocate(1, sizeof *passed);
+    if (!passed)
+        hvd_mpi_abort();
+    *passed = (HvdPassed){.ledger = ledger,
+                          .track = hvd_ledger_post(ledger, entry, HVD_PHASE_ALLREDUCE),
+                          .check = check_for(entry)};
+    if (hvd_mpi_job.compares && !record->was_duplicated)
+        HVD_MPI(Iallreduce, passed->check.own, passed->check.extremes, 2, hvd_ompi.wide, hvd_ompi.max, comm,
+                &passed->checking);
+    hvd_mpi_passed_count++;
+    return passed;
+}
+
+void hvd_mpi_passed_keep(HvdPassed *passed, MpiHandle request)
+{
+    /* MPI has used the handle again, so its earlier call has ended where we do not look, as in Fortran. */
+    HvdPassed *earlier = take(request);
+    if (earlier)
+        finish(earlier);
+    if ((passed->request = request))
+        put(passed);
+    else
+        finish(passed);
+}
+
+HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manner)
+{
+    HvdAwaited awaited = {NULL, requests, 0};
+    for (int index = 0; requests && index < count; index++) {
+        HvdPassed *passed = take(requests[index]);
+        if (!passed)
+            continue;
+        if (!awaited.first && manner != HVD_TESTS)
+            awaited.start = hvd_wait_begin();
+        /* Before the call, which may hang or fail if the ranks disagree. */
+        if (manner == HVD_WAITS_FOR_ALL)
+            finish_check(passed);
+        passed->index = index;
+        passed->next = awaited.first;
+        awaited.first = passed;
+    }
+    return awaited;
+}
+
+void hvd_mpi_passed_settle(const HvdAwaited *awaited)
+{
+    hvd_wait_end(awaited->start);
+    for (HvdPassed *passed = awaited->first, *next; passed; passed = next) {
+        next = passed->next;
+        if (awaited->requests[passed->index] == passed->request)
+            put(passed);
+        else
+            finish(passed);
+    }
+}

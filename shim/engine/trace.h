@@ -1,0 +1,43 @@
+/* The events of the timeline, on their way from any thread to the one that writes them. Nothing here waits.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* A row of the timeline, and the name of a tensor in messages. 0 is none. Those from HVD_TRACK_POSTED on are
+ * for tensors without a name, and are called after their number. */
+typedef uint16_t HvdTrack;
+enum { HVD_TRACK_POSTED = 0x8000, HVD_TRACK_THREAD = 0x9000, HVD_TRACK_CYCLES = 0xa000, HVD_TRACKS };
+enum { HVD_NAME_BYTES = 200 };
+
+/* An event says what its track does from now on, so losing one spoils nothing after it. */
+typedef enum { HVD_PHASE_IDLE, HVD_PHASE_NEGOTIATE, HVD_PHASE_ALLREDUCE, HVD_PHASE_CYCLE } HvdPhase;
+
+typedef struct {
+    int64_t time;
+    uint64_t bytes;
+    HvdTrack track;
+    uint8_t phase;
+} HvdEvent;
+
+extern _Atomic bool hvd_tracing;
+
+/* The same name gives the same track, as long as there are any left. */
+HvdTrack hvd_track_named(const char *name);
+const char *hvd_track_name(HvdTrack track); /* NULL if it has none */
+
+bool hvd_trace_start(void);
+void hvd_trace_add(HvdEvent event); /* a time of 0 is now */
+
+static inline void hvd_trace(HvdTrack track, HvdPhase phase, size_t bytes)
+{
+    if (atomic_load_explicit(&hvd_tracing, memory_order_acquire) && track)
+        hvd_trace_add((HvdEvent){0, bytes, track, (uint8_t)phase});
+}
+
+/* For one reader. */
+bool hvd_trace_take(HvdEvent *event);
+uint64_t hvd_trace_lost(void);
