@@ -10,7 +10,7 @@ TORCH_VENV = $(BUILD)/tools/torch
 PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec("torch") or "")'),python3,$(TORCH_VENV)/bin/python)
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
-.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu
+.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu bench-observe bench-autotune
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -22,7 +22,12 @@ bench:
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train $(BUILD)/bench/allreduce
 	@python3 bench/suite.py --build $(BUILD) $(ARGS)
 
-bench-distribute bench-gloo bench-libtorch: bench-%:
+bench-autotune:
+	@scripts/install-packages bench
+	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/steps
+	@python3 bench/autotune.py --build $(BUILD) $(ARGS)
+
+bench-distribute bench-gloo bench-libtorch bench-observe: bench-%:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all

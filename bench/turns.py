@@ -91,9 +91,9 @@ def rounds(sides: list[Side], turns: int) -> Iterator[tuple[bool, list[Side]]]:
     return ((turn >= 0, sides[:: -1 if turn % 2 else 1]) for turn in range(-2, turns))
 
 
-def compare(own: list[float], base: list[float]) -> str:
+def compare(own: list[float], base: list[float], digits: int = 2) -> str:
     low, middle, high = statistics.quantiles([a / b for a, b in zip(own, base)], n=4)
-    return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
+    return f"{middle:.{digits}f}x ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def routed_all(report: Any) -> bool:
