@@ -3,7 +3,7 @@
 TOOLS = $(BUILD)/tools
 MPI5 = $(abspath $(TOOLS))/openmpi5
 ON_CPU = $(filter-out shim/engine/device% shim/kernel/gpu.c,$(SHIM))
-ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c,$(ON_CPU))
+ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c shim/base/digest.c,$(ON_CPU))
 KERNELS = $(filter shim/kernel/%,$(ON_CPU))
 UNIT = $(addprefix $(BUILD)/tests/test_,config kernel pack schedule engine)
 MPI_PROGRAMS = fuzz legal faulty
@@ -47,6 +47,8 @@ $(BUILD)/tests/mpich/fortran: tests/mpi/fortran.f90
 	mpif90.mpich -o $@ $<
 
 $(BUILD)/tests/libuct_cuda.so: tests/mpi/gpu_driver.c
+$(BUILD)/tests/libwrong_clock.so: tests/mpi/wrong_clock.c
+$(BUILD)/tests/libuct_cuda.so $(BUILD)/tests/libwrong_clock.so:
 	@mkdir -p $(@D)
 	$(CC) -shared -fPIC -o $@ $<
 
@@ -88,7 +90,8 @@ test-programs:
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 NVCC= CC=aarch64-linux-gnu-gcc arm64-programs
 
 plain-programs: $(LIBTORCH_TESTS) $(GPU_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
-    all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/tests/libuct_cuda.so \
+    all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps \
+    $(BUILD)/tests/libuct_cuda.so $(BUILD)/tests/libwrong_clock.so \
     $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
     $(addprefix $(BUILD)/tests/mpich/,fuzz fortran) \
     $(if $(wildcard $(MPI5)/bin/mpirun),$(addprefix $(BUILD)/tests/openmpi5/,$(MPI_PROGRAMS)))
@@ -102,7 +105,7 @@ test-tools:
 
 test: test-tools
 	@$(MAKE) --no-print-directory -s -j$$(nproc) test-programs
-	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest $(ARGS)
+	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(UNLESS_BUILT)
 	PYTHONPATH=bench$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) tests/gpu/run.py --build $(BUILD) $(ARGS)

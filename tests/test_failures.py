@@ -46,20 +46,6 @@ def test_disagreement(mpi4, ranks, style, fault, count):
 
 
 @STYLES
-@pytest.mark.parametrize("ranks", [2, [1, 1]], ids=str)
-def test_slow_rank_is_named_and_the_job_goes_on(mpi4, ranks, style):
-    outcome = mpi4.run(ranks, *shim(stall_warn_after="300ms"), mpi4.program("faulty"), "slow", style, 10)
-    assert re.search(r"rank 0: warning: an allreduce \(10 x f32, sum\) has waited .* for rank 1", outcome.err)
-    assert outcome.out.count("finished") == 2
-
-
-@STYLES
-def test_stuck_rank_stops_the_job_if_asked(mpi4, style):
-    outcome = mpi4.run(3, *shim(stall_abort_after="1s"), mpi4.program("faulty"), "stuck", style, 10, ok=False)
-    assert "for rank 2; stopping" in outcome.err
-
-
-@STYLES
 def test_rank_that_leaves_early(mpi, style):
     outcome = mpi.run(3, *shim(), mpi.program("faulty"), "leaves", style, 10, ok=False, timeout=60)
     assert "for rank 2, which has exited" in outcome.err

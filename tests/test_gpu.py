@@ -1,5 +1,6 @@
 """The code for GPUs, on stand-ins for the driver, NCCL and PyTorch's CUDA backend."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -111,6 +112,21 @@ def test_a_rank_without_room_makes_all_pass_through(machine):
     outcome = machine.nccl("streams", **machine.preloaded(), on_rank_1={"DOUBLE_MEMORY": 1 << 20})
     assert arrays_of(outcome) == arrays_of(machine.nccl("streams"))
     assert outcome.report["passed_through_by_reason"] == {"memory": 18}
+
+
+def test_nccl_in_the_timeline_and_a_job_that_hides_it(machine, tmp_path):
+    machine.nccl(
+        "one_group_on_each_stream", 2, **machine.preloaded("watch"), timeline_file=tmp_path / "t.json"
+    )
+    events = json.loads((tmp_path / "t.json").read_text())
+    assert sorted(event["pid"] for event in events if event.get("name") == "ALLREDUCE") == [1] * 4 + [2] * 4
+    private = "import ctypes; ctypes.CDLL('libnccl.so.2')"
+    assert (
+        machine.ranks(2, sys.executable, "-c", private, **machine.preloaded()).err.count(
+            "nothing was intercepted"
+        )
+        == 1
+    )
 
 
 def test_off_and_nccls_own_switch_for_blocking(machine):

@@ -76,12 +76,6 @@ def test_a_caught_interrupt_is_no_failure(workplace):
     assert all("a signal has stopped" in line for line in outcome.err.splitlines() if "rank 0:" in line)
 
 
-def test_a_stuck_rank_is_named(workplace):
-    limits = settings(stall_warn_after="500ms", stall_abort_after="2s")
-    outcome = workplace.train(distribute(2), "faulty.py", "stuck", python=OLDEST, env=limits, ok=False)
-    assert re.search(r"for rank 1\n(.*\n)*.*for rank 1; stopping", outcome.err)
-
-
 def test_a_rank_without_the_shim_is_named(workplace):
     variables = {"LD_PRELOAD": LIBRARY, **settings(job_mode="distribute", launch_start_timeout="1s")}
     first = [flag for name, value in variables.items() for flag in ("-x", f"{name}={value}")]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -172,3 +173,45 @@ def test_a_private_random_device_does_not_meet_another_copy(sandbox):
         "from ctypes import CDLL; CDLL('./first.so'); print(len({CDLL('./second.so').draw() for _ in 'abc'}))"
     )
     assert sandbox.run(sys.executable, "-c", script, env={"LD_PRELOAD": str(LIBRARY)}).out == "3\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "key", "expected"),
+    [
+        ("STALL_CHECK_DISABLE", "1", "warn_after", "never"),
+        ("STALL_CHECK_TIME_SECONDS", "5", "warn_after", "5s"),
+        ("STALL_SHUTDOWN_TIME_SECONDS", "7", "abort_after", "7s"),
+        ("LOG_HIDE_TIME", "0", "timestamps", "on"),
+        ("LOG_LEVEL", "DEBUG", "level", "debug"),
+        ("MPI_THREADS_DISABLE", "1", "mpi_threads", "off"),
+        ("CACHE_CAPACITY", "0", "cache_capacity", "0"),
+        ("HIERARCHICAL_ALLREDUCE", "0", "hierarchical", "off"),
+        ("START_TIMEOUT", "9", "start_timeout", "9s"),
+    ],
+)
+def test_horovods_variables(sandbox, name, value, key, expected):
+    assert settings(sandbox, **{f"HOROVOD_{name}": value})[key] == (expected, f"HOROVOD_{name}")
+
+
+def test_horovods_variables_without_a_meaning_are_named_once(mpi4):
+    names = [
+        "HIERARCHICAL_ALLGATHER",
+        "NUM_NCCL_STREAMS",
+        "THREAD_AFFINITY",
+        "CCL_BGT_AFFINITY",
+        "GLOO_TIMEOUT_SECONDS",
+        "ELASTIC_TIMEOUT",
+    ]
+    flags = [
+        *(flag for name in names for flag in ("-x", f"HOROVOD_{name}=1")),
+        "-x",
+        "HOROVOD_TIMELINE=t.json",
+    ]
+    program = [mpi4.program("faulty"), "none", "blocking", 1]
+    err = mpi4.run(2, *shim(), *flags, *program).err
+    assert [err.count(name) for name in names] == [1] * 6 and "no meaning here" in err
+    (mpi4.sandbox.folder / "t.json").unlink()
+    # A stand-in for Horovod's extension, whose variables these then are.
+    own = shutil.copy(BUILD / "tests/libwrong_clock.so", mpi4.sandbox.folder / "mpi_lib_v2.so")
+    assert "HOROVOD" not in mpi4.run(2, *shim(f"{LIBRARY}:{own}"), *flags, *program).err
+    assert not (mpi4.sandbox.folder / "t.json").exists()

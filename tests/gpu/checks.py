@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -207,6 +208,16 @@ def nccl_rank_that_does_not_route(machine):
         options = {**machine.preloaded(), "launch_start_timeout": "1s", "on_rank_1": other}
         outcome = machine.nccl("streams", 2, ok=False, **options)
         assert "every rank needs that setting" in outcome.err, outcome.err
+
+
+@check
+def nccl_stall_and_mismatch(machine):
+    watched = machine.preloaded("watch")
+    err = machine.nccl("stuck", 2, ok=False, **watched, stall_abort_after="2s").err
+    assert re.search(r"allreduce #4 \(11 x f32, sum\) has waited .* for rank 1 .* not reached", err), err
+    assert " in stuck" in err, err
+    err = machine.nccl("mismatched", 2, ok=False, **watched).err
+    assert "ranks disagree" in err and "(9 x f32, max)" in err and "(9 x f32, sum)" in err, err
 
 
 def assert_same_models(alone, outcome, tolerance=1e-7):

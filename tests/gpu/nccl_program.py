@@ -226,6 +226,19 @@ def fractions(comm, stream):
     return arrays
 
 
+def stuck(comm, stream):
+    arrays = [reduce(filled(9, stream), comm) for _ in range(3)]
+    if RANK == 1:
+        arrays[-1].read()
+        time.sleep(1000)
+    return [reduce(filled(count, stream), comm) for count in (11, 12)]
+
+
+def mismatched(comm, stream):
+    reduce(filled(9, stream), comm, MAX if RANK == 1 else SUM)
+    time.sleep(1000)
+
+
 def main(name):
     cuda_api.use_device(RANK % cuda_api.device_count())
     comm = connect()

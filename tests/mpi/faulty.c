@@ -1,8 +1,11 @@
 /* A job whose last rank goes wrong: faulty FAULT blocking|nonblocking COUNT */
 #include "tests/mpi/check.h"
 
+#include <fcntl.h>
+#include <malloc.h>
 #include <signal.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 static float values[1 << 21];
@@ -18,6 +21,31 @@ static void reduce(const char *style, int count, MPI_Datatype type, MPI_Op op)
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
+static __attribute__((noinline)) void lose_the_way(void)
+{
+    for (volatile int lost = 1; lost;)
+        pause();
+}
+
+/* It flushes its figures with malloc's lock held, and the pipe is full. */
+static void stick_in_malloc(void)
+{
+    int ends[2];
+    REQUIRE(pipe2(ends, O_NONBLOCK) == 0);
+    while (write(ends[1], values, 4096) > 0)
+        continue;
+    fcntl(ends[1], F_SETFL, 0);
+    stderr = fdopen(ends[1], "w");
+    setbuf(stderr, NULL);
+    malloc_stats();
+}
+
+/* A signal must not cut it short. */
+static void dawdle(void)
+{
+    REQUIRE(nanosleep(&(struct timespec){0, 900000000}, NULL) == 0);
+}
+
 int main(int argc, char **argv)
 {
     int rank, size;
@@ -31,16 +59,25 @@ int main(int argc, char **argv)
     for (int i = 0; i < 5; i++)
         reduce(style, count, MPI_FLOAT, MPI_SUM);
 
+    struct timespec now;
+    if (*fault && clock_gettime(CLOCK_REALTIME, &now) == 0)
+        fprintf(stderr, "fault at %ld.%09ld\n", (long)now.tv_sec, now.tv_nsec);
     if (!strcmp(fault, "slow"))
-        sleep(1);
-    while (!strcmp(fault, "stuck"))
-        pause();
+        dawdle();
+    if (!strcmp(fault, "stuck"))
+        lose_the_way();
+    if (!strcmp(fault, "malloc"))
+        stick_in_malloc();
+    if (!strcmp(fault, "stopped"))
+        raise(SIGSTOP);
     if (!strcmp(fault, "killed"))
         raise(SIGKILL);
     MPI_Request forgotten;
     if (!strcmp(fault, "forgets"))
         MPI_Iallreduce(MPI_IN_PLACE, values, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &forgotten);
     if (strcmp(fault, "leaves") != 0 && strcmp(argv[1], "forgets") != 0) {
+        if (!strcmp(fault, "logical"))
+            reduce(style, count, MPI_INT, MPI_LAND);
         reduce(style, strcmp(fault, "count") ? count : COUNT_OF(values),
                strcmp(fault, "type") ? MPI_FLOAT : MPI_INT, strcmp(fault, "op") ? MPI_SUM : MPI_MAX);
         printf("finished\n");

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 
 import torch
 import torch.nn.functional as F
@@ -109,10 +108,6 @@ def raising():
 
 def killed():
     at_step(5, lambda: RANK == 1 and os.kill(os.getpid(), signal.SIGKILL))
-
-
-def stuck():
-    at_step(5, lambda: RANK == 1 and time.sleep(4))
 
 
 def never_training():

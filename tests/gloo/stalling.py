@@ -1,0 +1,26 @@
+"""Under mpirun: the last rank gets stuck, or gives another operation."""
+
+import os
+import sys
+import time
+
+import torch
+from torch import distributed
+
+rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
+distributed.init_process_group("gloo", f"file://{os.environ['STORE']}", rank=rank, world_size=size)
+how = sys.argv[1] if rank == size - 1 else ""
+
+
+def load_for_ever():
+    time.sleep(1000)
+
+
+for _ in range(3):
+    distributed.all_reduce(torch.ones(7))
+if how == "stuck":
+    load_for_ever()
+if how == "slow":
+    time.sleep(0.5)
+distributed.all_reduce(torch.ones(7), distributed.ReduceOp.MAX if how == "op" else distributed.ReduceOp.SUM)
+print("finished")

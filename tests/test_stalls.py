@@ -1,0 +1,183 @@
+"""A job that stands still says for whom, and why."""
+
+import re
+from datetime import datetime
+
+import pytest
+from conftest import ROOT, TESTHOSTS, shim
+from harness import MPIRUN
+from ranks import OLDEST, QUIET, distribute, installed, mpirun, settings
+
+LIMIT, SLACK = 0.5, 2
+WRAPPER = ["sh", "-c", '"$@"; [ $? = 137 ] && sleep 100; exit 1', "sh"]  # hides a death from mpirun
+PLACES = pytest.mark.parametrize("ranks", [3, [2, 1]], ids=["one_host", "two_hosts"])
+MODES = pytest.mark.parametrize(
+    ("mode", "style"),
+    [("route", "blocking"), ("route", "nonblocking"), ("watch", "blocking"), ("watch", "nonblocking")],
+)
+
+
+def fail(mpi, ranks, fault, style="blocking", *flags, **values):
+    limits = shim(stall_abort_after=f"{LIMIT}s", log_timestamps="on", **values)
+    outcome = mpi.run(ranks, *limits, *flags, mpi.program("faulty"), fault, style, 10, ok=False, timeout=60)
+    assert not list(mpi.sandbox.folder.glob(".hvdshim*"))
+    return outcome
+
+
+def assert_said_in_time(outcome, pattern):
+    found = re.search(rf"(\S+Z) hvdshim: .*{pattern}", outcome.err)
+    assert found, outcome.err
+    began = float(re.search(r"fault at (\S+)", outcome.err)[1])
+    assert datetime.fromisoformat(found[1].replace("Z", "+00:00")).timestamp() - began < LIMIT + SLACK
+
+
+def rank_2(ranks):
+    return r"rank 2 \(\S+\)" if ranks == 3 else r"rank 2 \(host2\)"
+
+
+@PLACES
+@MODES
+def test_stuck(mpi4, ranks, mode, style):
+    outcome = fail(mpi4, ranks, "stuck", style, intercept_mpi=mode)
+    call = r"allreduce #6 \(10 x f32, sum\)"
+    assert_said_in_time(
+        outcome, rf"{call} has waited \S+ s for {rank_2(ranks)}, which has not reached it; stopping"
+    )
+    assert_said_in_time(outcome, rf"has not reached .*{call}. It is in:\n +pause .*\n +lose_the_way \(faulty")
+    assert outcome.err.count("It is in:") == 1
+
+
+def test_stuck_on_open_mpi_5(mpi5):
+    assert_said_in_time(fail(mpi5, [2, 1], "stuck"), r"It is in:\n.*\n +lose_the_way")
+
+
+@PLACES
+@pytest.mark.parametrize("mode", ["route", "watch"])
+def test_stopped(mpi4, ranks, mode):
+    cause = "is stopped by a signal" if ranks == 3 else "does not answer: it is stopped"
+    assert_said_in_time(
+        fail(mpi4, ranks, "stopped", intercept_mpi=mode), f"for {rank_2(ranks)}, which {cause}"
+    )
+
+
+@PLACES
+@pytest.mark.parametrize("mode", ["route", "watch"])
+def test_killed(mpi4, ranks, mode):
+    outcome = fail(mpi4, ranks, "killed", "blocking", *WRAPPER, intercept_mpi=mode)
+    assert_said_in_time(
+        outcome, r"rank 2( \(\S+\))?(, which has exited| failed; it has died|, which does not answer: .*dead)"
+    )
+
+
+@PLACES
+@MODES
+def test_mismatched(mpi4, ranks, mode, style):
+    outcome = fail(mpi4, ranks, "op" if style == "blocking" else "count", style, intercept_mpi=mode)
+    assert_said_in_time(outcome, r"ranks disagree on an allreduce: .*\(10 x f32, sum\)")
+    assert ("(10 x f32, max)" if style == "blocking" else "(2097152 x f32, sum)") in outcome.err
+    assert "finished" not in outcome.out
+
+
+@PLACES
+def test_one_call_is_routed_and_the_other_is_not(mpi4, ranks):
+    assert_said_in_time(
+        fail(mpi4, ranks, "logical"), r"has \(10 x f32, sum\) and rank 2 has \(10 x i32, another operation\)"
+    )
+
+
+@PLACES
+def test_stuck_in_malloc(mpi4, ranks):
+    """With one arena, the watch's thread cannot allocate either. Between hosts, MPI must."""
+    outcome = fail(mpi4, ranks, "malloc", "blocking", "-x", f"MALLOC_ARENA_MAX={1 if ranks == 3 else 8}")
+    assert_said_in_time(outcome, r"It is in:\n(    .*\n)+    malloc_stats ")
+
+
+def test_without_a_shared_folder_the_neighbour_is_still_named(mpi4):
+    outcome = fail(mpi4, [2, 1], "stuck", intercept_mpi_threads="off", stall_shared_dir="/nowhere")
+    assert_said_in_time(outcome, r"rank 2 \(host2\), which does not answer: .* shared_dir")
+
+
+@pytest.mark.parametrize(("ranks", "mode"), [(2, "route"), ([1, 1], "route"), ([1, 1], "watch")], ids=str)
+def test_slow_rank_is_named_and_carries_on(mpi4, ranks, mode):
+    """It checks that its sleep was not cut short."""
+    flags = shim(stall_warn_after="200ms", log_level="info", intercept_mpi=mode)
+    outcome = mpi4.run(ranks, *flags, mpi4.program("faulty"), "slow", "nonblocking", 10)
+    assert len(re.findall(r"warning: .* has waited .* for rank 1 ", outcome.err)) == 1
+    assert "nanosleep" in outcome.err and outcome.out.count("finished") == 2
+    assert "the others wait for rank 1" in outcome.err and outcome.report["awaited_rank"] == 1
+    first, second = outcome.report["waited_microseconds"]
+    assert second < 900_000 <= first + second + 100_000 and first <= outcome.report["microseconds"]
+    assert outcome.report["bytes"] == 6 * 40
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("gil", r"the program computes a loss, .* for rank 1 \(\S+\), which has not reached it"),
+        ("start", r"the program begins to train, .* for rank 1 \(\S+\), which has not reached it"),
+        ("backward", r"\(4\.weight, 36864 x f64, sum\) .* for rank 1 "),
+    ],
+    ids=["gil", "start", "backward"],
+)
+def test_a_script_that_holds_the_gil(workplace, how, words):
+    limits = settings(stall_abort_after="700ms")
+    outcome = workplace.train(distribute(2), "stalling.py", how, python=OLDEST, env=limits, ok=False)
+    assert re.search(words, outcome.err), outcome.err
+    assert re.search(
+        r'\[rank 1\] +pause .*\n(.*\n)+\[rank 1\] +File ".*stalling.py", line \d+ in hold_the_gil',
+        outcome.err,
+    )
+
+
+def test_a_stopped_rank_of_a_script_is_ended_too(workplace):
+    outcome = workplace.train(
+        distribute(2),
+        "stalling.py",
+        "stopped",
+        python=OLDEST,
+        env=settings(stall_abort_after="700ms"),
+        ok=False,
+    )
+    assert "which is stopped by a signal" in outcome.err
+
+
+def test_a_slow_script_on_two_hosts(workplace):
+    workplace.need_namespaces()
+    launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1,host2", stall_warn_after="500ms")]
+    outcome = workplace.train(launcher, "stalling.py", "slow", python=OLDEST)
+    assert "for rank 1 (host2), which has not reached it" in outcome.err and " in <lambda>" in outcome.err
+    assert outcome.out == "finished\n" and len(outcome.report["waited_microseconds"]) == 2
+
+
+def gloo(mpi4, ranks, how, ok=False, **values):
+    mpi4.sandbox.env.update(QUIET)
+    program = [
+        "-x",
+        f"STORE={mpi4.sandbox.folder}/store",
+        installed(OLDEST),
+        ROOT / "tests/gloo/stalling.py",
+        how,
+    ]
+    return mpi4.run(ranks, *shim(**values), *program, ok=ok)
+
+
+@pytest.mark.parametrize(("ranks", "mode"), [(2, "route"), ([1, 1], "route"), (2, "watch")], ids=str)
+def test_stuck_under_gloo(mpi4, ranks, mode):
+    outcome = gloo(mpi4, ranks, "stuck", intercept_gloo=mode, stall_abort_after="700ms")
+    assert re.search(
+        r"allreduce #4 \(7 x f32, sum\) has waited .* for rank 1 \(\S+\), which has not", outcome.err
+    )
+    assert " in load_for_ever" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "values", [{"intercept_gloo": "watch"}, {"guard_calls": "on"}], ids=["watch", "guard"]
+)
+def test_mismatched_under_gloo_on_two_hosts(mpi4, values):
+    outcome = gloo(mpi4, [1, 1], "op", **values)
+    assert re.search(r"disagree .*\(7 x f32, (sum|max)\) and rank \d has \(7 x f32, (?!\1)", outcome.err)
+    assert "finished" not in outcome.out
+
+
+def test_libunwind_is_declared_as_in_its_header(sandbox):
+    sandbox.run("cc", "-fsyntax-only", "-Werror", f"-I{ROOT}", ROOT / "tests/unit/unwind_declarations.c")
