@@ -92,6 +92,33 @@ def test_stuck_in_malloc(mpi4, ranks):
     assert_said_in_time(outcome, r"It is in:\n(    .*\n)+    malloc_stats ")
 
 
+def test_stuck_between_posting_and_waiting(mpi4):
+    outcome = fail(mpi4, 3, "posts", "nonblocking", intercept_mpi="watch")
+    assert_said_in_time(outcome, r"for rank 2 \(\S+\), which has begun it and does not wait")
+    assert "lose_the_way" in outcome.err
+
+
+@pytest.mark.parametrize("mode", ["route", "watch"])
+def test_legal_programs_are_not_stopped(mpi4, mode):
+    program = mpi4.program("faulty")
+    crossed = mpi4.run(
+        2, *shim(stall_warn_after="200ms", intercept_mpi=mode), program, "copies", "blocking", 1
+    )
+    assert crossed.out.count("finished") == 2 and "disagree" not in crossed.err
+    left_open = mpi4.run(
+        2, *shim(stall_abort_after="500ms", intercept_mpi=mode), program, "open", "nonblocking", 1
+    )
+    assert "hvdshim" not in left_open.err
+
+
+def test_hosts_with_one_name(mpi4):
+    twin = ["unshare", "--uts", "sh", "-c", 'hostname twin && exec "$@"', "sh", mpi4.program("faulty")]
+    outcome = mpi4.run(
+        [1, 1], *shim(stall_warn_after="200ms", intercept_mpi="watch"), *twin, "slow", "blocking", 1
+    )
+    assert "for rank 1 (twin), which has not reached it" in outcome.err
+
+
 def test_without_a_shared_folder_the_neighbour_is_still_named(mpi4):
     outcome = fail(mpi4, [2, 1], "stuck", intercept_mpi_threads="off", stall_shared_dir="/nowhere")
     assert_said_in_time(outcome, r"rank 2 \(host2\), which does not answer: .* shared_dir")
@@ -103,7 +130,7 @@ def test_slow_rank_is_named_and_carries_on(mpi4, ranks, mode):
     flags = shim(stall_warn_after="200ms", log_level="info", intercept_mpi=mode)
     outcome = mpi4.run(ranks, *flags, mpi4.program("faulty"), "slow", "nonblocking", 10)
     assert len(re.findall(r"warning: .* has waited .* for rank 1 ", outcome.err)) == 1
-    assert "nanosleep" in outcome.err and outcome.out.count("finished") == 2
+    assert "It is in:" in outcome.err and outcome.out.count("finished") == 2
     assert "the others wait for rank 1" in outcome.err and outcome.report["awaited_rank"] == 1
     first, second = outcome.report["waited_microseconds"]
     assert second < 900_000 <= first + second + 100_000 and first <= outcome.report["microseconds"]

@@ -1,13 +1,10 @@
 /* Whether a group is routed. Its ranks decide that together, in its first allreduce. */
 #include "intercept/gloo/internal.h"
-#include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/version.h"
 #include "shim/replica/seat.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 typedef struct {
@@ -55,19 +52,6 @@ void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason)
     group->state = HVD_GLOO_PASSING;
 }
 
-static uint64_t this_host(void)
-{
-    struct utsname names;
-    char boot[64] = "";
-    uname(&names);
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (file) {
-        (void)!fgets(boot, sizeof boot, file);
-        fclose(file);
-    }
-    return hvd_digest_text(hvd_digest_text(0, names.nodename), boot);
-}
-
 static HvdStatus wire_greet(HvdWire *wire, const void *mine, void *all, size_t size)
 {
     const HvdGlooGroup *group = ((Wire *)wire)->group;
@@ -112,7 +96,7 @@ static void free_cards(Card **cards)
 void hvd_gloo_group_form(HvdGlooGroup *group)
 {
     int size = group->identity.size, host_count = 0;
-    Card mine = {.host = this_host(), .address = hvd_address_here(job.rank), .traces = hvd_tracing};
+    Card mine = {.host = hvd_identity_host(), .address = hvd_address_here(job.rank), .traces = hvd_tracing};
     hvd_config_export(&group->config, mine.settings);
     HVD_FINALLY(free_cards) Card *cards = hvd_allocate((size_t)size, sizeof mine + 2 * sizeof(int));
     if (!cards)

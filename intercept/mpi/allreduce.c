@@ -125,7 +125,11 @@ static void on_done(HvdTensor *tensor, HvdStatus status)
 HVD_EXPORT int MPI_Iallreduce(const void *input, void *output, int count, MpiHandle type, MpiHandle op,
                               MpiHandle comm, MpiHandle *request)
 {
-    Call call = {.tensor = {.input = input, .output = request ? output : NULL, .done = on_done}};
+    if (!request) { /* for MPI to report */
+        hvd_session_passed(HVD_PASS_EMPTY);
+        return HVD_REAL(MPI_Iallreduce)(input, output, count, type, op, comm, request);
+    }
+    Call call = {.tensor = {.input = input, .output = output, .done = on_done}};
     admit(&call, count, type, op, comm);
     HvdLedger *ledger = call.record ? call.record->ledger : NULL;
     if (call.why != HVD_PASS_COUNT) {

@@ -67,6 +67,7 @@ typedef struct {
     HvdPassed *first;
     MpiHandle *requests;
     int64_t start;
+    bool waits;
 } HvdAwaited;
 
 /* Before and after a real call that may complete these requests. */

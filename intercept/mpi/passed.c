@@ -120,12 +120,14 @@ void hvd_mpi_passed_keep(HvdPassed *passed, MpiHandle request)
 
 HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manner)
 {
-    HvdAwaited awaited = {NULL, requests, 0};
+    HvdAwaited awaited = {NULL, requests, 0, manner != HVD_TESTS};
     for (int index = 0; requests && index < count; index++) {
         HvdPassed *passed = take(requests[index]);
         if (!passed)
             continue;
-        if (!awaited.first && manner != HVD_TESTS)
+        if (!awaited.waits)
+            hvd_has_tested = true;
+        else if (!awaited.first)
             awaited.start = hvd_wait_begin();
         /* Before the call, which may hang or fail if the ranks disagree. */
         if (manner == HVD_WAITS_FOR_ALL)
@@ -139,7 +141,8 @@ HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manne
 
 void hvd_mpi_passed_settle(const HvdAwaited *awaited)
 {
-    hvd_wait_end(awaited->start);
+    if (awaited->waits)
+        hvd_wait_end(awaited->start);
     for (HvdPassed *passed = awaited->first, *next; passed; passed = next) {
         next = passed->next;
         if (awaited->requests[passed->index] == passed->request)

@@ -33,8 +33,10 @@ static bool busy(void)
 
 static void lend_a_hand(void)
 {
-    if (busy())
-        hvd_engine_poll(hvd_session.engine);
+    if (!busy())
+        return;
+    atomic_store_explicit(&hvd_has_tested, true, memory_order_relaxed);
+    hvd_engine_poll(hvd_session.engine);
 }
 
 HVD_EXPORT int MPI_Test(MpiHandle *request, int *done, MpiStatus *status)

@@ -57,6 +57,12 @@ static bool blocks(const NcclConfig *config)
     return forced == 0 || forced == 1 ? forced : !config || config->blocking != 0;
 }
 
+/* With that variable, NCCL gives the same id every time. */
+static uint64_t key_of(const NcclId *id)
+{
+    return id && !hvd_variable("NCCL_COMM_ID") ? hvd_digest(0, id, sizeof *id) : 0;
+}
+
 /* A non-blocking communicator may not have queued its kernels when a call returns, so nothing can be put
  * behind them. It gets no record, and its calls pass through. */
 #define CREATE(symbol, followed, key, place, count, ...) \
@@ -72,22 +78,21 @@ static bool blocks(const NcclConfig *config)
 
 HVD_EXPORT NcclResult ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank)
 {
-    CREATE(ncclCommInitRank, begin(rank, size) && blocks(NULL), hvd_digest(0, &id, sizeof id), comm, 1, comm,
-           size, id, rank);
+    CREATE(ncclCommInitRank, begin(rank, size) && blocks(NULL), key_of(&id), comm, 1, comm, size, id, rank);
 }
 
 HVD_EXPORT NcclResult ncclCommInitRankConfig(NcclComm *comm, int size, NcclId id, int rank,
                                              NcclConfig *config)
 {
-    CREATE(ncclCommInitRankConfig, begin(rank, size) && blocks(config), hvd_digest(0, &id, sizeof id), comm,
-           1, comm, size, id, rank, config);
+    CREATE(ncclCommInitRankConfig, begin(rank, size) && blocks(config), key_of(&id), comm, 1, comm, size, id,
+           rank, config);
 }
 
 HVD_EXPORT NcclResult ncclCommInitRankScalable(NcclComm *comm, int size, int rank, int count, NcclId *ids,
                                                NcclConfig *config)
 {
-    CREATE(ncclCommInitRankScalable, begin(rank, size) && blocks(config), hvd_digest(0, ids, sizeof *ids),
-           comm, 1, comm, size, rank, count, ids, config);
+    CREATE(ncclCommInitRankScalable, begin(rank, size) && blocks(config), key_of(ids), comm, 1, comm, size,
+           rank, count, ids, config);
 }
 
 HVD_EXPORT NcclResult ncclCommInitAll(NcclComm *comms, int count, const int *devices)
@@ -101,28 +106,25 @@ static bool follows_child(NcclComm parent, const NcclConfig *config)
     return !hvd_nccl_inside && hvd_comm_find(parent) && blocks(config);
 }
 
-/* Only splits are counted: a shrink is not called by the ranks that it leaves out. */
-static uint64_t key_of_child(NcclComm parent, bool is_split, uint64_t mark)
+static uint64_t key_of_child(NcclComm parent, int color)
 {
     HvdComm *comm = hvd_nccl_inside ? NULL : hvd_comm_find(parent);
-    return comm && comm->facts.key ? hvd_mix(hvd_mix(comm->facts.key, comm->facts.children += is_split), mark)
-                                   : 0;
+    return comm && comm->facts.key
+               ? hvd_mix(hvd_mix(comm->facts.key, comm->facts.children++), (uint64_t)color)
+               : 0;
 }
 
 HVD_EXPORT NcclResult ncclCommSplit(NcclComm parent, int color, int key, NcclComm *comm, NcclConfig *config)
 {
-    uint64_t lineage = key_of_child(parent, true, (uint64_t)color);
+    uint64_t lineage = key_of_child(parent, color);
     CREATE(ncclCommSplit, follows_child(parent, config), lineage, comm, 1, parent, color, key, comm, config);
 }
 
 HVD_EXPORT NcclResult ncclCommShrink(NcclComm parent, int *excluded, int count, NcclComm *comm,
                                      NcclConfig *config, int flags)
 {
-    uint64_t gone = 0;
-    for (int i = 0; excluded && i < count; i++)
-        gone += hvd_mix(0, (uint64_t)excluded[i]);
-    CREATE(ncclCommShrink, follows_child(parent, config), key_of_child(parent, false, gone), comm, 1, parent,
-           excluded, count, comm, config, flags);
+    CREATE(ncclCommShrink, follows_child(parent, config), 0, comm, 1, parent, excluded, count, comm, config,
+           flags);
 }
 
 /* All ranks register a window together. NCCL has faster kernels for such memory than for our buffer. */

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 /* Innermost first, because launchers nest. */
@@ -41,6 +42,19 @@ HvdIdentity hvd_identity_from_launcher(void)
     HvdIdentity job, host;
     hvd_identity_find_launcher(&job, &host);
     return job;
+}
+
+uint64_t hvd_identity_host(void)
+{
+    struct utsname names;
+    char boot[64] = "";
+    uname(&names);
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (file) {
+        (void)!fgets(boot, sizeof boot, file);
+        fclose(file);
+    }
+    return hvd_digest_text(hvd_digest_text(0, names.nodename), boot);
 }
 
 static void publish(const char *variable, int number)

@@ -15,6 +15,9 @@ HvdIdentity hvd_identity_from_launcher(void);
 /* The same, and the place among the ranks of this host. */
 void hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host);
 
+/* Equal for the processes of one host. */
+uint64_t hvd_identity_host(void);
+
 /* Equal on the ranks of one job, and different from job to job. */
 uint64_t hvd_identity_job_key(void);
 

@@ -9,6 +9,8 @@
 static const unsigned depths[HVD_COLUMNS] = {16, HVD_ENTRIES};
 
 HvdTimes hvd_times;
+_Atomic int hvd_waiters;
+_Atomic bool hvd_has_tested;
 
 /* Nonblocking calls of all ledgers, while timed. */
 static _Atomic unsigned open_calls, posted_since_idle;
@@ -108,11 +110,13 @@ void hvd_ledger_complete(HvdLedger *ledger, HvdTrack track)
 
 int64_t hvd_wait_begin(void)
 {
+    hvd_waiters++;
     return hvd_times.timed ? hvd_now() : 0;
 }
 
 void hvd_wait_end(int64_t start)
 {
+    hvd_waiters--;
     if (start)
         hvd_times.waited += hvd_now() - start;
 }

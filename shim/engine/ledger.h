@@ -41,6 +41,10 @@ typedef struct {
 
 extern HvdTimes hvd_times;
 
+/* A nonblocking call that is merely open is no stall. The program must be waiting, or have tested lately. */
+extern _Atomic int hvd_waiters;
+extern _Atomic bool hvd_has_tested;
+
 /* Each of these takes NULL for a communicator that is not watched. */
 
 typedef struct {

@@ -26,8 +26,11 @@ HvdTrack hvd_track_named(const char *name)
     pthread_mutex_lock(&lock);
     while (buckets[at] && strncmp(names[buckets[at]], name, HVD_NAME_BYTES) != 0)
         at = (at + 1) % BUCKETS;
-    if (!buckets[at] && count + 1 < HVD_TRACK_POSTED && (names[count + 1] = strndup(name, length)))
+    char *copy = !buckets[at] && count + 1 < HVD_TRACK_POSTED ? strndup(name, length) : NULL;
+    if (copy) {
         buckets[at] = ++count;
+        names[count] = copy;
+    }
     HvdTrack track = buckets[at];
     pthread_mutex_unlock(&lock);
     return track;
@@ -38,9 +41,9 @@ const char *hvd_track_name(HvdTrack track)
     return track < HVD_TRACK_POSTED ? names[track] : NULL;
 }
 
-bool hvd_trace_start(void)
+void hvd_trace_start(void)
 {
-    return hvd_tracing = ring || (ring = hvd_allocate(PLACES, sizeof *ring));
+    hvd_tracing = ring || (ring = hvd_allocate(PLACES, sizeof *ring));
 }
 
 void hvd_trace_add(HvdEvent event)

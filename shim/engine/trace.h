@@ -29,7 +29,7 @@ extern _Atomic bool hvd_tracing;
 HvdTrack hvd_track_named(const char *name);
 const char *hvd_track_name(HvdTrack track); /* NULL if it has none */
 
-bool hvd_trace_start(void);
+void hvd_trace_start(void);
 void hvd_trace_add(HvdEvent event); /* a time of 0 is now */
 
 static inline void hvd_trace(HvdTrack track, HvdPhase phase, size_t bytes)

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
+#include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -27,7 +28,9 @@ static void forget(void)
 HvdAddress hvd_address_here(int id)
 {
     struct utsname names;
-    HvdAddress address = {id, ""};
+    struct stat space = {0};
+    stat("/proc/self/ns/net", &space);
+    HvdAddress address = {id, "", hvd_mix(hvd_identity_host(), space.st_ino)};
     uname(&names);
     snprintf(address.host, sizeof address.host, "%.63s", names.nodename);
     return address;
@@ -223,7 +226,7 @@ void hvd_circles_sweep(void)
 bool hvd_circle_is_near(const HvdCircle *circle, int rank)
 {
     const HvdAddress *addresses = circle->addresses;
-    return circle->plan.on_one_host || (addresses && !strcmp(addresses[rank].host, hvd_watch.address.host));
+    return addresses ? addresses[rank].network == hvd_watch.address.network : circle->plan.on_one_host;
 }
 
 HvdDelivery hvd_circle_send(HvdCircle *circle, int to, HvdLetterKind kind, const void *body, size_t bytes,
@@ -238,9 +241,7 @@ HvdDelivery hvd_circle_send(HvdCircle *circle, int to, HvdLetterKind kind, const
         memcpy(letter.body, body, bytes);
     bytes += offsetof(HvdLetter, body);
     HvdDelivery delivery = hvd_post_send_near(&circle->post, to, &letter, bytes, pid ? pid : &(pid_t){0});
-    /* Containers may share a host's name and not its sockets, which only MPI makes up for. */
-    bool may_be_far = circle->post.by_mpi || !hvd_circle_is_near(circle, to);
-    return delivery == HVD_POST_NOBODY && pid && may_be_far
+    return delivery == HVD_POST_NOBODY && pid && !hvd_circle_is_near(circle, to)
                ? hvd_post_send_far(&circle->post, to, &letter, bytes)
                : delivery;
 }

@@ -16,6 +16,7 @@
 static HvdInquiry inquiry;
 static HvdVerdict verdict;
 static bool is_judged;
+static int64_t tested_at;
 
 bool hvd_inquiry_concerns(const HvdAccount *account)
 {
@@ -40,18 +41,31 @@ static uint64_t awaited_call(const HvdAccount *account, int index)
     return begun <= ended ? 0 : account->plan.ends_in_bulk && index == HVD_NONBLOCKING ? begun : ended + 1;
 }
 
-static void observe(HvdAccount *account, int64_t now)
+static bool program_waits(int64_t now)
 {
-    if (account->plan.probe && account->ledger.holders && awaited_call(account, HVD_NONBLOCKING))
-        account->plan.probe(account->plan.context, &account->ledger);
+    return hvd_waiters || (tested_at && now - tested_at < 2 * HVD_SECOND);
+}
+
+/* `completed` counts the nonblocking calls of all ledgers, since the program may be waiting for any of them.
+ */
+static void observe(HvdAccount *account, uint64_t completed, int64_t pause, int64_t now)
+{
+    const HvdLedgerPlan *plan = &account->plan;
+    if (plan->probe && account->ledger.holders && awaited_call(account, HVD_NONBLOCKING))
+        plan->probe(plan->context, &account->ledger);
     for (int index = 0; index < HVD_COLUMNS; index++) {
         HvdColumn *column = &account->ledger.columns[index];
         HvdStillness *still = &account->stillness[index];
-        uint64_t mark = (column->ended + awaited_call(account, index)) << 32 ^ column->pulse;
-        bool waits = account->ledger.holders && awaited_call(account, index);
+        bool is_certain = index == HVD_BLOCKING || plan->probe;
+        uint64_t mark =
+            ((is_certain ? column->ended : completed) + awaited_call(account, index)) << 32 ^ column->pulse;
+        bool waits =
+            account->ledger.holders && awaited_call(account, index) && (is_certain || program_waits(now));
         if (!waits || !still->since || mark != still->mark) {
             *still = (HvdStillness){.mark = mark, .since = waits ? now : 0};
             column->awaited = -1;
+        } else {
+            still->since += pause;
         }
     }
 }
@@ -59,6 +73,19 @@ static void observe(HvdAccount *account, int64_t now)
 static size_t witnesses_bytes(void)
 {
     return (size_t)inquiry.account->plan.size * sizeof *inquiry.witnesses;
+}
+
+/* One inquiry speaks for all the stalled communicators that have these members. */
+static void excuse_kin(const HvdAccount *asked, int64_t now, int64_t quiet_until)
+{
+    for (HvdAccount *account = hvd_watch.accounts; account; account = account->next) {
+        bool is_kin = account->circle == asked->circle && account->plan.size == asked->plan.size &&
+                      !memcmp(account->members, asked->members, (size_t)asked->plan.size * sizeof(int));
+        for (int column = 0; is_kin && column < HVD_COLUMNS; column++) {
+            account->stillness[column].warned_at = now;
+            account->stillness[column].quiet_until = quiet_until;
+        }
+    }
 }
 
 /* Mapped, because the program may be stuck in malloc. */
@@ -74,11 +101,14 @@ static void ask(HvdAccount *account, int64_t since, bool is_final, int64_t now)
     }
     is_judged = false;
     HvdQuestion *question = &inquiry.question;
+    question->needs_callers =
+        !account->plan.ends_in_bulk && account->ledger.columns[HVD_NONBLOCKING].awaited < 0;
     for (int column = 0; column < HVD_COLUMNS; column++) {
-        question->numbers[column] = awaited_call(account, column);
+        bool is_stalled = account->stillness[column].since || account->plan.ends_in_bulk;
+        question->numbers[column] = is_stalled ? awaited_call(account, column) : 0;
         hvd_call_describe(&account->ledger, column, question->numbers[column], question->calls[column]);
-        account->stillness[column].warned_at = now;
     }
+    excuse_kin(account, now, 0);
     for (int place = 0; place < account->plan.size; place++) {
         HvdWitness *witness = &inquiry.witnesses[place];
         if (place != account->place &&
@@ -96,7 +126,6 @@ static void consider(HvdAccount *account, int64_t now)
         const HvdStillness *still = &account->stillness[column];
         int64_t waited = still->since && now >= still->quiet_until ? now - still->since - delay : 0;
         bool is_final = config->stall_abort_after && waited >= config->stall_abort_after;
-        /* What nobody was late for may still end badly, so that is looked into again. */
         if (is_final || (config->stall_warn_after && waited >= config->stall_warn_after && !still->warned_at))
             ask(account, still->since, is_final, now);
     }
@@ -127,19 +156,25 @@ static void conclude(int64_t now)
         hvd_watch_abort(account->circle);
     if (verdict == HVD_HOPELESS)
         return;
-    for (int column = 0; verdict == HVD_NOTHING_WRONG && column < HVD_COLUMNS; column++) {
-        account->stillness[column].warned_at = 0;
-        account->stillness[column].quiet_until =
-            now + MAX(HVD_SECOND, hvd_watch.plan.config->stall_warn_after);
-    }
+    if (verdict == HVD_NOTHING_WRONG)
+        excuse_kin(account, 0, 0);
     munmap(inquiry.witnesses, witnesses_bytes());
     inquiry.account = NULL;
 }
 
 bool hvd_inquiries_advance(int64_t now)
 {
+    /* The time that this process was stopped, as by a scheduler, is nobody's fault. */
+    static int64_t last_turn;
+    int64_t pause = last_turn && now - last_turn > HVD_SECOND ? now - last_turn : 0;
+    last_turn = now;
+    if (atomic_exchange(&hvd_has_tested, false))
+        tested_at = now;
+    uint64_t completed = 0;
+    for (const HvdAccount *account = hvd_watch.accounts; account; account = account->next)
+        completed += account->ledger.columns[HVD_NONBLOCKING].ended;
     for (HvdAccount *account = hvd_watch.accounts; account; account = account->next) {
-        observe(account, now);
+        observe(account, completed, pause, now);
         consider(account, now);
     }
     if (inquiry.account)
@@ -173,18 +208,23 @@ static int testify(HvdAccount *account, const HvdQuestion *question, HvdAnswer *
             answer->begun[column] = account->ledger.columns[column].begun;
             answer->entries[column] = hvd_ledger_entry(&account->ledger, column, number);
         }
-        if (answer->begun[column] < number) {
+        if (answer->begun[column] < number)
             late = column;
-        } else if (account && number && awaited_call(account, column) == number) {
-            account->stillness[column].warned_at = hvd_now();
-            account->stillness[column].quiet_until = question->is_final ? hvd_now() + 2 * PRINTING_TIME : 0;
-        }
+        else if (account && number && awaited_call(account, column) == number)
+            excuse_kin(account, hvd_now(), question->is_final ? hvd_now() + 2 * PRINTING_TIME : 0);
     }
     for (const HvdAccount *other = hvd_watch.accounts; other; other = other->next)
         if (other->ledger.holders && awaited_call(other, HVD_BLOCKING))
             hvd_call_describe(&other->ledger, HVD_BLOCKING, awaited_call(other, HVD_BLOCKING),
                               answer->waits_in);
-    return late;
+    if (!account)
+        return late;
+    uint64_t posted = question->numbers[HVD_NONBLOCKING];
+    answer->is_in_call = awaited_call(account, HVD_BLOCKING) == question->numbers[HVD_BLOCKING];
+    answer->is_elsewhere = late < 0 && question->needs_callers &&
+                           posted > account->ledger.columns[HVD_NONBLOCKING].ended &&
+                           !program_waits(hvd_now()) && !answer->waits_in[0];
+    return answer->is_elsewhere ? HVD_NONBLOCKING : late;
 }
 
 void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
@@ -203,8 +243,8 @@ void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
     if (!answer.is_printing)
         return;
     char heading[HVD_CALL_TEXT_BYTES + 128];
-    snprintf(heading, sizeof heading, "this rank (%s) has not reached %s", hvd_watch.address.host,
-             question->calls[late]);
+    snprintf(heading, sizeof heading, "this rank (%s) %s %s", hvd_watch.address.host,
+             answer.is_elsewhere ? "does not wait for" : "has not reached", question->calls[late]);
     hvd_stack_print(account ? account->ledger.thread : 0, heading);
     printed_at = hvd_now();
     printed_for = question->key + answer.begun[0] + answer.begun[1];

@@ -9,7 +9,8 @@ typedef struct {
     uint64_t key, serial;
     uint64_t numbers[HVD_COLUMNS]; /* the calls that it waits in, or 0 */
     char calls[HVD_COLUMNS][HVD_CALL_TEXT_BYTES];
-    bool is_final; /* it will stop the job */
+    bool is_final;      /* it will stop the job */
+    bool needs_callers; /* the nonblocking call is MPI's own, which moves only while the ranks call MPI */
 } HvdQuestion;
 
 typedef struct {
@@ -18,6 +19,7 @@ typedef struct {
     HvdEntry entries[HVD_COLUMNS];      /* its calls with those numbers */
     char waits_in[HVD_CALL_TEXT_BYTES]; /* another blocking call, if it does */
     HvdAddress address;
+    bool is_in_call, is_elsewhere; /* in that blocking call; not tending that nonblocking one */
     bool is_printing, has_several_callers;
 } HvdAnswer;
 

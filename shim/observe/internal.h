@@ -69,7 +69,7 @@ HvdDelivery hvd_circle_send(HvdCircle *circle, int to, HvdLetterKind kind, const
                             pid_t *pid);
 
 /* watch.c */
-bool hvd_watch_start(void); /* from a caller, under the callers' lock */
+void hvd_watch_start(void); /* from a caller, under the callers' lock */
 /* Tells these ranks to exit, and exits. */
 _Noreturn void hvd_watch_abort(HvdCircle *circle);
 

@@ -4,16 +4,15 @@
 #include "shim/base/symbol.h"
 #include "shim/base/unwind.h"
 #include "shim/observe/internal.h"
+#include "shim/observe/resume.h"
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <ucontext.h>
 #include <unistd.h>
 
 #define PATIENCE (500 * HVD_MILLISECOND)
@@ -31,23 +30,7 @@ static void (*_Atomic python_handler)(int);
 static uintptr_t frames[MOST_FRAMES];
 static int frame_count;
 static _Atomic bool is_wanted, is_taken;
-static long blocked_in; /* the system call, or -1 */
-
-/* A signal would cut short a sleep or a poll, and a rank that is only slow must notice nothing. */
-static void resume_system_call(ucontext_t *context)
-{
-#if defined(__x86_64__)
-    greg_t *registers = context->uc_mcontext.gregs;
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): it is the instruction pointer */
-    const void *instruction = (const char *)registers[REG_RIP] - 2;
-    if (blocked_in >= 0 && registers[REG_RAX] == -EINTR && !memcmp(instruction, "\x0f\x05", 2)) {
-        registers[REG_RIP] -= 2;
-        registers[REG_RAX] = blocked_in;
-    }
-#else
-    (void)context;
-#endif
-}
+static HvdSystemCall blocked_in;
 
 static void on_signal(int number, siginfo_t *information, void *context)
 {
@@ -61,15 +44,18 @@ static void on_signal(int number, siginfo_t *information, void *context)
         unwind.get_reg(&cursor, HVD_UNWIND_IP, &frames[frame_count++]);
     if (python_handler && python_is_running())
         python_handler(number);
-    resume_system_call(context);
-    errno = error;
+    HvdSystemCall call = blocked_in;
     is_taken = true;
+    hvd_system_call_resume(call, context);
+    errno = error;
 }
 
 static void take_signal(struct sigaction *before)
 {
-    sigaction(signal_number,
-              &(struct sigaction){.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_RESTART}, before);
+    sigaction(
+        signal_number,
+        &(struct sigaction){.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NODEFER},
+        before);
 }
 
 /* faulthandler is the one way to read Python's stack that every version has. We keep its handler, and call
@@ -121,16 +107,6 @@ void hvd_stack_prepare(void)
     dlerror();
 }
 
-static long system_call_of(pid_t thread)
-{
-    char path[64], text[32] = "";
-    snprintf(path, sizeof path, "/proc/self/task/%d/syscall", (int)thread);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    (void)!read(fd, text, sizeof text - 1);
-    close(fd);
-    return *text >= '0' && *text <= '9' ? strtol(text, NULL, 10) : -1;
-}
-
 static bool capture(pid_t thread)
 {
     struct sigaction present;
@@ -141,8 +117,8 @@ static bool capture(pid_t thread)
         lseek(python_file, 0, SEEK_SET);
     thread = thread && tgkill(getpid(), thread, 0) == 0 ? thread : getpid();
     is_taken = false;
+    blocked_in = hvd_system_call_of(thread);
     is_wanted = true;
-    blocked_in = system_call_of(thread);
     tgkill(getpid(), thread, signal_number);
     for (int64_t deadline = hvd_now() + PATIENCE; !is_taken && hvd_now() < deadline;)
         nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
@@ -197,7 +173,8 @@ void hvd_stack_print(pid_t thread, const char *heading)
     char *python = stpcpy(end, "  Python's ");
     ssize_t bytes = python_handler ? pread(python_file, python, PYTHON_BYTES, 0) : 0;
     if (bytes > 0) {
-        *python = *python == 'S' ? 's' : *python;
+        if (*python == 'S')
+            *python = 's';
         end = python + bytes;
         end[-1] = '\n';
     }

@@ -57,8 +57,9 @@ static void say_who(Findings *findings, const HvdCircle *circle, int rank, const
 static void blame(Findings *findings, const HvdCircle *circle, int rank, const HvdWitness *witness)
 {
     char state = state_of(witness->pid);
-    bool is_gone = state == 'X' || state == 'Z' ||
-                   (witness->state == HVD_UNREACHABLE && hvd_circle_is_near(circle, rank));
+    bool is_gone = witness->state != HVD_ANSWERED &&
+                   (state == 'X' || state == 'Z' ||
+                    (witness->state == HVD_UNREACHABLE && hvd_circle_is_near(circle, rank)));
     /* One that has not begun to train has no socket yet. */
     findings->has_lost_one |= is_gone && circle->addresses;
     if (findings->named >= MOST_NAMED) {
@@ -69,6 +70,8 @@ static void blame(Findings *findings, const HvdCircle *circle, int rank, const H
     findings->named++;
     if (witness->state == HVD_ANSWERED && witness->answer.waits_in[0])
         say(findings, ", which waits in %s", witness->answer.waits_in);
+    else if (witness->answer.is_elsewhere)
+        say(findings, ", which has begun it and does not wait for it or test it, so MPI makes no progress");
     else if (witness->state == HVD_ANSWERED)
         say(findings, ", which has not reached it");
     else if (state == 'T' || state == 't')
@@ -83,7 +86,8 @@ static void blame(Findings *findings, const HvdCircle *circle, int rank, const H
             ", which does not answer: it is stopped or dead, or does not see shared_dir in [stall]");
 }
 
-/* With several threads, equal numbers could belong to different communicators. */
+/* Ledgers of MPI communicators with the same members may be mixed up. But two single threads that are blocked
+ * in different calls are wrong in any case. */
 static bool finds_mismatch(const HvdInquiry *inquiry)
 {
     const HvdAccount *account = inquiry->account;
@@ -93,7 +97,8 @@ static bool finds_mismatch(const HvdInquiry *inquiry)
     for (int place = 0; mine.count && !hvd_watch.has_several_callers && place < account->plan.size; place++) {
         const HvdAnswer *answer = &inquiry->witnesses[place].answer;
         HvdEntry theirs = answer->entries[column];
-        if (theirs.count && !answer->has_several_callers && hvd_entries_differ(mine, theirs)) {
+        if (theirs.count && (answer->is_in_call || account->plan.probe) && !answer->has_several_callers &&
+            hvd_entries_differ(mine, theirs)) {
             hvd_watch_mismatch(mine, theirs, answer->address.id);
             return true;
         }
@@ -124,14 +129,12 @@ HvdVerdict hvd_inquiry_judge(const HvdInquiry *inquiry, int64_t now)
     for (int place = 0; place < account->plan.size; place++) {
         const HvdWitness *witness = &inquiry->witnesses[place];
         const uint64_t *begun = witness->answer.begun;
-        if (place != account->place && (witness->state != HVD_ANSWERED || begun[column] < number ||
-                                        begun[HVD_BLOCKING] < numbers[HVD_BLOCKING]))
+        if (place != account->place &&
+            (witness->state != HVD_ANSWERED || witness->answer.is_elsewhere || begun[column] < number ||
+             begun[HVD_BLOCKING] < numbers[HVD_BLOCKING]))
             blame(&findings, account->circle, account->members[place], witness);
     }
     int awaited = account->ledger.columns[column].awaited;
-    /* The program may have left a nonblocking call to wait for it later. */
-    if (!findings.named && column == HVD_NONBLOCKING && awaited < 0 && !account->plan.probe)
-        return HVD_NOTHING_WRONG;
     if (!findings.named)
         say(&findings, "the network or the device, as every rank has reached it");
     if (findings.named > MOST_NAMED)

@@ -23,6 +23,7 @@ static pid_t owner;
 static int bell;
 static _Atomic Request request;
 static HvdTally *tallies;
+static bool *is_heard; /* since the last report */
 static int unheard;
 static bool was_hurried;
 
@@ -41,11 +42,14 @@ static void send_tally(void)
 static void note_tally(int rank, const HvdTally *tally)
 {
     int size = hvd_watch.plan.job.size;
-    if (!tallies && (tallies = hvd_allocate((size_t)size, sizeof *tallies)))
+    if (!tallies && (tallies = hvd_allocate((size_t)size, sizeof *tallies + sizeof *is_heard))) {
+        is_heard = (bool *)(tallies + size);
         unheard = size;
+    }
     if (!tallies)
         return;
-    unheard -= !tallies[rank].elapsed;
+    unheard -= !is_heard[rank];
+    is_heard[rank] = true;
     tallies[rank] = *tally;
 }
 
@@ -141,6 +145,7 @@ static void settle(void)
     if (job->plan.place.rank) {
         if (!was_hurried)
             send_tally();
+        was_hurried = false;
         while (job->post.by_mpi && hvd_mpi_post_is_sending() && hvd_now() < deadline)
             rest(QUICK_TICK);
         return;
@@ -148,15 +153,17 @@ static void settle(void)
     HvdTally own = own_tally();
     note_tally(0, &own);
     /* Most ranks end together. Only those that go on are asked. */
-    for (int64_t hurry = hvd_now() + TICK; unheard && hvd_now() < deadline; rest(QUICK_TICK)) {
+    for (int64_t hurry = hvd_now() + TICK; unheard > 0 && hvd_now() < deadline; rest(QUICK_TICK)) {
         fetch_letters(true);
         for (int rank = 1; hvd_now() >= hurry && rank < job->plan.place.size; rank++)
-            if (!tallies[rank].elapsed &&
+            if (!is_heard[rank] &&
                 hvd_circle_send(job, rank, HVD_HURRY, NULL, 0, &(pid_t){0}) == HVD_POST_NOBODY)
                 unheard--;
         hurry = hvd_now() >= hurry ? INT64_MAX : hurry;
     }
     fetch_letters(true);
+    if (tallies)
+        memset(is_heard, false, (size_t)(unheard = job->plan.place.size));
 }
 
 static void *run(void *argument)
@@ -192,10 +199,10 @@ static void *run(void *argument)
     }
 }
 
-bool hvd_watch_start(void)
+void hvd_watch_start(void)
 {
     if (owner == getpid())
-        return true;
+        return;
     pthread_t thread;
     hvd_stack_prepare();
     request = NOTHING;
@@ -203,12 +210,11 @@ bool hvd_watch_start(void)
     int error = hvd_thread_start(&thread, run, NULL);
     if (error) {
         hvd_log(HVD_WARNING, "stalls will not be reported: cannot start a thread: %s", strerror(error));
-        return false;
+        return;
     }
     pthread_setname_np(thread, "hvdshim-watch");
     pthread_detach(thread);
     owner = getpid();
-    return true;
 }
 
 /* The thread may be stuck itself, so no wait for it is endless. */

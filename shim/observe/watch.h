@@ -13,6 +13,7 @@ typedef struct HvdCircle HvdCircle;
 typedef struct {
     int32_t id; /* the rank in the job */
     char host[64];
+    uint64_t network; /* equal where Unix sockets reach; containers may share a name and not that */
 } HvdAddress;
 
 HvdAddress hvd_address_here(int id);

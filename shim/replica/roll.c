@@ -39,7 +39,8 @@ static HvdTrack track_of(uint64_t kind)
 {
     static HvdTrack tracks[HVD_CALL_EXIT + 1];
     char name[HVD_NAME_BYTES];
-    if (!tracks[kind] && snprintf(name, sizeof name, "the program %s", activities[kind]))
+    if (!tracks[kind] &&
+        snprintf(name, sizeof name, "the program %s", kind == HVD_CALL_EXIT ? "ends" : activities[kind]))
         tracks[kind] = hvd_track_named(name);
     return tracks[kind];
 }

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <malloc.h>
+#include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <time.h>
@@ -40,10 +41,41 @@ static void stick_in_malloc(void)
     malloc_stats();
 }
 
-/* A signal must not cut it short. */
+/* A signal must neither cut it short nor start it anew. */
 static void dawdle(void)
 {
-    REQUIRE(nanosleep(&(struct timespec){0, 900000000}, NULL) == 0);
+    REQUIRE(poll(NULL, 0, 450) == 0 && usleep(450000) == 0);
+}
+
+/* Legal, but the ranks' ledgers for the two copies are crossed. */
+static void use_copies(int is_last)
+{
+    MPI_Comm copies[2];
+    MPI_Request requests[2];
+    for (int i = 0; i < 2; i++)
+        MPI_Comm_dup(MPI_COMM_WORLD, &copies[i]);
+    for (int i = 0; i < 2; i++)
+        MPI_Iallreduce(MPI_IN_PLACE, &values[i], 1, MPI_FLOAT, MPI_SUM, copies[i ^ is_last], &requests[i]);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    MPI_Allreduce(MPI_IN_PLACE, values, 7, MPI_FLOAT, MPI_SUM, copies[0]);
+    if (is_last)
+        dawdle();
+    MPI_Allreduce(MPI_IN_PLACE, values, 100, MPI_FLOAT, MPI_SUM, copies[1]);
+}
+
+static void leave_one_open(int is_last, const char *style)
+{
+    MPI_Comm copy;
+    MPI_Request request;
+    float own = 0;
+    MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+    for (int i = 0; i <= 20; i++) {
+        if (i == 20 * is_last)
+            MPI_Iallreduce(MPI_IN_PLACE, &own, 1, MPI_FLOAT, MPI_SUM, copy, &request);
+        usleep(50000);
+        reduce(style, 1, MPI_FLOAT, MPI_SUM);
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
 int main(int argc, char **argv)
@@ -62,6 +94,15 @@ int main(int argc, char **argv)
     struct timespec now;
     if (*fault && clock_gettime(CLOCK_REALTIME, &now) == 0)
         fprintf(stderr, "fault at %ld.%09ld\n", (long)now.tv_sec, now.tv_nsec);
+    if (!strcmp(argv[1], "copies"))
+        use_copies(*fault != 0);
+    if (!strcmp(argv[1], "open"))
+        leave_one_open(*fault != 0, style);
+    MPI_Request forgotten;
+    if (!strcmp(fault, "posts")) {
+        MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD, &forgotten);
+        lose_the_way();
+    }
     if (!strcmp(fault, "slow"))
         dawdle();
     if (!strcmp(fault, "stuck"))
@@ -72,7 +113,6 @@ int main(int argc, char **argv)
         raise(SIGSTOP);
     if (!strcmp(fault, "killed"))
         raise(SIGKILL);
-    MPI_Request forgotten;
     if (!strcmp(fault, "forgets"))
         MPI_Iallreduce(MPI_IN_PLACE, values, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &forgotten);
     if (strcmp(fault, "leaves") != 0 && strcmp(argv[1], "forgets") != 0) {
