@@ -28,13 +28,16 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize(
-    ("ranks", "python"),
-    [(2, CURRENT), (3, CURRENT), (4, CURRENT), (3, OLDEST)],
-    ids=["2", "3", "4", "3-torch2.1"],
-)
-def test_same_weights(run, ranks, python, name):
-    assert_same_model(run(0, python, "exact.py"), run(ranks, python, "exact.py"), name)
+@pytest.mark.parametrize("python", [CURRENT, OLDEST], ids=["current", "torch2.1"])
+def test_same_weights_on_3_ranks(run, python, name):
+    assert_same_model(run(0, python, "exact.py"), run(3, python, "exact.py"), name)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_same_weights_on_2_and_4_ranks(run, ranks, name):
+    assert_same_model(run(0, CURRENT, "exact.py"), run(ranks, CURRENT, "exact.py"), name)
 
 
 @pytest.mark.parametrize("python", [CURRENT, OLDEST], ids=["current", "torch2.1"])
@@ -46,10 +49,12 @@ def test_gradients_are_summed_in_place(run, python):
 
 
 def test_copying_gives_the_same_bits(run, workplace):
-    copying = workplace.train(distribute(3), "exact.py", "adam", "gan", env=settings(engine_zero_copy="off"))
+    copying = workplace.train(
+        distribute(3), "exact.py", "adam", "gan", python=OLDEST, env=settings(engine_zero_copy="off")
+    )
     assert copying.report["gradients_zero_copy"] == 0
     assert all(
-        result == run(3, CURRENT, "exact.py").results[0][name] for name, result in copying.results[0].items()
+        result == run(3, OLDEST, "exact.py").results[0][name] for name, result in copying.results[0].items()
     )
 
 
@@ -78,7 +83,7 @@ def test_compilers_of_the_oldest_version(run, name):
 @pytest.mark.parametrize(("name", "tolerance"), [("lightning", 1e-7), ("hugging_face", 1e-5)])
 def test_trainers(run, name, tolerance):
     """GPT-2 computes its loss in float32."""
-    assert_same_model(*(run(count, CURRENT, "trainers.py") for count in (0, 3)), name, tolerance)
+    assert_same_model(*(run(count, CURRENT, "trainers.py") for count in (0, 2)), name, tolerance)
 
 
 OPTIONS = {
@@ -166,12 +171,15 @@ def test_mpirun_on_two_hosts(run, workplace, launcher):
         "resuming",
     )
     ranks = workplace.train(
-        [TESTHOSTS, 2, *mpirun(launcher, "-H", "host1:2,host2:1", "-np", 3)], "exact.py", *names
+        [TESTHOSTS, 2, *mpirun(launcher, "-H", "host1:2,host2:1", "-np", 3)],
+        "exact.py",
+        *names,
+        python=OLDEST,
     )
     assert (ranks.report["hosts"], len(ranks.results)) == (2, 3)
     assert ranks.report["gradients_overlapped"] > 100
     for name in names:
-        assert_same_model(run(0, CURRENT, "exact.py"), ranks, name)
+        assert_same_model(run(0, OLDEST, "exact.py"), ranks, name)
 
 
 def test_compression_between_hosts(run, workplace):

@@ -8,7 +8,9 @@ from conftest import TESTHOSTS, shim
 # Open MPI 5 gives the first program's -x to all.
 UNLOADED = ["env", "-u", "LD_PRELOAD"]
 STYLES = pytest.mark.parametrize("style", ["blocking", "nonblocking"])
-PLACES = pytest.mark.parametrize("ranks", [2, [1, 1], [1, 2]], ids=str)
+PLACES = pytest.mark.parametrize(
+    "ranks", [2, pytest.param([1, 1], marks=pytest.mark.thorough), [1, 2]], ids=str
+)
 
 
 @pytest.mark.parametrize("bare", [0, 2])

@@ -89,7 +89,7 @@ def test_saved_models_load_without_the_shim(run, backend):
     ("backend", "name", "values"),
     [
         ("tensorflow", "alternate", {"data_partition": "alternate"}),
-        ("torch", "alternate", {"data_partition": "alternate"}),
+        pytest.param("torch", "alternate", {"data_partition": "alternate"}, marks=pytest.mark.thorough),
         ("tensorflow", "off", {"data_partition": "off"}),
         (
             "tensorflow",

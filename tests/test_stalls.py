@@ -17,9 +17,11 @@ MODES = pytest.mark.parametrize(
 )
 
 
-def fail(mpi, ranks, fault, style="blocking", *flags, **values):
+def fail(mpi, ranks, fault, style="blocking", *flags, count=10, **values):
     limits = shim(stall_abort_after=f"{LIMIT}s", log_timestamps="on", **values)
-    outcome = mpi.run(ranks, *limits, *flags, mpi.program("faulty"), fault, style, 10, ok=False, timeout=60)
+    outcome = mpi.run(
+        ranks, *limits, *flags, mpi.program("faulty"), fault, style, count, ok=False, timeout=60
+    )
     assert not list(mpi.sandbox.folder.glob(".hvdshim*"))
     return outcome
 
@@ -93,7 +95,7 @@ def test_stuck_in_malloc(mpi4, ranks):
 
 
 def test_stuck_between_posting_and_waiting(mpi4):
-    outcome = fail(mpi4, 3, "posts", "nonblocking", intercept_mpi="watch")
+    outcome = fail(mpi4, 3, "posts", "nonblocking", count=1_000_000, intercept_mpi="watch")
     assert_said_in_time(outcome, r"for rank 2 \(\S+\), which has begun it and does not wait")
     assert "lose_the_way" in outcome.err
 

@@ -154,7 +154,7 @@ static int64_t vote(HvdArray *table)
 static void trace_rest(const HvdArray *table, HvdPhase phase)
 {
     for (size_t i = 0; hvd_tracing && i < slot_count; i++)
-        if (!slots[i].sent && table[i].data)
+        if (!slots[i].sent && table[i].data && table[i].type != HVD_SPARSE)
             hvd_trace(hvd_gradient_track(i), phase, hvd_array_bytes(&table[i]));
 }
 

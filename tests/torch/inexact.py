@@ -1,6 +1,7 @@
 """Scripts that match one process to their own precision."""
 
 import itertools
+import os
 
 import torch
 import torch.nn.functional as F
@@ -67,7 +68,10 @@ def compiled_model():
 @case
 def compiled_to_machine_code():
     model = mlp(nn.Linear(WIDE, WIDE), width=WIDE)[1:]
-    train(torch.compile(model), loss_of=counting(cross_entropy))
+    compiled = torch.compile(
+        model, disable="HVDSHIM_RANK" not in os.environ
+    )  # one process is quicker without
+    train(compiled, loss_of=counting(cross_entropy))
     return model.state_dict()
 
 
