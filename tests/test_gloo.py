@@ -17,6 +17,12 @@ def python(request):
     return installed(request.param)
 
 
+@pytest.mark.parametrize(
+    "python",
+    [CURRENT, pytest.param(OLDEST, marks=pytest.mark.thorough)],
+    ids=["current", "oldest"],
+    indirect=True,
+)
 def test_programs_give_what_stock_gloo_gives(workplace, python):
     def run(**env):
         torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
