@@ -117,8 +117,7 @@ void hvd_gloo_group_form(HvdGlooGroup *group)
     if (host_count > 1 && cards->traces)
         hvd_circle_align_clocks(group->circle, size, gather_number, group);
     bool routes = group->config.intercept_gloo == HVD_INTERCEPT_ROUTE;
-    group->compares =
-        group->config.guard_calls == HVD_GUARD_AUTO ? !routes : group->config.guard_calls == HVD_GUARD_ON;
+    group->compares = hvd_watch_compares(&group->config, !routes);
 
     bool wanted = routes && host_count == 1 && group->config.engine_shared_memory;
     HvdStatus status = wanted ? open_group(group, hosts, ids) : HVD_DECLINED;

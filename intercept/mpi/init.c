@@ -149,8 +149,7 @@ static void choose_mode(const RankFacts *job, bool speaks)
 {
     const HvdConfig *config = &hvd_session.config;
     hvd_mpi_job.watching = config->intercept_mpi == HVD_INTERCEPT_WATCH;
-    hvd_mpi_job.compares =
-        config->guard_calls == HVD_GUARD_AUTO ? hvd_mpi_job.watching : config->guard_calls == HVD_GUARD_ON;
+    hvd_mpi_job.compares = hvd_watch_compares(config, hvd_mpi_job.watching);
     hvd_mpi_job.can_defer = job->has_threads;
     if (config->intercept_mpi != HVD_INTERCEPT_ROUTE) {
         hvd_mpi_job.idle_reason = HVD_PASS_SETTING;

@@ -233,12 +233,12 @@ void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
     static uint64_t printed_for;
     const HvdQuestion *question = (const HvdQuestion *)letter->body;
     HvdAccount *account = hvd_account_find(circle, question->key);
-    HvdAnswer answer = {question->key, question->serial, .address = hvd_watch.address,
+    HvdAnswer answer = {question->serial, .address = hvd_watch.address,
                         .has_several_callers = hvd_watch.has_several_callers};
     int late = testify(account, question, &answer);
+    uint64_t position = question->key + answer.begun[0] + answer.begun[1];
     /* Several ranks may ask at once. */
-    answer.is_printing = late >= 0 && (printed_for != question->key + answer.begun[0] + answer.begun[1] ||
-                                       hvd_now() - printed_at > PRINTING_TIME);
+    answer.is_printing = late >= 0 && (printed_for != position || hvd_now() - printed_at > PRINTING_TIME);
     hvd_circle_send(circle, letter->from, HVD_ANSWER, &answer, sizeof answer, &(pid_t){0});
     if (!answer.is_printing)
         return;
@@ -247,7 +247,7 @@ void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
              answer.is_elsewhere ? "does not wait for" : "has not reached", question->calls[late]);
     hvd_stack_print(account ? account->ledger.thread : 0, heading);
     printed_at = hvd_now();
-    printed_for = question->key + answer.begun[0] + answer.begun[1];
+    printed_for = position;
     answer.is_printing = false;
     hvd_circle_send(circle, letter->from, HVD_ANSWER, &answer, sizeof answer, &(pid_t){0});
 }

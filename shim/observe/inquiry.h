@@ -14,7 +14,7 @@ typedef struct {
 } HvdQuestion;
 
 typedef struct {
-    uint64_t key, serial;
+    uint64_t serial;
     uint64_t begun[HVD_COLUMNS];
     HvdEntry entries[HVD_COLUMNS];      /* its calls with those numbers */
     char waits_in[HVD_CALL_TEXT_BYTES]; /* another blocking call, if it does */

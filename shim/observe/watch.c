@@ -66,18 +66,18 @@ static _Noreturn void leave(int64_t deadline)
     _exit(EXIT_FAILURE);
 }
 
-static void tell_all(HvdCircle *circle, HvdLetterKind kind)
+static void stop_others(HvdCircle *circle)
 {
     for (int rank = 0; circle && rank < circle->plan.place.size; rank++)
         if (rank != circle->plan.place.rank)
-            hvd_circle_send(circle, rank, kind, NULL, 0, &(pid_t){0});
+            hvd_circle_send(circle, rank, HVD_STOP, NULL, 0, &(pid_t){0});
 }
 
 void hvd_watch_abort(HvdCircle *circle)
 {
     hvd_timeline_flush();
-    tell_all(circle, HVD_STOP);
-    tell_all(circle == hvd_watch.job ? NULL : hvd_watch.job, HVD_STOP);
+    stop_others(circle);
+    stop_others(circle == hvd_watch.job ? NULL : hvd_watch.job);
     leave(hvd_now() + ABORTING_TIME);
 }
 

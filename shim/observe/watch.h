@@ -66,6 +66,12 @@ HvdLedger *hvd_watch_ledger(HvdCircle *circle, HvdLedgerPlan plan);
 /* Notes that this thread is the one to look at if the rank is late. */
 void hvd_watch_caller(HvdLedger *ledger);
 
+/* Whether calls that pass through are compared before they run. */
+static inline bool hvd_watch_compares(const HvdConfig *config, bool only_watches)
+{
+    return config->guard_calls == HVD_GUARD_AUTO ? only_watches : config->guard_calls == HVD_GUARD_ON;
+}
+
 /* Logs both sides. */
 void hvd_watch_mismatch(HvdEntry mine, HvdEntry theirs, int their_id);
 
