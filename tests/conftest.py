@@ -12,6 +12,7 @@ BUILD = Path(os.environ.get("HVD_TEST_BUILD", ROOT / "build"))
 LIBRARY = BUILD / "libhvdshim.so"
 TESTHOSTS = ROOT / "scripts/testhosts"
 MPI5 = BUILD / "tools/openmpi5"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the frameworks are installed uncompiled
 
 
 def unavailable(why):

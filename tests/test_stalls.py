@@ -27,7 +27,7 @@ def fail(mpi, ranks, fault, style="blocking", *flags, count=10, **values):
 
 
 def assert_said_in_time(outcome, pattern):
-    found = re.search(rf"(\S+Z) hvdshim: .*{pattern}", outcome.err)
+    found = re.search(rf"(\d{{4}}-\S+Z) hvdshim: .*{pattern}", outcome.err)
     assert found, outcome.err
     began = float(re.search(r"fault at (\S+)", outcome.err)[1])
     assert datetime.fromisoformat(found[1].replace("Z", "+00:00")).timestamp() - began < LIMIT + SLACK
