@@ -130,3 +130,31 @@ def test_shared_folders_and_locks_do_not_leak(workplace):
 def test_a_bad_scratch_folder_is_named(workplace):
     outcome = workplace.run(*distribute(2), "true", env=settings(files_scratch_dir="/proc/none"), ok=False)
     assert "/proc/none: No such file or directory; set scratch_dir in [files]" in outcome.err
+
+
+def test_ranks_move_the_same_trees_at_once(workplace):
+    for number in range(600):
+        (workplace.folder / f"old{number}/a/b").mkdir(parents=True)
+        (workplace.folder / f"old{number}/a/b/c").write_text("kept")
+    script = """
+import mmap, os, time
+rank = int(os.environ["HVDSHIM_RANK"])
+with open("results/turns", "r+b") as file:
+    turns = memoryview(mmap.mmap(file.fileno(), 8)).cast("i")
+for number in range(600):
+    turns[rank] = number + 1
+    while turns[1 - rank] <= number:
+        os.sched_yield()
+    until = time.perf_counter() + (number % 50) * 2e-5 * (rank == number // 50 % 2)
+    while time.perf_counter() < until:
+        pass
+    try:
+        os.rename(f"old{number}", f"new{number}")
+        assert open(f"new{number}/a/b/c").read() == "kept" and not os.path.exists(f"old{number}")
+    except BaseException:
+        turns[rank] = 1000
+        raise
+"""
+    (workplace.folder / "results/turns").write_bytes(bytes(8))
+    workplace.run(*distribute(2), sys.executable, "-c", script)
+    assert len(list(workplace.folder.glob("new*/a/b/c"))) == 600

@@ -52,7 +52,7 @@ static bool overtaken(const HvdNode *node)
     return node->frontier && hvd_journal_has(node->name, node->frontier);
 }
 
-int hvd_node_probe(HvdNode *node, unsigned layers)
+static int probe(HvdNode *node, unsigned layers)
 {
     node->layers = node->mode = 0;
     for (int layer = 0; layer < HVD_LAYER_COUNT; layer++) {
@@ -77,6 +77,22 @@ int hvd_node_probe(HvdNode *node, unsigned layers)
             break;
     }
     return 0;
+}
+
+/* Rank 0 keeps a node before it changes it, so the journal corrects what the real layer has just shown. */
+static int confirm(HvdNode *node, unsigned layers, int result)
+{
+    bool from_real =
+        layers & HVD_IN(HVD_LAYER_REAL) && (!node->layers || node->layers & HVD_IN(HVD_LAYER_REAL));
+    if (!from_real || node->exempt || hvd_view_is_real() || !hvd_journal_has(node->name, strlen(node->name)))
+        return result;
+    node->parent_layers |= HVD_IN(HVD_LAYER_JOURNAL);
+    return probe(node, layers | HVD_IN(HVD_LAYER_JOURNAL));
+}
+
+int hvd_node_probe(HvdNode *node, unsigned layers)
+{
+    return confirm(node, layers, probe(node, layers));
 }
 
 static bool is_exempt(const char *name)
@@ -104,13 +120,13 @@ static int descend(HvdNode *node, const char *part, size_t length)
         return -1;
     node->parent_layers = node->layers;
     node->exempt |= is_exempt(node->name);
-    return hvd_node_probe(node, node->exempt ? HVD_IN(HVD_LAYER_REAL) : node->layers);
+    return probe(node, node->exempt ? HVD_IN(HVD_LAYER_REAL) : node->layers);
 }
 
 int hvd_node_child(const HvdNode *parent, const char *entry, HvdNode *child)
 {
     *child = *parent;
-    return descend(child, entry, strlen(entry));
+    return confirm(child, parent->layers, descend(child, entry, strlen(entry)));
 }
 
 void hvd_journal_name_link(const struct stat *folder, char link[PATH_MAX + 64])

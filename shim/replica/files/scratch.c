@@ -35,9 +35,10 @@ static int copy_up(const HvdNode *node, bool with_content, char path[PATH_MAX])
         return 0;
     hvd_layer_path(top, node->name, source);
     int result = hvd_layer_copy(HVD_LAYER_OWN, source, path, with_content);
-    /* If rank 0 began to change the file meanwhile, the journal has the one to copy. */
-    if (top == HVD_LAYER_REAL && !S_ISDIR(node->mode) && hvd_journal_has(node->name, strlen(node->name))) {
-        unlink(path);
+    /* If rank 0 began to change it meanwhile, the journal has the one to copy. */
+    if (top == HVD_LAYER_REAL && hvd_journal_has(node->name, strlen(node->name))) {
+        if (unlink(path) != 0 && !S_ISDIR(node->mode))
+            rmdir(path);
         hvd_layer_path(HVD_LAYER_JOURNAL, node->name, source);
         result = hvd_layer_copy(HVD_LAYER_OWN, source, path, with_content);
     }
@@ -102,9 +103,7 @@ static int hide_lower(HvdNode *node)
 {
     if (hvd_node_probe(node, node->parent_layers & below) != 0)
         return -1;
-    /* Seeing nothing real may only mean that rank 0 has just removed it. */
-    bool kept = node->frontier && hvd_journal_has(node->name, node->frontier);
-    return node->layers || kept ? hvd_layer_hide(HVD_LAYER_OWN, node->name) : 0;
+    return node->layers ? hvd_layer_hide(HVD_LAYER_OWN, node->name) : 0;
 }
 
 static int check_removal(const HvdNode *node, bool is_folder)
