@@ -21,7 +21,7 @@ def library() -> Path:
 
 def _find(folder: str, name: str) -> Path:
     checkout = _SITE.parent.parent
-    if _SITE == checkout / "launch/python" and (checkout / "Makefile").is_file():
+    if checkout / "launch/python" == _SITE and (checkout / "Makefile").is_file():
         places, remedy = [checkout / "build" / name], f"run `make` in {checkout}"
     else:
         places, remedy = _installed(folder, name), "install the package again, with pip"
