@@ -30,7 +30,7 @@ all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
-$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(patsubst %,shim/base/%.c,cuda log ompi symbol variable) $(wildcard launch/*.c))
+$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(patsubst %,shim/base/%.c,cuda home log ompi symbol variable) $(wildcard launch/*.c))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
 $(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py
 
@@ -81,5 +81,6 @@ have-inih:
 clean:
 	rm -rf $(BUILD)
 
+include install.mk
 -include bench/rules.mk tests/rules.mk
 -include $(wildcard $(BUILD)/obj/*/*.d $(BUILD)/obj/*/*/*.d $(BUILD)/obj/*/*/*/*.d)
