@@ -41,6 +41,7 @@ def _installed(folder: str, name: str) -> list[Path]:
         (_SITE / row[0]).resolve()
         for record in _SITE.glob("hvdshim-*.dist-info/RECORD")
         for row in csv.reader(record.read_text(encoding="utf-8").splitlines())
-        if row and Path(row[0]).parts[-2:] == (folder, name)
+        if row and Path(row[0]).name == name
     ]
-    return recorded + in_target
+    # RECORD's paths are relative, and need not spell out the folder.
+    return [path for path in recorded if path.parent != _PACKAGE] + in_target
