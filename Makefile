@@ -30,7 +30,9 @@ all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
-$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(patsubst %,shim/base/%.c,cuda home log ompi symbol variable) $(wildcard launch/*.c))
+LAUNCH = $(wildcard launch/*.c launch/*/*.c) shim/lifecycle/folders.c \
+    $(patsubst %,shim/base/%.c,cuda digest home identity launcher lines log ompi process symbol tree variable)
+$(BUILD)/hvdshim: $(call objects,$(CONFIG) $(LAUNCH))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
 $(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py
 

@@ -15,6 +15,8 @@ typedef enum { HVD_COMPRESSION_NONE, HVD_COMPRESSION_FP16, HVD_COMPRESSION_BF16 
 typedef enum { HVD_KERNEL_AUTO, HVD_KERNEL_AVX512, HVD_KERNEL_AVX2, HVD_KERNEL_PORTABLE } HvdKernelChoice;
 
 typedef enum { HVD_GUARD_AUTO, HVD_GUARD_ON, HVD_GUARD_OFF } HvdGuardChoice;
+typedef enum { HVD_STARTER_AUTO, HVD_STARTER_MPIRUN, HVD_STARTER_JSRUN } HvdStarterChoice;
+typedef enum { HVD_TAG_AUTO, HVD_TAG_ON, HVD_TAG_OFF } HvdTagChoice;
 
 typedef enum { HVD_COMBINE_AVERAGE, HVD_COMBINE_SUM, HVD_COMBINE_ADASUM } HvdCombineChoice;
 typedef enum { HVD_REDUCTION_AUTO, HVD_REDUCTION_MEAN, HVD_REDUCTION_SUM } HvdReductionChoice;
@@ -40,7 +42,8 @@ typedef enum {
     HVD_KIND_DEADLINE,
     HVD_KIND_FACTOR,
     HVD_KIND_PATH,
-    HVD_KIND_TEXT
+    HVD_KIND_TEXT,
+    HVD_KIND_COMMAND
 } HvdKeyKind;
 
 typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
@@ -54,6 +57,7 @@ typedef enum { HVD_SCOPE_RANK, HVD_SCOPE_JOB } HvdKeyScope;
 #define HVD_FIELD_FACTOR(name) int64_t name
 #define HVD_FIELD_PATH(name) char name[PATH_MAX]
 #define HVD_FIELD_TEXT(name) char name[PATH_MAX]
+#define HVD_FIELD_COMMAND(name) char name[PATH_MAX]
 
 enum {
 #define KEY(section, name, ...) HVD_KEY_##section##_##name,
@@ -86,7 +90,7 @@ extern const HvdKey hvd_keys[HVD_KEY_COUNT];
 
 static inline bool hvd_key_is_text(const HvdKey *key)
 {
-    return key->kind == HVD_KIND_PATH || key->kind == HVD_KIND_TEXT;
+    return key->kind == HVD_KIND_PATH || key->kind == HVD_KIND_TEXT || key->kind == HVD_KIND_COMMAND;
 }
 
 enum { HVD_ORIGIN_MAX = 512 };

@@ -84,6 +84,14 @@ void hvd_horovod_read(bool is_its_own,
     }
 }
 
+int hvd_horovod_key(const char *suffix)
+{
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        if (!strcmp(known[i].name, suffix))
+            return known[i].key;
+    return -1;
+}
+
 bool hvd_horovod_list_meaningless(char *list, size_t size)
 {
     char name[64];

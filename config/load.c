@@ -48,6 +48,13 @@ static void assign(Loader *loader, int index, const char *value)
 {
     const HvdKey *key = &hvd_keys[index];
     char why[HVD_WHY_MAX];
+    if (key->kind == HVD_KIND_COMMAND && *value && loader->path && loader->role == FILE_FOUND) {
+        complain(loader, true,
+                 "%s in [%s] can run a program, and this file was merely found; name it with --config or "
+                 "HVDSHIM_CONFIG",
+                 key->name, key->section);
+        return;
+    }
     if (!hvd_value_parse(key, value, loader->config, why)) {
         complain(loader, true, "bad value \"%.80s\" for %s in [%s]: %s", value, key->name, key->section, why);
         return;

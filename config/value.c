@@ -101,6 +101,7 @@ void hvd_value_describe(const HvdKey *key, char *out, size_t size)
         [HVD_KIND_FACTOR] = "a number",
         [HVD_KIND_PATH] = "a path",
         [HVD_KIND_TEXT] = "text",
+        [HVD_KIND_COMMAND] = "words, quoted as in a shell",
     };
     if (!key->choices) {
         snprintf(out, size, "%s", plain[key->kind]);
@@ -237,6 +238,7 @@ bool hvd_value_parse(const HvdKey *key, const char *text, HvdConfig *config, cha
     switch (key->kind) {
     case HVD_KIND_PATH:
     case HVD_KIND_TEXT:
+    case HVD_KIND_COMMAND:
         return parse_text(key, text, field, why);
     case HVD_KIND_CHOICE:
         ok = parse_choice(key, text, &value, why);

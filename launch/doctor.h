@@ -2,6 +2,7 @@
 #pragma once
 
 #include "config/config.h"
+#include "launch/commands.h"
 
 #include <link.h>
 
@@ -94,8 +95,6 @@ typedef struct {
 /* Takes on the variables and the folder that the launchers would give the program. False after a problem. */
 bool hvd_look_through(HvdCommand *command, char **words);
 void hvd_take_job_file(HvdCommand *command, const char *path);
-/* As execvp would. */
-bool hvd_find_program(const char *name, char path[PATH_MAX]);
 
 /* doctor_options.c */
 
@@ -103,7 +102,6 @@ bool hvd_find_program(const char *name, char path[PATH_MAX]);
 char **hvd_skip_launcher(HvdCommand *command, char **words);
 char **hvd_skip_torchrun(HvdCommand *command, char **words);
 char **hvd_skip_python(HvdCommand *command, char **words);
-bool hvd_matches(const char *word, const char *patterns); /* separated by spaces */
 
 /* doctor_binary.c and doctor_python.c */
 

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool check_shim(char library[HVD_LIBRARY_PATH_MAX])
+static bool check_shim(char library[PATH_MAX])
 {
     char self[PATH_MAX];
     HvdElf elf;
@@ -117,7 +117,7 @@ int hvd_command_doctor(int argc, char **argv)
             return option == 'h' ? hvd_usage(stdout, 0) : hvd_usage(stderr, HVD_EXIT_USAGE);
         hvd_take_job_file(&command, optarg);
     }
-    char library[HVD_LIBRARY_PATH_MAX];
+    char library[PATH_MAX];
     bool has_shim = check_shim(library);
     if (optind == argc) {
         bool valid = check_settings(&config, &command);

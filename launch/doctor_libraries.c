@@ -139,7 +139,7 @@ bool hvd_shim_has_kernels(void)
         uint32_t magic;
         uint16_t version, size;
     } fatbin = {0xBA55ED50, 1, 16};
-    char self[PATH_MAX], library[HVD_LIBRARY_PATH_MAX];
+    char self[PATH_MAX], library[PATH_MAX];
     HvdElf elf;
     if (hvd_find_library(self, library) || hvd_elf_open(&elf, library))
         return false;

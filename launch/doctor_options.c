@@ -2,7 +2,6 @@
 #include "launch/doctor.h"
 #include "shim/base/variable.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,19 +14,6 @@ typedef struct {
     bool starts_ranks;
     void (*heed)(HvdCommand *command, const char *option, const char *value, const char *second);
 } Launcher;
-
-bool hvd_matches(const char *word, const char *patterns)
-{
-    while (*patterns) {
-        char pattern[64];
-        int length = (int)strcspn(patterns, " ");
-        snprintf(pattern, sizeof pattern, "%.*s", length, patterns);
-        if (fnmatch(pattern, word, FNM_EXTMATCH) == 0)
-            return true;
-        patterns += length + (patterns[length] == ' ');
-    }
-    return false;
-}
 
 static void set_variable(HvdCommand *command, const char *name, const char *value)
 {

@@ -15,28 +15,6 @@ static const char pythons[] = "@(python|pypy)*([0-9.])?([dmt])";
 /* The kernel reads as much of a #! line. */
 enum { LINE_BYTES = 256 };
 
-static bool is_runnable(const char *path)
-{
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && access(path, X_OK) == 0;
-}
-
-bool hvd_find_program(const char *name, char path[PATH_MAX])
-{
-    if (strchr(name, '/'))
-        return snprintf(path, PATH_MAX, "%s", name) < PATH_MAX && is_runnable(path);
-    for (const char *folder = hvd_variable("PATH") ? hvd_variable("PATH") : "/bin:/usr/bin";; folder++) {
-        int length = (int)strcspn(folder, ":");
-        if (snprintf(path, PATH_MAX, "%.*s/%s", length ? length : 1, length ? folder : ".", name) <
-                PATH_MAX &&
-            is_runnable(path))
-            return true;
-        folder += length;
-        if (!*folder)
-            return false;
-    }
-}
-
 /* A wrapper may change the folder before the file is read. */
 void hvd_take_job_file(HvdCommand *command, const char *path)
 {
@@ -52,14 +30,14 @@ static bool find(HvdCommand *command, const char *name, char path[PATH_MAX])
         return true;
     /* mpirun and srun also look in the working folder. */
     if (command->has_ranks && !command->by_hvdshim && snprintf(path, PATH_MAX, "./%s", name) < PATH_MAX &&
-        is_runnable(path))
+        hvd_is_runnable(path))
         return true;
     if (stat(name, &status) != 0)
         return hvd_problem("Program", "%s: %s", name,
                            strchr(name, '/') ? strerror(errno) : "not on the path");
     if (!S_ISREG(status.st_mode))
         return hvd_problem("Program", "%s is not a regular file", name);
-    if (is_runnable(name))
+    if (hvd_is_runnable(name))
         return hvd_problem("Program", "%s is not on the path; write ./%s", name, name);
     return hvd_problem("Program", "%s is not executable%s", name,
                        hvd_matches(name, "*.py") ? "; put python before it" : "");

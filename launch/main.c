@@ -1,5 +1,6 @@
 /* The hvdshim command. */
 #include "launch/commands.h"
+#include "shim/base/variable.h"
 #include "shim/base/version.h"
 
 #include <stdio.h>
@@ -8,18 +9,26 @@
 int hvd_usage(FILE *out, int status)
 {
     fputs(
-        "usage: hvdshim distribute [-np N] [--config FILE] COMMAND...   train a one-process program on N "
-        "ranks\n"
-        "       hvdshim run [-np N] [--config FILE] COMMAND...          start N ranks, in the configured "
-        "mode\n"
+        "usage: hvdshim distribute [FLAGS] COMMAND...   train a one-process program on several ranks\n"
+        "       hvdshim run [FLAGS] COMMAND...          start the ranks, in the configured mode\n"
         "       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
         "       hvdshim config --reference       describe every setting\n"
         "       hvdshim doctor [--config FILE] [COMMAND...]   what is installed, or what would be "
         "intercepted\n"
         "       hvdshim --version\n"
         "\n"
-        "On several hosts: mpirun -H a:4,b:4 -x LD_PRELOAD=/path/to/libhvdshim.so ./train\n"
-        "With TF_CONFIG and no -np, `distribute` runs one worker of that job.\n",
+        "  -np N                    the number of ranks; if not given, one for each slot\n"
+        "  -H a:4,b:4               hosts and their slots; if not given, Slurm's, LSF's or this host\n"
+        "  --hostfile FILE          the same from a file, with lines such as \"a slots=4\"\n"
+        "  --config FILE            the job's settings\n"
+        "  -p PORT, -i KEY          for ssh\n"
+        "  --network-interface IF   the network between the hosts\n"
+        "  --tag-output             show the output of every rank, behind its number\n"
+        "  --output-dir FOLDER      also keep each rank's output in files\n"
+        "\n"
+        "horovodrun's flags work too, and `man hvdshim` lists all. Without -np or hosts, under another "
+        "launcher\n"
+        "or with TF_CONFIG, the command runs as one rank of that job.\n",
         out);
     return status;
 }
@@ -28,10 +37,16 @@ static int dispatch(int argc, char **argv)
 {
     if (argc < 2)
         return hvd_usage(stderr, HVD_EXIT_USAGE);
-    if (!strcmp(argv[1], "run") || !strcmp(argv[1], "distribute"))
-        return hvd_command_run(argc - 1, argv + 1);
     if (!strcmp(argv[1], HVD_RANK_COMMAND))
         return hvd_command_rank(argc - 1, argv + 1);
+    if (!strcmp(argv[1], HVD_STEWARD_COMMAND))
+        return hvd_command_steward(argc - 1, argv + 1);
+    if (!strcmp(argv[1], HVD_PROBE_COMMAND))
+        return hvd_command_probe();
+    if (hvd_variable(HVD_SHELL_VARIABLE))
+        return hvd_command_shell(argc - 1, argv + 1);
+    if (!strcmp(argv[1], "run") || !strcmp(argv[1], "distribute"))
+        return hvd_command_run(argv + 1);
     if (!strcmp(argv[1], "config"))
         return hvd_command_config(argc - 1, argv + 1);
     if (!strcmp(argv[1], "doctor"))

@@ -2,6 +2,7 @@
 #include "intercept/mpi/internal.h"
 #include "shim/base/clock.h"
 #include "shim/base/digest.h"
+#include "shim/base/launcher.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
@@ -266,7 +267,7 @@ static int start(int *argc, char ***argv, int required, int *provided)
     if (known)
         join_job();
     else
-        stand_aside(hvd_identity_from_launcher());
+        stand_aside(hvd_launcher_find().job);
     return OMPI_SUCCESS;
 }
 

@@ -1,6 +1,7 @@
 /* What the Python adapter may call. _hvdshim/native.py has the other half of each signature. */
 #include "intercept/python/calls.h"
 #include "shim/base/digest.h"
+#include "shim/base/launcher.h"
 #include "shim/base/log.h"
 #include "shim/lifecycle/session.h"
 #include "shim/replica/files/files.h"
@@ -35,7 +36,7 @@ static void hvd_hint_at_distribute(void)
             "%d copies of this program train without exchanging anything, so each trains the same model "
             "alone. If it was "
             "written for one process, use `hvdshim distribute`, or set mode = distribute in [job]",
-            hvd_identity_from_launcher().size);
+            hvd_launcher_find().job.size);
 }
 
 /* clang-format off */

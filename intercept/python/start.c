@@ -72,7 +72,7 @@ static int on_audit(const char *event, void *arguments, void *context)
 __attribute__((constructor(HVD_STARTUP_PRIORITY + 1))) static void start_up(void)
 {
     /* Outside `distribute`, rank 0 only looks out for a program that should have been in it. */
-    HvdIdentity job = hvd_identity_from_launcher();
+    HvdIdentity job = hvd_launcher_find().job;
     if (!hvd_seat.job.size && (job.size == 1 || job.rank != 0))
         return;
     int (*add_hook)(int (*)(const char *, void *, void *), void *) =

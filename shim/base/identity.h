@@ -1,4 +1,4 @@
-/* Who this process is, according to its launcher. */
+/* Who this process is. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,21 +9,8 @@ typedef struct {
     int rank, size;
 } HvdIdentity;
 
-/* Rank 0 of 1 if no launcher's variables are set. */
-HvdIdentity hvd_identity_from_launcher(void);
-
-/* The same, and the place among the ranks of this host. */
-void hvd_identity_find_launcher(HvdIdentity *job, HvdIdentity *host);
-
 /* Equal for the processes of one host. */
 uint64_t hvd_identity_host(void);
-
-/* Equal on the ranks of one job, and different from job to job. */
-uint64_t hvd_identity_job_key(void);
-
-/* Puts the launcher's variables where a script does not look, and back. */
-void hvd_identity_hide(void);
-void hvd_identity_reveal(void);
 
 /* Sets HVDSHIM_RANK and HVDSHIM_SIZE for the program. */
 void hvd_identity_publish(HvdIdentity identity);

@@ -23,7 +23,7 @@ void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank)
 }
 
 /* gmtime_r may allocate. */
-static void format_time(char *out, size_t size)
+void hvd_log_format_time(char *out, size_t size)
 {
     enum { DAY = 86400 };
     struct timespec now;
@@ -47,7 +47,7 @@ static void put(HvdLogLevel level, const char *lines, const char *format, va_lis
     int saved_errno = errno;
     char stamp[96] = "", line[2048];
     if (with_time)
-        format_time(stamp, sizeof stamp);
+        hvd_log_format_time(stamp, sizeof stamp);
     int used = snprintf(line, sizeof line, "%shvdshim: %s%s", stamp, rank_label,
                         level == HVD_WARNING ? "warning: " : "");
     vsnprintf(line + used, sizeof line - (size_t)used, format, arguments);

@@ -16,5 +16,8 @@ __attribute__((format(printf, 2, 3))) void hvd_log(HvdLogLevel level, const char
 __attribute__((format(printf, 3, 4))) void hvd_log_block(HvdLogLevel level, const char *lines,
                                                          const char *format, ...);
 
+/* The time in UTC, and a space. */
+void hvd_log_format_time(char *out, size_t size);
+
 /* calloc that logs its failure. */
 void *hvd_allocate(size_t count, size_t size);

@@ -30,7 +30,7 @@ static bool find_pool(cpu_set_t *pool)
     cpu_set_t parents;
     CPU_ZERO(pool);
     sched_getaffinity(0, sizeof *pool, pool);
-    if (sched_getaffinity(getppid(), sizeof parents, &parents) != 0 || CPU_EQUAL(pool, &parents) ||
+    if (sched_getaffinity(hvd_launcher_pid(), sizeof parents, &parents) != 0 || CPU_EQUAL(pool, &parents) ||
         hvd_variable("_HVDSHIM_LAUNCH_RANK"))
         return true;
     for (size_t i = 0; i < sizeof orders / sizeof *orders; i++)

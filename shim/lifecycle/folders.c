@@ -1,10 +1,10 @@
-/* Where the journal and the scratch layers lie, and who removes them. */
+#include "shim/lifecycle/folders.h"
 #include "shim/base/clock.h"
 #include "shim/base/digest.h"
+#include "shim/base/identity.h"
 #include "shim/base/log.h"
+#include "shim/base/tree.h"
 #include "shim/base/variable.h"
-#include "shim/lifecycle/startup.h"
-#include "shim/replica/files/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { ROOM_FOR_NAME = 64 };
@@ -65,9 +66,9 @@ static void remove_journal(const HvdJournalHold *hold, bool last)
     struct stat held, named;
     if (last && fstat(hold->lock, &held) == 0 && stat(lock, &named) == 0 && held.st_ino == named.st_ino &&
         rename(hold->path, doomed) == 0)
-        hvd_files_erase(doomed);
+        hvd_tree_erase(doomed);
     close(hold->lock);
-    hvd_files_erase(doomed); /* NFS keeps a folder while a file in it is open */
+    hvd_tree_erase(doomed); /* NFS keeps a folder while a file in it is open */
 }
 
 /* By a job with the same key, whose keepers were killed. */
@@ -114,7 +115,7 @@ void hvd_journal_hold(const HvdConfig *config, uint64_t key, bool one_host, HvdJ
     make_root(hold->path, setting);
 }
 
-void hvd_journal_release(HvdJournalHold *hold, int64_t patience)
+void hvd_journal_release(HvdJournalHold *hold, int64_t patience, bool is_first)
 {
     flock(hold->lock, LOCK_UN);
     int64_t deadline = hvd_now() + patience;
@@ -122,8 +123,7 @@ void hvd_journal_release(HvdJournalHold *hold, int64_t patience)
     while ((result = flock(hold->lock, LOCK_EX | LOCK_NB)) != 0 && errno == EWOULDBLOCK &&
            hvd_now() < deadline)
         nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
-    /* Where there are no locks, it goes with rank 0. */
-    remove_journal(hold, result == 0 || (errno != EWOULDBLOCK && hvd_seat.job.rank == 0));
+    remove_journal(hold, result == 0 || (errno != EWOULDBLOCK && is_first));
 }
 
 uint64_t hvd_journal_draw(const HvdJournalHold *hold)

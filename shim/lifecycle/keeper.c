@@ -1,9 +1,12 @@
 /* The keeper of a rank. It is no child of the program, which might wait for it, and has a session of its own,
  * so that it survives a launcher's kill. */
+#include "shim/base/lines.h"
 #include "shim/base/log.h"
+#include "shim/base/process.h"
+#include "shim/base/tree.h"
 #include "shim/lifecycle/startup.h"
-#include "shim/replica/files/files.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -18,58 +21,38 @@
 
 enum { POLL_MILLISECONDS = 50, LAST_READS = 64 };
 
-typedef struct {
-    char text[PIPE_BUF - 32]; /* with its label, one write that no other rank's can split */
-    size_t used;
-    bool redrawn; /* a progress bar, which rank 0 shows too */
-} Line;
-
-static void emit(Line *line)
+static void emit(void *context, const char *line)
 {
-    static const char ours[] = "hvdshim: ";
-    line->text[line->used] = '\0';
-    if (line->used && !line->redrawn && strstr(line->text, ours))
-        dprintf(STDERR_FILENO, "%s\n", line->text);
-    else if (line->used && !line->redrawn)
-        dprintf(STDERR_FILENO, "[rank %d] %s\n", hvd_seat.job.rank, line->text);
-    line->used = 0;
-    line->redrawn = false;
+    (void)context;
+    if (hvd_lines_need_label(line))
+        dprintf(STDERR_FILENO, "[rank %d] %s\n", hvd_seat.job.rank, line);
+    else
+        dprintf(STDERR_FILENO, "%s\n", line);
 }
 
 /* Returns the bytes read. */
-static ssize_t relay(int from, Line *line)
+static ssize_t relay(int from, HvdLines *lines)
 {
     char chunk[4096];
     ssize_t count = read(from, chunk, sizeof chunk);
-    for (ssize_t i = 0; i < count; i++) {
-        if (chunk[i] == '\n' || line->used == sizeof line->text - 1)
-            emit(line);
-        if (chunk[i] == '\r' && (i + 1 == count || chunk[i + 1] != '\n'))
-            *line = (Line){.redrawn = true};
-        else if (chunk[i] != '\n' && chunk[i] != '\r')
-            line->text[line->used++] = chunk[i];
-        /* An error may follow a bar on its line. */
-        if (line->redrawn && chunk[i] == ':' &&
-            (memmem(line->text, line->used, "hvdshim:", 8) || memmem(line->text, line->used, "Error:", 6)))
-            line->redrawn = false;
-    }
+    hvd_lines_feed(lines, chunk, count > 0 ? (size_t)count : 0);
     return count;
 }
 
 static void watch(pid_t rank, int ended, int errors)
 {
     struct pollfd waits[] = {{ended, POLLIN, 0}, {errors, POLLIN, 0}};
-    Line line = {0};
+    HvdLines lines = {.emit = emit};
     while (ended >= 0 ? !waits[0].revents : kill(rank, 0) == 0) {
         poll(waits, 2, ended >= 0 ? -1 : POLL_MILLISECONDS);
-        if (waits[1].revents && relay(errors, &line) == 0)
+        if (waits[1].revents && relay(errors, &lines) == 0)
             waits[1].fd = -1;
     }
     /* A daemon of the program may hold the pipe for ever. */
     for (int i = 0;
-         i < LAST_READS && waits[1].fd >= 0 && poll(waits + 1, 1, 0) > 0 && relay(errors, &line) > 0; i++)
+         i < LAST_READS && waits[1].fd >= 0 && poll(waits + 1, 1, 0) > 0 && relay(errors, &lines) > 0; i++)
         continue;
-    emit(&line);
+    hvd_lines_flush(&lines);
 }
 
 static void close_all_but(const int *kept, size_t count)
@@ -90,27 +73,27 @@ static void close_all_but(const int *kept, size_t count)
 static _Noreturn void keep(pid_t rank, int ended, int errors, HvdJournalHold *hold, HvdMeeting *meeting,
                            const char *scratch)
 {
-    sigset_t all;
-    sigfillset(&all);
-    sigprocmask(SIG_SETMASK, &all, NULL);
-    prctl(PR_SET_NAME, "hvdshim-keeper");
     /* While it holds standard error, whoever reads that waits for the clean-up too. */
     close_all_but((int[]){STDERR_FILENO, ended, errors, hold->lock}, 4);
     watch(rank, ended, errors);
     if (meeting)
         hvd_meeting_announce(meeting, hvd_seat.job.rank, HVD_RANK_ENDED);
     if (scratch)
-        hvd_files_erase(scratch);
-    hvd_journal_release(hold, 0);
+        hvd_tree_erase(scratch);
+    hvd_journal_release(hold, 0, hvd_seat.job.rank == 0);
     _exit(EXIT_SUCCESS);
 }
 
-void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scratch)
+void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scratch, bool labels)
 {
     pid_t rank = getpid();
     int errors[2] = {-1, -1}, ended = (int)syscall(SYS_pidfd_open, rank, 0), status = 0;
-    pid_t middle = scratch && pipe2(errors, O_CLOEXEC) != 0 ? -1 : fork();
+    pid_t middle = labels && pipe2(errors, O_CLOEXEC) != 0 ? -1 : fork();
     if (middle == 0) {
+        sigset_t all;
+        sigfillset(&all);
+        sigprocmask(SIG_SETMASK, &all, NULL);
+        prctl(PR_SET_NAME, HVD_KEEPER_NAME);
         pid_t keeper = setsid() < 0 ? -1 : fork();
         if (keeper == 0)
             keep(rank, ended, errors[0], hold, meeting, scratch);
@@ -121,7 +104,7 @@ void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scr
                 strerror(middle < 0 ? errno : EAGAIN));
         _exit(EXIT_FAILURE);
     }
-    if (scratch) {
+    if (labels) {
         dup2(errors[1], STDERR_FILENO);
         close(errors[0]);
         close(errors[1]);

@@ -69,7 +69,7 @@ static void list_shared(const HvdConfig *config)
     hvd_variable_set("_HVDSHIM_SHARED", "%s", list);
 }
 
-static void silence(const char *scratch)
+static void stop_uploads(const char *scratch)
 {
     static const char *const uploaders[][2] = {
         {"WANDB_MODE", "disabled"},  {"SWANLAB_MODE", "disabled"},  {"NEPTUNE_MODE", "debug"},
@@ -80,6 +80,10 @@ static void silence(const char *scratch)
     const char *tracker = hvd_variable("MLFLOW_TRACKING_URI");
     if (tracker && (!strncmp(tracker, "http", 4) || !strncmp(tracker, "databricks", 10)))
         hvd_variable_set("MLFLOW_TRACKING_URI", "sqlite:///%s/mlflow.db", scratch);
+}
+
+static void drop_output(void)
+{
     int nowhere = open("/dev/null", O_WRONLY);
     if (nowhere >= 0 && nowhere != STDOUT_FILENO) {
         dup2(nowhere, STDOUT_FILENO);
@@ -115,20 +119,34 @@ static void sit_down(const HvdConfig *config, HvdJournalHold *hold, HvdMeeting *
     if (job.rank) {
         hvd_scratch_create(config, scratch);
         hvd_variable_set("_HVDSHIM_SCRATCH", "%s", scratch);
-        silence(scratch);
+        stop_uploads(scratch);
     }
-    hvd_keeper_start(hold, meeting, job.rank ? scratch : NULL);
+    bool is_hushed =
+        job.rank && !hvd_variable("_HVDSHIM_TENDED"); /* our launcher sees to the output itself */
+    if (is_hushed)
+        drop_output();
+    hvd_keeper_start(hold, meeting, job.rank ? scratch : NULL, is_hushed);
     hvd_devices_share(config, hvd_seat.host);
     publish(config, hold->path);
-    hvd_identity_hide();
+    hvd_launcher_hide();
     hvd_seat_inherit();
     if (job.rank)
         hvd_files_confine();
 }
 
-void hvd_seat_take(const HvdConfig *config, HvdIdentity job, HvdIdentity host)
+void hvd_seat_take(const HvdConfig *config, HvdLauncher launcher)
 {
-    introduce(config, job, host, hvd_identity_job_key());
+    HvdIdentity job = launcher.job;
+    if (launcher.host.size != job.size && !launcher.serves_mpi) {
+        hvd_log(
+            HVD_FATAL,
+            "this is rank %d of %d, according to the variables of %s, and they do not say that all are on "
+            "this host. Between hosts, ranks meet through MPI: start them with `hvdshim distribute -H`, "
+            "mpirun or srun",
+            job.rank, job.size, launcher.name);
+        _exit(HVD_EXIT_BAD_SETTINGS);
+    }
+    introduce(config, job, launcher.host, hvd_launcher_job_key());
     HvdJournalHold hold;
     hvd_journal_hold(config, hvd_seat.key, hvd_seat_on_one_host(), &hold);
     HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;
@@ -154,7 +172,7 @@ void hvd_seat_take_anew(const HvdConfig *config, HvdIdentity job, uint64_t key)
             return;
         }
         hvd_meeting_close(meeting);
-        hvd_journal_release(&hold, 0);
+        hvd_journal_release(&hold, 0, job.rank == 0);
         bool is_twin = other == HVD_RANK_RUNNING;
         if (hvd_now() - start > (is_twin ? TIME_TO_NOTICE_AN_END : config->launch_start_timeout)) {
             hvd_log(HVD_FATAL,

@@ -65,7 +65,7 @@ bool hvd_session_load(void)
 {
     bool valid = load(false);
     /* Now, while the framework has no threads that could be reading the environment. */
-    hvd_identity_publish(hvd_identity_from_launcher());
+    hvd_identity_publish(hvd_launcher_find().job);
     return valid;
 }
 
@@ -113,21 +113,18 @@ void hvd_session_begin(HvdIdentity identity)
 
 HvdCircle *hvd_session_circle(uint64_t key, HvdIdentity place)
 {
-    HvdIdentity job, host;
-    hvd_identity_find_launcher(&job, &host);
-    if (hvd_variable("LOCAL_WORLD_SIZE")) { /* torchrun's, and it is the inner launcher */
-        job.size = hvd_variable_number("WORLD_SIZE");
-        host.size = hvd_variable_number("LOCAL_WORLD_SIZE");
-    }
+    HvdLauncher launcher = hvd_launcher_find();
+    int size = launcher.job.size;
     return hvd_circle_open(
-        (HvdCirclePlan){key, place, .on_one_host = host.size == job.size && job.size >= place.size});
+        (HvdCirclePlan){key, place, .on_one_host = launcher.host.size == size && size >= place.size});
 }
 
-/* The first group need not be the world, so torchrun's variables go first. */
+/* The first group need not be the world, so torchrun's variables go first. Those of mpirun and srun
+ * may be meant for a parent, which has started the group's processes itself. */
 static HvdIdentity find_job(HvdIdentity first_group)
 {
-    HvdIdentity job = {hvd_variable_number("RANK"), hvd_variable_number("WORLD_SIZE")};
-    return job.rank < 0 || job.rank >= job.size || job.size < first_group.size ? first_group : job;
+    HvdIdentity job = hvd_launcher_find().job;
+    return job.rank == hvd_variable_number("RANK") && job.size >= first_group.size ? job : first_group;
 }
 
 HvdIdentity hvd_session_attend(HvdIdentity group, const char *library)
@@ -207,7 +204,7 @@ static void explain_idleness(void)
             report->library);
     if (member || hvd_variable("HVDSHIM_RANK") || !hvd_library_loaded("libcuda.so"))
         return;
-    HvdIdentity job = find_job(hvd_identity_from_launcher());
+    HvdIdentity job = hvd_launcher_find().job;
     if (job.size > 1 && !job.rank && hvd_session.config.intercept_nccl != HVD_INTERCEPT_OFF)
         hvd_log(
             HVD_WARNING,

@@ -20,14 +20,6 @@ static bool among(const char *path, const char *const *patterns)
     return *patterns;
 }
 
-/* These pass the variables of a launcher further out along, without being its rank. */
-static bool is_launcher(const char *path)
-{
-    static const char *const names[] = {"mpirun*", "mpiexec*", "orte*",   "prte*",
-                                        "hydra_*", "srun",     "hvdshim", NULL};
-    return among(path, names);
-}
-
 /* The script or module that an interpreter is about to run, or NULL. */
 static const char *script_of(char **argv)
 {
@@ -49,10 +41,21 @@ static const char *script_of(char **argv)
     return NULL;
 }
 
+/* These pass the variables of a launcher further out along, without being its rank. */
+static bool is_launcher(char **argv)
+{
+    static const char *const programs[] = {"mpirun*", "mpiexec*", "orte*", "prte*",   "hydra_*",
+                                           "srun",    "jsrun",    "jsm*",  "hvdshim", NULL};
+    static const char *const scripts[] = {"torchrun",   "torch.distributed.*", "accelerate",
+                                          "ds",         "deepspeed",           "deepspeed.launcher.*",
+                                          "horovodrun", "determined.*",        NULL};
+    return among(argv[0], programs) || among(script_of(argv), scripts);
+}
+
 static bool is_named_program(const HvdConfig *config, char **argv)
 {
     const char *pattern = basename(config->launch_program);
-    return *pattern && !is_launcher(argv[0]) && (named(argv[0], pattern) || named(script_of(argv), pattern));
+    return *pattern && !is_launcher(argv) && (named(argv[0], pattern) || named(script_of(argv), pattern));
 }
 
 static void check_settings(bool valid, int rank, bool warn)
@@ -71,30 +74,24 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     if (commanded)
         hvd_variable_unset("_HVDSHIM_START");
     if (argc < 1 || hvd_seat_inherit()) {
-        if (commanded) {
-            hvd_log(HVD_FATAL, "this is a rank of a job already, and cannot start another");
-            _exit(HVD_EXIT_BAD_SETTINGS);
-        }
         errno = error;
         return;
     }
     bool valid = hvd_session_peek();
-    HvdIdentity job, host;
-    hvd_identity_find_launcher(&job, &host);
-    bool spawns =
-        commanded || (job.size == 1 && !hvd_variable("_HVDSHIM_SPAWNED") && is_named_program(config, argv));
-    if (spawns)
-        check_settings(valid, 0, !commanded);
-    bool distributes = config->job_mode == HVD_MODE_DISTRIBUTE && (commanded || !is_launcher(argv[0]));
+    HvdLauncher launcher = hvd_launcher_find();
+    HvdIdentity job = launcher.job;
+    bool tended = hvd_variable("_HVDSHIM_TENDED");
+    if (job.size == 1 && !tended && is_named_program(config, argv)) {
+        if (valid && (config->launch_np || *config->launch_hosts || *config->launch_hostfile))
+            hvd_spawn_ranks(argv);
+        check_settings(valid, 0, true);
+    }
+    bool distributes = config->job_mode == HVD_MODE_DISTRIBUTE && (commanded || !is_launcher(argv));
     uint64_t key = 0;
-    if (spawns && config->launch_np) {
-        hvd_spawn_ranks(config, argv);
-        hvd_identity_find_launcher(&job, &host);
-        hvd_seat_take(config, job, host);
-    } else if (distributes && job.size > 1) {
+    if (distributes && (job.size > 1 || tended)) {
         check_settings(valid, job.rank, job.rank == 0 && !commanded);
-        hvd_seat_take(config, job, host);
-    } else if (distributes && hvd_tf_config_find(commanded, &job, &key)) {
+        hvd_seat_take(config, launcher);
+    } else if (distributes && hvd_tf_config_find(commanded && !launcher.name, &job, &key)) {
         check_settings(valid, job.rank, job.rank == 0 && !commanded);
         hvd_seat_take_anew(config, job, key);
     }

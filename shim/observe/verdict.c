@@ -1,7 +1,7 @@
 /* What the answers to an inquiry mean, in words. */
+#include "shim/base/process.h"
 #include "shim/observe/inquiry.h"
 
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -28,15 +28,8 @@ __attribute__((format(printf, 2, 3))) static void say(Findings *findings, const 
 /* The letter of /proc/<pid>/stat, 'X' for a process that is gone, or 0 if that cannot be told. */
 static char state_of(pid_t pid)
 {
-    char path[64], text[512] = "";
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)pid);
-    int fd = pid ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-    if (fd < 0)
-        return pid && access("/proc/self/stat", R_OK) == 0 ? 'X' : 0;
-    (void)!read(fd, text, sizeof text - 1);
-    close(fd);
-    const char *name_end = strrchr(text, ')');
-    return (char)(name_end ? name_end[2] : 0);
+    char state = hvd_process_look(pid).state;
+    return (char)(state || !pid || access("/proc/self/stat", R_OK) != 0 ? state : 'X');
 }
 
 static void say_who(Findings *findings, const HvdCircle *circle, int rank, const HvdWitness *witness)

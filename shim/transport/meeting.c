@@ -16,7 +16,6 @@
  */
 typedef struct {
     _Atomic int state;
-    _Atomic pid_t trainer;
     _Atomic uint64_t greetings;
     char cards[2][HVD_MEETING_CARD_BYTES];
 } Chair;
@@ -69,11 +68,6 @@ HvdRankState hvd_meeting_claim(HvdMeeting *meeting, int rank)
                                                                                    : (HvdRankState)state;
 }
 
-pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank)
-{
-    return meeting->chairs[rank].trainer;
-}
-
 static HvdStatus await(const HvdMeeting *meeting, int rank, uint64_t greetings, int64_t start)
 {
     const Chair *chair = &meeting->chairs[rank];
@@ -115,9 +109,7 @@ static HvdStatus wire_greet(HvdWire *wire, const void *mine, void *all, size_t s
 
 static void wire_destroy(HvdWire *wire)
 {
-    HvdMeeting *meeting = (HvdMeeting *)wire;
-    meeting->chairs[meeting->rank].trainer = 0;
-    hvd_meeting_close(meeting);
+    hvd_meeting_close((HvdMeeting *)wire);
 }
 
 HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, int64_t patience)
@@ -126,6 +118,5 @@ HvdWire *hvd_meeting_wire(HvdMeeting *meeting, int rank, int64_t patience)
     meeting->wire.ops = &ops;
     meeting->rank = rank;
     meeting->patience = patience;
-    meeting->chairs[rank].trainer = getpid();
     return &meeting->wire;
 }

@@ -4,7 +4,6 @@
 #include "shim/transport/wire.h"
 
 #include <stdint.h>
-#include <sys/types.h>
 
 typedef struct HvdMeeting HvdMeeting;
 
@@ -19,9 +18,6 @@ void hvd_meeting_announce(HvdMeeting *meeting, int rank, HvdRankState state);
 /* Announces a rank as running, unless another process has that chair, or has ended after training from it.
  * Returns the state of that one, or HVD_RANK_UNHEARD. */
 HvdRankState hvd_meeting_claim(HvdMeeting *meeting, int rank);
-
-/* The process that trains for this rank now, or 0. */
-pid_t hvd_meeting_trainer(const HvdMeeting *meeting, int rank);
 
 enum { HVD_MEETING_CARD_BYTES = 1024 };
 

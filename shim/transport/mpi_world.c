@@ -1,5 +1,6 @@
 #include "shim/transport/mpi_world.h"
 #include "shim/base/clock.h"
+#include "shim/base/launcher.h"
 #include "shim/base/log.h"
 #include "shim/base/thread.h"
 #include "shim/base/variable.h"
@@ -86,16 +87,18 @@ HvdStatus hvd_mpi_world_gather(const void *mine, void *all, size_t size)
 
 HvdWire *hvd_mpi_world_start(HvdIdentity job, int64_t patience, int *hosts)
 {
-    hvd_identity_reveal();
+    hvd_launcher_reveal();
     bool running = load() && initialize(patience);
-    hvd_identity_hide();
+    hvd_launcher_hide();
     if (!running)
         return NULL;
     HvdIdentity seen = {0};
     hvd_ompi.Comm_rank(hvd_ompi.world, &seen.rank);
     hvd_ompi.Comm_size(hvd_ompi.world, &seen.size);
     if (seen.rank != job.rank || seen.size != job.size) {
-        hvd_log(HVD_FATAL, "%s does not understand this launcher: it sees %d ranks, not %d; use its mpirun",
+        hvd_log(HVD_FATAL,
+                "%s does not understand this launcher: it sees %d ranks, not %d; use its mpirun, or srun "
+                "--mpi=pmix",
                 hvd_ompi.version, seen.size, job.size);
         return NULL;
     }

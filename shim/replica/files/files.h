@@ -84,6 +84,3 @@ typedef struct {
 /* Returns 1, 0 if the real listing will do, or -1. */
 int hvd_files_list(int folder, HvdListing *listing);
 void hvd_listing_free(HvdListing *listing);
-
-/* Removes a real tree, without following links. */
-void hvd_files_erase(const char *path);

@@ -102,24 +102,3 @@ int hvd_layer_copy(HvdLayer layer, const char *source, const char *path, bool wi
     target[length] = '\0';
     return unless_there(symlink(target, path));
 }
-
-static void erase_at(int parent, const char *name)
-{
-    if (unlinkat(parent, name, 0) == 0 || errno == ENOENT)
-        return;
-    fchmodat(parent, name, 0700, 0);
-    int fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    DIR *folder = fd < 0 ? NULL : fdopendir(fd);
-    if (!folder)
-        return;
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            erase_at(fd, entry->d_name);
-    closedir(folder);
-    unlinkat(parent, name, AT_REMOVEDIR);
-}
-
-void hvd_files_erase(const char *path)
-{
-    erase_at(AT_FDCWD, path);
-}

@@ -1,5 +1,6 @@
 /* The changes of a rank other than 0, made in its own layer. They fail where the real ones would. */
 #include "shim/base/log.h"
+#include "shim/base/tree.h"
 #include "shim/replica/files/internal.h"
 
 #include <fcntl.h>
@@ -123,7 +124,7 @@ int hvd_scratch_remove(HvdNode *node, bool is_folder)
     if (check_removal(node, is_folder) != 0 || hvd_layer_path(HVD_LAYER_OWN, node->name, path) != 0)
         return -1;
     if (node->layers & HVD_IN(HVD_LAYER_OWN))
-        hvd_files_erase(path);
+        hvd_tree_erase(path);
     return hide_lower(node);
 }
 
@@ -157,7 +158,7 @@ int hvd_scratch_rename(HvdNode *from, HvdNode *to, unsigned flags)
         copy_tree_up(from, NULL) != 0 || make_room(to, target) != 0)
         return -1;
     if (is_folder)
-        hvd_files_erase(target); /* it holds only whiteouts */
+        hvd_tree_erase(target); /* it holds only whiteouts */
     hvd_layer_path(HVD_LAYER_OWN, from->name, source);
     if (hvd_rename(AT_FDCWD, source, AT_FDCWD, target, 0) != 0 || hide_lower(from) != 0)
         return -1;

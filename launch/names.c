@@ -1,0 +1,43 @@
+/* Matching names, and finding programs by theirs. */
+#include "launch/commands.h"
+#include "shim/base/variable.h"
+
+#include <fnmatch.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool hvd_matches(const char *word, const char *patterns)
+{
+    while (*patterns) {
+        char pattern[64];
+        int length = (int)strcspn(patterns, " ");
+        snprintf(pattern, sizeof pattern, "%.*s", length, patterns);
+        if (fnmatch(pattern, word, FNM_EXTMATCH) == 0)
+            return true;
+        patterns += length + (patterns[length] == ' ');
+    }
+    return false;
+}
+
+bool hvd_is_runnable(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISREG(status.st_mode) && access(path, X_OK) == 0;
+}
+
+bool hvd_find_program(const char *name, char path[PATH_MAX])
+{
+    if (strchr(name, '/'))
+        return snprintf(path, PATH_MAX, "%s", name) < PATH_MAX && hvd_is_runnable(path);
+    for (const char *folder = hvd_variable("PATH") ? hvd_variable("PATH") : "/bin:/usr/bin";; folder++) {
+        int length = (int)strcspn(folder, ":");
+        if (snprintf(path, PATH_MAX, "%.*s/%s", length ? length : 1, length ? folder : ".", name) <
+                PATH_MAX &&
+            hvd_is_runnable(path))
+            return true;
+        folder += length;
+        if (!*folder)
+            return false;
+    }
+}

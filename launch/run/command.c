@@ -1,0 +1,169 @@
+/* `hvdshim run` and `hvdshim distribute`: from the flags and the settings to a job. */
+#include "launch/commands.h"
+#include "launch/run/notes.h"
+#include "launch/run/output.h"
+#include "launch/run/run.h"
+#include "launch/run/steward.h"
+#include "shim/base/digest.h"
+#include "shim/base/launcher.h"
+#include "shim/base/log.h"
+#include "shim/base/variable.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* The settings travel as variables: the file may be a pipe, or missing on another host. */
+static bool pass_settings(HvdConfig *config, const char *job_file)
+{
+    if (!hvd_config_load(config, &(HvdConfigRequest){.job_file = job_file, .complain = hvd_flags_complain}))
+        return false;
+    hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps, -1);
+    hvd_config_as_variables(config, hvd_variable_set);
+    hvd_variable_set("HVDSHIM_CONFIG", "/dev/null");
+    hvd_variable_set("HVDSHIM_JOB_MODE",
+                     config->job_mode == HVD_MODE_DISTRIBUTE ? "distribute" : "accelerate");
+    hvd_variable_set("HVDSHIM_LAUNCH_PROGRAM", "%s", ""); /* or a preloaded remote shell might match */
+    hvd_variable_set("_HVDSHIM_WARNED", "1");
+    return true;
+}
+
+static bool names_hosts(const HvdConfig *config)
+{
+    return *config->launch_hosts || *config->launch_hostfile;
+}
+
+/* Whether another launcher has made this process a rank, which it then merely preloads. */
+static bool is_rank_already(const HvdConfig *config)
+{
+    HvdLauncher launcher = hvd_launcher_find();
+    bool is_worker = config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG");
+    return launcher.job.size > 1 ||
+           ((launcher.name || is_worker) && !config->launch_np && !names_hosts(config));
+}
+
+static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)
+{
+    bool has_list = *config->launch_hosts, has_file = *config->launch_hostfile;
+    int list_is_given = config->given[HVD_KEY_launch_hosts] != HVD_NOT_GIVEN;
+    if (has_list && has_file && list_is_given == (config->given[HVD_KEY_launch_hostfile] != HVD_NOT_GIVEN))
+        return hvd_hosts_refuse(hosts, "both hosts and a host file are given; keep one");
+    if (has_list && (list_is_given || !has_file))
+        return hvd_hosts_parse(hosts, config->launch_hosts, "hosts");
+    char path[PATH_MAX];
+    return hvd_identity_expand_path((HvdIdentity){0, 1}, config->launch_hostfile, path, sizeof path)
+               ? hvd_hosts_load(hosts, path)
+               : hvd_hosts_refuse(hosts, "the host file's path is too long");
+}
+
+static bool find_hosts(HvdJob *job)
+{
+    const HvdConfig *config = &job->config;
+    HvdHosts *hosts = &job->hosts;
+    char path[PATH_MAX];
+    int np = (int)config->launch_np;
+    /* One of several tasks has only its own host. */
+    bool is_task = hvd_launcher_find().job.size > 1;
+    job->scheduler = hvd_allocation_scheduler();
+    job->by_jsrun = config->launch_starter == HVD_STARTER_JSRUN ||
+                    (config->launch_starter == HVD_STARTER_AUTO && job->scheduler == HVD_SCHEDULER_LSF &&
+                     !is_task && hvd_find_program("jsrun", path));
+    bool is_allocated = !names_hosts(config) && job->scheduler && !is_task;
+    if (names_hosts(config) ? !read_named_hosts(config, hosts)
+                            : is_allocated && !hvd_allocation_read(hosts, job->by_jsrun))
+        return false;
+    if (!hosts->count && !np)
+        return hvd_hosts_refuse(hosts, "how many ranks? Give -np N, or set np in [launch]");
+    if (!hosts->count && !hvd_hosts_add(hosts, "localhost", strlen("localhost"), np))
+        return hvd_hosts_refuse(hosts, "%d ranks are wanted on one host, and the maximum is %d", np,
+                                HVD_MOST_SLOTS);
+    /* A job of one task may have many cores. */
+    if (is_allocated && hosts->count == 1 && np > hosts->at[0].slots && np <= HVD_MOST_SLOTS &&
+        !job->by_jsrun)
+        hosts->at[0].slots = np;
+    job->size = np ? np : hvd_hosts_slots(hosts);
+    if (!hvd_hosts_place(hosts, job->size, is_allocated))
+        return false;
+    job->is_local = !job->by_jsrun;
+    for (int i = 0; job->is_local && i < hosts->count; i++)
+        job->is_local = hvd_remote_is_here(hosts->at[i].name);
+    return true;
+}
+
+static bool instruct_stewards(const HvdJob *job)
+{
+    const HvdConfig *config = &job->config;
+    bool has_one_voice = config->launch_tag_output == HVD_TAG_AUTO && config->job_mode == HVD_MODE_DISTRIBUTE;
+    bool tags = !has_one_voice && config->launch_tag_output != HVD_TAG_OFF;
+    hvd_variable_set(HVD_OUTPUT_STYLE_VARIABLE, "%c%c",
+                     has_one_voice ? HVD_STYLE_RANK_0_SPEAKS
+                     : tags        ? HVD_STYLE_TAGS
+                                   : '-',
+                     config->launch_output_timestamps ? HVD_STYLE_TIMES : '-');
+    hvd_variable_set(HVD_NOTE_MARK_VARIABLE, "%" PRIx64, hvd_draw());
+    hvd_variable_unset(HVD_LINGER_VARIABLE);
+    char path[PATH_MAX] = "";
+    if (*config->launch_output_dir &&
+        !hvd_identity_expand_path((HvdIdentity){0, 1}, config->launch_output_dir, path, sizeof path)) {
+        hvd_log(HVD_FATAL, "output_dir in [launch] is too long");
+        return false;
+    }
+    hvd_variable_set(HVD_OUTPUT_FOLDER_VARIABLE, "%s", path);
+    hvd_variable_set(HVD_FOLDER_VARIABLE, "%s", !job->is_local && getcwd(path, sizeof path) ? path : "");
+    if (getenv("CUDA_VISIBLE_DEVICES"))
+        hvd_variable_set(HVD_DEVICES_VARIABLE, "%s", getenv("CUDA_VISIBLE_DEVICES"));
+    if (*config->launch_interface) {
+        hvd_variable_set("NCCL_SOCKET_IFNAME", "%s", config->launch_interface);
+        hvd_variable_set("GLOO_SOCKET_IFNAME", "%s", config->launch_interface);
+    }
+    return true;
+}
+
+static int run_starter(const HvdJob *job)
+{
+    static HvdStarter starter;
+    bool by_shell = hvd_remote_is_by_shell(job);
+    int status = EXIT_FAILURE;
+    if ((!by_shell || hvd_remote_prepare(job)) &&
+        (job->by_jsrun ? hvd_jsrun_prepare : hvd_mpirun_prepare)(job, &starter) &&
+        (!by_shell || hvd_probe_hosts(job))) {
+        hvd_words_add(&starter.words, "%s", job->self);
+        hvd_words_add(&starter.words, HVD_STEWARD_COMMAND);
+        for (char **word = job->command; *word; word++)
+            hvd_words_add_wrapped(&starter.words, *word);
+        status = hvd_supervise(job, &starter);
+    }
+    if (*starter.file)
+        unlink(starter.file);
+    return status;
+}
+
+int hvd_command_run(char **argv)
+{
+    static HvdJob job;
+    HvdFlags flags = {0};
+    bool distribute = !strcmp(argv[0], "distribute");
+    job.command = hvd_flags_read(argv + 1, distribute ? "hvdshim distribute" : "hvdshim run", &flags);
+    if (hvd_variable("_HVDSHIM_JOURNAL")) {
+        hvd_log(HVD_FATAL, "this is a rank of a job already, and cannot start another");
+        return HVD_EXIT_USAGE;
+    }
+    if (distribute)
+        hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
+    if (!pass_settings(&job.config, flags.job_file))
+        return HVD_EXIT_USAGE;
+    if (!flags.places && is_rank_already(&job.config))
+        hvd_exec_preloaded(job.command);
+    if (!find_hosts(&job)) {
+        hvd_log(HVD_FATAL, "%s", job.hosts.why);
+        return HVD_EXIT_USAGE;
+    }
+    char library[PATH_MAX];
+    if (!hvd_need_library(job.self, library) || !instruct_stewards(&job))
+        return EXIT_FAILURE;
+    signal(SIGCHLD, SIG_DFL);
+    bool needs_none = job.is_local && job.config.job_mode == HVD_MODE_DISTRIBUTE &&
+                      job.config.engine_shared_memory && job.config.launch_starter == HVD_STARTER_AUTO;
+    return needs_none ? hvd_supervise(&job, NULL) : run_starter(&job);
+}

@@ -1,0 +1,246 @@
+/* The flags of `hvdshim run`, which include horovodrun's. One that Horovod has a variable for sets that, so
+ * that a program which uses Horovod gets it too. */
+#include "config/horovod.h"
+#include "launch/commands.h"
+#include "launch/run/run.h"
+#include "shim/base/variable.h"
+#include "shim/base/version.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef enum {
+    PLAIN,
+    PLACING,
+    MEBIBYTES,
+    PATH,
+    APPENDED,
+    JOB_FILE,
+    TCP,
+    IGNORED,
+    REFUSED,
+    HELP,
+    VERSION
+} Manner;
+
+typedef struct {
+    const char *names;    /* without dashes, and separated by spaces */
+    const char *variable; /* or the reason for ignoring or refusing it */
+    const char *value;    /* NULL if the flag takes one */
+    Manner manner;
+} Flag;
+
+static const char no_elastic[] = "a job cannot change its hosts while it runs";
+
+/* clang-format off */
+static const Flag flags[] = {
+    {"np n num-proc", "HVDSHIM_LAUNCH_NP", NULL, PLACING},
+    {"H hosts", "HVDSHIM_LAUNCH_HOSTS", NULL, PLACING},
+    {"hostfile", "HVDSHIM_LAUNCH_HOSTFILE", NULL, PLACING},
+    {"config", NULL, NULL, JOB_FILE},
+    {"remote-shell", "HVDSHIM_LAUNCH_REMOTE_SHELL", NULL, PLAIN},
+    {"p ssh-port", "HVDSHIM_LAUNCH_SSH_PORT", NULL, PLAIN},
+    {"i ssh-identity-file", "HVDSHIM_LAUNCH_SSH_IDENTITY", NULL, PATH},
+    {"network-interface network-interfaces", "HVDSHIM_LAUNCH_INTERFACE", NULL, PLAIN},
+    {"mpi-args binding-args", "HVDSHIM_LAUNCH_MPI_ARGS", NULL, APPENDED},
+    {"output-filename output-dir", "HVDSHIM_LAUNCH_OUTPUT_DIR", NULL, PATH},
+    {"tag-output", "HVDSHIM_LAUNCH_TAG_OUTPUT", "on", PLAIN},
+    {"prefix-output-with-timestamp prefix-timestamp", "HVDSHIM_LAUNCH_OUTPUT_TIMESTAMPS", "on", PLAIN},
+    {"mpi", "HVDSHIM_LAUNCH_STARTER", "mpirun", PLAIN},
+    {"jsrun", "HVDSHIM_LAUNCH_STARTER", "jsrun", PLAIN},
+    {"tcp", NULL, "", TCP},
+    {"start-timeout", "HOROVOD_START_TIMEOUT", NULL, PLAIN},
+    {"fusion-threshold-mb", "HOROVOD_FUSION_THRESHOLD", NULL, MEBIBYTES},
+    {"cycle-time-ms", "HOROVOD_CYCLE_TIME", NULL, PLAIN},
+    {"cache-capacity", "HOROVOD_CACHE_CAPACITY", NULL, PLAIN},
+    {"hierarchical-allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", "1", PLAIN},
+    {"no-hierarchical-allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", "0", PLAIN},
+    {"hierarchical-allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", "1", PLAIN},
+    {"no-hierarchical-allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", "0", PLAIN},
+    {"autotune", "HOROVOD_AUTOTUNE", "1", PLAIN},
+    {"no-autotune", "HOROVOD_AUTOTUNE", "0", PLAIN},
+    {"autotune-log-file", "HOROVOD_AUTOTUNE_LOG", NULL, PLAIN},
+    {"autotune-warmup-samples", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", NULL, PLAIN},
+    {"autotune-steps-per-sample", "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", NULL, PLAIN},
+    {"autotune-bayes-opt-max-samples", "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", NULL, PLAIN},
+    {"autotune-gaussian-process-noise", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", NULL, PLAIN},
+    {"timeline-filename", "HOROVOD_TIMELINE", NULL, PLAIN},
+    {"timeline-mark-cycles", "HOROVOD_TIMELINE_MARK_CYCLES", "1", PLAIN},
+    {"no-timeline-mark-cycles", "HOROVOD_TIMELINE_MARK_CYCLES", "0", PLAIN},
+    {"no-stall-check", "HOROVOD_STALL_CHECK_DISABLE", "1", PLAIN},
+    {"stall-check", "HOROVOD_STALL_CHECK_DISABLE", "0", PLAIN},
+    {"stall-check-warning-time-seconds", "HOROVOD_STALL_CHECK_TIME_SECONDS", NULL, PLAIN},
+    {"stall-check-shutdown-time-seconds", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", NULL, PLAIN},
+    {"mpi-threads-disable", "HOROVOD_MPI_THREADS_DISABLE", "1", PLAIN},
+    {"no-mpi-threads-disable", "HOROVOD_MPI_THREADS_DISABLE", "0", PLAIN},
+    {"num-nccl-streams", "HOROVOD_NUM_NCCL_STREAMS", NULL, PLAIN},
+    {"thread-affinity", "HOROVOD_THREAD_AFFINITY", NULL, PLAIN},
+    {"gloo-timeout-seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", NULL, PLAIN},
+    {"elastic-timeout", "HOROVOD_ELASTIC_TIMEOUT", NULL, PLAIN},
+    {"log-level", "HOROVOD_LOG_LEVEL", NULL, PLAIN},
+    {"verbose", "HOROVOD_LOG_LEVEL", "INFO", PLAIN},
+    {"log-hide-timestamp log-without-timestamp", "HOROVOD_LOG_HIDE_TIME", "1", PLAIN},
+    {"no-log-hide-timestamp log-with-timestamp", "HOROVOD_LOG_HIDE_TIME", "0", PLAIN},
+    {"disable-cache", NULL, "", IGNORED}, /* of horovodrun's checks, which we never cache */
+    {"gloo", "ranks are started by hvdshim or by MPI", "", IGNORED},
+    {"config-file", "it takes Horovod's YAML; write the settings as INI, and give --config", "", REFUSED},
+    {"cb check-build", "use `hvdshim doctor`", "", REFUSED},
+    {"host-discovery-script slots-per-host reset-limit blacklist-cooldown-range", no_elastic, "", REFUSED},
+    {"min-np min-num-proc max-np max-num-proc", no_elastic, "", REFUSED},
+    {"h help", NULL, "", HELP},
+    {"v version", NULL, "", VERSION},
+};
+/* clang-format on */
+
+enum { FLAGS = sizeof flags / sizeof *flags };
+
+static const char *as_typed[FLAGS];
+
+void hvd_flags_complain(void *context, bool is_error, const char *message)
+{
+    char text[2 * HVD_ORIGIN_MAX];
+    size_t length = strcspn(message, ":");
+    snprintf(text, sizeof text, "%s", message);
+    for (size_t i = 0; i < FLAGS; i++)
+        if (as_typed[i] && flags[i].variable && !strncmp(flags[i].variable, message, length) &&
+            !flags[i].variable[length])
+            snprintf(text, sizeof text, "%.*s%s", (int)strcspn(as_typed[i], "="), as_typed[i],
+                     message + length);
+    hvd_print_complaint(context, is_error, text);
+}
+
+static void set(const char *variable, const char *value)
+{
+    hvd_variable_set(variable, "%s", value);
+    int key =
+        strncmp(variable, "HOROVOD_", strlen("HOROVOD_")) ? -1 : hvd_horovod_key(strchr(variable, '_') + 1);
+    if (key < 0)
+        return;
+    char stronger[64];
+    hvd_key_variable(&hvd_keys[key], stronger, sizeof stronger);
+    hvd_variable_unset(stronger);
+}
+
+/* A path in a flag has no %r or %j. */
+static void set_path(const char *variable, const char *value)
+{
+    char text[2 * PATH_MAX + 2] = "", *end = text;
+    for (size_t i = 0; value[i] && i < PATH_MAX; i++)
+        end = stpcpy(end, value[i] == '%' ? "%%" : (char[]){value[i], '\0'});
+    set(variable, text);
+}
+
+static bool place(const Flag *flag, const char *value)
+{
+    static bool has_hosts;
+    if (!strcmp(flag->variable, "HVDSHIM_LAUNCH_NP")) {
+        set(flag->variable, value);
+        return hvd_variable_number(flag->variable) > 0;
+    }
+    /* Either overrides both keys. */
+    if (!has_hosts) {
+        set("HVDSHIM_LAUNCH_HOSTS", "");
+        set("HVDSHIM_LAUNCH_HOSTFILE", "");
+    }
+    has_hosts = true;
+    (strcmp(flag->variable, "HVDSHIM_LAUNCH_HOSTS") ? set_path : set)(flag->variable, value);
+    return *value;
+}
+
+static void apply(const Flag *flag, const char *name, const char *value, HvdFlags *result)
+{
+    const char *word = as_typed[flag - flags];
+    int length = (int)strcspn(word, "=");
+    static bool has_appended;
+    char *end = NULL;
+    double number = strtod(value, &end);
+    switch (flag->manner) {
+    case PLAIN:
+        set(flag->variable, value);
+        return;
+    case PLACING:
+        result->places = true;
+        if (place(flag, value))
+            return;
+        fprintf(stderr, "%s: %.*s takes %s, not \"%s\"\n", name, length, word,
+                *flag->names == 'n' ? "a number of ranks" : "hosts", value);
+        exit(HVD_EXIT_USAGE);
+    case MEBIBYTES:
+        set(flag->variable, value);
+        if (!*end && number >= 0)
+            hvd_variable_set(flag->variable, "%.0f", number * 1024 * 1024);
+        return;
+    case PATH:
+        set_path(flag->variable, value);
+        return;
+    case APPENDED:
+        hvd_variable_set(flag->variable, "%s%s%s", has_appended ? getenv(flag->variable) : "",
+                         has_appended ? " " : "", value);
+        has_appended = true;
+        return;
+    case JOB_FILE:
+        result->job_file = value;
+        return;
+    case TCP:
+        set("OMPI_MCA_pml", "ob1");
+        set("OMPI_MCA_btl", "self,vader,tcp");
+        set("NCCL_IB_DISABLE", "1");
+        return;
+    case IGNORED:
+        if (flag->variable)
+            fprintf(stderr, "hvdshim: warning: %s has no effect: %s\n", word, flag->variable);
+        return;
+    case REFUSED:
+        fprintf(stderr, "%s: cannot follow %.*s: %s\n", name, length, word, flag->variable);
+        exit(HVD_EXIT_USAGE);
+    case HELP:
+        exit(hvd_usage(stdout, 0));
+    case VERSION:
+        puts("hvdshim " HVD_VERSION);
+        exit(0);
+    }
+}
+
+/* As Python's argparse does, it takes any beginning of a long name that no other flag has. */
+static const Flag *find(const char *word, size_t length)
+{
+    const Flag *begun = NULL;
+    int count = 0;
+    for (const Flag *flag = flags; flag < flags + FLAGS; flag++) {
+        for (const char *name = flag->names; *name; name += strspn(name, " ")) {
+            size_t whole = strcspn(name, " ");
+            if (length <= whole && !strncmp(name, word, length)) {
+                if (length == whole)
+                    return flag;
+                count += begun != flag;
+                begun = flag;
+            }
+            name += whole;
+        }
+    }
+    return count == 1 ? begun : NULL;
+}
+
+char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
+{
+    while (*argv && **argv == '-' && strcmp(*argv++, "--") != 0) {
+        const char *word = argv[-1], *bare = word + strspn(word, "-");
+        size_t length = strcspn(bare, "=0123456789"); /* -p2222 */
+        const Flag *flag = find(bare, length);
+        const char *value = bare[length] ? bare + length + (bare[length] == '=') : NULL;
+        if (!flag || (flag->value && value && flag->manner != REFUSED)) {
+            fprintf(stderr, "%s: unknown flag %s; `man hvdshim` lists them\n", name, word);
+            exit(HVD_EXIT_USAGE);
+        }
+        if (!flag->value && !value && !(value = *argv++)) {
+            fprintf(stderr, "%s: %s needs a value\n", name, word);
+            exit(HVD_EXIT_USAGE);
+        }
+        as_typed[flag - flags] = word;
+        apply(flag, name, flag->value ? flag->value : value, result);
+    }
+    if (*argv)
+        return argv;
+    fprintf(stderr, "%s: no command to run\n", name);
+    exit(hvd_usage(stderr, HVD_EXIT_USAGE));
+}

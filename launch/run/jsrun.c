@@ -1,0 +1,59 @@
+/* jsrun's command line and rank file. LSF counts a host's cores as its slots. */
+#include "launch/commands.h"
+#include "launch/run/run.h"
+#include "shim/base/log.h"
+#include "shim/base/variable.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Logical numbers count hardware threads. The hosts are taken to have as many in a core as this one. */
+static int count_threads_in_core(void)
+{
+    int count = 0;
+    FILE *file = fopen("/sys/devices/system/cpu/cpu0/topology/thread_siblings", "re");
+    for (int c; file && (c = getc(file)) != EOF;)
+        count += __builtin_popcountl((unsigned long)strtol((char[]){(char)c, '\0'}, NULL, 16));
+    if (file)
+        fclose(file);
+    return count ? count : 1;
+}
+
+static void write_ranks(FILE *file, const HvdHosts *hosts)
+{
+    int threads = count_threads_in_core(), rank = 0;
+    fputs("overlapping_rs: allow\ncpu_index_using: logical\n", file);
+    for (const HvdHost *host = hosts->at; host < hosts->at + hosts->count; host++) {
+        int each = host->slots / host->ranks * threads;
+        fputc('\n', file);
+        for (int i = 0; i < host->ranks; i++)
+            fprintf(file, "rank: %d: { hostname: %s; cpu: {%d-%d} ; gpu: * ; mem: * }\n", rank++, host->name,
+                    i * each, (i + 1) * each - 1);
+    }
+}
+
+bool hvd_jsrun_prepare(const HvdJob *job, HvdStarter *starter)
+{
+    char path[PATH_MAX];
+    if (!hvd_find_program("jsrun", path)) {
+        hvd_log(HVD_FATAL, "starter in [launch] is jsrun, which is not on the path");
+        return false;
+    }
+    const char *folder = hvd_variable("TMPDIR");
+    snprintf(starter->file, sizeof starter->file, "%s/hvdshim-ranks-XXXXXX", folder ? folder : "/tmp");
+    int fd = mkstemp(starter->file);
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
+    if (file)
+        write_ranks(file, &job->hosts);
+    if (!file || fclose(file) != 0) {
+        hvd_log(HVD_FATAL, "cannot write %s: %s", starter->file, strerror(errno));
+        return false;
+    }
+    hvd_words_add(&starter->words, "%s", path);
+    hvd_words_add(&starter->words, "--erf_input");
+    hvd_words_add(&starter->words, "%s", starter->file);
+    if (*job->config.launch_mpi_args)
+        hvd_words_add(&starter->words, "--smpiargs=%s", job->config.launch_mpi_args);
+    return true;
+}

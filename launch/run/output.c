@@ -1,0 +1,257 @@
+/* Each stream has a thread, so that a reader that stalls holds up nothing but that stream. */
+#include "launch/run/output.h"
+#include "shim/base/clock.h"
+#include "shim/base/lines.h"
+#include "shim/base/log.h"
+#include "shim/base/thread.h"
+#include "shim/base/variable.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <termios.h>
+#include <unistd.h>
+
+/* A prompt has no line end. And a daemon of the program may write for ever. */
+enum { MILLISECONDS_FOR_A_LINE = 200, LAST_READS = 64, LABEL_MAX = 80 };
+
+/* Writes whole lines where it can, so that those of several ranks do not mix. */
+typedef struct {
+    int fd; /* -1: nowhere */
+    bool tags, times, in_line;
+    char held[PIPE_BUF];
+    size_t used, whole; /* of which so many bytes end with a line */
+} Sink;
+
+typedef struct {
+    int from;
+    Sink screen, file;
+    bool is_hushed; /* the screen gets `lines` */
+    HvdLines lines;
+    pthread_t thread;
+    _Atomic bool is_running;
+} Stream;
+
+static Stream streams[2];
+static int rank, ending, last_count;
+static char last_lines[HVD_LAST_LINES][HVD_LAST_LINE_MAX];
+static pthread_mutex_t last_lock = PTHREAD_MUTEX_INITIALIZER, error_lock = PTHREAD_MUTEX_INITIALIZER;
+
+bool hvd_write_all(int fd, const char *text, size_t length)
+{
+    while (length) {
+        ssize_t count = write(fd, text, length);
+        if (count < 0 && errno == EAGAIN)
+            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
+        else if (count < 0 && errno != EINTR)
+            return false;
+        text += count > 0 ? count : 0;
+        length -= count > 0 ? (size_t)count : 0;
+    }
+    return true;
+}
+
+static void drain(Sink *sink, size_t length)
+{
+    bool shares_with_notes = sink->fd == STDERR_FILENO;
+    if (shares_with_notes)
+        pthread_mutex_lock(&error_lock);
+    if (sink->fd >= 0 && !hvd_write_all(sink->fd, sink->held, length)) {
+        if (errno != EPIPE && errno != EIO)
+            hvd_log(HVD_ERROR, "cannot write the output of rank %d: %s", rank, strerror(errno));
+        sink->fd = -1;
+    }
+    if (shares_with_notes)
+        pthread_mutex_unlock(&error_lock);
+    memmove(sink->held, sink->held + length, sink->used -= length);
+    sink->whole = 0;
+}
+
+static void label(Sink *sink, bool tags)
+{
+    char *at = sink->held + sink->used;
+    *at = '\0';
+    if (sink->times)
+        hvd_log_format_time(at, LABEL_MAX / 2);
+    if (tags)
+        snprintf(at + strlen(at), LABEL_MAX / 2, "[rank %d] ", rank);
+    sink->used += strlen(at);
+}
+
+static void put(Sink *sink, const char *text, size_t length, bool tags)
+{
+    for (size_t i = 0; sink->fd >= 0 && i < length; i++) {
+        while (sink->used + LABEL_MAX >= sizeof sink->held)
+            drain(sink, sink->whole ? sink->whole : sink->used);
+        bool after_return = i && text[i - 1] == '\r' && text[i] == '\n';
+        if (!sink->in_line && !after_return && text[i] != '\r')
+            label(sink, tags);
+        sink->held[sink->used++] = text[i];
+        sink->in_line = text[i] != '\n' && text[i] != '\r';
+        sink->whole = sink->in_line ? sink->whole : sink->used;
+    }
+    drain(sink, sink->tags ? sink->whole : sink->used);
+}
+
+static void on_line(void *context, const char *line)
+{
+    Stream *stream = context;
+    pthread_mutex_lock(&last_lock);
+    snprintf(last_lines[last_count % HVD_LAST_LINES], HVD_LAST_LINE_MAX, "%s", line);
+    last_count = last_count + 1 < 2 * HVD_LAST_LINES ? last_count + 1 : HVD_LAST_LINES;
+    pthread_mutex_unlock(&last_lock);
+    if (!stream->is_hushed)
+        return;
+    char whole[PIPE_BUF];
+    put(&stream->screen, whole, (size_t)snprintf(whole, sizeof whole, "%s\n", line),
+        hvd_lines_need_label(line));
+}
+
+static void *relay(void *context)
+{
+    Stream *stream = context;
+    Sink *screen = &stream->screen;
+    bool is_shown = screen->fd >= 0;
+    struct pollfd waits[] = {{stream->from, POLLIN, 0}, {ending, POLLIN, 0}};
+    /* Once nobody reads, the rank gets its SIGPIPE. */
+    for (int reads = 0; reads < LAST_READS && is_shown == (screen->fd >= 0); reads += waits[1].revents != 0) {
+        if (poll(waits, 2, screen->used ? MILLISECONDS_FOR_A_LINE : -1) == 0) {
+            drain(screen, screen->used);
+            continue;
+        }
+        char chunk[16384];
+        ssize_t count = read(stream->from, chunk, sizeof chunk);
+        if (count <= 0 && (count == 0 || errno != EAGAIN || waits[1].revents))
+            break;
+        size_t length = count > 0 ? (size_t)count : 0;
+        put(&stream->file, chunk, length, false);
+        hvd_lines_feed(&stream->lines, chunk, length);
+        if (!stream->is_hushed)
+            put(screen, chunk, length, screen->tags);
+    }
+    hvd_lines_flush(&stream->lines);
+    put(screen, "\n", screen->tags && screen->in_line, false);
+    close(stream->from);
+    stream->is_running = false;
+    return NULL;
+}
+
+void hvd_output_resize(void)
+{
+    struct winsize size;
+    for (int i = 0; i < 2; i++)
+        if (ioctl(STDOUT_FILENO + i, TIOCGWINSZ, &size) == 0)
+            ioctl(streams[i].from, TIOCSWINSZ, &size);
+}
+
+/* A program that would have written to a terminal still does, and so buffers and draws as usual. */
+static bool open_channel(bool as_terminal, int *ours, int *theirs)
+{
+    struct termios mode;
+    int ends[2] = {as_terminal ? posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC) : -1, -1};
+    if (ends[0] >= 0 && unlockpt(ends[0]) == 0)
+        ends[1] = open(ptsname(ends[0]), O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (ends[1] >= 0 && tcgetattr(ends[1], &mode) == 0) {
+        mode.c_oflag &= ~(tcflag_t)OPOST;
+        tcsetattr(ends[1], TCSANOW, &mode);
+    } else if (pipe2(ends, O_CLOEXEC) != 0) {
+        hvd_log(HVD_FATAL, "cannot take the output of rank %d: %s", rank, strerror(errno));
+        return false;
+    }
+    *ours = ends[0];
+    *theirs = ends[1];
+    return fcntl(*ours, F_SETFL, O_NONBLOCK) == 0;
+}
+
+/* As horovodrun lays them out. */
+static int open_file(const char *folder, int size, const char *name)
+{
+    char path[PATH_MAX + 64];
+    snprintf(path, sizeof path, "%s/rank.%0*d/%s", folder, snprintf(NULL, 0, "%d", size - 1), rank, name);
+    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (fd < 0)
+        hvd_log(HVD_FATAL, "cannot write %s: %s; set output_dir in [launch] to another folder", path,
+                strerror(errno));
+    return fd;
+}
+
+static bool lead_to_one_place(void)
+{
+    struct stat out, error;
+    return fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &error) == 0 &&
+           out.st_dev == error.st_dev && out.st_ino == error.st_ino;
+}
+
+bool hvd_output_open(HvdIdentity job, int ends[2])
+{
+    const char *style = hvd_variable(HVD_OUTPUT_STYLE_VARIABLE),
+               *folder = hvd_variable(HVD_OUTPUT_FOLDER_VARIABLE);
+    style = style ? style : "";
+    rank = job.rank;
+    bool is_hushed = rank && strchr(style, HVD_STYLE_RANK_0_SPEAKS), times = strchr(style, HVD_STYLE_TIMES);
+    ending = eventfd(0, EFD_CLOEXEC);
+    for (int i = 0; i < 2; i++) {
+        Stream *stream = &streams[i];
+        stream->screen =
+            (Sink){is_hushed && !i ? -1 : STDOUT_FILENO + i, strchr(style, HVD_STYLE_TAGS), .times = times};
+        stream->file =
+            (Sink){folder ? open_file(folder, job.size, i ? "stderr" : "stdout") : -1, .times = times};
+        stream->lines = (HvdLines){on_line, stream, .used = 0};
+        stream->is_hushed = is_hushed;
+        stream->from = -1;
+        if (folder && stream->file.fd < 0)
+            return false;
+        if (i && !is_hushed && !folder && lead_to_one_place()) /* one channel keeps the two in order */
+            ends[1] = fcntl(ends[0], F_DUPFD_CLOEXEC, 0);
+        else if (!open_channel(!is_hushed && isatty(STDOUT_FILENO + i), &stream->from, &ends[i]))
+            return false;
+    }
+    hvd_output_resize();
+    return true;
+}
+
+void hvd_output_start(const int ends[2])
+{
+    for (int i = 0; i < 2; i++) {
+        close(ends[i]);
+        streams[i].is_running = streams[i].from >= 0;
+        if (streams[i].is_running && hvd_thread_start(&streams[i].thread, relay, &streams[i]) != 0) {
+            hvd_log(HVD_FATAL, "cannot start a thread for the output of rank %d", rank);
+            _exit(EXIT_FAILURE);
+        }
+    }
+}
+
+bool hvd_output_finish(int64_t deadline)
+{
+    eventfd_write(ending, 1);
+    while ((streams[0].is_running || streams[1].is_running) && hvd_now() < deadline)
+        nanosleep(&(struct timespec){0, 100 * HVD_MICROSECOND}, NULL);
+    return !streams[0].is_running && !streams[1].is_running;
+}
+
+void hvd_output_note(int fd, HvdNoteKind kind, const char *text)
+{
+    if (fd == STDERR_FILENO)
+        pthread_mutex_lock(&error_lock);
+    hvd_note_send(fd, rank, kind, text);
+    if (fd == STDERR_FILENO)
+        pthread_mutex_unlock(&error_lock);
+}
+
+void hvd_output_note_last_lines(int fd)
+{
+    for (int i = last_count < HVD_LAST_LINES ? 0 : last_count - HVD_LAST_LINES; i < last_count; i++)
+        hvd_output_note(fd, HVD_NOTE_LINE, last_lines[i % HVD_LAST_LINES]);
+}

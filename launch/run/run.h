@@ -1,0 +1,60 @@
+/* `hvdshim run`. A supervisor starts a steward for each rank: by itself, or through mpirun or jsrun, which
+ * are its starters. The steward runs the program. docs/architecture.md has the reasoning. */
+#pragma once
+
+#include "config/config.h"
+#include "launch/run/hosts.h"
+#include "launch/run/words.h"
+
+typedef enum { HVD_SCHEDULER_NONE, HVD_SCHEDULER_SLURM, HVD_SCHEDULER_LSF } HvdScheduler;
+
+typedef struct {
+    HvdConfig config;
+    char self[PATH_MAX];
+    char **command;
+    HvdHosts hosts;
+    int size;
+    HvdScheduler scheduler;
+    bool is_local; /* every rank is on this host */
+    bool by_jsrun;
+} HvdJob;
+
+/* flags.c. Each flag becomes a variable. */
+typedef struct {
+    const char *job_file;
+    bool places; /* they name ranks or hosts */
+} HvdFlags;
+
+/* Returns where the command begins. Ends the process if there is none to run. */
+char **hvd_flags_read(char **argv, const char *name, HvdFlags *flags);
+/* For HvdConfigRequest: names the flag in place of its variable. */
+void hvd_flags_complain(void *context, bool is_error, const char *message);
+
+/* allocation.c. Under jsrun, LSF's first host is the one that launches, and computes nothing. */
+HvdScheduler hvd_allocation_scheduler(void);
+bool hvd_allocation_read(HvdHosts *hosts, bool has_launch_node);
+
+/* remote.c */
+bool hvd_remote_is_here(const char *host);
+const char *hvd_remote_without_user(const char *host);
+/* Has a process of this program that gets a host and a command act as the remote shell. */
+bool hvd_remote_prepare(const HvdJob *job);
+/* Whether a remote shell is used, rather than the scheduler. */
+bool hvd_remote_is_by_shell(const HvdJob *job);
+
+/* probe.c. Names every host that cannot run a rank. */
+bool hvd_probe_hosts(const HvdJob *job);
+
+/* A starter's command line, to which the steward's is added. */
+typedef struct {
+    HvdWords words;
+    bool carries_signals; /* it passes on those of notes.h */
+    char file[PATH_MAX];  /* to be removed at the end */
+} HvdStarter;
+
+/* mpirun.c and jsrun.c */
+bool hvd_mpirun_prepare(const HvdJob *job, HvdStarter *starter);
+bool hvd_jsrun_prepare(const HvdJob *job, HvdStarter *starter);
+
+/* supervisor.c. Without a starter, it forks the stewards. Returns the job's exit status. */
+int hvd_supervise(const HvdJob *job, const HvdStarter *starter);

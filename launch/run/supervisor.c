@@ -1,0 +1,328 @@
+/* Starts the stewards or their starter, listens to them, and ends the job. */
+#include "launch/run/output.h"
+#include "launch/run/steward.h"
+#include "launch/run/tally.h"
+#include "shim/base/clock.h"
+#include "shim/base/digest.h"
+#include "shim/base/launcher.h"
+#include "shim/base/log.h"
+#include "shim/base/thread.h"
+#include "shim/base/variable.h"
+#include "shim/lifecycle/folders.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define TIME_FOR_STEWARDS (40 * HVD_SECOND)
+#define TIME_FOR_A_STARTER (5 * HVD_SECOND)
+#define TIME_FOR_KEEPERS (60 * HVD_SECOND)
+
+enum { TICK_MILLISECONDS = 100, IMPATIENT = 3 };
+
+typedef struct {
+    HvdRankTally tally;
+    const HvdStarter *starter;
+    HvdNoteReader reader;
+    pid_t *children; /* the stewards, or the starter */
+    int count, running;
+    int notes, signals;
+    int starter_status, interruptions, last_signal;
+    bool has_stopped, has_signalled, is_in_banner;
+    int64_t start_deadline, force_time;
+    int force_signal;
+} Supervisor;
+
+/* mpirun comments on our signals, and on ranks that we have stopped before they could finalize. */
+static void show(void *context, const char *text, size_t length)
+{
+    static const char rule[] = "--------------------------------------------------------------------------\n";
+    Supervisor *it = context;
+    for (size_t line = 0; length; text += line, length -= line) {
+        const char *end = it->has_signalled ? memchr(text, '\n', length) : NULL;
+        line = end ? (size_t)(end + 1 - text) : length;
+        bool is_rule = it->has_stopped && line == strlen(rule) && !memcmp(text, rule, line);
+        bool is_comment = end && memmem(text, line, ": Forwarding signal ", strlen(": Forwarding signal "));
+        if (!is_rule && !is_comment && !it->is_in_banner)
+            hvd_write_all(STDERR_FILENO, text, line);
+        it->is_in_banner ^= is_rule;
+    }
+}
+
+static void note(void *context, int rank, HvdNoteKind kind, const char *text)
+{
+    hvd_tally_note(&((Supervisor *)context)->tally, rank, kind, text);
+}
+
+static void signal_children(Supervisor *it, int number)
+{
+    it->has_signalled = true;
+    for (int i = 0; i < it->count; i++)
+        if (it->children[i] > 0)
+            kill(it->children[i], number);
+}
+
+static bool reaches_stewards(const Supervisor *it)
+{
+    return !it->starter ||
+           (it->starter->carries_signals && it->tally.reached[HVD_STARTED] == it->tally.job->size);
+}
+
+static void force(Supervisor *it)
+{
+    it->has_stopped = true;
+    it->start_deadline = 0;
+    signal_children(it, it->force_signal);
+    it->force_signal = SIGKILL;
+    it->force_time = hvd_now() + TIME_FOR_A_STARTER;
+}
+
+static void stop(Supervisor *it)
+{
+    it->has_stopped = true;
+    if (!reaches_stewards(it)) {
+        force(it);
+        return;
+    }
+    signal_children(it, HVD_SIGNAL_STOP);
+    it->force_time = it->starter ? hvd_now() + TIME_FOR_STEWARDS : 0;
+}
+
+static void take_signal(Supervisor *it)
+{
+    struct signalfd_siginfo info;
+    if (read(it->signals, &info, sizeof info) != sizeof info)
+        return;
+    for (const HvdCarrier *way = hvd_carriers; way < hvd_carriers + HVD_CARRIERS; way++) {
+        if (way->meant != (int)info.ssi_signo)
+            continue;
+        bool ends = hvd_signal_ends(way->meant);
+        it->tally.is_interrupted |= ends && !it->tally.status;
+        it->last_signal = ends ? way->meant : it->last_signal;
+        it->interruptions += ends;
+        if (it->starter && ends &&
+            (it->interruptions >= IMPATIENT || (it->starter->carries_signals && !reaches_stewards(it))))
+            force(it);
+        else if (it->starter || info.ssi_code != SI_KERNEL) /* the terminal signals our own group itself */
+            signal_children(it, reaches_stewards(it) ? way->carrier : way->meant);
+    }
+}
+
+static void read_notes(Supervisor *it)
+{
+    if (!hvd_notes_read(&it->reader, it->notes)) {
+        close(it->notes);
+        it->notes = -1;
+    }
+}
+
+static void reap(Supervisor *it)
+{
+    for (int i = 0, status = 0; i < it->count; i++) {
+        if (it->children[i] <= 0 || waitpid(it->children[i], &status, WNOHANG) <= 0)
+            continue;
+        it->children[i] = 0;
+        it->running--;
+        while (poll(&(struct pollfd){it->notes, POLLIN, 0}, 1, 0) > 0)
+            read_notes(it);
+        char text[16];
+        snprintf(text, sizeof text, "%d", status);
+        if (it->starter)
+            it->starter_status = status;
+        else
+            hvd_tally_note(&it->tally, i, HVD_NOTE_ENDED, text); /* in case that it was killed */
+    }
+}
+
+static void keep_time(Supervisor *it)
+{
+    const HvdRankTally *tally = &it->tally;
+    int64_t now = hvd_now();
+    if (it->start_deadline && now > it->start_deadline && tally->reached[HVD_STARTED] < tally->job->size) {
+        hvd_tally_name_hosts(tally, HVD_STARTED, "have not started within start_timeout in [launch]");
+        force(it);
+    }
+    bool some_linger = it->starter && it->starter->carries_signals &&
+                       tally->reached[HVD_DONE] == tally->job->size &&
+                       (tally->stop_time || tally->is_interrupted);
+    if (!it->has_stopped && (some_linger || (tally->stop_time && now > tally->stop_time)))
+        stop(it);
+    if (it->force_time && now > it->force_time)
+        force(it);
+}
+
+static void attend(Supervisor *it)
+{
+    while (it->running) {
+        struct pollfd waits[] = {{it->signals, POLLIN, 0}, {it->notes, POLLIN, 0}};
+        poll(waits, 2, TICK_MILLISECONDS);
+        if (waits[0].revents)
+            take_signal(it);
+        if (waits[1].revents)
+            read_notes(it);
+        reap(it);
+        keep_time(it);
+    }
+}
+
+/* Only rank 0 can have a pipe or a terminal. A file is read by all. */
+static void separate_input(void)
+{
+    struct stat status;
+    bool is_file = fstat(STDIN_FILENO, &status) == 0 && S_ISREG(status.st_mode);
+    int fd = open(is_file ? "/proc/self/fd/0" : "/dev/null", O_RDONLY);
+    if (fd <= STDIN_FILENO)
+        return;
+    dup2(fd, STDIN_FILENO);
+    close(fd);
+}
+
+/* Returns 0 in the child, which then has every signal blocked. */
+static pid_t fork_child(Supervisor *it, int index)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, &before);
+    pid_t child = it->children[index] = fork();
+    if (child == 0)
+        return 0;
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    it->running += child > 0;
+    if (child < 0) {
+        hvd_log(HVD_FATAL, "cannot start a process: %s", strerror(errno));
+        it->tally.stop_time = hvd_now();
+    }
+    return child;
+}
+
+static void start_stewards(Supervisor *it, int notes, int lock)
+{
+    pid_t self = getpid();
+    for (int rank = 0; rank < it->count && !it->tally.stop_time; rank++) {
+        if (fork_child(it, rank) != 0)
+            continue;
+        close(lock);
+        close(it->notes);
+        hvd_variable_set("_HVDSHIM_LAUNCH_RANK", "%d", rank);
+        if (rank)
+            separate_input();
+        _exit(hvd_steward_run(it->tally.job->command, self, notes));
+    }
+}
+
+/* In the background, with SIGTTIN blocked, a read fails and stops nobody. */
+static void *relay_terminal(void *to)
+{
+    char chunk[4096];
+    for (ssize_t count; (count = read(STDIN_FILENO, chunk, sizeof chunk));) {
+        if (count < 0)
+            nanosleep(&(struct timespec){0, TICK_MILLISECONDS * HVD_MILLISECOND}, NULL);
+        else if (!hvd_write_all(*(int *)to, chunk, (size_t)count))
+            break;
+    }
+    close(*(int *)to);
+    return NULL;
+}
+
+/* It gets a session of its own, or Ctrl-C would make it kill the ranks before they can save. */
+static void start_starter(Supervisor *it, int notes)
+{
+    static int input[2];
+    bool relays = isatty(STDIN_FILENO) && pipe2(input, O_CLOEXEC) == 0;
+    pid_t self = getpid();
+    if (fork_child(it, 0) == 0) {
+        sigset_t none;
+        sigemptyset(&none);
+        if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != self)
+            _exit(EXIT_FAILURE);
+        if (relays)
+            dup2(input[0], STDIN_FILENO);
+        dup2(notes, STDERR_FILENO);
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        char **words = it->starter->words.at;
+        execv(words[0], words);
+        hvd_log(HVD_FATAL, "cannot run %s: %s", words[0], strerror(errno));
+        _exit(EXIT_FAILURE);
+    }
+    pthread_t thread;
+    if (relays) {
+        close(input[0]);
+        hvd_thread_start(&thread, relay_terminal, &input[1]);
+    }
+    const HvdJob *job = it->tally.job;
+    it->start_deadline = job->is_local ? 0 : hvd_now() + job->config.launch_start_timeout;
+}
+
+/* Those that we were started to ignore, as under nohup, stay ignored. */
+static int take_over_signals(void)
+{
+    sigset_t watched;
+    sigemptyset(&watched);
+    signal(SIGCHLD, SIG_DFL);
+    sigaddset(&watched, SIGCHLD);
+    sigaddset(&watched, SIGPIPE);
+    for (int i = 0; i < HVD_CARRIERS; i++) {
+        struct sigaction action;
+        if (sigaction(hvd_carriers[i].meant, NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&watched, hvd_carriers[i].meant);
+    }
+    sigprocmask(SIG_BLOCK, &watched, NULL);
+    return signalfd(-1, &watched, SFD_CLOEXEC);
+}
+
+static int conclude(const Supervisor *it)
+{
+    const HvdRankTally *tally = &it->tally;
+    bool is_complete = tally->reached[HVD_ENDED] == tally->job->size;
+    if (tally->status)
+        return hvd_tally_conclude(tally);
+    if (tally->is_interrupted)
+        return tally->stages[0] >= HVD_ENDED ? 0 : hvd_exit_code(it->last_signal);
+    if (it->starter && !it->has_stopped)
+        hvd_tally_name_hosts(tally, HVD_STARTED, "did not start");
+    if (it->starter_status && !it->has_stopped)
+        return hvd_exit_code(it->starter_status);
+    return is_complete && !tally->stop_time ? 0 : EXIT_FAILURE;
+}
+
+int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
+{
+    static Supervisor it;
+    int notes[2], count = starter ? 1 : job->size;
+    it = (Supervisor){.tally = {job, hvd_allocate((size_t)job->size, sizeof(HvdStage)), .status = 0},
+                      .starter = starter,
+                      .reader = {note, show, &it, .used = 0},
+                      .children = hvd_allocate((size_t)count, sizeof(pid_t)),
+                      .count = count,
+                      .signals = take_over_signals(),
+                      .force_signal = SIGTERM};
+    if (!it.tally.stages || !it.children || it.signals < 0 || pipe2(notes, O_CLOEXEC) != 0) {
+        hvd_log(HVD_FATAL, "cannot start the job: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    it.notes = notes[0];
+    HvdJournalHold hold;
+    if (starter) {
+        start_starter(&it, notes[1]);
+    } else {
+        hvd_variable_set("_HVDSHIM_LAUNCH_KEY", "%" PRIx64, hvd_draw());
+        hvd_variable_set("_HVDSHIM_LAUNCH_SIZE", "%d", job->size);
+        /* Rank 0 may be done before another has begun. */
+        hvd_journal_hold(&job->config, hvd_launcher_job_key(), true, &hold);
+        start_stewards(&it, notes[1], hold.lock);
+    }
+    close(notes[1]);
+    attend(&it);
+    if (!starter)
+        hvd_journal_release(&hold, TIME_FOR_KEEPERS, true);
+    return conclude(&it);
+}

@@ -1,0 +1,28 @@
+/* What the supervisor knows of its ranks, and what follows from that. */
+#pragma once
+
+#include "launch/run/notes.h"
+#include "launch/run/run.h"
+
+typedef enum { HVD_NOT_STARTED, HVD_STARTED, HVD_ENDED, HVD_DONE } HvdStage;
+
+typedef struct {
+    const HvdJob *job;
+    HvdStage *stages;
+    int reached[HVD_DONE + 1]; /* the ranks that have come at least so far */
+    bool is_interrupted;       /* by the user. Then only rank 0's status counts */
+    int culprit, status;       /* the first to fail, and its wait status; that is 0 until then */
+    char host[HOST_NAME_MAX + 1];
+    char lines[HVD_LAST_LINES][HVD_LAST_LINE_MAX];
+    int line_count;
+    int64_t stop_time; /* when to stop the ranks that are left, or 0 */
+} HvdRankTally;
+
+/* For HvdNoteReader. */
+void hvd_tally_note(void *context, int rank, HvdNoteKind kind, const char *text);
+
+/* Names the hosts with ranks that have not come to that stage. */
+void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char *complaint);
+
+/* Says who failed, and returns the job's exit status. */
+int hvd_tally_conclude(const HvdRankTally *tally);

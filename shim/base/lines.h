@@ -1,0 +1,20 @@
+/* Cuts a rank's output into lines, and leaves out progress bars. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    void (*emit)(void *context, const char *line);
+    void *context;
+    char text[PIPE_BUF - 96]; /* with its label, one write that no other rank's can split */
+    size_t used;
+    bool redrawn;
+} HvdLines;
+
+void hvd_lines_feed(HvdLines *lines, const char *chunk, size_t count);
+void hvd_lines_flush(HvdLines *lines);
+
+/* The shim's own messages name their rank already. */
+bool hvd_lines_need_label(const char *line);

@@ -1,0 +1,54 @@
+#include "shim/base/process.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { PARENT_FIELD = 4, START_FIELD = 22 };
+
+static int open_part(pid_t pid, const char *part)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s", (int)pid, part);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+HvdProcess hvd_process_look(pid_t pid)
+{
+    HvdProcess process = {0};
+    char text[1024] = "";
+    int fd = open_part(pid, "stat");
+    if (fd < 0)
+        return process;
+    (void)!read(fd, text, sizeof text - 1);
+    close(fd);
+    /* The name may hold any character. */
+    const char *name = strchr(text, '('), *at = strrchr(text, ')');
+    if (!name || !at || !at[1])
+        return process;
+    snprintf(process.name, sizeof process.name, "%.*s", (int)(at - name - 1), name + 1);
+    process.state = at[2];
+    for (int field = 3; field <= START_FIELD && (at = strchr(at + 1, ' ')); field++) {
+        if (field == PARENT_FIELD)
+            process.parent = (pid_t)strtol(at, NULL, 10);
+        if (field == START_FIELD)
+            process.start = strtoull(at, NULL, 10);
+    }
+    return process;
+}
+
+bool hvd_process_shares(pid_t pid, const char *variable)
+{
+    char wanted[128], chunk[4096];
+    const char *value = getenv(variable);
+    int length = snprintf(wanted, sizeof wanted, "%s=%s", variable, value ? value : "");
+    int fd = length < (int)sizeof wanted ? open_part(pid, "environ") : -1, matched = 0;
+    for (ssize_t count; fd >= 0 && matched <= length && (count = read(fd, chunk, sizeof chunk)) > 0;)
+        for (ssize_t i = 0; i < count && matched <= length; i++)
+            matched = matched >= 0 && chunk[i] == wanted[matched] ? matched + 1 : chunk[i] ? -1 : 0;
+    if (fd >= 0)
+        close(fd);
+    return matched > length;
+}
