@@ -67,6 +67,13 @@ class Sandbox:
         if done.returncode:
             unavailable(f"cannot make test hosts: {done.stderr}")
 
+    def cluster(self, *rigs):
+        """The start of a command that has two test hosts with these daemons."""
+        self.need_namespaces()
+        if os.geteuid():
+            unavailable("sshd and Slurm need root")
+        return [TESTHOSTS, 2, *(ROOT / f"scripts/test{rig}" for rig in rigs)]
+
 
 def shim(preload=LIBRARY, **settings):
     """mpirun's flags for a preloaded program that writes its report."""

@@ -11,6 +11,7 @@ HVDSHIM = BUILD / "hvdshim"
 SCRIPTS = ROOT / "tests/torch"
 CURRENT, OLDEST = BUILD / "tools/torch/bin/python", BUILD / "tools/torch21/bin/python"
 TENSORFLOW, JAX = BUILD / "tools/keras/bin/python", BUILD / "tools/jax/bin/python"
+SSH = ["-p", 2222, "-i", "/run/test ssh/key"]  # for scripts/testsshd
 TIMEOUT = 400
 QUIET = {
     "HF_HUB_OFFLINE": "1",

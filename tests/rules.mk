@@ -81,7 +81,24 @@ $(DOUBLE)/libtorch_double.so: tests/gpu/double/torch.cpp $(DOUBLE)/libcuda.so.1
 	scripts/libtorch-c++ $(TOOLS)/torch21/bin/python -Wall -Wextra $(WERROR) -O0 -isystem $(CUDA_INCLUDE) -shared -fPIC \
 	    -o $@ $^ -Wl,-rpath,$(abspath $(DOUBLE))
 
-.PHONY: test test-gpu lint test-tools test-programs plain-programs asan-programs tsan-programs arm64-programs
+# libFuzzer on the readers. Only clang has it, and these are few files, so each is built whole.
+FUZZERS = $(addprefix $(BUILD)/fuzz/,ini hosts tf_config)
+FUZZ_SECONDS ?= 600
+$(BUILD)/fuzz/ini: $(CONFIG)
+$(BUILD)/fuzz/hosts: launch/run/hosts.c launch/run/allocation.c config/text.c \
+    $(patsubst %,shim/base/%.c,digest launcher process variable)
+$(BUILD)/fuzz/tf_config: shim/lifecycle/tf_config.c $(patsubst %,shim/base/%.c,digest json log variable)
+$(BUILD)/fuzz/%: tests/fuzz/%.c tests/fuzz/input.h
+	@mkdir -p $@.corpus
+	clang -std=c11 -D_GNU_SOURCE -I. $(WARNINGS) -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+	    -o $@ $(filter %.c,$^) $(INIH)
+
+fuzz: $(FUZZERS:%=%.run)
+$(BUILD)/fuzz/%.run: $(BUILD)/fuzz/%
+	$< -max_total_time=$(FUZZ_SECONDS) -timeout=5 -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$<- \
+	    $<.corpus tests/fuzz/$* $(if $(filter ini,$*),config/clusters)
+
+.PHONY: fuzz test test-gpu lint test-tools test-programs plain-programs asan-programs tsan-programs arm64-programs
 test-programs:
 	@$(MAKE) WERROR=-Werror plain-programs
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/asan NVCC= CFLAGS='-O1 -g' \
@@ -90,7 +107,7 @@ test-programs:
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 NVCC= CC=aarch64-linux-gnu-gcc arm64-programs
 
 plain-programs: $(LIBTORCH_TESTS) $(GPU_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
-    all $(UNIT) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps \
+    all $(UNIT) $(FUZZERS) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps \
     $(BUILD)/tests/libuct_cuda.so $(BUILD)/tests/libwrong_clock.so \
     $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
     $(addprefix $(BUILD)/tests/mpich/,fuzz fortran) \

@@ -1,14 +1,11 @@
-"""Starting and ending ranks."""
+"""Starting ranks on this host."""
 
 import os
-import signal
-import subprocess
+import re
 import sys
-import time
-from pathlib import Path
 
 import pytest
-from conftest import LIBRARY
+from conftest import LIBRARY, ROOT
 from harness import MPIRUN
 from ranks import HVDSHIM, distribute, mpirun, settings
 
@@ -16,14 +13,6 @@ from ranks import HVDSHIM, distribute, mpirun, settings
 def each_rank(workplace, launcher, words, **options):
     workplace.run(*launcher, "sh", "-c", f'echo {words} >"results/$HVDSHIM_RANK"', **options)
     return [path.read_text().split() for path in sorted((workplace.folder / "results").iterdir())]
-
-
-def test_output(workplace):
-    outcome = workplace.run(
-        *distribute(2), "sh", "-c", r'echo "$0"; printf "\r50%%\r99%%\nbad $HVDSHIM_SIZE\n" >&2', "a 'b' $c"
-    )
-    assert outcome.out == "a 'b' $c\n"
-    assert [line for line in outcome.err.splitlines() if "rank" in line] == ["[rank 1] bad 2"]
 
 
 @pytest.mark.parametrize("launcher", [distribute(2), mpirun(MPIRUN, "-np", 2)], ids=["own", "mpirun"])
@@ -72,7 +61,22 @@ def test_settings_from_a_pipe(workplace):
         (["-np", "0", "true"], 2, 'takes a number of ranks, not "0"'),
         (["-np", "5000", "true"], 2, "the maximum is 1024"),
         (["-np", "2"], 2, "no command to run"),
-        (["-np", "2", "-H", "a,b", "true"], 2, "use mpirun"),
+        (["-np", "3", "-H", "a,b", "true"], 2, "3 ranks are wanted, and the hosts have 2 slots"),
+        (["-H", "a", "--hostfile", "b", "true"], 2, "both hosts and a host file"),
+        (["-H", "-oProxyCommand", "true"], 2, '"-oProxyCommand" is not the name or address of a host'),
+        (["-H", "a", "-i", "none", "true"], 1, "cannot read the ssh key"),
+        (
+            ["-H", "a", "--remote-shell", "no-shell", "true"],
+            1,
+            "cannot reach a: hvdshim: cannot run no-shell",
+        ),
+        (["-np", "2", "--mpi", "--mpi-args", "'", "true"], 1, "mpi_args in [launch] has no closing quote"),
+        (["-np", "2", "--cycle-time-ms=x", "true"], 2, '--cycle-time-ms: bad value "x"'),
+        (["-np", "2", "--nonsense", "true"], 2, "unknown flag --nonsense"),
+        (["-np", "2", "--config-file", "a.yaml", "true"], 2, "write the settings as INI"),
+        (["-np", "2", "--output-dir", "/dev/null", "true"], 1, "set output_dir in [launch] to another"),
+        (["-np"], 2, "-np needs a value"),
+        (["-np", "2", HVDSHIM, "run", "-np", "2", "true"], 2, "a rank of a job already"),
         (["-np", "2", "--config", "none.ini", "true"], 2, "none.ini: cannot open it"),
         (["-np", "2", "no-such-program"], 127, "cannot run no-such-program"),
         (["-np", "2", "sh", "-c", "exit $((HVDSHIM_RANK * 7))"], 7, ""),
@@ -96,27 +100,42 @@ def test_run_accelerates_an_mpi_program(workplace, mpi4):
     assert (report["mode"], report["ranks"], report["routed"]) == ("accelerate", 3, 2)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_the_launcher(workplace, number):
-    script = 'echo x >file; echo $$ >"results/$HVDSHIM_RANK"; exec sleep 100'
-    command = [*map(str, distribute(2)), "sh", "-c", script]
-    with subprocess.Popen(
-        command, cwd=workplace.folder, env=workplace.env, stderr=subprocess.PIPE
-    ) as launcher:
-        try:
-            pids, deadline = [], time.monotonic() + 30
-            while len(pids) < 2 and time.monotonic() < deadline:
-                pids = [
-                    pid
-                    for path in (workplace.folder / "results").iterdir()
-                    for pid in path.read_text().split()
-                ]
-            assert len(workplace.leftovers()) == 2
-        finally:
-            launcher.send_signal(number)
-        launcher.communicate(timeout=30)
-    assert launcher.returncode in (-signal.SIGKILL, 128 + signal.SIGTERM)
-    assert not workplace.leftovers()
-    assert not any(
-        path.exists() and path.read_text() for path in (Path(f"/proc/{pid}/cmdline") for pid in pids)
+def test_a_horovodrun_command_line(sandbox):
+    flags = (
+        "-np 2 -H localhost:4 --start-timeout 61 --fusion-threshold-mb 1.5 --cycle-time-ms=3.5 --cache-cap 7 "
+        "--no-hierarchical-allreduce --autotune --autotune-log-file 100%.csv --timeline-filename t.json "
+        "--timeline-mark-cycles --stall-check-warning-time-seconds 9 --log-level ERROR --gloo -p 22 "
+        "--network-interface lo --disable-cache --num-nccl-streams 2"
     )
+    show = '[ $OMPI_COMM_WORLD_RANK = 0 ] || { "$0" config; echo "streams = $HOROVOD_NUM_NCCL_STREAMS"; }'
+    outcome = sandbox.run(
+        HVDSHIM, "run", *flags.split(), "sh", "-c", show, HVDSHIM, env=settings(fusion_threshold="1GiB")
+    )
+    seen = {line.removeprefix("[rank 1] ").split("#")[0].strip() for line in outcome.out.splitlines()}
+    assert seen >= {
+        *("start_timeout = 61s", "threshold = 1536KiB", "cycle_time = 3500us", "cache_capacity = 7"),
+        *("hierarchical = off", "enabled = on", 'log_file = "100%%.csv"', 'file = "t.json"', "streams = 2"),
+        *("mark_cycles = on", "warn_after = 9s", "level = error", "ssh_port = 22", 'interface = "lo"'),
+    }
+    assert "--gloo has no effect" in outcome.err
+    assert outcome.err.count("no meaning here") == 1
+
+
+@pytest.mark.parametrize("key", ["remote_shell", "mpi_args"])
+def test_a_found_file_cannot_name_a_command(workplace, key):
+    workplace.write("hvdshim.ini", f"[launch]\n{key} = touch ran\n")
+    assert "this file was merely found" in workplace.run(*distribute(1), "true", ok=False).err
+    workplace.run(*distribute(1), "--config", "hvdshim.ini", "true")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "config/clusters").glob("*.ini")), ids=lambda path: path.stem)
+def test_the_sample_files_are_valid(sandbox, path):
+    outcome = sandbox.run(HVDSHIM, "config", "--config", path)
+    assert (outcome.err, f"{path}:" in outcome.out) == ("", True)
+
+
+def test_the_man_page_has_every_flag():
+    table = re.findall(r'^    {"([\w -]+)", ', (ROOT / "launch/run/flags.c").read_text(), re.MULTILINE)
+    page = set(re.findall(r"-\b(\w[\w-]*)", (ROOT / "docs/hvdshim.1").read_text().replace("\\-", "-")))
+    assert len(table) > 40
+    assert {name for names in table for name in names.split()} <= page

@@ -1,9 +1,9 @@
-"""The CMocka programs, in each build."""
+"""The CMocka programs, in each build, and the fuzzers."""
 
 import platform
 
 import pytest
-from conftest import BUILD
+from conftest import BUILD, ROOT
 
 
 @pytest.mark.parametrize("build", [".", "asan"])
@@ -22,3 +22,12 @@ def test_engine_under_tsan(sandbox):
 
 def test_kernels_on_emulated_arm64(sandbox):
     assert sandbox.run("qemu-aarch64", BUILD / "arm64/tests/kernel_main", timeout=300).out == "portable: ok\n"
+
+
+@pytest.mark.parametrize("name", ["ini", "hosts", "tf_config"])
+def test_a_short_fuzzing(sandbox, name):
+    """`make fuzz` goes on for ten minutes."""
+    outcome = sandbox.run(
+        BUILD / "fuzz" / name, "-seed=1", "-runs=1000", "-print_funcs=0", ".", ROOT / "tests/fuzz" / name
+    )
+    assert "Done 1000 runs" in outcome.err

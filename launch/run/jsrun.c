@@ -1,4 +1,4 @@
-/* jsrun's command line and rank file. LSF counts a host's cores as its slots. */
+/* jsrun's command line and rank file. */
 #include "launch/commands.h"
 #include "launch/run/run.h"
 #include "shim/base/log.h"
@@ -7,6 +7,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
+#include <unistd.h>
 
 /* Logical numbers count hardware threads. The hosts are taken to have as many in a core as this one. */
 static int count_threads_in_core(void)
@@ -20,12 +22,24 @@ static int count_threads_in_core(void)
     return count ? count : 1;
 }
 
+/* LSF gives a slot for each core, and a user's list one for each rank. */
+static int count_cores(const HvdHosts *allocated, const HvdHost *host, int threads)
+{
+    for (const HvdHost *it = allocated->at; it < allocated->at + allocated->count; it++)
+        if (!strcmp(it->name, host->name))
+            return it->slots;
+    return (int)sysconf(_SC_NPROCESSORS_ONLN) / threads;
+}
+
 static void write_ranks(FILE *file, const HvdHosts *hosts)
 {
+    static HvdHosts allocated;
+    if (hvd_allocation_scheduler() == HVD_SCHEDULER_LSF)
+        hvd_allocation_read(&allocated, false);
     int threads = count_threads_in_core(), rank = 0;
     fputs("overlapping_rs: allow\ncpu_index_using: logical\n", file);
     for (const HvdHost *host = hosts->at; host < hosts->at + hosts->count; host++) {
-        int each = host->slots / host->ranks * threads;
+        int each = MAX(count_cores(&allocated, host, threads) / host->ranks, 1) * threads;
         fputc('\n', file);
         for (int i = 0; i < host->ranks; i++)
             fprintf(file, "rank: %d: { hostname: %s; cpu: {%d-%d} ; gpu: * ; mem: * }\n", rank++, host->name,

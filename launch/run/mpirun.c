@@ -102,8 +102,11 @@ static bool prepare_open_mpi(const HvdJob *job, int version, HvdWords *words)
         suggest("OMPI_MCA_rmaps_base_mapping_policy", "seq");
     if (version < 5 && !job->is_local)
         suggest("OMPI_MCA_regx", "naive"); /* the others refuse ':' and '_' in names */
-    if (version >= 5)
+    if (version >= 5) {
         suggest("PRTE_MCA_rmaps_default_mapping_policy", "slot:oversubscribe");
+        hvd_words_split(words,
+                        "--output :raw"); /* or it would hold back a prompt, and lose an unended line */
+    }
     const char *interface = job->config.launch_interface;
     if (*interface) {
         hvd_variable_set("OMPI_MCA_btl_tcp_if_include", "%s", interface);

@@ -72,10 +72,13 @@ const char *hvd_json_member(const char *object, const char *name)
     return NULL;
 }
 
-const char *hvd_json_item(const char *array, size_t index)
+const char *hvd_json_first(const char *array)
 {
     const char *at = past(array, '[');
-    while (at && index--)
-        at = past(hvd_json_end(at), ',');
     return hvd_json_end(at) ? at : NULL;
+}
+
+const char *hvd_json_next(const char *item)
+{
+    return past(hvd_json_end(item), ',');
 }

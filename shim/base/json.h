@@ -7,7 +7,8 @@
 
 const char *hvd_json_end(const char *value);
 const char *hvd_json_member(const char *object, const char *name);
-const char *hvd_json_item(const char *array, size_t index);
+const char *hvd_json_first(const char *array);
+const char *hvd_json_next(const char *item);
 
 /* The text between a string's quotes, with its escapes as they are. */
 const char *hvd_json_text(const char *string, size_t *length);

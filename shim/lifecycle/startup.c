@@ -41,15 +41,31 @@ static const char *script_of(char **argv)
     return NULL;
 }
 
+static bool starts_trainers(char **argv)
+{
+    static const char *const scripts[] = {"torchrun",  "torch.distributed.run", "torch.distributed.launch",
+                                          "deepspeed", "deepspeed.launcher.*",  "horovodrun",
+                                          NULL};
+    return among(script_of(argv), scripts);
+}
+
 /* These pass the variables of a launcher further out along, without being its rank. */
 static bool is_launcher(char **argv)
 {
     static const char *const programs[] = {"mpirun*", "mpiexec*", "orte*", "prte*",   "hydra_*",
                                            "srun",    "jsrun",    "jsm*",  "hvdshim", NULL};
-    static const char *const scripts[] = {"torchrun",   "torch.distributed.*", "accelerate",
-                                          "ds",         "deepspeed",           "deepspeed.launcher.*",
-                                          "horovodrun", "determined.*",        NULL};
-    return among(argv[0], programs) || among(script_of(argv), scripts);
+    static const char *const scripts[] = {"accelerate", "ds", "determined.*", NULL};
+    return among(argv[0], programs) || among(script_of(argv), scripts) || starts_trainers(argv);
+}
+
+/* What torchrun runs besides its ranks has only the outer launcher's variables, and is no rank either. */
+static bool is_outranked(const char *launcher, char **argv)
+{
+    /* Unless those are of the kind that it will set itself. */
+    if (launcher && starts_trainers(argv) && !hvd_variable("RANK") && !hvd_variable("HOROVOD_RANK"))
+        hvd_variable_set("_HVDSHIM_OUTER", "%s", launcher);
+    const char *outer = hvd_variable("_HVDSHIM_OUTER");
+    return launcher && outer && !strcmp(outer, launcher);
 }
 
 static bool is_named_program(const HvdConfig *config, char **argv)
@@ -74,6 +90,13 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     if (commanded)
         hvd_variable_unset("_HVDSHIM_START");
     if (argc < 1 || hvd_seat_inherit()) {
+        if (argc && starts_trainers(argv)) {
+            hvd_log(HVD_FATAL,
+                    "%s would start ranks inside a rank. Use one launcher, or preload the shim only from the "
+                    "line that starts the inner one",
+                    basename(script_of(argv)));
+            _exit(HVD_EXIT_BAD_SETTINGS);
+        }
         errno = error;
         return;
     }
@@ -86,7 +109,8 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
             hvd_spawn_ranks(argv);
         check_settings(valid, 0, true);
     }
-    bool distributes = config->job_mode == HVD_MODE_DISTRIBUTE && (commanded || !is_launcher(argv));
+    bool distributes = config->job_mode == HVD_MODE_DISTRIBUTE &&
+                       (commanded || (!is_outranked(launcher.name, argv) && !is_launcher(argv)));
     uint64_t key = 0;
     if (distributes && (job.size > 1 || tended)) {
         check_settings(valid, job.rank, job.rank == 0 && !commanded);

@@ -14,6 +14,8 @@ _Noreturn void hvd_spawn_ranks(char **argv);
 /* tf_config.c. Workers that know only TF_CONFIG form a job on one host. False for a process that is none of
  * them. It ends the process if the variable is wrong, or is `needed` and empty. */
 bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key);
+/* The same from its text. Returns what is wrong, or NULL. */
+const char *hvd_tf_config_read(const char *text, bool needed, HvdIdentity *job, uint64_t *key);
 
 /* seating.c. The first process of a rank takes the seat, and those under it inherit it. */
 void hvd_seat_take(const HvdConfig *config, HvdLauncher launcher);

@@ -9,18 +9,12 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_WORKERS = 1024 };
+enum { MOST_WORKERS = 1024, MOST_BYTES = 100000 };
 
 typedef struct {
     const char *text;
     size_t length;
 } Word;
-
-static _Noreturn void refuse(const char *why)
-{
-    hvd_log(HVD_FATAL, "TF_CONFIG %s", why);
-    _exit(HVD_EXIT_BAD_SETTINGS);
-}
 
 static Word word_at(const char *value)
 {
@@ -46,24 +40,23 @@ static uint64_t host_of(Word address)
     return is_here ? 0 : hvd_digest(0, host.text, host.length);
 }
 
-/* Adds the tasks of one type to the job, and returns how many those are. */
-static int add_tasks(const char *list, int before, uint64_t *key, uint64_t *host)
+/* Adds the tasks of one type to the job. */
+static const char *add_tasks(const char *list, int *size, uint64_t *key, uint64_t *host)
 {
-    int count = 0;
     if (list && *list != '[')
-        refuse("must list each type's addresses, as in \"worker\": [\"localhost:2222\", \"localhost:2223\"]");
-    for (const char *item; (item = hvd_json_item(list, (size_t)count)); count++) {
+        return "must list each type's addresses, as in \"worker\": [\"localhost:2222\", \"localhost:2223\"]";
+    for (const char *item = hvd_json_first(list); item; item = hvd_json_next(item), ++*size) {
         Word address = word_at(item);
         if (!address.text)
-            refuse("has an address that is not a string");
-        if (before + count == MOST_WORKERS)
-            refuse("has more than 1024 workers");
-        if (before + count && host_of(address) != *host)
-            refuse("has workers on several hosts, and ranks there meet through MPI; start them with mpirun");
+            return "has an address that is not a string";
+        if (*size == MOST_WORKERS)
+            return "has more than 1024 workers";
+        if (*size && host_of(address) != *host)
+            return "has workers on several hosts, and ranks there meet through MPI; start them with mpirun";
         *host = host_of(address);
         *key = hvd_digest(*key, address.text, address.length);
     }
-    return count;
+    return NULL;
 }
 
 static long index_of(const char *task)
@@ -77,32 +70,46 @@ static long index_of(const char *task)
     return end == value || *end == '.' ? -1 : index;
 }
 
-bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key)
+const char *hvd_tf_config_read(const char *text, bool needed, HvdIdentity *job, uint64_t *key)
 {
     static const char *const types[] = {"chief", "master", "worker"};
-    const char *config = hvd_variable("TF_CONFIG"), *end = hvd_json_end(config);
-    if (!config)
-        return false;
+    *job = (HvdIdentity){0, 1};
+    if (strlen(text) > MOST_BYTES)
+        return "has more than 100,000 bytes";
+    const char *end = hvd_json_end(text);
     if (!end || *end)
-        refuse("is not valid JSON");
-    const char *cluster = hvd_json_member(config, "cluster"), *task = hvd_json_member(config, "task");
+        return "is not valid JSON";
+    const char *cluster = hvd_json_member(text, "cluster"), *task = hvd_json_member(text, "task");
     Word type = word_at(hvd_json_member(task, "type"));
     if ((!cluster && !task && !needed) || is(type, "evaluator") || is(type, "ps"))
-        return false;
+        return NULL;
     uint64_t host = 0;
     long index = index_of(task);
     *job = (HvdIdentity){-1, 0};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        int count = add_tasks(hvd_json_member(cluster, types[i]), job->size, key, &host);
-        if (is(type, types[i]) && index >= 0 && index < count)
-            job->rank = job->size + (int)index;
-        job->size += count;
+        int before = job->size;
+        const char *why = add_tasks(hvd_json_member(cluster, types[i]), &job->size, key, &host);
+        if (why)
+            return why;
+        if (is(type, types[i]) && index >= 0 && index < job->size - before)
+            job->rank = before + (int)index;
     }
     if (!job->size)
-        refuse("has no \"cluster\" with a \"chief\" or a \"worker\"; correct it, or give the number of ranks "
-               "with -np");
+        return "has no \"cluster\" with a \"chief\" or a \"worker\"; correct it, or give the number of ranks "
+               "with -np";
     if (job->rank < 0)
-        refuse("has a task that is not in its cluster; it needs the type and the index of a chief, a worker "
-               "or an evaluator");
-    return job->size > 1;
+        return "has a task that is not in its cluster; it needs the type and the index of a chief, a worker "
+               "or an evaluator";
+    return NULL;
+}
+
+bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key)
+{
+    const char *text = hvd_variable("TF_CONFIG"),
+               *why = text ? hvd_tf_config_read(text, needed, job, key) : NULL;
+    if (why) {
+        hvd_log(HVD_FATAL, "TF_CONFIG %s", why);
+        _exit(HVD_EXIT_BAD_SETTINGS);
+    }
+    return text && job->size > 1;
 }
