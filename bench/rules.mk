@@ -10,7 +10,8 @@ TORCH_VENV = $(BUILD)/tools/torch
 PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec("torch") or "")'),python3,$(TORCH_VENV)/bin/python)
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
-.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu bench-observe bench-autotune
+.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu bench-observe bench-autotune \
+    bench-launch
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -32,6 +33,10 @@ bench-distribute bench-gloo bench-libtorch bench-observe: bench-%:
 	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all
 	@$(PYTHON) bench/$*.py --build $(BUILD) $(ARGS)
+
+bench-launch: all
+	@scripts/install-packages demo
+	@python3 bench/launch.py --build $(BUILD) $(ARGS)
 
 bench-keras:
 	@scripts/install-packages demo

@@ -76,6 +76,11 @@ typedef struct {
     uint8_t given[HVD_KEY_COUNT];
 } HvdConfig;
 
+static inline bool hvd_config_names_ranks(const HvdConfig *config)
+{
+    return config->launch_np || *config->launch_hosts || *config->launch_hostfile;
+}
+
 typedef struct {
     const char *section, *name;
     HvdKeyKind kind;

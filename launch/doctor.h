@@ -90,6 +90,7 @@ typedef struct {
     const char *preload;    /* LD_PRELOAD, as the program would have it */
     const char *dropped_by; /* the word that takes the shim out of it */
     bool by_hvdshim, by_mpirun, by_torchrun, has_ranks, spans_hosts, has_more_programs;
+    bool is_placed; /* hvdshim needs no -np: it has hosts, or a launcher before it */
 } HvdCommand;
 
 /* Takes on the variables and the folder that the launchers would give the program. False after a problem. */

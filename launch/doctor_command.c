@@ -1,6 +1,7 @@
 /* `hvdshim doctor`: its options, the rows about the shim and its settings, and the order of the rest. */
 #include "launch/commands.h"
 #include "launch/doctor.h"
+#include "launch/run/run.h"
 #include "shim/base/variable.h"
 #include "shim/base/version.h"
 
@@ -71,7 +72,8 @@ static bool is_seated(const HvdCommand *command, const HvdConfig *config)
     bool is_named = *pattern && (fnmatch(pattern, basename(command->words[0]), 0) == 0 ||
                                  fnmatch(pattern, basename(command->path), 0) == 0);
     return config->job_mode == HVD_MODE_DISTRIBUTE &&
-           (command->has_ranks || (is_named && config->launch_np) || hvd_variable("TF_CONFIG"));
+           (command->has_ranks || command->by_torchrun || (is_named && hvd_config_names_ranks(config)) ||
+            hvd_variable("TF_CONFIG"));
 }
 
 /* Returns whether it is a compiled program, and says what it is otherwise. */
@@ -97,7 +99,8 @@ static bool is_compiled(const HvdCommand *command)
 static void examine(const HvdCommand *command, const HvdConfig *config)
 {
     static HvdUses uses;
-    if (command->by_hvdshim && !config->launch_np &&
+    if (command->by_hvdshim && !command->is_placed && !hvd_config_names_ranks(config) &&
+        !hvd_allocation_scheduler() &&
         !(config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG")))
         hvd_problem("Ranks", "how many? Give -np N, or set np in [launch]");
     if (command->form ? hvd_examine_python(&uses, command)

@@ -1,5 +1,6 @@
 /* The options of launchers, wrappers and Python: where they end, and what they change for the program. */
 #include "launch/doctor.h"
+#include "launch/run/run.h"
 #include "shim/base/variable.h"
 
 #include <stdio.h>
@@ -91,6 +92,8 @@ static void heed_hvdshim(HvdCommand *command, const char *option, const char *va
     (void)second;
     if (hvd_matches(option, "n np num-proc"))
         hvd_variable_set("HVDSHIM_LAUNCH_NP", "%s", value);
+    else if (hvd_matches(option, "H hosts hostfile"))
+        command->is_placed = true;
     else if (!strcmp(option, "config"))
         hvd_take_job_file(command, value);
 }
@@ -106,7 +109,7 @@ static void heed_torchrun(HvdCommand *command, const char *option, const char *v
         command->spans_hosts |= strtol(value, NULL, 10) > 1;
 }
 
-static const Launcher hvdshim = {"", "", "*", "", .heed = heed_hvdshim};
+static const Launcher hvdshim = {"", "", "", "", .heed = heed_hvdshim};
 static const Launcher torchrun = {
     "", "m module standalone no[-_]python run[-_]path use[-_]env virtual[-_]local[-_]rank", "*", "",
     .heed = heed_torchrun};
@@ -130,6 +133,8 @@ static const Launcher launchers[] = {
 static int count_values(const Launcher *launcher, const char *option, char **after)
 {
     char path[PATH_MAX];
+    if (launcher == &hvdshim)
+        return hvd_flags_takes_value(option);
     if (!*option || hvd_matches(option, launcher->bare))
         return 0;
     if (hvd_matches(option, launcher->paired))
@@ -167,6 +172,7 @@ char **hvd_skip_launcher(HvdCommand *command, char **words)
     if (!strcmp(name, "hvdshim") && words[1] && hvd_matches(words[1], "run distribute")) {
         if (!strcmp(words[1], "distribute"))
             hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
+        command->is_placed = command->has_ranks || command->by_torchrun;
         command->by_hvdshim = command->has_ranks = true;
         command->dropped_by = NULL;
         return skip_options(&hvdshim, command, words + 2);

@@ -100,6 +100,7 @@ def test_settings_and_usage(doctor, sandbox):
     assert "bad.ini:2: unknown key" in doctor("--config", "bad.ini", status=1, PATH="/none")["Settings"]
     assert "bad.ini:2" in doctor(COMMAND, "run", "--config", "bad.ini", LEGAL, status=1)["Settings"]
     assert "Give -np N" in doctor(COMMAND, "run", LEGAL, status=1)["Ranks"]
+    assert "Ranks" not in doctor(COMMAND, "run", "--autotune", "-H", "a:2", LEGAL)
     assert sandbox.run(COMMAND, "doctor", "--nonsense", ok=False).status == 2
     alone = shutil.copy(COMMAND, sandbox.folder)
     assert "libhvdshim.so: No such file" in doctor(LEGAL, status=1, command=alone)["hvdshim"]

@@ -127,6 +127,7 @@ def test_forms(workplace, text, expected):
     [
         (config("chief", 0)[:-1], "not valid JSON"),
         (config("chief", 0).replace('"', "'"), "not valid JSON"),
+        pytest.param(" " * 100001, "more than 100,000 bytes", id="large"),
         ("[" * 10000, "not valid JSON"),
         (config("chief", 0).replace("cluster", "clusters"), 'has no "cluster"'),
         (config("worker", 2), "not in its cluster"),

@@ -40,8 +40,7 @@ static bool is_rank_already(const HvdConfig *config)
     HvdLauncher launcher = hvd_launcher_find();
     bool is_worker = (config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG")) ||
                      hvd_variable("DET_ALLOCATION_ID"); /* with one slot, Determined has no launcher */
-    return launcher.job.size > 1 ||
-           ((launcher.name || is_worker) && !config->launch_np && !names_hosts(config));
+    return launcher.job.size > 1 || ((launcher.name || is_worker) && !hvd_config_names_ranks(config));
 }
 
 static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)

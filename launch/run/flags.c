@@ -221,6 +221,12 @@ static const Flag *find(const char *word, size_t length)
     return count == 1 ? begun : NULL;
 }
 
+bool hvd_flags_takes_value(const char *name)
+{
+    const Flag *flag = find(name, strlen(name));
+    return flag && !flag->value;
+}
+
 char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
 {
     while (*argv && **argv == '-' && strcmp(*argv++, "--") != 0) {

@@ -27,6 +27,7 @@ typedef struct {
 
 /* Returns where the command begins. Ends the process if there is none to run. */
 char **hvd_flags_read(char **argv, const char *name, HvdFlags *flags);
+bool hvd_flags_takes_value(const char *name);
 /* For HvdConfigRequest: names the flag in place of its variable. */
 void hvd_flags_complain(void *context, bool is_error, const char *message);
 

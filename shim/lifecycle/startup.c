@@ -105,7 +105,7 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     HvdIdentity job = launcher.job;
     bool tended = hvd_variable("_HVDSHIM_TENDED");
     if (job.size == 1 && !tended && is_named_program(config, argv)) {
-        if (valid && (config->launch_np || *config->launch_hosts || *config->launch_hostfile))
+        if (valid && hvd_config_names_ranks(config))
             hvd_spawn_ranks(argv);
         check_settings(valid, 0, true);
     }
