@@ -1,0 +1,130 @@
+"""What the executors on Ray and on Spark have in common: all but the placement."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from types import ModuleType
+from typing import Any, Callable, TypeVar
+
+from ._errors import JobError
+from ._hosts import Allocation
+from ._launcher import Launcher
+from ._options import AnyPath, Options
+from ._placement import Placement
+from ._session import Session
+
+T = TypeVar("T")
+Self = TypeVar("Self", bound="Executor")
+
+
+class Executor:
+    def __init__(self, placement: Placement, pickler: ModuleType, options: Options) -> None:
+        self._placement, self._pickler, self._options = placement, pickler, options
+        self._session: Session | None = None
+
+    def start(
+        self,
+        executable_cls: Callable[..., object] | None = None,
+        executable_args: Sequence[Any] | None = None,
+        executable_kwargs: Mapping[str, Any] | None = None,
+        extra_env_vars: Mapping[str, str] | None = None,
+    ) -> None:
+        """Takes the resources. With a class, it also makes an object of it on every rank, for `execute`."""
+        if self._session:
+            raise RuntimeError("the executor has been started already")
+        options = dataclasses.replace(
+            self._options, env={**(self._options.env or {}), **(extra_env_vars or {})}
+        )
+        config = options.checked_config()
+        allocation = Allocation(self._placement, options.placement_timeout)
+        self._session = Session(Launcher(allocation, options, config), self._pickler)
+        atexit.register(self.shutdown)
+        if executable_cls:
+            try:
+                self._call("create", executable_cls, executable_args, executable_kwargs).result()
+            except BaseException:
+                self._abandon()
+                raise
+
+    def run(
+        self, fn: Callable[..., T], args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
+    ) -> list[T]:
+        """Calls `fn(*args, **kwargs)` on every rank, and returns the results by rank."""
+        return self._wait(self.run_remote(fn, args, kwargs))
+
+    def run_remote(
+        self, fn: Callable[..., T], args: Sequence[Any] | None = None, kwargs: Mapping[str, Any] | None = None
+    ) -> Future[list[T]]:
+        return self._call("run", fn, args, kwargs)
+
+    def execute(self, fn: Callable[[Any], T]) -> list[T]:
+        """Calls `fn` with its own object on every rank, and returns the results by rank."""
+        return self._wait(self.execute_remote(fn))
+
+    def execute_remote(self, fn: Callable[[Any], T]) -> Future[list[T]]:
+        return self._call("execute", fn)
+
+    def execute_single(self, fn: Callable[[Any], T]) -> T:
+        """The same on rank 0 alone, so `fn` must not train."""
+        return self._wait(self._call("execute", fn, only_first=True))[0]
+
+    def run_command(self, command: Sequence[AnyPath]) -> None:
+        """Runs a program on every rank, as `hvdshim run` does. Raises JobError if it fails."""
+        self._wait(self.run_command_remote(command))
+
+    def run_command_remote(self, command: Sequence[AnyPath]) -> Future[None]:
+        if isinstance(command, (str, bytes)) or not command:
+            raise ValueError(f'a command is a list of words, such as ["python", "train.py"], not {command!r}')
+        session, words = self._started(), [os.fspath(word) for word in command]
+        return session.submit(lambda: session.launcher.start(words).wait())
+
+    def shutdown(self) -> None:
+        """Ends all work, and gives the resources back. Raises JobError if the workers fail as they exit."""
+        session, self._session = self._session, None
+        if session:
+            atexit.unregister(self.shutdown)
+            session.close()
+
+    def __enter__(self: Self) -> Self:
+        if not self._session:
+            self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._abandon()
+        else:
+            self.shutdown()
+
+    def _abandon(self) -> None:
+        with contextlib.suppress(JobError):  # it would hide the first error
+            self.shutdown()
+
+    def _started(self) -> Session:
+        if not self._session:
+            raise RuntimeError("the executor is not running; call start() first")
+        return self._session
+
+    def _call(
+        self,
+        verb: str,
+        fn: Callable[..., T],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        only_first: bool = False,
+    ) -> Future[list[T]]:
+        session = self._started()
+        call = self._pickler.dumps((fn, tuple(args or ()), dict(kwargs or {})))
+        return session.submit(lambda: session.call(verb, call, only_first))
+
+    def _wait(self, future: Future[T]) -> T:
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            self._abandon()
+            raise

@@ -1,0 +1,146 @@
+"""The driver's view of the hosts that a placement has given it, and of processes on them."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import socket
+import time
+from concurrent.futures import Future
+from typing import Callable
+
+from ._agent import Order
+from ._channel import Channel
+from ._errors import JobError, PlacementTimeout
+from ._hub import Hub
+from ._placement import Placement, Seat
+from ._reaper import GRACE_SECONDS
+
+Output = Callable[[int, bytes], None]  # takes 1 or 2, and what was written there
+
+
+class Process:
+    def __init__(self, channel: Channel, number: int, output: Output) -> None:
+        self._channel, self._number, self.output = channel, number, output
+        self.status: Future[int | None] = Future()  # None if its agent was lost
+
+    def signal(self, number: int) -> None:
+        self._channel.send("signal", self._number, int(number))
+
+
+class Link:
+    """The driver's end of one agent."""
+
+    def __init__(self, channel: Channel, seat: Seat, address: str) -> None:
+        self.seat, self.address = seat, address
+        self._channel = channel
+        self._numbers = itertools.count()
+        self._running: dict[int, Process] = {}
+        self._gone = False
+
+    def start(self, order: Order, output: Output) -> Process:
+        number = next(self._numbers)
+        process = self._running[number] = Process(self._channel, number, output)
+        self._channel.send("start", number, order)
+        if self._gone:
+            self._end(number, None)
+        return process
+
+    def listen(self) -> None:
+        while message := self._channel.receive():
+            number, stream, detail = message
+            if stream is None:
+                self._end(number, detail)
+            elif process := self._running.get(number):
+                process.output(stream, detail)
+
+    def abandon(self) -> None:
+        self._gone = True
+        for number in self._running.copy():
+            self._end(number, None)
+
+    def _end(self, number: int, status: int | None) -> None:
+        if process := self._running.pop(number, None):
+            process.status.set_result(status)
+
+
+class Host:
+    """The shares on one host. The first one's agent starts the ranks of all."""
+
+    def __init__(self, links: list[Link]) -> None:
+        self.link, self.seat = links[0], links[0].seat
+        # A container's name often resolves nowhere else, but a list of hosts cannot hold an IPv6 address.
+        self.name = self.seat.hostname if ":" in self.link.address else self.link.address
+        shares = [link.seat.share for link in links]
+        self.slots = sum(share.workers for share in shares)
+        self.variables: dict[str, str] = {}
+        if shares[0].gpus is not None:
+            gpus = dict.fromkeys(gpu for share in shares for gpu in share.gpus or ())
+            self.variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+
+
+class Allocation:
+    """A placement's hosts, from when they are granted until they are given back or one is lost."""
+
+    def __init__(self, placement: Placement, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        self._placement = placement
+        self._arrivals: queue.SimpleQueue[Link] = queue.SimpleQueue()
+        self.ended: str | None = None  # why
+        try:
+            self.hub = Hub(*placement.reserve(timeout))
+            try:
+                self.hub.services["agent"] = self._serve
+                placement.occupy(self.hub.ticket)
+                self.hosts = _by_host(self._gather(deadline))
+            except BaseException:
+                self._end("the placement failed")
+                raise
+        except BaseException as error:
+            try:
+                if isinstance(error, TimeoutError):
+                    why = f"no placement within {timeout:g} s for {placement.describe()}"
+                    raise PlacementTimeout(why) from None
+                raise
+            finally:
+                placement.release(0)
+        self.size = sum(host.slots for host in self.hosts)
+
+    def release(self) -> None:
+        self._end("the executor was shut down")
+        self._placement.release(3 * GRACE_SECONDS)
+
+    def _gather(self, deadline: float) -> list[Link]:
+        links: list[Link] = []
+        while len(links) < self._placement.tasks:
+            try:
+                links.append(self._arrivals.get(timeout=0.1))
+            except queue.Empty:
+                self._placement.check()
+                if self.ended:
+                    raise JobError(self.ended) from None
+                if time.monotonic() > deadline:
+                    raise TimeoutError from None
+        return links
+
+    def _serve(self, channel: Channel, seat: Seat, address: str) -> None:
+        link = Link(channel, seat, address)
+        self._arrivals.put(link)
+        try:
+            link.listen()
+        finally:
+            self._end(f"the cluster's task on {seat.hostname} ({address}) was lost")
+            link.abandon()
+
+    def _end(self, why: str) -> None:
+        self.ended = self.ended or why
+        self.hub.close()
+
+
+def _by_host(links: list[Link]) -> list[Host]:
+    """The driver's own comes first, so that rank 0's files are where the driver looks for them."""
+    here = socket.gethostname()
+    groups: dict[tuple[str, str], list[Link]] = {}
+    for link in sorted(links, key=lambda link: (link.seat.hostname != here, link.seat.share.number)):
+        groups.setdefault((link.seat.hostname, link.address), []).append(link)
+    return [Host(group) for group in groups.values()]

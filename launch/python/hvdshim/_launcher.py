@@ -1,0 +1,112 @@
+"""Runs `hvdshim run` on the first of some hosts, with the others' agents as its remote shell."""
+
+from __future__ import annotations
+
+import codecs
+import concurrent.futures
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+
+from ._agent import Order
+from ._channel import Channel
+from ._errors import JobError
+from ._hosts import Allocation
+from ._options import Options
+from ._reaper import GRACE_SECONDS
+from ._shell import NO_CONNECTION
+
+TAIL_CHARACTERS = 4000
+
+
+class Launcher:
+    def __init__(self, allocation: Allocation, options: Options, config: bytes | None) -> None:
+        self.allocation = allocation
+        self._options, self._config = options, config
+        self._folder = os.path.abspath(options.working_dir or os.curdir)
+        threads = str(max(1, int(allocation.hosts[0].seat.share.cpus_per_worker)))
+        self._variables = {
+            # A cluster counts CPUs and does not name them, so two jobs would pin ranks to the same ones.
+            "HVDSHIM_LAUNCH_BIND": "off",
+            "OMP_NUM_THREADS": threads,
+            "TF_NUM_INTRAOP_THREADS": threads,
+            "PYTHONUNBUFFERED": "1",
+            **options.variables(),
+        }
+        allocation.hub.services["shell"] = self._serve_shell
+
+    def start(self, command: Sequence[str]) -> Launch:
+        first = self.allocation.hosts[0]
+        order = Order(
+            [first.seat.command, "run", *self._flags(), "--", *command],
+            {**self._variables, **first.variables},
+            self._folder,
+            needs_folder=self._options.working_dir is not None,
+            input=self._config or b"",
+        )
+        return Launch(self.allocation, order)
+
+    def _flags(self) -> list[str]:
+        hosts = self.allocation.hosts
+        flags: dict[str, object] = {
+            "-np": self.allocation.size,
+            "--config": None if self._config is None else "/dev/stdin",
+            "--network-interface": self._options.network_interface,
+            "--start-timeout": self._options.start_timeout,
+        }
+        if len(hosts) > 1:
+            flags["-H"] = ",".join(f"{host.name}:{host.slots}" for host in hosts)
+            flags["--remote-shell"] = shlex.join([*hosts[0].seat.entry, "shell"])
+        return [word for flag, value in flags.items() if value is not None for word in (flag, str(value))]
+
+    def _serve_shell(self, channel: Channel, name: str, line: str) -> None:
+        host = next((host for host in self.allocation.hosts if host.name == name), None)
+        if not host:
+            channel.send(2, f"hvdshim: {name} is not one of this job's hosts\n".encode())
+            return
+        order = Order(["sh", "-c", line], {**self._variables, **host.variables}, self._folder)
+        process = host.link.start(order, channel.send)
+        process.status.add_done_callback(
+            lambda status: channel.send(None, NO_CONNECTION if status.result() is None else status.result())
+        )
+        channel.receive()
+        process.signal(signal.SIGTERM)  # if the caller left first
+
+
+class Launch:
+    """One run of the launcher. Its output becomes the driver's."""
+
+    def __init__(self, allocation: Allocation, order: Order) -> None:
+        self._allocation = allocation
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
+        self._tail = ""
+        self._process = allocation.hosts[0].link.start(order, self._show)
+        self.status = self._process.status
+
+    def stop(self, patience: float) -> None:
+        """Returns when it has ended, which it has so long to do by itself."""
+        for seconds, number in ((patience, signal.SIGTERM), (GRACE_SECONDS, signal.SIGKILL)):
+            if not concurrent.futures.wait([self.status], seconds).done:
+                self._process.signal(number)
+        self.status.result()
+
+    def wait(self) -> None:
+        if self.status.result() != 0:
+            raise self.failure("the job failed")
+
+    def failure(self, what: str) -> JobError:
+        status = self.status.result()
+        if status is None:
+            return JobError(f"{what}: {self._allocation.ended}")
+        tail = f" Its standard error ends with:\n{self._tail.rstrip()}" if self._tail else ""
+        return JobError(f"{what}; the launcher's exit status is {status}.{tail}", status)
+
+    def _show(self, stream: int, data: bytes) -> None:
+        text = self._decoders[stream].decode(data)
+        if stream == 2:
+            self._tail = (self._tail + text)[-TAIL_CHARACTERS:]
+        with contextlib.suppress(OSError, ValueError):  # a closed output is no reason to lose the job
+            print(text, end="", file=sys.stdout if stream == 1 else sys.stderr, flush=True)

@@ -1,0 +1,101 @@
+"""Holds resources on Ray: a placement group, with one task in each bundle."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ._channel import Ticket
+from ._errors import JobError
+from ._placement import Share, hold
+
+
+def _connect() -> None:
+    if os.environ.get("RAY_ADDRESS", "local") not in ("local", ""):
+        ray.init()
+        return
+    # Ray turns a loopback address into the host's public one, except under this switch.
+    switch = "ENABLE_RAY_CLUSTER"
+    before = getattr(ray_constants, switch, True)
+    setattr(ray_constants, switch, False)
+    try:
+        ray.init(address="local", include_dashboard=False)
+    finally:
+        setattr(ray_constants, switch, before)
+
+
+def _hold_bundle(ticket: Ticket, number: int, workers: int, cpus_per_worker: float) -> None:
+    hold(ticket, Share(number, workers, cpus_per_worker, [str(gpu) for gpu in ray.get_gpu_ids()]))
+
+
+class RayPlacement:
+    def __init__(self, tasks: int, workers: int, cpus: float, gpus: int, spread: bool, borrow: bool) -> None:
+        """Each task is for so many `workers`, and `cpus` and `gpus` are for each of those."""
+        self.tasks = tasks
+        self._workers, self._cpus, self._gpus = workers, cpus, gpus
+        self._spread, self._borrow = spread, borrow
+        self._bundle = {"CPU": workers * cpus, **({"GPU": workers * gpus} if gpus else {})}
+        self._group: Any = None
+        self._is_borrowed = False
+        self._running: list[Any] = []
+
+    def reserve(self, timeout: float) -> tuple[str, str]:
+        if not ray.is_initialized():
+            _connect()
+        if ray.util.client.ray.is_connected():
+            raise JobError("the driver must run on a node of the cluster, not through ray://; use `ray job`")
+        address = ray.util.get_node_ip_address()
+        self._group = ray.util.get_current_placement_group() if self._borrow else None
+        self._is_borrowed = self._group is not None
+        if not self._is_borrowed:
+            strategy = "STRICT_SPREAD" if self._spread else "PACK"
+            self._group = ray.util.placement_group([self._bundle] * self.tasks, strategy)
+        if not self._group.wait(timeout):
+            raise TimeoutError
+        nodes = set(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values())
+        if nodes == {ray.get_runtime_context().get_node_id()}:
+            address = "127.0.0.1"
+        return address, address
+
+    def occupy(self, ticket: Ticket) -> None:
+        task = ray.remote(_hold_bundle)
+        for number in range(self.tasks):
+            where = PlacementGroupSchedulingStrategy(self._group, -1 if self._is_borrowed else number)
+            placed = task.options(
+                num_cpus=self._bundle["CPU"],
+                num_gpus=self._bundle.get("GPU", 0),
+                max_retries=0,
+                scheduling_strategy=where,
+            )
+            self._running.append(placed.remote(ticket, number, self._workers, self._cpus))
+
+    def check(self) -> None:
+        try:
+            ray.get(ray.wait(self._running, timeout=0)[0])
+        except ray.exceptions.RayError as error:
+            raise JobError(f"a task on Ray could not start: {error}") from None
+
+    def describe(self) -> str:
+        total = ray.cluster_resources()
+        return (
+            f"{self.tasks} {'hosts' if self._spread else 'workers'} with {self._bundle['CPU']:g} CPUs and "
+            f"{self._bundle.get('GPU', 0)} GPUs each"
+            f"{' in the current placement group' if self._is_borrowed else ''}. "
+            f"Ray has {total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs, "
+            f"on {sum(node['Alive'] for node in ray.nodes())} nodes"
+        )
+
+    def release(self, patience: float) -> None:
+        group, running = self._group, self._running
+        self._group, self._running = None, []
+        if group is None or not ray.is_initialized():
+            return
+        if running:
+            for task in ray.wait(running, num_returns=len(running), timeout=patience)[1]:
+                ray.cancel(task, force=True)
+        if not self._is_borrowed:
+            ray.util.remove_placement_group(group)

@@ -1,0 +1,50 @@
+"""A rank that runs the driver's functions, in the main thread, which is where `distribute` follows them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+import traceback
+from typing import Any
+
+from ._channel import TICKET_VARIABLE, Ticket, dial
+
+# In `accelerate`, the first is set only once the program has started MPI.
+_RANK_VARIABLES = ("HVDSHIM_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+
+
+class Worker:
+    def __init__(self, pickler: str) -> None:
+        self.pickler = importlib.import_module(pickler)
+        self.instance: Any = None
+
+    def answer(self, verb: str, call: bytes) -> tuple[Any, ...]:
+        try:
+            function, args, kwargs = self.pickler.loads(call)
+            result = function(self.instance) if verb == "execute" else function(*args, **kwargs)
+            if verb == "create":
+                self.instance, result = result, None
+            return "returned", self.pickler.dumps(result)
+        except BaseException as error:
+            pickled = None
+            with contextlib.suppress(Exception):
+                pickled = self.pickler.dumps(error)
+            return "raised", traceback.format_exc(), pickled
+
+
+def main(service: str) -> int:
+    channel = dial(Ticket.parse(os.environ.pop(TICKET_VARIABLE)))
+    os.register_at_fork(after_in_child=channel.close)  # a data loader's workers would hide this one's death
+    channel.send(service, next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ))
+    if setup := channel.receive():
+        pickler, folders = setup
+        sys.path[:0] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+        sys.argv[:] = [""]  # for functions that parse it
+        worker = Worker(pickler)
+        while message := channel.receive():
+            if message[0] == "finish":
+                return 0
+            channel.send(*worker.answer(*message))
+    os._exit(1)  # at a proper exit it would wait for the other ranks
