@@ -50,16 +50,18 @@ class Launcher:
         return Launch(self.allocation, order)
 
     def _flags(self) -> list[str]:
-        hosts = self.allocation.hosts
+        first, *others = self.allocation.hosts
+        # mpirun knows its own host by name only.
+        hosts = [f"{first.seat.hostname}:{first.slots}", *(f"{host.name}:{host.slots}" for host in others)]
         flags: dict[str, object] = {
             "-np": self.allocation.size,
+            # Even for one, or the hosts of a settings file or of a Slurm job around the cluster would count.
+            "-H": ",".join(hosts),
+            "--remote-shell": shlex.join([*first.seat.entry, "shell"]),
             "--config": None if self._config is None else "/dev/stdin",
             "--network-interface": self._options.network_interface,
             "--start-timeout": self._options.start_timeout,
         }
-        if len(hosts) > 1:
-            flags["-H"] = ",".join(f"{host.name}:{host.slots}" for host in hosts)
-            flags["--remote-shell"] = shlex.join([*hosts[0].seat.entry, "shell"])
         return [word for flag, value in flags.items() if value is not None for word in (flag, str(value))]
 
     def _serve_shell(self, channel: Channel, name: str, line: str) -> None:

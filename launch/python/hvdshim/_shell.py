@@ -8,7 +8,10 @@ from ._channel import TICKET_VARIABLE, Ticket, dial
 NO_CONNECTION = 255  # as with ssh
 
 
-def main(host: str, *words: str) -> int:
+def main(*arguments: str) -> int:
+    while arguments[0] in ("-p", "-i"):  # the settings may have a port and a key for ssh
+        arguments = arguments[2:]
+    host, *words = arguments
     channel = dial(Ticket.parse(os.environ[TICKET_VARIABLE]))
     channel.send("shell", host, " ".join(words))
     while message := channel.receive():
