@@ -1,0 +1,61 @@
+"""driver.py ray|spark local|cluster SCENARIO...
+
+Runs the scenarios in one driver, and notes in outcomes.json how each ended, and what the driver left behind.
+"""
+
+import faulthandler
+import importlib
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import processes
+
+OUTCOMES = Path("outcomes.json")
+SCENARIO_SECONDS = 240
+LINGERING = ("ray::DashboardAgent", "ray::RuntimeEnvAgent")  # these outlive any killed driver by a minute
+
+
+def drive(framework, where, *names):
+    import scenarios
+
+    own = importlib.import_module(f"on_{framework}")
+    if where == "cluster":
+        own.start_cluster()
+    outcomes = {}
+    for name in names:
+        faulthandler.dump_traceback_later(SCENARIO_SECONDS, exit=True)
+        start = time.monotonic()
+        try:
+            scenario = getattr(own, name, None) or getattr(scenarios, name)
+            outcomes[name] = {"result": scenario(own.make_on_hosts if where == "cluster" else own.make)}
+            assert not processes.of_jobs(), processes.of_jobs()
+        except Exception:
+            outcomes[name] = {"error": traceback.format_exc()}
+        outcomes[name]["seconds"] = round(time.monotonic() - start, 1)
+        OUTCOMES.write_text(json.dumps(outcomes))
+
+
+def main():
+    OUTCOMES.write_text("{}")
+    before = processes.command_lines()
+    if not os.fork():
+        drive(*sys.argv[1:])
+        return
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+
+    def all_new():
+        lines = processes.command_lines().items()
+        return {pid: line for pid, line in lines if pid not in before and not line.startswith(LINGERING)}
+
+    # A local instance must go with its driver too.
+    left = processes.until_empty(processes.of_jobs if sys.argv[2] == "cluster" else all_new)
+    left = [*left.values(), *map(str, Path(os.environ["TMPDIR"]).glob("*hvdshim*"))]
+    OUTCOMES.write_text(json.dumps({**json.loads(OUTCOMES.read_text()), "status": status, "left": left}))
+
+
+if __name__ == "__main__":
+    main()

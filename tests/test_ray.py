@@ -1,0 +1,83 @@
+"""The executor on real Ray. The scenarios, with their assertions, are in clusters/."""
+
+import signal
+
+import pytest
+from clusters.runs import Run
+
+ON_HOSTS = [
+    "refuses_mistakes",
+    "shares_out_hosts_and_gpus",
+    "passes_options_and_results",
+    "keeps_its_secret_on_hosts",
+    "survives_a_dead_worker",
+    "notices_a_lost_task",
+    "gives_resources_back",
+]
+LOCAL = [
+    "times_out",
+    "listens_on_loopback",
+    "passes_options_and_results",
+    "keeps_its_secret",
+    "survives_a_dead_worker",
+    "stops_ranks_that_wait_for_a_failed_one",
+    "reports_different_weights_at_shutdown",
+    "says_why_a_task_cannot_start",
+    "shuts_down_while_busy",
+    "shuts_down_when_interrupted",
+    "accelerates",
+    "notices_a_lost_task",
+    "uses_the_current_placement_group",
+    "gives_resources_back",
+]
+TRAINING = ["trains_a_script", "trains_in_workers"]
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    return Run(tmp_path_factory, "ray", "local", [*LOCAL, *TRAINING, "dies_as_the_driver"])
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    return Run(tmp_path_factory, "ray", "cluster", [*ON_HOSTS, *TRAINING, "dies_as_the_driver"])
+
+
+@pytest.fixture(params=["cluster", pytest.param("local", marks=pytest.mark.thorough)])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_a_script_ends_with_its_one_process_weights(either):
+    either.assert_one_process_model(either.result("trains_a_script"))
+
+
+@pytest.mark.parametrize("form", ["function", "class"])
+def test_workers_end_with_the_one_process_weights(either, form):
+    either.assert_one_process_model(either.result("trains_in_workers")[form])
+
+
+def test_a_killed_driver_leaves_nothing(either):
+    either.assert_nothing_left(-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("scenario", ON_HOSTS)
+def test_a_cluster_of_two_hosts(cluster, scenario):
+    assert cluster.result(scenario) is None
+
+
+def test_the_driver_shows_the_output_of_rank_0(either):
+    assert either.ended.out.count("said0") == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("scenario", LOCAL)
+def test_a_local_instance(local, scenario):
+    assert local.result(scenario) is None
+
+
+@pytest.mark.thorough
+def test_jobs_that_share_a_cluster_have_gpus_of_their_own(tmp_path_factory):
+    run = Run(tmp_path_factory, "ray", "cluster", ["gives_only_reserved_gpus"])
+    assert run.result("gives_only_reserved_gpus") is None
+    run.assert_nothing_left(0)

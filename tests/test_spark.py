@@ -1,0 +1,65 @@
+"""The executor on real Spark. The scenarios, with their assertions, are in clusters/."""
+
+import shutil
+import signal
+
+import pytest
+from clusters.runs import Run
+from conftest import unavailable
+
+LOCAL = ["times_out", "runs_in_one_call", "accelerates", "shuts_down_while_busy", "notices_a_lost_task"]
+ON_HOSTS = [
+    "shares_out_hosts_and_gpus",
+    "passes_options_and_results",
+    "survives_a_dead_worker",
+    "says_why_a_task_cannot_start",
+    "shuts_down_while_busy",
+    "accelerates",
+    "notices_a_lost_task",
+]
+TRAINING = ["trains_a_script", "trains_in_workers"]
+
+
+def run(tmp_path_factory, where, scenarios):
+    if not shutil.which("java"):
+        unavailable("Java is not installed")
+    return Run(tmp_path_factory, "spark", where, [*scenarios, *TRAINING, "dies_as_the_driver"])
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    return run(tmp_path_factory, "local", LOCAL)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    return run(tmp_path_factory, "cluster", ON_HOSTS)
+
+
+@pytest.fixture(params=["local", pytest.param("cluster", marks=pytest.mark.thorough)])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_a_script_ends_with_its_one_process_weights(either):
+    either.assert_one_process_model(either.result("trains_a_script"))
+
+
+@pytest.mark.parametrize("form", ["function", "class"])
+def test_workers_end_with_the_one_process_weights(either, form):
+    either.assert_one_process_model(either.result("trains_in_workers")[form])
+
+
+def test_a_killed_driver_leaves_nothing(either):
+    either.assert_nothing_left(-signal.SIGKILL)
+
+
+@pytest.mark.parametrize("scenario", LOCAL)
+def test_a_local_instance(local, scenario):
+    assert local.result(scenario) is None
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("scenario", ON_HOSTS)
+def test_a_cluster_of_two_hosts(cluster, scenario):
+    assert cluster.result(scenario) is None
