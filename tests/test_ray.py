@@ -77,7 +77,8 @@ def test_a_local_instance(local, scenario):
 
 
 @pytest.mark.thorough
-def test_jobs_that_share_a_cluster_have_gpus_of_their_own(tmp_path_factory):
-    run = Run(tmp_path_factory, "ray", "cluster", ["gives_only_reserved_gpus"])
-    assert run.result("gives_only_reserved_gpus") is None
+@pytest.mark.parametrize("scenario", ["gives_only_reserved_gpus", "notices_a_silent_host"])
+def test_a_cluster_of_its_own(tmp_path_factory, scenario):
+    run = Run(tmp_path_factory, "ray", "cluster", [scenario])
+    assert run.result(scenario) is None
     run.assert_nothing_left(0)

@@ -250,3 +250,13 @@ def dies_as_the_driver(make):
     executor.run(rank)
     start_sleepers(executor)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def notices_a_silent_host(make):
+    """It takes the minute of TCP's keepalive, or less if the cluster notices first."""
+    with make(2) as executor:
+        future, _ = start_sleepers(executor)
+        subprocess.run(["ip", "link", "set", "to-host1", "down"], check=True)
+        with raises(JobError):
+            future.result()
+    assert not processes.until_empty(processes.of_jobs)
