@@ -72,6 +72,10 @@ static void list_add(char *list, size_t size, const char *word)
 
 static void unknown_key(Loader *loader, const char *section, const char *name)
 {
+    /* Several versions share the cluster's file. */
+    bool is_error = loader->role != FILE_SYSTEM;
+    if ((is_error ? loader->errors : loader->warnings) >= MOST_COMPLAINTS)
+        return; /* and spare a file of nonsense the search for each word */
     HvdSuggestion heading = {.word = section}, sibling = {.word = name}, stranger = {.word = name};
     const char *home = NULL;
     char sections[256] = "", siblings[256] = "";
@@ -99,8 +103,6 @@ static void unknown_key(Loader *loader, const char *section, const char *name)
         snprintf(hint, sizeof hint, "the %s are %s", *siblings ? "keys" : "sections",
                  *siblings ? siblings : sections);
 
-    /* Several versions share the cluster's file. */
-    bool is_error = loader->role != FILE_SYSTEM;
     if (!*section)
         complain(loader, is_error, "key \"%.80s\" comes before any [section]; %s", name, hint);
     else if (!*siblings)

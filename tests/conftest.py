@@ -21,6 +21,12 @@ def unavailable(why):
     pytest.skip(why)
 
 
+def thorough(values, *left_out):
+    """The values of a parameter. CI has no time for those that are left out."""
+    assert set(left_out) <= set(values)
+    return [pytest.param(value, marks=[pytest.mark.thorough] * (value in left_out)) for value in values]
+
+
 @dataclass
 class Outcome:
     status: int

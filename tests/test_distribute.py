@@ -3,7 +3,7 @@
 import collections
 
 import pytest
-from conftest import LIBRARY, MPI5, TESTHOSTS, unavailable
+from conftest import LIBRARY, MPI5, TESTHOSTS, unavailable, thorough
 from harness import MPIRUN
 from ranks import (
     CURRENT,
@@ -59,7 +59,7 @@ def test_copying_gives_the_same_bits(run, workplace):
 
 
 ROUNDED = ("autocast_off", "autocast_bf16", "autocast_fp16", "bf16_weights")
-COMPILED = ("compiled_model", "compiled_step", "compiled_to_machine_code")
+COMPILED = ("compiled_model", "compiled_step")
 
 
 @pytest.mark.parametrize("name", ROUNDED + COMPILED)
@@ -73,10 +73,16 @@ def test_own_precision(run, name):
         )
 
 
-@pytest.mark.parametrize("name", ["scripted", *COMPILED[:2]])
+@pytest.mark.thorough
+def test_compiling_to_machine_code(run):
+    name = "compiled_to_machine_code"
+    assert_same_model(*(run(count, CURRENT, "inexact.py", name) for count in (0, 2)), name, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["scripted", *COMPILED])
 def test_compilers_of_the_oldest_version(run, name):
     assert_same_model(
-        *(run(count, OLDEST, "inexact.py", "scripted", *COMPILED[:2]) for count in (0, 2)), name, 1e-4
+        *(run(count, OLDEST, "inexact.py", "scripted", *COMPILED) for count in (0, 2)), name, 1e-4
     )
 
 
@@ -150,12 +156,13 @@ def test_unseeded(run):
     assert (len(set(masks)), len(set(noise))) == (len(masks), len(noise))
 
 
+@pytest.mark.thorough
 def test_mpirun_on_one_host(run, workplace):
     ranks = workplace.train(mpirun(MPIRUN, "-np", 2), "exact.py", "adam", python=OLDEST)
     assert_same_model(run(0, OLDEST, "exact.py"), ranks, "adam")
 
 
-@pytest.mark.parametrize("launcher", [MPIRUN, MPI5 / "bin/mpirun"], ids=["ompi4", "ompi5"])
+@pytest.mark.parametrize("launcher", thorough([MPIRUN, MPI5 / "bin/mpirun"], MPIRUN), ids=["ompi4", "ompi5"])
 def test_mpirun_on_two_hosts(run, workplace, launcher):
     workplace.need_namespaces()
     if launcher != MPIRUN and not launcher.exists():

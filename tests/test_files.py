@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from conftest import BUILD, ROOT, TESTHOSTS
+from conftest import BUILD, ROOT, TESTHOSTS, thorough
 from harness import MPIRUN
 from ranks import Workplace, distance, distribute, mpirun, settings
 
@@ -74,7 +74,7 @@ def walk_both(pair, launcher, seed, *late, rounds=4):
 
 
 @pytest.mark.parametrize("late", [(), (0,), (1,)], ids=["together", "rank-0-late", "rank-1-late"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", thorough(range(3), 0, 1))
 def test_random_operations(pair, seed, late):
     walk_both(pair, distribute(3), seed, *late)
 

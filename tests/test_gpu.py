@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, LIBRARY, ROOT, shim, unavailable
+from conftest import BUILD, LIBRARY, ROOT, shim, unavailable, thorough
 from gpu.checks import BENCH, CHECKS, Machine, arrays_of, compare_with_stock
 from ranks import CURRENT, OLDEST, installed
 
@@ -21,7 +21,7 @@ def machine():
     return Machine(BUILD, 8, OLDEST, BUILD / "tests/torch21/trainer", DOUBLE, timeout=120)
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", thorough(CHECKS, "distribute_compiled", "distribute_large_gradients"))
 def test_on_the_double(machine, name):
     CHECKS[name](machine)
 

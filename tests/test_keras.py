@@ -4,7 +4,7 @@ import re
 import zipfile
 
 import pytest
-from conftest import LIBRARY, ROOT, TESTHOSTS
+from conftest import LIBRARY, ROOT, TESTHOSTS, thorough
 from harness import MPIRUN
 from ranks import (
     CURRENT,
@@ -61,6 +61,7 @@ def test_same_weights_and_history_on_3_ranks(run, backend, name):
 
 
 @pytest.mark.parametrize("name", ON_2_RANKS)
+@pytest.mark.thorough
 def test_same_weights_and_history_on_2_ranks(run, name):
     """Their short last batch has the size of a slice."""
     assert_same_model(run(0, TENSORFLOW, EXACT), run(2, TENSORFLOW, EXACT, *ON_2_RANKS), name)
@@ -90,7 +91,7 @@ def test_saved_models_load_without_the_shim(run, backend):
     [
         ("tensorflow", "alternate", {"data_partition": "alternate"}),
         pytest.param("torch", "alternate", {"data_partition": "alternate"}, marks=pytest.mark.thorough),
-        ("tensorflow", "off", {"data_partition": "off"}),
+        pytest.param("tensorflow", "off", {"data_partition": "off"}, marks=pytest.mark.thorough),
         (
             "tensorflow",
             "sum_and_scale",
@@ -111,6 +112,7 @@ def test_options(run, workplace, backend, name, values):
     assert ranks.report["divided_passes"] > 0.8 * ranks.report["backward_passes"]
 
 
+@pytest.mark.thorough
 def test_adasum_across_hosts(workplace, mpi4):
     workplace.need_namespaces()
     launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1,host2", optimizer_op="adasum")]
@@ -121,7 +123,7 @@ def test_adasum_across_hosts(workplace, mpi4):
     assert outcome.report["hosts"] == 2
 
 
-@pytest.mark.parametrize("name", STOPS)
+@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread"))
 def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), FAULTY, name, python=TENSORFLOW, ok=False)
     assert re.search(STOPS[name], outcome.err)
@@ -155,6 +157,7 @@ def test_sums_by_hand(workplace):
     assert "what seems to be len(x)" in ranks.err
 
 
+@pytest.mark.thorough
 def test_advises_when_nothing_is_divided(workplace):
     outcome = workplace.train(distribute(2), FAULTY, "no_data_set", python=TENSORFLOW)
     assert "every rank does all the work" in outcome.err

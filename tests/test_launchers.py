@@ -127,6 +127,7 @@ def test_training_in_the_environment_of_determined(workplace, alone):
     assert workplace.run(HVDSHIM, "distribute", "echo", "one slot", env={"DET_ALLOCATION_ID": "1"}).out
 
 
+@pytest.mark.thorough
 def test_in_the_environment_of_jsrun(workplace, alone):
     assert_trains(workplace, alone, two_of(DOCUMENTED["jsrun"]), 2, 1, env=PRELOAD)
 

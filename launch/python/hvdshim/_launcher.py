@@ -51,7 +51,6 @@ class Launcher:
 
     def _flags(self) -> list[str]:
         first, *others = self.allocation.hosts
-        # mpirun knows its own host by name only.
         hosts = [f"{first.seat.hostname}:{first.slots}", *(f"{host.name}:{host.slots}" for host in others)]
         flags: dict[str, object] = {
             "-np": self.allocation.size,
