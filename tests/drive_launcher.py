@@ -1,6 +1,6 @@
 """Starts a job of three ranks, acts once all are ready, and prints what came of it as JSON.
 
-drive_launcher.py SIGNAL|terminal COMMAND...
+drive_launcher.py SIGNAL|SIGNAL-group|terminal COMMAND...
 """
 
 import contextlib
@@ -65,10 +65,11 @@ else:
     for number in (signal.SIGINT, signal.SIGHUP):  # a test run in the background ignores them
         signal.signal(number, signal.SIG_DFL)
     with tempfile.TemporaryFile("w+") as err:
-        launcher = subprocess.Popen(command, env=env, stdout=err, stderr=err)
+        launcher = subprocess.Popen(command, env=env, stdout=err, stderr=err, start_new_session=True)
         wait_for(all_ready)
         seen = {"most": len(processes())}
-        launcher.send_signal(getattr(signal, f"SIG{action}"))
+        name, _, group = action.partition("-")
+        (os.killpg if group else os.kill)(launcher.pid, getattr(signal, f"SIG{name}"))
         seen["status"] = launcher.wait(60)
         err.seek(0)
         seen["err"] = err.read()

@@ -127,11 +127,6 @@ def test_a_terminal(place):
     assert re.search(r"name\? you\s+hello you\s+\^Csaved", seen["out"])
 
 
-def test_a_reader_that_leaves_ends_the_job(workplace):
-    outcome = workplace.run("sh", "-c", '"$@" | head -n 1', "sh", HVDSHIM, "distribute", "-np", 2, "yes")
-    assert (outcome.out, outcome.err) == ("y\n", "")
-
-
 def test_accelerate_tags_every_rank(workplace):
     command = [HVDSHIM, "run", "-np", 2, "echo", "hello"]
     assert lines(workplace.run(*command).out) == ["[rank 0] hello", "[rank 1] hello"]
@@ -141,3 +136,77 @@ def test_accelerate_tags_every_rank(workplace):
 def test_mpi_abort_gives_its_code(workplace):
     script = "from mpi4py import MPI; w = MPI.COMM_WORLD; w.Abort(5) if w.rank else w.Barrier()"
     assert workplace.run(HVDSHIM, "run", "-np", 2, sys.executable, "-c", script, ok=False).status == 5
+
+
+def test_much_output_arrives_whole(place):
+    outcome = run(place, "--tag-output", "sh", "-c", r"seq 30000; seq 30000 >&2; printf '\35\36\37\0\n'")
+    expected = sorted(f"[rank {rank}] {number}" for rank in range(3) for number in range(1, 30001))
+    assert lines(outcome.err) == expected
+    odd = [f"[rank {rank}] \35\36\37\0" for rank in range(3)]
+    assert sorted(outcome.out.split("\n")[:-1]) == sorted(expected + odd)
+
+
+def test_a_reader_that_leaves_ends_the_job(place):
+    outcome = place.run(*place.rig, "sh", "-c", '"$@" | head -n 1', "sh", *place.launch, "yes", timeout=30)
+    assert (outcome.out, lines(outcome.err)) == ("y\n", [])
+
+
+def test_output_that_cannot_be_written_is_a_failure(place):
+    outcome = place.run(*place.rig, "sh", "-c", '"$@" >/dev/full', "sh", *place.launch, "echo", ok=False)
+    assert "No space left" in outcome.err
+
+
+COUNTER = """
+import os, signal, time
+got = []
+signal.signal(signal.SIGTERM, lambda *_: got.append(time.time()))
+open(f"results/ready-{os.environ['HVDSHIM_RANK']}", "w").close()
+while not got or time.time() < got[0] + 2:
+    time.sleep(0.01)
+print("saving", flush=True)
+open(f"results/got-{os.environ['HVDSHIM_RANK']}", "w").write(str(len(got)))
+"""
+
+
+def test_a_signal_to_the_whole_group_comes_once(workplace):
+    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
+    assert drive(workplace, "TERM-group", sys.executable, "-c", COUNTER)["status"] == 0
+    assert [path.read_text() for path in workplace.folder.glob("results/got-*")] == ["1"] * 3
+
+
+def test_nothing_outlives_a_killed_group(workplace):
+    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
+    seen = drive(
+        workplace, "KILL-group", "sh", "-c", "setsid sleep 99 & touch results/ready-$HVDSHIM_RANK; wait"
+    )
+    assert (seen["status"], seen["left"]) == (-9, [])
+
+
+def test_an_uncaught_interrupt_ends_the_launcher_too(workplace):
+    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
+    assert drive(workplace, "INT", "sh", "-c", "touch results/ready-$HVDSHIM_RANK; sleep 99")["status"] == -2
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_rank_0_can_save_after_scancel(workplace, nodes):
+    workplace.write("job.sh", '#!/bin/sh\nexec "$@"\n')
+    script = f"""job=$(sbatch --parsable -N{nodes} -n3 job.sh "$@")
+        until [ $(ls results | wc -l) = 3 ]; do sleep 0.1; done
+        scancel $job; while [ -n "$(squeue -h)" ]; do sleep 0.2; done"""
+    command = ["sh", "-c", script, "sh", HVDSHIM, "distribute", sys.executable, "-c", COUNTER]
+    workplace.run(*workplace.cluster("slurm"), *command, timeout=60)
+    assert (workplace.folder / "results/got-0").read_text() == "1"
+
+
+def test_rank_0_may_finish_writing_when_another_fails(workplace):
+    script = """[ $HVDSHIM_RANK = 0 ] || { until [ -e results/part ]; do sleep 0.1; done; exit 4; }
+        for i in $(seq 25); do printf %100000s >>results/part; sleep 0.1; done
+        touch results/whole; sleep 99"""
+    launch = [*workplace.cluster(), HVDSHIM, "distribute", "-H", "host1,host2"]
+    assert workplace.run(*launch, "sh", "-c", script, ok=False, timeout=25).status == 4
+    assert (workplace.folder / "results/whole").exists()
+
+
+def test_a_rank_that_is_ended_from_elsewhere_is_named(place):
+    outcome = run(place, "sh", "-c", "[ $HVDSHIM_RANK = 0 ] || kill -TERM $PPID $$", ok=False)
+    assert (outcome.status, "was ended by a signal: Terminated" in outcome.err) == (143, True)

@@ -3,7 +3,7 @@
 import collections
 
 import pytest
-from conftest import LIBRARY, MPI5, TESTHOSTS, unavailable, thorough
+from conftest import LIBRARY, MPI5, TESTHOSTS, thorough, unavailable
 from harness import MPIRUN
 from ranks import (
     CURRENT,

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, LIBRARY, ROOT, shim, unavailable, thorough
+from conftest import BUILD, LIBRARY, ROOT, shim, thorough, unavailable
 from gpu.checks import BENCH, CHECKS, Machine, arrays_of, compare_with_stock
 from ranks import CURRENT, OLDEST, installed
 

@@ -50,6 +50,8 @@ def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), "faulty.py", name, python=python_for(name), ok=False)
     assert re.search(STOPS[name], outcome.err)
     assert "finished" not in outcome.out
+    if name == "raising":
+        assert re.search(r"rank 1 failed with status 1. Its last lines:\n(.*\n)*    IndexError", outcome.err)
     assert (workplace.folder / "log.txt").read_text().startswith("buffered")
 
 
@@ -91,3 +93,12 @@ def test_hint_at_the_mode(workplace, name, hints):
     outcome = workplace.train([HVDSHIM, "run", "-np", 2, *separate], "faulty.py", name, python=OLDEST)
     assert outcome.out.count("finished") == 2
     assert outcome.err.count("set mode = distribute") == hints
+
+
+def test_a_rank_that_exits_keeps_its_status(workplace):
+    script = "import os, sys, torch\nw = torch.nn.Linear(1, 1)\nfor step in range(9):\n"
+    script += (
+        "    w(torch.ones(1)).backward()\n    if step == 3 and os.environ['HVDSHIM_RANK'] == '1': sys.exit(7)"
+    )
+    outcome = workplace.collect([*distribute(2), OLDEST, "-c", script], ok=False)
+    assert (outcome.status, "rank 1 failed with status 7" in outcome.err) == (7, True)

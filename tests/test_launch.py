@@ -75,6 +75,7 @@ def test_settings_from_a_pipe(workplace):
         (["-np", "2", "--nonsense", "true"], 2, "unknown flag --nonsense"),
         (["-np", "2", "--config-file", "a.yaml", "true"], 2, "write the settings as INI"),
         (["-np", "2", "--output-dir", "/dev/null", "true"], 1, "set output_dir in [launch] to another"),
+        (["-Ha", "--network-interface", "a,$(b)", "true"], 2, 'takes names such as "eth0,ib0"'),
         (["-np"], 2, "-np needs a value"),
         (["-np", "2", HVDSHIM, "run", "-np", "2", "true"], 2, "a rank of a job already"),
         (["-np", "2", "--config", "none.ini", "true"], 2, "none.ini: cannot open it"),

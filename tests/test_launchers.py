@@ -163,3 +163,31 @@ def test_what_cannot_be_distributed_is_refused(workplace):
     wrapper = shlex.join(map(str, [*TORCHRUN, 2, "train.py"]))
     outcome = workplace.run(HVDSHIM, "distribute", "-np", 2, "sh", "-c", wrapper, ok=False)
     assert "torch.distributed.run would start ranks inside a rank" in outcome.err
+
+
+def test_np_under_another_launcher(workplace):
+    command = [MPIRUN, "-np", 2, HVDSHIM, "distribute", "-np"]
+    outcome = workplace.run(*command, 2, "echo", "once")
+    assert (outcome.out, outcome.err) == ("once\n", "")
+    assert workplace.run(*command, 3, "true").err.count("each starts a job of its own") == 1
+
+
+def test_srun_without_pmix_is_told(workplace):
+    outcome = workplace.run(
+        *workplace.cluster("slurm"), "srun", "-N2", HVDSHIM, "distribute", "true", ok=False
+    )
+    assert "`srun --mpi=pmix`" in outcome.err
+
+
+def test_in_an_interactive_allocation(workplace):
+    line = shlex.join([str(HVDSHIM), "distribute", "sh", "-c", "hostname >results/$HVDSHIM_RANK"])
+    shell = ["srun", "-N2", "-n3", "--pty", "sh", "-c", f"[ -t 0 ] || exit 0; {line}; true"]
+    in_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    workplace.run(*workplace.cluster("slurm"), *in_terminal, *shell, timeout=60)
+    assert seen(workplace) == ["host1", "host1", "host2"]
+
+
+def test_own_hosts_in_an_allocation(workplace):
+    command = ["salloc", "-Q", "-N2", "-n4", HVDSHIM, "run", "-H", "host2:2,host1:2", "hostname"]
+    out = workplace.run(*workplace.cluster("slurm"), *command).out
+    assert [line[-5:] for line in sorted(out.splitlines())] == ["host2", "host2", "host1", "host1"]

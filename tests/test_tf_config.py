@@ -127,7 +127,7 @@ def test_forms(workplace, text, expected):
     [
         (config("chief", 0)[:-1], "not valid JSON"),
         (config("chief", 0).replace('"', "'"), "not valid JSON"),
-        pytest.param(" " * 100001, "more than 100,000 bytes", id="large"),
+        (" " * 100001, "more than 100,000 bytes"),
         ("[" * 10000, "not valid JSON"),
         (config("chief", 0).replace("cluster", "clusters"), 'has no "cluster"'),
         (config("worker", 2), "not in its cluster"),
@@ -135,7 +135,7 @@ def test_forms(workplace, text, expected):
         (config("worker", 0, {"worker": [1, 2]}), "not a string"),
         (config("worker", 0, {"worker": "a:1"}), "must list"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_errors(workplace, text, message):
     outcome = workplace.run(*PRELOADED, "echo", "ran", env={**DISTRIBUTE, "TF_CONFIG": text}, ok=False)

@@ -20,6 +20,12 @@ static bool pass_settings(HvdConfig *config, const char *job_file)
     if (!hvd_config_load(config, &(HvdConfigRequest){.job_file = job_file, .complain = hvd_flags_complain}))
         return false;
     hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps, -1);
+    /* Open MPI puts it into a command for the remote shell. */
+    if (hvd_matches(config->launch_interface, "*[!A-Za-z0-9_.,:/-]*")) {
+        hvd_log(HVD_FATAL, "interface in [launch] takes names such as \"eth0,ib0\", not \"%.80s\"",
+                config->launch_interface);
+        return false;
+    }
     hvd_config_as_variables(config, hvd_variable_set);
     hvd_variable_set("HVDSHIM_CONFIG", "/dev/null");
     hvd_variable_set("HVDSHIM_JOB_MODE",
@@ -34,13 +40,33 @@ static bool names_hosts(const HvdConfig *config)
     return *config->launch_hosts || *config->launch_hostfile;
 }
 
+/* The shell of `srun --pty bash` has the variables of a task, though the others do nothing. */
+static bool is_in_slurm_shell(void)
+{
+    return hvd_variable("SLURM_PTY_PORT") && isatty(STDIN_FILENO) && hvd_launcher_pid() != getppid();
+}
+
+static bool is_one_of_several(void)
+{
+    return hvd_launcher_find().job.size > 1 && !is_in_slurm_shell();
+}
+
 /* Whether another launcher has made this process a rank, which it then merely preloads. */
-static bool is_rank_already(const HvdConfig *config)
+static bool is_rank_already(const HvdConfig *config, bool flags_place)
 {
     HvdLauncher launcher = hvd_launcher_find();
+    if (is_one_of_several()) {
+        bool joins = !flags_place || (config->launch_np == launcher.job.size && !names_hosts(config));
+        if (!joins && launcher.job.rank == 0)
+            hvd_log(HVD_WARNING,
+                    "this is one of %d processes of %s, and each starts a job of its own; for one job, give "
+                    "neither -np nor hosts",
+                    launcher.job.size, launcher.name);
+        return joins;
+    }
     bool is_worker = (config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG")) ||
                      hvd_variable("DET_ALLOCATION_ID"); /* with one slot, Determined has no launcher */
-    return launcher.job.size > 1 || ((launcher.name || is_worker) && !hvd_config_names_ranks(config));
+    return ((launcher.name && !is_in_slurm_shell()) || is_worker) && !hvd_config_names_ranks(config);
 }
 
 static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)
@@ -64,12 +90,12 @@ static bool find_hosts(HvdJob *job)
     char path[PATH_MAX];
     int np = (int)config->launch_np;
     /* One of several tasks has only its own host. */
-    bool is_task = hvd_launcher_find().job.size > 1;
+    bool is_task = is_one_of_several();
     job->scheduler = hvd_allocation_scheduler();
     job->by_jsrun = config->launch_starter == HVD_STARTER_JSRUN ||
                     (config->launch_starter == HVD_STARTER_AUTO && job->scheduler == HVD_SCHEDULER_LSF &&
                      !is_task && hvd_find_program("jsrun", path));
-    bool is_allocated = !names_hosts(config) && job->scheduler && !is_task;
+    bool is_allocated = job->is_allocated = !names_hosts(config) && job->scheduler && !is_task;
     if (names_hosts(config) ? !read_named_hosts(config, hosts)
                             : is_allocated && !hvd_allocation_read(hosts, job->by_jsrun))
         return false;
@@ -102,7 +128,7 @@ static bool instruct_stewards(const HvdJob *job)
                                    : '-',
                      config->launch_output_timestamps ? HVD_STYLE_TIMES : '-');
     hvd_variable_set(HVD_NOTE_MARK_VARIABLE, "%" PRIx64, hvd_draw());
-    hvd_variable_unset(HVD_LINGER_VARIABLE);
+    hvd_variable_unset(HVD_SUPERVISED_VARIABLE);
     char path[PATH_MAX] = "";
     if (*config->launch_output_dir &&
         !hvd_identity_expand_path((HvdIdentity){0, 1}, config->launch_output_dir, path, sizeof path)) {
@@ -113,6 +139,8 @@ static bool instruct_stewards(const HvdJob *job)
     hvd_variable_set(HVD_FOLDER_VARIABLE, "%s", !job->is_local && getcwd(path, sizeof path) ? path : "");
     if (getenv("CUDA_VISIBLE_DEVICES"))
         hvd_variable_set(HVD_DEVICES_VARIABLE, "%s", getenv("CUDA_VISIBLE_DEVICES"));
+    if (is_in_slurm_shell()) /* mpirun's daemons then share the step's cores */
+        hvd_variable_set("SLURM_OVERLAP", "1");
     if (*config->launch_interface) {
         hvd_variable_set("NCCL_SOCKET_IFNAME", "%s", config->launch_interface);
         hvd_variable_set("GLOO_SOCKET_IFNAME", "%s", config->launch_interface);
@@ -153,7 +181,7 @@ int hvd_command_run(char **argv)
         hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
     if (!pass_settings(&job.config, flags.job_file))
         return HVD_EXIT_USAGE;
-    if (!flags.places && is_rank_already(&job.config))
+    if (is_rank_already(&job.config, flags.places))
         hvd_exec_preloaded(job.command);
     if (!find_hosts(&job)) {
         hvd_log(HVD_FATAL, "%s", job.hosts.why);
@@ -165,5 +193,13 @@ int hvd_command_run(char **argv)
     signal(SIGCHLD, SIG_DFL);
     bool needs_none = job.is_local && job.config.job_mode == HVD_MODE_DISTRIBUTE &&
                       job.config.engine_shared_memory && job.config.launch_starter == HVD_STARTER_AUTO;
-    return needs_none ? hvd_supervise(&job, NULL) : run_starter(&job);
+    int status = needs_none ? hvd_supervise(&job, NULL) : run_starter(&job);
+    if (status == hvd_exit_code(SIGINT)) { /* only so does a shell leave its loop */
+        sigset_t interrupt;
+        sigemptyset(&interrupt);
+        sigaddset(&interrupt, SIGINT);
+        sigprocmask(SIG_UNBLOCK, &interrupt, NULL);
+        raise(SIGINT);
+    }
+    return status;
 }

@@ -10,12 +10,12 @@
 enum { MOST_GENERATIONS = 64 };
 
 /* The next process under this one, or 0. */
-static pid_t next_member(DIR *all, int generations, bool *is_keeper)
+static pid_t next_member(DIR *all, int generations, const char *name, bool *has_name)
 {
     for (const struct dirent *entry; all && (entry = readdir(all));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         HvdProcess process = hvd_process_look(pid);
-        *is_keeper = !strcmp(process.name, HVD_KEEPER_NAME);
+        *has_name = !strcmp(process.name, name) && process.state != 'Z';
         for (int i = 0; i < generations && process.parent; i++, process = hvd_process_look(process.parent))
             if (process.parent == getpid())
                 return pid;
@@ -30,7 +30,8 @@ void hvd_family_signal(int number, bool generations)
     size_t count = 0;
     bool is_keeper = false;
     DIR *all = opendir("/proc");
-    for (pid_t pid, *more; (pid = next_member(all, generations ? MOST_GENERATIONS : 1, &is_keeper));)
+    for (pid_t pid, *more;
+         (pid = next_member(all, generations ? MOST_GENERATIONS : 1, HVD_KEEPER_NAME, &is_keeper));)
         if (!is_keeper && (more = reallocarray(members, count + 1, sizeof *members)))
             (members = more)[count++] = pid;
     for (size_t i = 0; i < count; i++)
@@ -40,13 +41,25 @@ void hvd_family_signal(int number, bool generations)
         closedir(all);
 }
 
-bool hvd_family_has_keeper(void)
+bool hvd_family_has_child(const char *name)
 {
-    bool is_keeper = false, found = false;
+    bool has_name = false, found = false;
     DIR *all = opendir("/proc");
-    while (!found && next_member(all, 1, &is_keeper))
-        found = is_keeper;
+    while (!found && next_member(all, 1, name, &has_name))
+        found = has_name;
     if (all)
         closedir(all);
     return found;
+}
+
+uint64_t hvd_family_bytes_written(void)
+{
+    uint64_t bytes = 0;
+    bool is_keeper = false;
+    DIR *all = opendir("/proc");
+    for (pid_t pid; (pid = next_member(all, MOST_GENERATIONS, HVD_KEEPER_NAME, &is_keeper));)
+        bytes += hvd_process_bytes_written(pid);
+    if (all)
+        closedir(all);
+    return bytes;
 }

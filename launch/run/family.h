@@ -1,9 +1,13 @@
-/* The processes under this one, which as a subreaper also has the orphans. Keepers do not count. */
+/* The processes under this one, which as a subreaper also has the orphans. */
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
-/* Sends a signal to the children, or to all `generations`. */
+/* Sends a signal to the children, or to all `generations`. Keepers are spared. */
 void hvd_family_signal(int number, bool generations);
 
-bool hvd_family_has_keeper(void);
+bool hvd_family_has_child(const char *name);
+
+/* By all of them so far, to any file, pipe or socket. */
+uint64_t hvd_family_bytes_written(void);

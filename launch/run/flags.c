@@ -233,6 +233,8 @@ char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
         const char *word = argv[-1], *bare = word + strspn(word, "-");
         size_t length = strcspn(bare, "=0123456789"); /* -p2222 */
         const Flag *flag = find(bare, length);
+        if (!flag && !strncmp(word, "-H", 2)) /* -Ha:4 */
+            flag = find(bare, length = 1);
         const char *value = bare[length] ? bare + length + (bare[length] == '=') : NULL;
         if (!flag || (flag->value && value && flag->manner != REFUSED)) {
             fprintf(stderr, "%s: unknown flag %s; `man hvdshim` lists them\n", name, word);

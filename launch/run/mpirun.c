@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -95,7 +96,7 @@ static bool prepare_open_mpi(const HvdJob *job, int version, HvdWords *words)
     if (version < 5)
         suggest("OMPI_MCA_rmaps_base_oversubscribe", "1");
     /* By slot, 4.1 would put rank 0 on this host, wherever that stands in the list. */
-    bool in_sequence = false;
+    bool in_sequence = version < 5 && job->scheduler && !job->is_allocated && !job->is_local;
     for (int i = 1; version < 5 && !job->is_local && !job->scheduler && i < job->hosts.count; i++)
         in_sequence |= hvd_remote_is_here(job->hosts.at[i].name);
     if (in_sequence)
@@ -125,7 +126,13 @@ static bool prepare_open_mpi(const HvdJob *job, int version, HvdWords *words)
         if (version >= 5)
             hvd_variable_unset("OMPI_MCA_plm_rsh_agent");
     }
-    hvd_variable_set(HVD_LINGER_VARIABLE, "1");
+    int unread = 0;
+    if (version >= 5 && !hvd_remote_is_here(job->hosts.at[0].name) &&
+        ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread)
+        hvd_log(HVD_WARNING,
+                "Open MPI %d can lose standard input on its way to another host; have rank 0 read a file",
+                version);
+    hvd_variable_set(HVD_SUPERVISED_VARIABLE, "1");
     if (!job->is_local)
         add_variables(words);
     return (job->is_local && !job->scheduler) ||

@@ -1,16 +1,15 @@
 #include "launch/run/notes.h"
-#include "shim/base/clock.h"
 #include "shim/base/variable.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-enum { MARK_MAX = 40, MILLISECONDS_FOR_DRAINING = 1000 };
+enum { MARK_MAX = 40, ESCAPE = '\035', LINE_END = '\037' };
 
 const HvdCarrier hvd_carriers[HVD_CARRIERS] = {{SIGINT, SIGVTALRM}, {SIGTERM, SIGPROF}, {SIGHUP, SIGXFSZ},
                                                {SIGQUIT, SIGSYS},   {SIGUSR1, SIGUSR1}, {SIGUSR2, SIGUSR2}};
@@ -21,16 +20,45 @@ static size_t find_mark(char mark[MARK_MAX])
     return (size_t)snprintf(mark, MARK_MAX, "\036%.32s:", key ? key : "");
 }
 
-void hvd_note_send(int fd, int rank, HvdNoteKind kind, const char *text)
+bool hvd_write_all(int fd, const char *text, size_t length)
 {
-    char mark[MARK_MAX];
-    find_mark(mark);
-    /* A starter reads in pieces, and mixes those of all ranks. In an empty pipe, the note begins one. */
-    for (int i = 0, unread = 0;
-         fd == STDERR_FILENO && i < MILLISECONDS_FOR_DRAINING && ioctl(fd, FIONREAD, &unread) == 0 && unread;
-         i++)
-        nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
-    dprintf(fd, "%s%d %c%.*s\n", mark, rank, kind, HVD_LAST_LINE_MAX, text);
+    while (length) {
+        ssize_t count = write(fd, text, length);
+        if (count < 0 && errno == EAGAIN)
+            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
+        else if (count < 0 && errno != EINTR)
+            return false;
+        text += count > 0 ? count : 0;
+        length -= count > 0 ? (size_t)count : 0;
+    }
+    return true;
+}
+
+void hvd_note_send(int fd, int rank, HvdNoteKind kind, const char *text, size_t length)
+{
+    const char *end = text + length;
+    do {
+        char note[HVD_NOTE_MAX];
+        size_t used = find_mark(note);
+        used += (size_t)snprintf(note + used, sizeof note - used, "%d %c", rank, kind);
+        for (; text < end && used + 3 < sizeof note; text++) {
+            bool is_special = !*text || *text == ESCAPE || *text == LINE_END || *text == *note;
+            if (is_special)
+                note[used++] = ESCAPE;
+            note[used++] = (char)(is_special ? *text + '@' : *text == '\n' ? LINE_END : *text);
+        }
+        note[used++] = '\n';
+        hvd_write_all(fd, note, used);
+    } while (text < end);
+}
+
+static size_t unescape(char *text)
+{
+    char *out = text;
+    for (const char *in = text; *in; in++)
+        *out++ = (char)(*in == ESCAPE && in[1] ? *++in - '@' : *in == LINE_END ? '\n' : *in);
+    *out = '\0';
+    return (size_t)(out - text);
 }
 
 /* Returns how much of the text it has used, which is nothing if that may be half a note. */
@@ -45,7 +73,7 @@ static size_t take(const HvdNoteReader *reader, char *text, size_t length, bool 
         *end = '\0';
         long rank = strtol(text + marked, &rest, 10);
         if (*rest == ' ' && rest[1])
-            reader->note(reader->context, (int)rank, (HvdNoteKind)rest[1], rest + 2);
+            reader->note(reader->context, (int)rank, (HvdNoteKind)rest[1], rest + 2, unescape(rest + 2));
         return (size_t)(end + 1 - text);
     }
     const char *next = memchr(text + 1, *mark, length - 1);

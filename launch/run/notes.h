@@ -2,6 +2,7 @@
  * standard error and its forwarding of signals. */
 #pragma once
 
+#include <limits.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -9,23 +10,27 @@
 /* A note is one line: the mark, the rank, a space, its kind and its text. */
 typedef enum {
     HVD_NOTE_STARTED = 's',
-    HVD_NOTE_ENDED = 'e',   /* the text is the wait status, a space and the host */
-    HVD_NOTE_STOPPED = 'x', /* the same, for a rank that had been told to end */
-    HVD_NOTE_LINE = 'l',    /* one of the last that a failed rank wrote */
+    HVD_NOTE_OUTPUT = 'o',
+    HVD_NOTE_ENDED = 'e',    /* the text is the wait status, a space and the host */
+    HVD_NOTE_FOLLOWED = 'f', /* the same, for a rank that the shim stopped because of another */
+    HVD_NOTE_STOPPED = 'x',  /* and for one that had been told to end */
+    HVD_NOTE_LINE = 'l',     /* one of the last that a failed rank wrote */
     HVD_NOTE_DONE = 'd',
 } HvdNoteKind;
 
-enum { HVD_NOTE_MAX = 512, HVD_LAST_LINES = 10, HVD_LAST_LINE_MAX = 400 };
+enum { HVD_NOTE_MAX = PIPE_BUF, HVD_LAST_LINES = 10, HVD_LAST_LINE_MAX = 400 };
 
 #define HVD_NOTE_MARK_VARIABLE "_HVDSHIM_NOTE_MARK"
 
-void hvd_note_send(int fd, int rank, HvdNoteKind kind, const char *text);
+/* The text may hold any bytes. A long one takes several notes. */
+void hvd_note_send(int fd, int rank, HvdNoteKind kind, const char *text, size_t length);
 
 typedef struct {
-    void (*note)(void *context, int rank, HvdNoteKind kind, const char *text);
+    /* A zero byte follows the text. */
+    void (*note)(void *context, int rank, HvdNoteKind kind, const char *text, size_t length);
     void (*other)(void *context, const char *text, size_t length);
     void *context;
-    char held[16384];
+    char held[16 * HVD_NOTE_MAX];
     size_t used;
 } HvdNoteReader;
 
@@ -37,10 +42,16 @@ typedef struct {
     int meant, carrier;
 } HvdCarrier;
 
-enum { HVD_CARRIERS = 6, HVD_SIGNAL_STOP = SIGPWR };
+enum { HVD_CARRIERS = 6 };
 extern const HvdCarrier hvd_carriers[HVD_CARRIERS];
+
+/* The first ends the ranks. The second lets the stewards go whose ranks have ended well. */
+enum { HVD_SIGNAL_STOP = SIGPWR, HVD_SIGNAL_RELEASE = SIGXCPU };
 
 static inline bool hvd_signal_ends(int number)
 {
     return number != SIGUSR1 && number != SIGUSR2;
 }
+
+/* write, to the last byte. */
+bool hvd_write_all(int fd, const char *text, size_t length);

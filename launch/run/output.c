@@ -1,5 +1,6 @@
 /* Each stream has a thread, so that a reader that stalls holds up nothing but that stream. */
 #include "launch/run/output.h"
+#include "launch/run/steward.h"
 #include "shim/base/clock.h"
 #include "shim/base/lines.h"
 #include "shim/base/log.h"
@@ -26,8 +27,8 @@ enum { MILLISECONDS_FOR_A_LINE = 200, LAST_READS = 64, LABEL_MAX = 80 };
 typedef struct {
     int fd; /* -1: nowhere */
     bool tags, times, in_line;
-    char held[PIPE_BUF];
-    size_t used, whole; /* of which so many bytes end with a line */
+    char held[PIPE_BUF - LABEL_MAX]; /* with the start of a note, one write */
+    size_t used, whole;              /* of which so many bytes end with a line */
 } Sink;
 
 typedef struct {
@@ -35,41 +36,30 @@ typedef struct {
     Sink screen, file;
     bool is_hushed; /* the screen gets `lines` */
     HvdLines lines;
+    char last_lines[HVD_LAST_LINES][HVD_LAST_LINE_MAX];
+    size_t line_count;
     pthread_t thread;
     _Atomic bool is_running;
 } Stream;
 
 static Stream streams[2];
-static int rank, ending, last_count;
-static char last_lines[HVD_LAST_LINES][HVD_LAST_LINE_MAX];
-static pthread_mutex_t last_lock = PTHREAD_MUTEX_INITIALIZER, error_lock = PTHREAD_MUTEX_INITIALIZER;
-
-bool hvd_write_all(int fd, const char *text, size_t length)
-{
-    while (length) {
-        ssize_t count = write(fd, text, length);
-        if (count < 0 && errno == EAGAIN)
-            poll(&(struct pollfd){fd, POLLOUT, 0}, 1, -1);
-        else if (count < 0 && errno != EINTR)
-            return false;
-        text += count > 0 ? count : 0;
-        length -= count > 0 ? (size_t)count : 0;
-    }
-    return true;
-}
+static int rank, ending;
+static bool is_supervised;
+static _Atomic bool has_failed;
+static _Atomic uint64_t relayed;
 
 static void drain(Sink *sink, size_t length)
 {
-    bool shares_with_notes = sink->fd == STDERR_FILENO;
-    if (shares_with_notes)
-        pthread_mutex_lock(&error_lock);
-    if (sink->fd >= 0 && !hvd_write_all(sink->fd, sink->held, length)) {
-        if (errno != EPIPE && errno != EIO)
+    if (is_supervised && sink->fd == STDOUT_FILENO) {
+        if (length)
+            hvd_note_send(STDERR_FILENO, rank, HVD_NOTE_OUTPUT, sink->held, length);
+    } else if (sink->fd >= 0 && !hvd_write_all(sink->fd, sink->held, length)) {
+        if (errno != EPIPE && errno != EIO) {
             hvd_log(HVD_ERROR, "cannot write the output of rank %d: %s", rank, strerror(errno));
+            has_failed = true;
+        }
         sink->fd = -1;
     }
-    if (shares_with_notes)
-        pthread_mutex_unlock(&error_lock);
     memmove(sink->held, sink->held + length, sink->used -= length);
     sink->whole = 0;
 }
@@ -103,11 +93,8 @@ static void put(Sink *sink, const char *text, size_t length, bool tags)
 static void on_line(void *context, const char *line)
 {
     Stream *stream = context;
-    pthread_mutex_lock(&last_lock);
-    snprintf(last_lines[last_count % HVD_LAST_LINES], HVD_LAST_LINE_MAX, "%s", line);
-    last_count = last_count + 1 < 2 * HVD_LAST_LINES ? last_count + 1 : HVD_LAST_LINES;
-    pthread_mutex_unlock(&last_lock);
-    if (!stream->is_hushed)
+    snprintf(stream->last_lines[stream->line_count++ % HVD_LAST_LINES], HVD_LAST_LINE_MAX, "%s", line);
+    if (!stream->is_hushed || stream->lines.redrawn)
         return;
     char whole[PIPE_BUF];
     put(&stream->screen, whole, (size_t)snprintf(whole, sizeof whole, "%s\n", line),
@@ -118,10 +105,11 @@ static void *relay(void *context)
 {
     Stream *stream = context;
     Sink *screen = &stream->screen;
-    bool is_shown = screen->fd >= 0;
+    /* Once nobody reads, the rank gets its SIGPIPE. But one that has lost mpirun may still be saving. */
+    bool needs_reader = screen->fd >= 0 && !is_supervised;
     struct pollfd waits[] = {{stream->from, POLLIN, 0}, {ending, POLLIN, 0}};
-    /* Once nobody reads, the rank gets its SIGPIPE. */
-    for (int reads = 0; reads < LAST_READS && is_shown == (screen->fd >= 0); reads += waits[1].revents != 0) {
+    for (int reads = 0; reads < LAST_READS && (!needs_reader || screen->fd >= 0);
+         reads += waits[1].revents != 0) {
         if (poll(waits, 2, screen->used ? MILLISECONDS_FOR_A_LINE : -1) == 0) {
             drain(screen, screen->used);
             continue;
@@ -131,6 +119,7 @@ static void *relay(void *context)
         if (count <= 0 && (count == 0 || errno != EAGAIN || waits[1].revents))
             break;
         size_t length = count > 0 ? (size_t)count : 0;
+        atomic_fetch_add(&relayed, length);
         put(&stream->file, chunk, length, false);
         hvd_lines_feed(&stream->lines, chunk, length);
         if (!stream->is_hushed)
@@ -199,6 +188,7 @@ bool hvd_output_open(HvdIdentity job, int ends[2])
                *folder = hvd_variable(HVD_OUTPUT_FOLDER_VARIABLE);
     style = style ? style : "";
     rank = job.rank;
+    is_supervised = hvd_variable(HVD_SUPERVISED_VARIABLE);
     bool is_hushed = rank && strchr(style, HVD_STYLE_RANK_0_SPEAKS), times = strchr(style, HVD_STYLE_TIMES);
     ending = eventfd(0, EFD_CLOEXEC);
     for (int i = 0; i < 2; i++) {
@@ -241,17 +231,22 @@ bool hvd_output_finish(int64_t deadline)
     return !streams[0].is_running && !streams[1].is_running;
 }
 
-void hvd_output_note(int fd, HvdNoteKind kind, const char *text)
+uint64_t hvd_output_bytes(void)
 {
-    if (fd == STDERR_FILENO)
-        pthread_mutex_lock(&error_lock);
-    hvd_note_send(fd, rank, kind, text);
-    if (fd == STDERR_FILENO)
-        pthread_mutex_unlock(&error_lock);
+    return atomic_load(&relayed);
+}
+
+bool hvd_output_has_failed(void)
+{
+    return has_failed;
 }
 
 void hvd_output_note_last_lines(int fd)
 {
-    for (int i = last_count < HVD_LAST_LINES ? 0 : last_count - HVD_LAST_LINES; i < last_count; i++)
-        hvd_output_note(fd, HVD_NOTE_LINE, last_lines[i % HVD_LAST_LINES]);
+    const Stream *stream = &streams[streams[1].line_count > 0];
+    size_t count = stream->line_count;
+    for (size_t i = count < HVD_LAST_LINES ? 0 : count - HVD_LAST_LINES; i < count; i++) {
+        const char *line = stream->last_lines[i % HVD_LAST_LINES];
+        hvd_note_send(fd, rank, HVD_NOTE_LINE, line, strlen(line));
+    }
 }

@@ -21,11 +21,8 @@ void hvd_output_start(const int ends[2]);
 bool hvd_output_finish(int64_t deadline);
 
 void hvd_output_resize(void);
+uint64_t hvd_output_bytes(void);
 
-/* Sends a note, at a point where no output is half written. */
-void hvd_output_note(int fd, HvdNoteKind kind, const char *text);
 /* Once it has finished. */
+bool hvd_output_has_failed(void);
 void hvd_output_note_last_lines(int fd);
-
-/* write, to the last byte. */
-bool hvd_write_all(int fd, const char *text, size_t length);

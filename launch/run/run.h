@@ -15,7 +15,8 @@ typedef struct {
     HvdHosts hosts;
     int size;
     HvdScheduler scheduler;
-    bool is_local; /* every rank is on this host */
+    bool is_allocated; /* the hosts are the scheduler's */
+    bool is_local;     /* every rank is on this host */
     bool by_jsrun;
 } HvdJob;
 

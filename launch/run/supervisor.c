@@ -1,5 +1,5 @@
 /* Starts the stewards or their starter, listens to them, and ends the job. */
-#include "launch/run/output.h"
+#include "launch/run/family.h"
 #include "launch/run/steward.h"
 #include "launch/run/tally.h"
 #include "shim/base/clock.h"
@@ -23,7 +23,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define TIME_FOR_STEWARDS (40 * HVD_SECOND)
+#define TIME_FOR_STEWARDS (10 * HVD_SECOND)
+#define TIME_FOR_SAVING (35 * HVD_SECOND)
+#define TIME_FOR_ALL_TO_END HVD_SECOND
 #define TIME_FOR_A_STARTER (5 * HVD_SECOND)
 #define TIME_FOR_KEEPERS (60 * HVD_SECOND)
 
@@ -36,9 +38,9 @@ typedef struct {
     pid_t *children; /* the stewards, or the starter */
     int count, running;
     int notes, signals;
-    int starter_status, interruptions, last_signal;
-    bool has_stopped, has_signalled, is_in_banner;
-    int64_t start_deadline, force_time;
+    int starter_status, output_error, interruptions, last_signal;
+    bool has_stopped, has_signalled, hushes, is_in_banner;
+    int64_t start_deadline, release_time, stopped_at, force_time;
     int force_signal;
 } Supervisor;
 
@@ -50,17 +52,12 @@ static void show(void *context, const char *text, size_t length)
     for (size_t line = 0; length; text += line, length -= line) {
         const char *end = it->has_signalled ? memchr(text, '\n', length) : NULL;
         line = end ? (size_t)(end + 1 - text) : length;
-        bool is_rule = it->has_stopped && line == strlen(rule) && !memcmp(text, rule, line);
+        bool is_rule = it->hushes && line == strlen(rule) && !memcmp(text, rule, line);
         bool is_comment = end && memmem(text, line, ": Forwarding signal ", strlen(": Forwarding signal "));
         if (!is_rule && !is_comment && !it->is_in_banner)
             hvd_write_all(STDERR_FILENO, text, line);
         it->is_in_banner ^= is_rule;
     }
-}
-
-static void note(void *context, int rank, HvdNoteKind kind, const char *text)
-{
-    hvd_tally_note(&((Supervisor *)context)->tally, rank, kind, text);
 }
 
 static void signal_children(Supervisor *it, int number)
@@ -79,8 +76,8 @@ static bool reaches_stewards(const Supervisor *it)
 
 static void force(Supervisor *it)
 {
-    it->has_stopped = true;
-    it->start_deadline = 0;
+    it->has_stopped = it->hushes = true;
+    it->start_deadline = it->stopped_at = 0;
     signal_children(it, it->force_signal);
     it->force_signal = SIGKILL;
     it->force_time = hvd_now() + TIME_FOR_A_STARTER;
@@ -94,7 +91,7 @@ static void stop(Supervisor *it)
         return;
     }
     signal_children(it, HVD_SIGNAL_STOP);
-    it->force_time = it->starter ? hvd_now() + TIME_FOR_STEWARDS : 0;
+    it->stopped_at = it->starter ? hvd_now() : 0;
 }
 
 static void take_signal(Supervisor *it)
@@ -109,12 +106,38 @@ static void take_signal(Supervisor *it)
         it->tally.is_interrupted |= ends && !it->tally.status;
         it->last_signal = ends ? way->meant : it->last_signal;
         it->interruptions += ends;
-        if (it->starter && ends &&
-            (it->interruptions >= IMPATIENT || (it->starter->carries_signals && !reaches_stewards(it))))
+        bool is_starting = it->starter && it->starter->carries_signals && !reaches_stewards(it);
+        if (it->starter && ends && (it->interruptions >= IMPATIENT || is_starting))
             force(it);
-        else if (it->starter || info.ssi_code != SI_KERNEL) /* the terminal signals our own group itself */
+        else if (!is_starting)
             signal_children(it, reaches_stewards(it) ? way->carrier : way->meant);
     }
+}
+
+/* A reader that stalls must not keep us from our signals. */
+static void print(Supervisor *it, const char *text, size_t length)
+{
+    struct pollfd waits[] = {{STDOUT_FILENO, POLLOUT, 0}, {it->signals, POLLIN, 0}};
+    while (!it->output_error && !it->force_time && poll(waits, 2, -1) > 0 && waits[1].revents)
+        take_signal(it);
+    if (it->output_error || poll(waits, 1, 0) <= 0 || hvd_write_all(STDOUT_FILENO, text, length))
+        return;
+    it->output_error = errno;
+    if (errno != EPIPE && errno != EIO)
+        hvd_log(HVD_ERROR, "cannot write the output: %s", strerror(errno));
+    else if (errno == EPIPE)
+        it->tally.stop_time = hvd_now();
+}
+
+static void note(void *context, int rank, HvdNoteKind kind, const char *text, size_t length)
+{
+    Supervisor *it = context;
+    hvd_tally_note(&it->tally, rank, kind, text);
+    if (kind == HVD_NOTE_OUTPUT)
+        print(it, text, length);
+    /* mpirun must see in the end if a rank has left MPI without a word, and the others wait. */
+    if (kind == HVD_NOTE_DONE && it->starter && it->starter->carries_signals)
+        it->release_time = hvd_now() + TIME_FOR_ALL_TO_END;
 }
 
 static void read_notes(Supervisor *it)
@@ -138,7 +161,7 @@ static void reap(Supervisor *it)
         snprintf(text, sizeof text, "%d", status);
         if (it->starter)
             it->starter_status = status;
-        else
+        else if (it->tally.stages[i] < HVD_ENDED)
             hvd_tally_note(&it->tally, i, HVD_NOTE_ENDED, text); /* in case that it was killed */
     }
 }
@@ -151,11 +174,20 @@ static void keep_time(Supervisor *it)
         hvd_tally_name_hosts(tally, HVD_STARTED, "have not started within start_timeout in [launch]");
         force(it);
     }
-    bool some_linger = it->starter && it->starter->carries_signals &&
-                       tally->reached[HVD_DONE] == tally->job->size &&
-                       (tally->stop_time || tally->is_interrupted);
-    if (!it->has_stopped && (some_linger || (tally->stop_time && now > tally->stop_time)))
+    bool all_linger = it->release_time && tally->reached[HVD_DONE] == tally->job->size;
+    if (!it->has_stopped && (all_linger || (tally->stop_time && now > tally->stop_time))) {
+        it->hushes = tally->stop_time || tally->is_interrupted;
         stop(it);
+    }
+    if (it->release_time && now > it->release_time && !it->has_stopped && reaches_stewards(it)) {
+        signal_children(it, HVD_SIGNAL_RELEASE);
+        it->release_time = 0;
+    }
+    if (it->stopped_at &&
+        now - it->stopped_at > TIME_FOR_STEWARDS + (tally->stages[0] < HVD_ENDED) * TIME_FOR_SAVING) {
+        hvd_tally_name_hosts(tally, HVD_ENDED, "do not answer, and may still be running");
+        force(it);
+    }
     if (it->force_time && now > it->force_time)
         force(it);
 }
@@ -215,7 +247,7 @@ static void start_stewards(Supervisor *it, int notes, int lock)
         hvd_variable_set("_HVDSHIM_LAUNCH_RANK", "%d", rank);
         if (rank)
             separate_input();
-        _exit(hvd_steward_run(it->tally.job->command, self, notes));
+        _exit(hvd_stand_in(it->tally.job->command, self, notes));
     }
 }
 
@@ -239,6 +271,7 @@ static void start_starter(Supervisor *it, int notes)
     static int input[2];
     bool relays = isatty(STDIN_FILENO) && pipe2(input, O_CLOEXEC) == 0;
     pid_t self = getpid();
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
     if (fork_child(it, 0) == 0) {
         sigset_t none;
         sigemptyset(&none);
@@ -279,19 +312,31 @@ static int take_over_signals(void)
     return signalfd(-1, &watched, SFD_CLOEXEC);
 }
 
+/* If the starter was ended from outside, ranks of this host may still be saving. A batch job would end with
+ * us. */
+static void await_stewards(void)
+{
+    for (int64_t start = hvd_now();
+         hvd_now() - start < TIME_FOR_SAVING && hvd_family_has_child(HVD_STEWARD_NAME);)
+        poll(NULL, 0, TICK_MILLISECONDS);
+}
+
 static int conclude(const Supervisor *it)
 {
     const HvdRankTally *tally = &it->tally;
-    bool is_complete = tally->reached[HVD_ENDED] == tally->job->size;
     if (tally->status)
         return hvd_tally_conclude(tally);
     if (tally->is_interrupted)
         return tally->stages[0] >= HVD_ENDED ? 0 : hvd_exit_code(it->last_signal);
-    if (it->starter && !it->has_stopped)
+    if (it->output_error)
+        return it->output_error == EPIPE ? hvd_exit_code(SIGPIPE) : EXIT_FAILURE;
+    if (it->starter && !it->force_time && tally->reached[HVD_STARTED] < tally->job->size)
         hvd_tally_name_hosts(tally, HVD_STARTED, "did not start");
-    if (it->starter_status && !it->has_stopped)
+    else if (it->starter && !it->force_time)
+        hvd_tally_name_hosts(tally, HVD_ENDED, "were lost, or ended by their starter");
+    if (it->starter_status && !it->hushes)
         return hvd_exit_code(it->starter_status);
-    return is_complete && !tally->stop_time ? 0 : EXIT_FAILURE;
+    return tally->reached[HVD_ENDED] == tally->job->size && !tally->stop_time ? 0 : EXIT_FAILURE;
 }
 
 int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
@@ -324,5 +369,7 @@ int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
     attend(&it);
     if (!starter)
         hvd_journal_release(&hold, TIME_FOR_KEEPERS, true);
+    else if (it.starter_status || it.tally.reached[HVD_DONE] < job->size)
+        await_stewards();
     return conclude(&it);
 }

@@ -3,14 +3,17 @@
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
-/* In `distribute`, rank 0 may be writing a checkpoint when another fails. It stops by itself when it next
- * needs that rank. */
+/* In `distribute`, rank 0 may be writing a checkpoint when another fails. On one host it stops by itself when
+ * it next needs that rank. On several it would wait, so its steward judges whether it still writes. */
 #define GRACE_FOR_RANK_0 (30 * HVD_SECOND)
+#define GRACE_FOR_THE_CAUSE (5 * HVD_SECOND) /* Python takes long to exit */
 #define GRACE_FOR_OTHERS (HVD_SECOND / 2)
 
 static void advance(HvdRankTally *tally, int rank, HvdStage stage)
@@ -19,32 +22,45 @@ static void advance(HvdRankTally *tally, int rank, HvdStage stage)
         tally->reached[++tally->stages[rank]]++;
 }
 
-static void note_end(HvdRankTally *tally, int rank, const char *text, bool was_told)
+static bool is_to_blame(const HvdRankTally *tally, int rank, HvdNoteKind kind)
+{
+    if (tally->is_interrupted)
+        return rank == 0 && !tally->status;
+    return kind != HVD_NOTE_STOPPED && (!tally->status || (tally->has_followed && kind == HVD_NOTE_ENDED));
+}
+
+static int64_t find_grace(const HvdRankTally *tally)
+{
+    const HvdJob *job = tally->job;
+    bool notices = job->is_local && job->config.job_mode == HVD_MODE_DISTRIBUTE;
+    if (tally->stages[0] < HVD_ENDED && (tally->is_interrupted || notices))
+        return GRACE_FOR_RANK_0;
+    return tally->has_followed ? GRACE_FOR_THE_CAUSE : GRACE_FOR_OTHERS;
+}
+
+static void note_end(HvdRankTally *tally, int rank, HvdNoteKind kind, const char *text)
 {
     char *host = NULL;
     int status = (int)strtol(text, &host, 10);
     advance(tally, rank, HVD_ENDED);
-    if (status && !tally->status && (tally->is_interrupted ? rank == 0 : !was_told)) {
+    if (status && is_to_blame(tally, rank, kind)) {
         tally->culprit = rank;
         tally->status = status;
+        tally->has_followed = kind == HVD_NOTE_FOLLOWED;
+        tally->line_count = 0;
         snprintf(tally->host, sizeof tally->host, "%s", host + (*host == ' '));
     }
-    if (!status && !(rank == 0 && tally->stop_time))
-        return;
-    bool may_be_saving = tally->stages[0] < HVD_ENDED &&
-                         (tally->is_interrupted || tally->job->config.job_mode == HVD_MODE_DISTRIBUTE);
-    int64_t time = hvd_now() + (may_be_saving ? GRACE_FOR_RANK_0 : GRACE_FOR_OTHERS);
-    if (!tally->stop_time || time < tally->stop_time)
+    int64_t time = hvd_now() + find_grace(tally);
+    if (tally->stop_time ? time < tally->stop_time : status != 0)
         tally->stop_time = time;
 }
 
-void hvd_tally_note(void *context, int rank, HvdNoteKind kind, const char *text)
+void hvd_tally_note(HvdRankTally *tally, int rank, HvdNoteKind kind, const char *text)
 {
-    HvdRankTally *tally = context;
     if (rank < 0 || rank >= tally->job->size)
         return;
-    if ((kind == HVD_NOTE_ENDED || kind == HVD_NOTE_STOPPED) && tally->stages[rank] < HVD_ENDED)
-        note_end(tally, rank, text, kind == HVD_NOTE_STOPPED);
+    if (kind == HVD_NOTE_ENDED || kind == HVD_NOTE_FOLLOWED || kind == HVD_NOTE_STOPPED)
+        note_end(tally, rank, kind, text);
     if (kind == HVD_NOTE_LINE && tally->status && rank == tally->culprit &&
         tally->line_count < HVD_LAST_LINES)
         snprintf(tally->lines[tally->line_count++], HVD_LAST_LINE_MAX, "%s", text);
@@ -67,10 +83,17 @@ void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char 
         hvd_log(HVD_FATAL, "the ranks on %s %s", list, complaint);
 }
 
+/* As after `| head`, which is no failure to explain. */
+static bool has_lost_reader(void)
+{
+    struct pollfd output = {STDOUT_FILENO, 0, 0};
+    return poll(&output, 1, 0) > 0 && output.revents & POLLERR;
+}
+
 int hvd_tally_conclude(const HvdRankTally *tally)
 {
     int status = tally->status;
-    if (!status || tally->is_interrupted || (WIFSIGNALED(status) && WTERMSIG(status) == SIGPIPE))
+    if (!status || tally->is_interrupted || has_lost_reader())
         return hvd_exit_code(status);
     char host[HVD_HOST_NAME_MAX + 8] = "", how[96], lines[HVD_LAST_LINES * (HVD_LAST_LINE_MAX + 8)] = "";
     if (!tally->job->is_local)

@@ -12,14 +12,14 @@ typedef struct {
     int reached[HVD_DONE + 1]; /* the ranks that have come at least so far */
     bool is_interrupted;       /* by the user. Then only rank 0's status counts */
     int culprit, status;       /* the first to fail, and its wait status; that is 0 until then */
+    bool has_followed;         /* it has only failed because of another */
     char host[HOST_NAME_MAX + 1];
     char lines[HVD_LAST_LINES][HVD_LAST_LINE_MAX];
     int line_count;
     int64_t stop_time; /* when to stop the ranks that are left, or 0 */
 } HvdRankTally;
 
-/* For HvdNoteReader. */
-void hvd_tally_note(void *context, int rank, HvdNoteKind kind, const char *text);
+void hvd_tally_note(HvdRankTally *tally, int rank, HvdNoteKind kind, const char *text);
 
 /* Names the hosts with ranks that have not come to that stage. */
 void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char *complaint);

@@ -29,7 +29,7 @@ static const Kind kinds[] = {
     {"torchrun or DeepSpeed", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", .names_no_job = true},
     {"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", true, true},
     {"Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE",
-     .serves_mpi = true},
+     .serves_mpi = false},
 };
 enum { KINDS = sizeof kinds / sizeof *kinds };
 
@@ -111,6 +111,7 @@ HvdLauncher hvd_launcher_find(void)
     HvdLauncher found = {kind->name, job_of(kind), host_of(kind), kind->serves_mpi};
     if (!found.host.size)
         found.host.size = 1;
+    found.serves_mpi |= hvd_variable_number("PMIX_RANK") == found.job.rank; /* srun --mpi=pmix */
     for (const Kind *other = kinds; other < kinds + KINDS; other++)
         found.serves_mpi |= other->serves_mpi && same(job_of(other), found.job);
     return found;
@@ -146,6 +147,13 @@ uint64_t hvd_launcher_job_key(void)
             return key;
     pid_t launcher = hvd_launcher_pid();
     return hvd_mix(hvd_mix(key, (uint64_t)launcher), hvd_process_look(launcher).start);
+}
+
+void hvd_launcher_excuse(void)
+{
+    int steward = hvd_variable_number(HVD_STEWARD_VARIABLE);
+    if (steward > 1)
+        kill(steward, HVD_SIGNAL_FOLLOWING);
 }
 
 static const char hidden[] = "_HVDSHIM_HIDDEN_";

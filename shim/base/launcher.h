@@ -3,7 +3,12 @@
 
 #include "shim/base/identity.h"
 
+#include <signal.h>
 #include <sys/types.h>
+
+/* Under our own launcher, the process that looks after the rank. */
+#define HVD_STEWARD_VARIABLE "_HVDSHIM_STEWARD"
+enum { HVD_SIGNAL_FOLLOWING = SIGURG };
 
 typedef struct {
     const char *name; /* NULL if there is none: then the process is rank 0 of 1 */
@@ -19,6 +24,9 @@ pid_t hvd_launcher_pid(void);
 
 /* Equal on the ranks of one job, and different from job to job. */
 uint64_t hvd_launcher_job_key(void);
+
+/* Says that this rank is about to fail because of another, which is then the one to name. */
+void hvd_launcher_excuse(void);
 
 /* Puts the launchers' variables where a script does not look, and back. */
 void hvd_launcher_hide(void);

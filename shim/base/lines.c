@@ -5,7 +5,7 @@
 void hvd_lines_flush(HvdLines *lines)
 {
     lines->text[lines->used] = '\0';
-    if (lines->used && !lines->redrawn)
+    if (lines->used)
         lines->emit(lines->context, lines->text);
     lines->used = 0;
     lines->redrawn = false;

@@ -1,4 +1,4 @@
-/* Cuts a rank's output into lines, and leaves out progress bars. */
+/* Cuts a rank's output into lines, of which a progress bar gives only its last state. */
 #pragma once
 
 #include <limits.h>
@@ -10,7 +10,7 @@ typedef struct {
     void *context;
     char text[PIPE_BUF - 96]; /* with its label, one write that no other rank's can split */
     size_t used;
-    bool redrawn;
+    bool redrawn; /* the line is such a bar */
 } HvdLines;
 
 void hvd_lines_feed(HvdLines *lines, const char *chunk, size_t count);

@@ -15,15 +15,28 @@ static int open_part(pid_t pid, const char *part)
     return open(path, O_RDONLY | O_CLOEXEC);
 }
 
+static void read_part(pid_t pid, const char *part, char *text, size_t size)
+{
+    int fd = open_part(pid, part);
+    ssize_t count = fd < 0 ? 0 : read(fd, text, size - 1);
+    text[count > 0 ? count : 0] = '\0';
+    if (fd >= 0)
+        close(fd);
+}
+
+uint64_t hvd_process_bytes_written(pid_t pid)
+{
+    char text[256];
+    read_part(pid, "io", text, sizeof text);
+    const char *field = strstr(text, "wchar:");
+    return field ? strtoull(field + strlen("wchar:"), NULL, 10) : 0;
+}
+
 HvdProcess hvd_process_look(pid_t pid)
 {
     HvdProcess process = {0};
-    char text[1024] = "";
-    int fd = open_part(pid, "stat");
-    if (fd < 0)
-        return process;
-    (void)!read(fd, text, sizeof text - 1);
-    close(fd);
+    char text[1024];
+    read_part(pid, "stat", text, sizeof text);
     /* The name may hold any character. */
     const char *name = strchr(text, '('), *at = strrchr(text, ')');
     if (!name || !at || !at[1])

@@ -16,5 +16,7 @@ typedef struct {
 
 HvdProcess hvd_process_look(pid_t pid);
 
+uint64_t hvd_process_bytes_written(pid_t pid);
+
 /* Whether it was started with the value that this variable has here. */
 bool hvd_process_shares(pid_t pid, const char *variable);

@@ -23,7 +23,8 @@ enum { POLL_MILLISECONDS = 50, LAST_READS = 64 };
 
 static void emit(void *context, const char *line)
 {
-    (void)context;
+    if (((const HvdLines *)context)->redrawn)
+        return;
     if (hvd_lines_need_label(line))
         dprintf(STDERR_FILENO, "[rank %d] %s\n", hvd_seat.job.rank, line);
     else
@@ -42,7 +43,7 @@ static ssize_t relay(int from, HvdLines *lines)
 static void watch(pid_t rank, int ended, int errors)
 {
     struct pollfd waits[] = {{ended, POLLIN, 0}, {errors, POLLIN, 0}};
-    HvdLines lines = {.emit = emit};
+    HvdLines lines = {.emit = emit, .context = &lines};
     while (ended >= 0 ? !waits[0].revents : kill(rank, 0) == 0) {
         poll(waits, 2, ended >= 0 ? -1 : POLL_MILLISECONDS);
         if (waits[1].revents && relay(errors, &lines) == 0)

@@ -122,7 +122,7 @@ static void sit_down(const HvdConfig *config, HvdJournalHold *hold, HvdMeeting *
         stop_uploads(scratch);
     }
     bool is_hushed =
-        job.rank && !hvd_variable("_HVDSHIM_TENDED"); /* our launcher sees to the output itself */
+        job.rank && !hvd_variable(HVD_STEWARD_VARIABLE); /* our launcher sees to the output itself */
     if (is_hushed)
         drop_output();
     hvd_keeper_start(hold, meeting, job.rank ? scratch : NULL, is_hushed);
@@ -142,7 +142,7 @@ void hvd_seat_take(const HvdConfig *config, HvdLauncher launcher)
             HVD_FATAL,
             "this is rank %d of %d, according to the variables of %s, and they do not say that all are on "
             "this host. Between hosts, ranks meet through MPI: start them with `hvdshim distribute -H`, "
-            "mpirun or srun",
+            "mpirun or `srun --mpi=pmix`",
             job.rank, job.size, launcher.name);
         _exit(HVD_EXIT_BAD_SETTINGS);
     }

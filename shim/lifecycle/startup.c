@@ -103,7 +103,7 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc
     bool valid = hvd_session_peek();
     HvdLauncher launcher = hvd_launcher_find();
     HvdIdentity job = launcher.job;
-    bool tended = hvd_variable("_HVDSHIM_TENDED");
+    bool tended = hvd_variable(HVD_STEWARD_VARIABLE);
     if (job.size == 1 && !tended && is_named_program(config, argv)) {
         if (valid && hvd_config_names_ranks(config))
             hvd_spawn_ranks(argv);

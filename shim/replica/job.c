@@ -1,4 +1,5 @@
 /* How the ranks meet and part. */
+#include "shim/base/launcher.h"
 #include "shim/base/ompi.h"
 #include "shim/base/version.h"
 #include "shim/observe/autotune.h"
@@ -80,12 +81,21 @@ int hvd_replica_fail(const char *format, ...)
                          "0's model is the one that counts");
     else
         hvd_log(hvd_replica.rank ? HVD_DEBUG : HVD_FATAL, "%s", text);
-    hvd_replica.failed = true;
-    return -1;
+    return hvd_replica_check(HVD_FAILED);
+}
+
+/* Rank 0 then fails the job, and this one keeps the status that its program chose. */
+static bool has_left_early(void)
+{
+    const HvdCall *calls = hvd_replica.calls;
+    return hvd_replica.group && calls[0].kind != HVD_CALL_EXIT &&
+           calls[hvd_replica.rank].kind == HVD_CALL_EXIT;
 }
 
 int hvd_replica_check(HvdStatus status)
 {
+    if (status != HVD_OK && !hvd_replica.failed && !hvd_replica.abandoned && !has_left_early())
+        hvd_launcher_excuse();
     hvd_replica.failed |= status != HVD_OK;
     return hvd_replica.failed ? -1 : 0;
 }
@@ -212,7 +222,7 @@ int hvd_replica_leave(uint64_t weights_digest)
     bool agreed = is_well && (!hvd_replica.group || hvd_roll_exit(weights_digest) == 0);
     hvd_gpu_leave(agreed);
     if (!agreed)
-        return !is_well || hvd_interrupted() ? 0 : -1;
+        return !is_well || has_left_early() || hvd_interrupted() ? 0 : -1;
     hvd_feeds_advise();
     return 0;
 }
