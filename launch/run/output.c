@@ -32,13 +32,13 @@ typedef struct {
 } Sink;
 
 typedef struct {
-    int from;
     Sink screen, file;
-    bool is_hushed; /* the screen gets `lines` */
     HvdLines lines;
     char last_lines[HVD_LAST_LINES][HVD_LAST_LINE_MAX];
     size_t line_count;
     pthread_t thread;
+    int from;
+    bool is_hushed; /* the screen gets `lines` */
     _Atomic bool is_running;
 } Stream;
 

@@ -65,9 +65,11 @@ static const char *find_shell(const HvdConfig *config)
     static const char *const agents[] = {"OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"};
     if (*config->launch_remote_shell)
         return config->launch_remote_shell;
-    for (size_t i = 0; i < sizeof agents / sizeof *agents; i++)
-        if (hvd_variable(agents[i]) && !strchr(getenv(agents[i]), ':')) /* Open MPI's list of choices */
-            return getenv(agents[i]);
+    for (size_t i = 0; i < sizeof agents / sizeof *agents; i++) {
+        const char *agent = hvd_variable(agents[i]);
+        if (agent && !strchr(agent, ':')) /* with one, it is Open MPI's list of choices */
+            return agent;
+    }
     return "ssh -o BatchMode=yes -o StrictHostKeyChecking=accept-new";
 }
 

@@ -16,7 +16,8 @@ static void check(bool valid, bool evenly)
         wanted -= host->ranks;
     }
     assert(!wanted);
-    hosts.count = hosts.entries = *hosts.why = 0;
+    hosts.count = hosts.entries = 0;
+    hosts.why[0] = '\0';
 }
 
 static void check_allocation(char *job, char *list, char *counts)
