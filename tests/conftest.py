@@ -23,8 +23,14 @@ def unavailable(why):
 
 def thorough(values, *left_out):
     """The values of a parameter. CI has no time for those that are left out."""
-    assert set(left_out) <= set(values)
-    return [pytest.param(value, marks=[pytest.mark.thorough] * (value in left_out)) for value in values]
+    assert all(value in values for value in left_out)
+    return [
+        pytest.param(
+            *(value if isinstance(value, tuple) else [value]),
+            marks=[pytest.mark.thorough] * (value in left_out),
+        )
+        for value in values
+    ]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import csv
 
+import pytest
 from conftest import BUILD, TESTHOSTS, shim
 from harness import MPIRUN
 from ranks import HVDSHIM, OLDEST, assert_same_model, mpirun
@@ -78,6 +79,7 @@ def test_it_says_when_there_is_nothing_to_tune(mpi4):
         )
 
 
+@pytest.mark.thorough
 def test_a_script_trains_the_same_model(workplace):
     workplace.need_namespaces()
     launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1:2,host2:1", **QUICK)]

@@ -5,14 +5,16 @@ import re
 import sys
 
 import pytest
-from conftest import MPI5, ROOT
+from conftest import MPI5, ROOT, thorough
 from ranks import HVDSHIM, SSH, installed, settings
 
 DRIVER = ROOT / "tests/drive_launcher.py"
+PLACES = ["here", "ompi4", "ompi5"]
+EVERYWHERE = pytest.mark.parametrize("place", PLACES, indirect=True)
 STAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z "
 
 
-@pytest.fixture(params=["here", "ompi4", "ompi5"])
+@pytest.fixture(params=thorough(PLACES, "ompi5"))
 def place(request, workplace):
     """`rig` comes before anything that should see the hosts, and `launch` starts three ranks."""
     workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
@@ -65,6 +67,7 @@ def test_times_and_files(place):
         assert re.search(rf"^{STAMP}\[rank {rank}\] err {rank}$", outcome.err, re.MULTILINE)
 
 
+@EVERYWHERE
 def test_the_first_failure_is_told_through_a_flood(place):
     script = """
         seq 30000 >&2
@@ -109,6 +112,7 @@ def test_sigterm_reaches_a_program_behind_a_wrapper(place):
     assert [path.read_text() for path in place.folder.glob("results/got-*")] == ["SIGTERM"] * 3
 
 
+@EVERYWHERE
 def test_nothing_outlives_a_killed_launcher(place):
     script = "trap '' TERM; echo x >file; (setsid sleep 100 &); sleep 100 & "
     script += "touch results/ready-$HVDSHIM_RANK; wait"
@@ -138,6 +142,7 @@ def test_mpi_abort_gives_its_code(workplace):
     assert workplace.run(HVDSHIM, "run", "-np", 2, sys.executable, "-c", script, ok=False).status == 5
 
 
+@EVERYWHERE
 def test_much_output_arrives_whole(place):
     outcome = run(place, "--tag-output", "sh", "-c", r"seq 30000; seq 30000 >&2; printf '\35\36\37\0\n'")
     expected = sorted(f"[rank {rank}] {number}" for rank in range(3) for number in range(1, 30001))
@@ -187,7 +192,7 @@ def test_an_uncaught_interrupt_ends_the_launcher_too(workplace):
     assert drive(workplace, "INT", "sh", "-c", "touch results/ready-$HVDSHIM_RANK; sleep 99")["status"] == -2
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", thorough([1, 2], 1))
 def test_rank_0_can_save_after_scancel(workplace, nodes):
     workplace.write("job.sh", '#!/bin/sh\nexec "$@"\n')
     script = f"""job=$(sbatch --parsable -N{nodes} -n3 job.sh "$@")

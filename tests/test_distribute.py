@@ -80,6 +80,7 @@ def test_compiling_to_machine_code(run):
 
 
 @pytest.mark.parametrize("name", ["scripted", *COMPILED])
+@pytest.mark.thorough
 def test_compilers_of_the_oldest_version(run, name):
     assert_same_model(
         *(run(count, OLDEST, "inexact.py", "scripted", *COMPILED) for count in (0, 2)), name, 1e-4
@@ -104,7 +105,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", thorough(OPTIONS, "warm_up", "hand_written_sum", "own_shards"))
 def test_options(run, workplace, name):
     ranks = workplace.train(distribute(3), "options.py", name, 3, python=OLDEST, env=OPTIONS[name])
     assert_same_model(run(0, OLDEST, "options.py", name, 3), ranks, name, slack=0.1)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import LIBRARY, ROOT, shim
+from conftest import LIBRARY, ROOT, shim, thorough
 from harness import free_port
 from ranks import CURRENT, OLDEST, QUIET, TIMEOUT, installed
 
@@ -12,17 +12,11 @@ PRELOAD = {"LD_PRELOAD": str(LIBRARY)}
 TOLERANCES = {"ddp_fp16_hook": 1e-3}
 
 
-@pytest.fixture(params=[CURRENT, OLDEST], ids=["current", "oldest"])
+@pytest.fixture(params=thorough([CURRENT, OLDEST], OLDEST), ids=["current", "oldest"])
 def python(request):
     return installed(request.param)
 
 
-@pytest.mark.parametrize(
-    "python",
-    [CURRENT, pytest.param(OLDEST, marks=pytest.mark.thorough)],
-    ids=["current", "oldest"],
-    indirect=True,
-)
 def test_programs_give_what_stock_gloo_gives(workplace, python):
     def run(**env):
         torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]

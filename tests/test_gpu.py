@@ -21,7 +21,12 @@ def machine():
     return Machine(BUILD, 8, OLDEST, BUILD / "tests/torch21/trainer", DOUBLE, timeout=120)
 
 
-@pytest.mark.parametrize("name", thorough(CHECKS, "distribute_compiled", "distribute_large_gradients"))
+@pytest.mark.parametrize(
+    "name",
+    thorough(
+        CHECKS, "distribute_compiled", "distribute_large_gradients", "distribute_with_a_rank_that_ends_early"
+    ),
+)
 def test_on_the_double(machine, name):
     CHECKS[name](machine)
 
@@ -149,7 +154,7 @@ def test_a_build_without_the_toolkit(machine, tmp_path):
 
 def test_nccl_in_distribute_is_refused(machine):
     program = [sys.executable, ROOT / "tests/gpu/nccl_program.py", "streams"]
-    outcome = machine.distribute(2, *program, ok=False, RANK=0, WORLD_SIZE=2)
+    outcome = machine.distribute(2, "env", "RANK=0", "WORLD_SIZE=2", *program, ok=False)
     assert "makes an NCCL communicator, so it is distributed already" in outcome.err
 
 

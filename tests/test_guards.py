@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from conftest import LIBRARY
+from conftest import LIBRARY, thorough
 from harness import MPIRUN
 from ranks import CURRENT, HVDSHIM, OLDEST, distribute, settings
 
@@ -45,7 +45,7 @@ def python_for(name):
     return CURRENT if name in ("fsdp", "mpi") else OLDEST
 
 
-@pytest.mark.parametrize("name", STOPS)
+@pytest.mark.parametrize("name", thorough(STOPS, "fsdp"))
 def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), "faulty.py", name, python=python_for(name), ok=False)
     assert re.search(STOPS[name], outcome.err)

@@ -40,6 +40,9 @@ ON_2_RANKS = [
     "validation_between_steps",
 ]
 
+# Tracing each model takes seconds on every rank, so CI runs these.
+CHIEF = [*ON_2_RANKS[:6], "save_and_resume", "only_rank_0_loads"]
+
 STOPS = {
     "workers": "MultiWorkerMirroredStrategy, so it is distributed already",
     "parameter_server": "ParameterServerStrategy.*mode = accelerate",
@@ -55,8 +58,18 @@ def run(tmp_path_factory):
     return shared_runs(tmp_path_factory)
 
 
-@pytest.mark.parametrize(("backend", "name"), CASES)
+def run_chief(run, ranks, backend):
+    return run(ranks, BACKENDS[backend], EXACT, *(name for name in CHIEF if (backend, name) in CASES))
+
+
+@pytest.mark.parametrize(("backend", "name"), [case for case in CASES if case[1] in CHIEF])
 def test_same_weights_and_history_on_3_ranks(run, backend, name):
+    assert_same_model(run_chief(run, 0, backend), run_chief(run, 3, backend), name)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("backend", "name"), CASES)
+def test_every_model_on_3_ranks(run, backend, name):
     assert_same_model(run(0, BACKENDS[backend], EXACT), run(3, BACKENDS[backend], EXACT), name)
 
 
@@ -69,14 +82,14 @@ def test_same_weights_and_history_on_2_ranks(run, name):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_report(run, backend):
-    report = run(3, BACKENDS[backend], EXACT).report
+    report = run_chief(run, 3, backend).report
     assert report["divided_passes"] > 0.9 * report["backward_passes"]
     assert report["routed"] - report["collectives"] > report["gradients"] / 2  # fused
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_saved_models_load_without_the_shim(run, backend):
-    place = run(3, BACKENDS[backend], EXACT).place
+    place = run_chief(run, 3, backend).place
     assert place.train([], SCRIPTS / "load.py", python=BACKENDS[backend]).out == "loaded\n"
     contents = [
         path.read_bytes() for path in [*place.folder.glob("*.h5"), *place.folder.glob("exported/*.pb")]
@@ -92,7 +105,7 @@ def test_saved_models_load_without_the_shim(run, backend):
         ("tensorflow", "alternate", {"data_partition": "alternate"}),
         pytest.param("torch", "alternate", {"data_partition": "alternate"}, marks=pytest.mark.thorough),
         pytest.param("tensorflow", "off", {"data_partition": "off"}, marks=pytest.mark.thorough),
-        (
+        pytest.param(
             "tensorflow",
             "sum_and_scale",
             {
@@ -101,6 +114,7 @@ def test_saved_models_load_without_the_shim(run, backend):
                 "optimizer_lr_warmup": 4,
                 "optimizer_predivide": 2,
             },
+            marks=pytest.mark.thorough,
         ),
     ],
 )
@@ -123,7 +137,7 @@ def test_adasum_across_hosts(workplace, mpi4):
     assert outcome.report["hosts"] == 2
 
 
-@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread"))
+@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread", "concrete_function"))
 def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), FAULTY, name, python=TENSORFLOW, ok=False)
     assert re.search(STOPS[name], outcome.err)
@@ -147,6 +161,7 @@ def test_warnings(workplace):
     assert outcome.report["divided_passes"] == outcome.report["backward_passes"] - 2
 
 
+@pytest.mark.thorough
 def test_sums_by_hand(workplace):
     alone, ranks = (
         workplace.train(launcher, FAULTY, "sums_by_hand", python=TENSORFLOW)

@@ -35,6 +35,7 @@ def test_under_srun(workplace, alone):
     assert_trains(workplace, alone, launcher, 3, 2)
 
 
+@pytest.mark.thorough
 def test_in_a_batch_job(workplace, alone):
     workplace.write("job.sh", '#!/bin/sh\n"$@"\necho $? >status\n')
     submit = 'mkfifo status; sbatch -N2 -n3 job.sh "$@" && read -r s <status; cat slurm-*.out >&2; exit $s'

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from conftest import BUILD, sanitized_shim, shim
+from conftest import BUILD, sanitized_shim, shim, thorough
 
 SEED = int(os.environ.get("HVD_TEST_SEED", "0")) * 1000
 PLACEMENTS = [1, 2, 3, 4, 5, 6, 7, [1, 1], [2, 2], [3, 1, 2], [1, 1, 1, 1, 1]]
@@ -20,7 +20,7 @@ def fuzz(mpi, ranks, seed, flags, threads=1, timing=0, build=BUILD):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("ranks", PLACEMENTS, ids=str)
+@pytest.mark.parametrize("ranks", thorough(PLACEMENTS, 4, 6, 7, [2, 2], [1, 1, 1, 1, 1]), ids=str)
 def test_against_stock(mpi, ranks, threads):
     fuzz(mpi, ranks, PLACEMENTS.index(ranks) * 10 + threads, shim(), threads)
 

@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 
 import pytest
-from conftest import ROOT, TESTHOSTS, shim
+from conftest import ROOT, TESTHOSTS, shim, thorough
 from harness import MPIRUN
 from ranks import OLDEST, QUIET, distribute, installed, mpirun, settings
 
@@ -170,6 +170,7 @@ def test_a_stopped_rank_of_a_script_is_ended_too(workplace):
     assert "which is stopped by a signal" in outcome.err
 
 
+@pytest.mark.thorough
 def test_a_slow_script_on_two_hosts(workplace):
     workplace.need_namespaces()
     launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1,host2", stall_warn_after="500ms")]
@@ -190,7 +191,9 @@ def gloo(mpi4, ranks, how, ok=False, **values):
     return mpi4.run(ranks, *shim(**values), *program, ok=ok)
 
 
-@pytest.mark.parametrize(("ranks", "mode"), [(2, "route"), ([1, 1], "route"), (2, "watch")], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "mode"), thorough([(2, "route"), ([1, 1], "route"), (2, "watch")], (2, "watch")), ids=str
+)
 def test_stuck_under_gloo(mpi4, ranks, mode):
     outcome = gloo(mpi4, ranks, "stuck", intercept_gloo=mode, stall_abort_after="700ms")
     assert re.search(

@@ -5,7 +5,7 @@
 #include "launch/run/run.h"
 #include "launch/run/steward.h"
 #include "shim/base/digest.h"
-#include "shim/base/launcher.h"
+#include "shim/base/identity.h"
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
 
@@ -35,92 +35,11 @@ static bool pass_settings(HvdConfig *config, const char *job_file)
     return true;
 }
 
-static bool names_hosts(const HvdConfig *config)
-{
-    return *config->launch_hosts || *config->launch_hostfile;
-}
-
-/* The shell of `srun --pty bash` has the variables of a task, though the others do nothing. */
-static bool is_in_slurm_shell(void)
-{
-    return hvd_variable("SLURM_PTY_PORT") && isatty(STDIN_FILENO) && hvd_launcher_pid() != getppid();
-}
-
-static bool is_one_of_several(void)
-{
-    return hvd_launcher_find().job.size > 1 && !is_in_slurm_shell();
-}
-
-/* Whether another launcher has made this process a rank, which it then merely preloads. */
-static bool is_rank_already(const HvdConfig *config, bool flags_place)
-{
-    HvdLauncher launcher = hvd_launcher_find();
-    if (is_one_of_several()) {
-        bool joins = !flags_place || (config->launch_np == launcher.job.size && !names_hosts(config));
-        if (!joins && launcher.job.rank == 0)
-            hvd_log(HVD_WARNING,
-                    "this is one of %d processes of %s, and each starts a job of its own; for one job, give "
-                    "neither -np nor hosts",
-                    launcher.job.size, launcher.name);
-        return joins;
-    }
-    bool is_worker = (config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG")) ||
-                     hvd_variable("DET_ALLOCATION_ID"); /* with one slot, Determined has no launcher */
-    return ((launcher.name && !is_in_slurm_shell()) || is_worker) && !hvd_config_names_ranks(config);
-}
-
-static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)
-{
-    bool has_list = *config->launch_hosts, has_file = *config->launch_hostfile;
-    int list_is_given = config->given[HVD_KEY_launch_hosts] != HVD_NOT_GIVEN;
-    if (has_list && has_file && list_is_given == (config->given[HVD_KEY_launch_hostfile] != HVD_NOT_GIVEN))
-        return hvd_hosts_refuse(hosts, "both hosts and a host file are given; keep one");
-    if (has_list && (list_is_given || !has_file))
-        return hvd_hosts_parse(hosts, config->launch_hosts, "hosts");
-    char path[PATH_MAX];
-    return hvd_identity_expand_path((HvdIdentity){0, 1}, config->launch_hostfile, path, sizeof path)
-               ? hvd_hosts_load(hosts, path)
-               : hvd_hosts_refuse(hosts, "the host file's path is too long");
-}
-
-static bool find_hosts(HvdJob *job)
-{
-    const HvdConfig *config = &job->config;
-    HvdHosts *hosts = &job->hosts;
-    char path[PATH_MAX];
-    int np = (int)config->launch_np;
-    /* One of several tasks has only its own host. */
-    bool is_task = is_one_of_several();
-    job->scheduler = hvd_allocation_scheduler();
-    job->by_jsrun = config->launch_starter == HVD_STARTER_JSRUN ||
-                    (config->launch_starter == HVD_STARTER_AUTO && job->scheduler == HVD_SCHEDULER_LSF &&
-                     !is_task && hvd_find_program("jsrun", path));
-    bool is_allocated = job->is_allocated = !names_hosts(config) && job->scheduler && !is_task;
-    if (names_hosts(config) ? !read_named_hosts(config, hosts)
-                            : is_allocated && !hvd_allocation_read(hosts, job->by_jsrun))
-        return false;
-    if (!hosts->count && !np)
-        return hvd_hosts_refuse(hosts, "how many ranks? Give -np N, or set np in [launch]");
-    if (!hosts->count && !hvd_hosts_add(hosts, "localhost", strlen("localhost"), np))
-        return hvd_hosts_refuse(hosts, "%d ranks are wanted on one host, and the maximum is %d", np,
-                                HVD_MOST_SLOTS);
-    /* A job of one task may have many cores. */
-    if (is_allocated && hosts->count == 1 && np > hosts->at[0].slots && np <= HVD_MOST_SLOTS &&
-        !job->by_jsrun)
-        hosts->at[0].slots = np;
-    job->size = np ? np : hvd_hosts_slots(hosts);
-    if (!hvd_hosts_place(hosts, job->size, is_allocated))
-        return false;
-    job->is_local = !job->by_jsrun;
-    for (int i = 0; job->is_local && i < hosts->count; i++)
-        job->is_local = hvd_remote_is_here(hosts->at[i].name);
-    return true;
-}
-
 static bool instruct_stewards(const HvdJob *job)
 {
     const HvdConfig *config = &job->config;
-    bool has_one_voice = config->launch_tag_output == HVD_TAG_AUTO && config->job_mode == HVD_MODE_DISTRIBUTE;
+    bool has_one_voice = config->launch_tag_output == HVD_TAG_AUTO &&
+                         (config->job_mode == HVD_MODE_DISTRIBUTE || job->size == 1);
     bool tags = !has_one_voice && config->launch_tag_output != HVD_TAG_OFF;
     hvd_variable_set(HVD_OUTPUT_STYLE_VARIABLE, "%c%c",
                      has_one_voice ? HVD_STYLE_RANK_0_SPEAKS
@@ -139,8 +58,6 @@ static bool instruct_stewards(const HvdJob *job)
     hvd_variable_set(HVD_FOLDER_VARIABLE, "%s", !job->is_local && getcwd(path, sizeof path) ? path : "");
     if (getenv("CUDA_VISIBLE_DEVICES"))
         hvd_variable_set(HVD_DEVICES_VARIABLE, "%s", getenv("CUDA_VISIBLE_DEVICES"));
-    if (is_in_slurm_shell()) /* mpirun's daemons then share the step's cores */
-        hvd_variable_set("SLURM_OVERLAP", "1");
     if (*config->launch_interface) {
         hvd_variable_set("NCCL_SOCKET_IFNAME", "%s", config->launch_interface);
         hvd_variable_set("GLOO_SOCKET_IFNAME", "%s", config->launch_interface);
@@ -181,9 +98,9 @@ int hvd_command_run(char **argv)
         hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
     if (!pass_settings(&job.config, flags.job_file))
         return HVD_EXIT_USAGE;
-    if (is_rank_already(&job.config, flags.places))
+    if (hvd_placement_is_given(&job.config, flags.places))
         hvd_exec_preloaded(job.command);
-    if (!find_hosts(&job)) {
+    if (!hvd_placement_find(&job)) {
         hvd_log(HVD_FATAL, "%s", job.hosts.why);
         return HVD_EXIT_USAGE;
     }

@@ -6,6 +6,8 @@
 #include "launch/run/hosts.h"
 #include "launch/run/words.h"
 
+#include <sys/types.h>
+
 typedef enum { HVD_SCHEDULER_NONE, HVD_SCHEDULER_SLURM, HVD_SCHEDULER_LSF } HvdScheduler;
 
 typedef struct {
@@ -32,6 +34,11 @@ bool hvd_flags_takes_value(const char *name);
 /* For HvdConfigRequest: names the flag in place of its variable. */
 void hvd_flags_complain(void *context, bool is_error, const char *message);
 
+/* placement.c. The first says whether another launcher has made this process a rank, which it then merely
+ * preloads. The second leaves its reason for failing in the job's hosts. */
+bool hvd_placement_is_given(const HvdConfig *config, bool flags_place);
+bool hvd_placement_find(HvdJob *job);
+
 /* allocation.c. Under jsrun, LSF's first host is the one that launches, and computes nothing. */
 HvdScheduler hvd_allocation_scheduler(void);
 bool hvd_allocation_read(HvdHosts *hosts, bool has_launch_node);
@@ -57,6 +64,10 @@ typedef struct {
 /* mpirun.c and jsrun.c */
 bool hvd_mpirun_prepare(const HvdJob *job, HvdStarter *starter);
 bool hvd_jsrun_prepare(const HvdJob *job, HvdStarter *starter);
+
+/* children.c. They give -1 on failure. A rank's stand-in closes `lock`, and its steward writes to `notes`. */
+pid_t hvd_child_start_rank(const HvdJob *job, int rank, const int notes[2], int lock);
+pid_t hvd_child_start_starter(const HvdStarter *starter, int notes);
 
 /* supervisor.c. Without a starter, it forks the stewards. Returns the job's exit status. */
 int hvd_supervise(const HvdJob *job, const HvdStarter *starter);

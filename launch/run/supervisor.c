@@ -1,4 +1,4 @@
-/* Starts the stewards or their starter, listens to them, and ends the job. */
+/* Listens to the stewards, passes signals to them, and ends the job. */
 #include "launch/run/family.h"
 #include "launch/run/steward.h"
 #include "launch/run/tally.h"
@@ -6,7 +6,6 @@
 #include "shim/base/digest.h"
 #include "shim/base/launcher.h"
 #include "shim/base/log.h"
-#include "shim/base/thread.h"
 #include "shim/base/variable.h"
 #include "shim/lifecycle/folders.h"
 
@@ -19,7 +18,6 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -35,7 +33,7 @@ typedef struct {
     HvdRankTally tally;
     const HvdStarter *starter;
     HvdNoteReader reader;
-    pid_t *children; /* the stewards, or the starter */
+    pid_t *children; /* the stand-ins, or the starter */
     int count, running;
     int notes, signals;
     int starter_status, output_error, interruptions, last_signal;
@@ -206,93 +204,12 @@ static void attend(Supervisor *it)
     }
 }
 
-/* Only rank 0 can have a pipe or a terminal. A file is read by all. */
-static void separate_input(void)
+static void adopt(Supervisor *it, int index, pid_t child)
 {
-    struct stat status;
-    bool is_file = fstat(STDIN_FILENO, &status) == 0 && S_ISREG(status.st_mode);
-    int fd = open(is_file ? "/proc/self/fd/0" : "/dev/null", O_RDONLY);
-    if (fd <= STDIN_FILENO)
-        return;
-    dup2(fd, STDIN_FILENO);
-    close(fd);
-}
-
-/* Returns 0 in the child, which then has every signal blocked. */
-static pid_t fork_child(Supervisor *it, int index)
-{
-    sigset_t all, before;
-    sigfillset(&all);
-    sigprocmask(SIG_SETMASK, &all, &before);
-    pid_t child = it->children[index] = fork();
-    if (child == 0)
-        return 0;
-    sigprocmask(SIG_SETMASK, &before, NULL);
+    it->children[index] = child;
     it->running += child > 0;
-    if (child < 0) {
-        hvd_log(HVD_FATAL, "cannot start a process: %s", strerror(errno));
+    if (child < 0)
         it->tally.stop_time = hvd_now();
-    }
-    return child;
-}
-
-static void start_stewards(Supervisor *it, int notes, int lock)
-{
-    pid_t self = getpid();
-    for (int rank = 0; rank < it->count && !it->tally.stop_time; rank++) {
-        if (fork_child(it, rank) != 0)
-            continue;
-        close(lock);
-        close(it->notes);
-        hvd_variable_set("_HVDSHIM_LAUNCH_RANK", "%d", rank);
-        if (rank)
-            separate_input();
-        _exit(hvd_stand_in(it->tally.job->command, self, notes));
-    }
-}
-
-/* In the background, with SIGTTIN blocked, a read fails and stops nobody. */
-static void *relay_terminal(void *to)
-{
-    char chunk[4096];
-    for (ssize_t count; (count = read(STDIN_FILENO, chunk, sizeof chunk));) {
-        if (count < 0)
-            nanosleep(&(struct timespec){0, TICK_MILLISECONDS * HVD_MILLISECOND}, NULL);
-        else if (!hvd_write_all(*(int *)to, chunk, (size_t)count))
-            break;
-    }
-    close(*(int *)to);
-    return NULL;
-}
-
-/* It gets a session of its own, or Ctrl-C would make it kill the ranks before they can save. */
-static void start_starter(Supervisor *it, int notes)
-{
-    static int input[2];
-    bool relays = isatty(STDIN_FILENO) && pipe2(input, O_CLOEXEC) == 0;
-    pid_t self = getpid();
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
-    if (fork_child(it, 0) == 0) {
-        sigset_t none;
-        sigemptyset(&none);
-        if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != self)
-            _exit(EXIT_FAILURE);
-        if (relays)
-            dup2(input[0], STDIN_FILENO);
-        dup2(notes, STDERR_FILENO);
-        sigprocmask(SIG_SETMASK, &none, NULL);
-        char **words = it->starter->words.at;
-        execv(words[0], words);
-        hvd_log(HVD_FATAL, "cannot run %s: %s", words[0], strerror(errno));
-        _exit(EXIT_FAILURE);
-    }
-    pthread_t thread;
-    if (relays) {
-        close(input[0]);
-        hvd_thread_start(&thread, relay_terminal, &input[1]);
-    }
-    const HvdJob *job = it->tally.job;
-    it->start_deadline = job->is_local ? 0 : hvd_now() + job->config.launch_start_timeout;
 }
 
 /* Those that we were started to ignore, as under nohup, stay ignored. */
@@ -357,13 +274,16 @@ int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
     it.notes = notes[0];
     HvdJournalHold hold;
     if (starter) {
-        start_starter(&it, notes[1]);
+        prctl(PR_SET_CHILD_SUBREAPER, 1);
+        adopt(&it, 0, hvd_child_start_starter(starter, notes[1]));
+        it.start_deadline = job->is_local ? 0 : hvd_now() + job->config.launch_start_timeout;
     } else {
         hvd_variable_set("_HVDSHIM_LAUNCH_KEY", "%" PRIx64, hvd_draw());
         hvd_variable_set("_HVDSHIM_LAUNCH_SIZE", "%d", job->size);
         /* Rank 0 may be done before another has begun. */
         hvd_journal_hold(&job->config, hvd_launcher_job_key(), true, &hold);
-        start_stewards(&it, notes[1], hold.lock);
+        for (int rank = 0; rank < count && !it.tally.stop_time; rank++)
+            adopt(&it, rank, hvd_child_start_rank(job, rank, notes, hold.lock));
     }
     close(notes[1]);
     attend(&it);

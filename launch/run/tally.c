@@ -50,8 +50,9 @@ static void note_end(HvdRankTally *tally, int rank, HvdNoteKind kind, const char
         tally->line_count = 0;
         snprintf(tally->host, sizeof tally->host, "%s", host + (*host == ' '));
     }
-    int64_t time = hvd_now() + find_grace(tally);
-    if (tally->stop_time ? time < tally->stop_time : status != 0)
+    bool has_saved = !status && tally->is_interrupted && rank == 0; /* others may wait for it for ever */
+    int64_t time = hvd_now() + (!status && tally->is_interrupted ? GRACE_FOR_RANK_0 : find_grace(tally));
+    if (tally->stop_time ? time < tally->stop_time : status || has_saved)
         tally->stop_time = time;
 }
 

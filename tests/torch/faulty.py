@@ -179,7 +179,7 @@ def interrupted():
         steps = iter(range(1000))
         train(
             model,
-            before_step=lambda: next(steps) == 5 and RANK == 0 and os.kill(os.getppid(), signal.SIGINT),
+            before_step=lambda: next(steps) == 5 and RANK == 0 and os.killpg(0, signal.SIGINT),
             epochs=40,
         )
     except KeyboardInterrupt:

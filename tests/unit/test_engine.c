@@ -116,6 +116,10 @@ static void same_bits_however_batched(void **state)
         {"abcde", 0, HVD_COMPRESSION_FP16},
     };
     for (size_t c = 0; c < COUNT_OF(cases); c++) {
+#ifdef __SANITIZE_THREAD__
+        if (strlen(cases[c].hosts) > 4) /* those take it half a minute */
+            continue;
+#endif
         cluster_init(&cluster, cases[c].hosts);
         cluster.config.engine_algorithm = cases[c].algorithm;
         cluster.config.engine_compression = cases[c].compression;
