@@ -48,6 +48,7 @@ def test_gradients_are_summed_in_place(run, python):
     assert report["gradients_overlapped"] > 50
 
 
+@pytest.mark.thorough
 def test_copying_gives_the_same_bits(run, workplace):
     copying = workplace.train(
         distribute(3), "exact.py", "adam", "gan", python=OLDEST, env=settings(engine_zero_copy="off")
@@ -63,6 +64,7 @@ COMPILED = ("compiled_model", "compiled_step")
 
 
 @pytest.mark.parametrize("name", ROUNDED + COMPILED)
+@pytest.mark.thorough
 def test_own_precision(run, name):
     alone, ranks = (run(count, CURRENT, "inexact.py", *ROUNDED, *COMPILED) for count in (0, 2))
     assert_same_model(alone, ranks, name, 0.03 if "16" in name else 1e-4)
@@ -105,7 +107,9 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", thorough(OPTIONS, "warm_up", "hand_written_sum", "own_shards"))
+@pytest.mark.parametrize(
+    "name", thorough(OPTIONS, "warm_up", "hand_written_sum", "own_shards", "different_starts")
+)
 def test_options(run, workplace, name):
     ranks = workplace.train(distribute(3), "options.py", name, 3, python=OLDEST, env=OPTIONS[name])
     assert_same_model(run(0, OLDEST, "options.py", name, 3), ranks, name, slack=0.1)

@@ -32,6 +32,7 @@ def pair(tmp_path):
     return Workplace(tmp_path / "alone"), Workplace(tmp_path / "ranks")
 
 
+@pytest.mark.thorough
 def test_a_script_that_keeps_files(pair):
     """It runs twice, and the second time resumes among the files of the first."""
     for place in pair:

@@ -103,9 +103,9 @@ def test_saved_models_load_without_the_shim(run, backend):
     ("backend", "name", "values"),
     [
         ("tensorflow", "alternate", {"data_partition": "alternate"}),
-        pytest.param("torch", "alternate", {"data_partition": "alternate"}, marks=pytest.mark.thorough),
-        pytest.param("tensorflow", "off", {"data_partition": "off"}, marks=pytest.mark.thorough),
-        pytest.param(
+        ("torch", "alternate", {"data_partition": "alternate"}),
+        ("tensorflow", "off", {"data_partition": "off"}),
+        (
             "tensorflow",
             "sum_and_scale",
             {
@@ -114,10 +114,10 @@ def test_saved_models_load_without_the_shim(run, backend):
                 "optimizer_lr_warmup": 4,
                 "optimizer_predivide": 2,
             },
-            marks=pytest.mark.thorough,
         ),
     ],
 )
+@pytest.mark.thorough
 def test_options(run, workplace, backend, name, values):
     python = BACKENDS[backend]
     ranks = workplace.train(distribute(3), OPTIONS, name, python=python, env=settings(**values))
@@ -178,6 +178,7 @@ def test_advises_when_nothing_is_divided(workplace):
     assert "every rank does all the work" in outcome.err
 
 
+@pytest.mark.thorough
 def test_hint_in_accelerate(workplace, mpi4):
     launcher = [MPIRUN, "-np", 2, "-x", f"LD_PRELOAD={LIBRARY}"]
     outcome = workplace.train(launcher, FAULTY, "plain_fit", python=TENSORFLOW)

@@ -122,6 +122,7 @@ def test_behind_the_wrappers_of_determined(workplace, name):
         assert seen(workplace) == ["0 of 2,", "1 of 2,"]
 
 
+@pytest.mark.thorough
 def test_training_in_the_environment_of_determined(workplace, alone):
     launcher = [*two_of(DOCUMENTED["horovodrun"]), *determined(workplace), HVDSHIM, "distribute"]
     assert_trains(workplace, alone, launcher, 2, 1)

@@ -135,6 +135,7 @@ def test_hpcc(mpi4, sandbox):
     assert set(re.findall(r"RandomAccess\w*_Errors=(\d+)", results)) == {"0"}
 
 
+@pytest.mark.thorough
 def test_trainer_learns_the_same_model(mpi4):
     stock, preloaded = (mpi4.run(2, *flags, BUILD / "bench/train", 1) for flags in ([], shim()))
     results = [re.findall(r"(?:loss|accuracy) (\S+)", outcome.out) for outcome in (stock, preloaded)]

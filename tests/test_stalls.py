@@ -205,6 +205,7 @@ def test_stuck_under_gloo(mpi4, ranks, mode):
 @pytest.mark.parametrize(
     "values", [{"intercept_gloo": "watch"}, {"guard_calls": "on"}], ids=["watch", "guard"]
 )
+@pytest.mark.thorough
 def test_mismatched_under_gloo_on_two_hosts(mpi4, values):
     outcome = gloo(mpi4, [1, 1], "op", **values)
     assert re.search(r"disagree .*\(7 x f32, (sum|max)\) and rank \d has \(7 x f32, (?!\1)", outcome.err)

@@ -182,6 +182,7 @@ def test_a_worker_that_never_comes(workplace):
     assert "rank 1 has not shown up" in outcome.err
 
 
+@pytest.mark.thorough
 def test_a_strategy_is_unharmed_in_accelerate(workplace):
     workplace.need_namespaces()
     cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
