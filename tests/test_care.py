@@ -215,3 +215,17 @@ def test_rank_0_may_finish_writing_when_another_fails(workplace):
 def test_a_rank_that_is_ended_from_elsewhere_is_named(place):
     outcome = run(place, "sh", "-c", "[ $HVDSHIM_RANK = 0 ] || kill -TERM $PPID $$", ok=False)
     assert (outcome.status, "was ended by a signal: Terminated" in outcome.err) == (143, True)
+
+
+def test_a_signal_reaches_a_rank_with_a_group_of_its_own(workplace):
+    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
+    script = "touch results/ready-$HVDSHIM_RANK; exec sleep 99"
+    assert drive(workplace, "INT-group", "timeout", 99, "sh", "-c", script)["status"] == -2
+
+
+def test_ending_the_ranks_that_outlast_rank_0_is_no_success(workplace):
+    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
+    script = """[ $HVDSHIM_RANK = 0 ] && { echo $$ >results/ready-0; exit; }
+        until [ -s results/ready-0 ] && [ ! -e /proc/$(cat results/ready-0) ]; do sleep 0.1; done
+        sleep 1; touch results/ready-$HVDSHIM_RANK; exec sleep 99"""
+    assert drive(workplace, "TERM", "sh", "-c", script)["status"] == 143

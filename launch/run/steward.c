@@ -36,6 +36,7 @@ typedef struct {
 
 typedef struct {
     pid_t stand_in, child; /* the child is 0 once it has ended */
+    pid_t group;           /* the launcher's, if the rank has joined it */
     int rank, status;
     bool has_family, is_orphan, is_released;
     bool is_told, is_warned, is_stopped; /* to end: by the launcher, by another, and for good */
@@ -57,10 +58,11 @@ static void end_family(Steward *steward, int64_t grace)
 
 static void take_signal(Steward *steward, int number, HvdSender sender)
 {
+    bool has_left_group = steward->group && steward->child && getpgid(steward->child) != steward->group;
     for (int i = 0; i < HVD_CARRIERS; i++) {
         Relay *relay = &steward->relays[i];
         bool ends = hvd_signal_ends(hvd_carriers[i].meant);
-        if (sender == HVD_FROM_ELSEWHERE && number == hvd_carriers[i].meant) {
+        if (sender == HVD_FROM_ELSEWHERE && !has_left_group && number == hvd_carriers[i].meant) {
             relay->seen_directly = hvd_now();
             steward->is_warned |= number == SIGTERM;
         } else if (sender == HVD_FROM_LAUNCHER &&
@@ -160,7 +162,7 @@ static _Noreturn void become_rank(char **command, const int ends[2], pid_t stewa
     hvd_exec_preloaded(command);
 }
 
-static void start(Steward *steward, char **command, pid_t group)
+static void start(Steward *steward, char **command)
 {
     int ends[2];
     pid_t self = getpid();
@@ -171,7 +173,7 @@ static void start(Steward *steward, char **command, pid_t group)
         return;
     pid_t child = fork();
     if (child == 0)
-        become_rank(command, ends, self, group);
+        become_rank(command, ends, self, steward->group);
     if (child < 0)
         hvd_log(HVD_FATAL, "cannot start rank %d: %s", job.rank, strerror(errno));
     steward->child = child > 0 ? child : 0;
@@ -222,11 +224,11 @@ static int linger(Steward *steward)
 
 int hvd_steward_run(char **command, pid_t stand_in, int notes, pid_t group)
 {
-    Steward steward = {.stand_in = stand_in, .kill_time = NEVER};
+    Steward steward = {.stand_in = stand_in, .group = group, .kill_time = NEVER};
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0 || prctl(PR_SET_PDEATHSIG, SIGCHLD) != 0 ||
         getppid() != stand_in)
         return EXIT_FAILURE;
-    start(&steward, command, group);
+    start(&steward, command);
     hvd_note_send(notes, steward.rank, HVD_NOTE_STARTED, "", 0);
     while (steward.child && !steward.is_stopped)
         attend(&steward, HVD_SECOND);
@@ -239,8 +241,11 @@ int hvd_steward_run(char **command, pid_t stand_in, int notes, pid_t group)
 
     note_end(&steward, notes);
     clear_up(&steward);
-    while (!hvd_output_finish(hvd_now() + TICK) && !steward.is_orphan)
-        attend(&steward, 0);
+    /* A reader may take its time, until the rank is told to end. */
+    for (int64_t since = hvd_now();
+         !hvd_output_finish(hvd_now() + TICK) && !steward.is_orphan && hvd_now() - since < GRACE_WHEN_STOPPED;
+         attend(&steward, 0))
+        since = steward.is_told ? since : hvd_now();
     if (steward.is_orphan)
         return EXIT_FAILURE;
     if (!steward.status && hvd_output_has_failed()) {

@@ -101,7 +101,8 @@ static void take_signal(Supervisor *it)
         if (way->meant != (int)info.ssi_signo)
             continue;
         bool ends = hvd_signal_ends(way->meant);
-        it->tally.is_interrupted |= ends && !it->tally.status;
+        if (ends)
+            hvd_tally_interrupt(&it->tally);
         it->last_signal = ends ? way->meant : it->last_signal;
         it->interruptions += ends;
         bool is_starting = it->starter && it->starter->carries_signals && !reaches_stewards(it);

@@ -25,7 +25,7 @@ static void advance(HvdRankTally *tally, int rank, HvdStage stage)
 static bool is_to_blame(const HvdRankTally *tally, int rank, HvdNoteKind kind)
 {
     if (tally->is_interrupted)
-        return rank == 0 && !tally->status;
+        return (rank == 0 || tally->had_lost_rank_0) && !tally->status;
     return kind != HVD_NOTE_STOPPED && (!tally->status || (tally->has_followed && kind == HVD_NOTE_ENDED));
 }
 
@@ -66,6 +66,16 @@ void hvd_tally_note(HvdRankTally *tally, int rank, HvdNoteKind kind, const char 
         tally->line_count < HVD_LAST_LINES)
         snprintf(tally->lines[tally->line_count++], HVD_LAST_LINE_MAX, "%s", text);
     advance(tally, rank, kind == HVD_NOTE_DONE ? HVD_DONE : HVD_STARTED);
+}
+
+void hvd_tally_interrupt(HvdRankTally *tally)
+{
+    if (tally->status || tally->is_interrupted)
+        return;
+    tally->is_interrupted = true;
+    tally->had_lost_rank_0 = tally->stages[0] >= HVD_ENDED;
+    if (tally->had_lost_rank_0 && !tally->stop_time)
+        tally->stop_time = hvd_now() + GRACE_FOR_RANK_0;
 }
 
 void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char *complaint)

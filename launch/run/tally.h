@@ -11,6 +11,7 @@ typedef struct {
     HvdStage *stages;
     int reached[HVD_DONE + 1]; /* the ranks that have come at least so far */
     bool is_interrupted;       /* by the user. Then only rank 0's status counts */
+    bool had_lost_rank_0;      /* unless that had ended before */
     int culprit, status;       /* the first to fail, and its wait status; that is 0 until then */
     bool has_followed;         /* it has only failed because of another */
     char host[HOST_NAME_MAX + 1];
@@ -20,6 +21,8 @@ typedef struct {
 } HvdRankTally;
 
 void hvd_tally_note(HvdRankTally *tally, int rank, HvdNoteKind kind, const char *text);
+
+void hvd_tally_interrupt(HvdRankTally *tally);
 
 /* Names the hosts with ranks that have not come to that stage. */
 void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char *complaint);

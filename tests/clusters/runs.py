@@ -22,7 +22,7 @@ class Run:
         env = {
             "HOME": str(place.temporary),
             "PYTHONPATH": f"{ROOT}/launch/python:{HERE}",
-            "PYSPARK_PYTHON": str(PYTHON),
+            **({} if where == "local" else {"PYSPARK_PYTHON": str(PYTHON)}),
             "SPARK_HOME": str(next(installed(PYTHON).parent.parent.glob("lib/*/site-packages/pyspark"))),
             "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # it starts faster
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -110,4 +110,6 @@ class Launch:
         if stream == 2:
             self._tail = (self._tail + text)[-TAIL_CHARACTERS:]
         with contextlib.suppress(OSError, ValueError):  # a closed output is no reason to lose the job
-            print(text, end="", file=sys.stdout if stream == 1 else sys.stderr, flush=True)
+            file = sys.stdout if stream == 1 else sys.stderr
+            encoding = getattr(file, "encoding", None) or "utf-8"
+            print(text.encode(encoding, "replace").decode(encoding), end="", file=file, flush=True)

@@ -30,6 +30,10 @@ class Options:
             raise ValueError(f'mode must be "distribute" or "accelerate", not {self.mode!r}')
         if not self.placement_timeout > 0:
             raise ValueError(f"placement_timeout must be above 0, not {self.placement_timeout!r}")
+        if self.start_timeout is not None and not self.start_timeout > 0:
+            raise ValueError(f"start_timeout must be above 0, not {self.start_timeout!r}")
+        if not isinstance(self.network_interface, (str, type(None))):
+            raise ValueError(f'network_interface is text such as "eth0,ib0", not {self.network_interface!r}')
 
     def variables(self) -> dict[str, str]:
         chosen = {name: str(value) for name, value in (self.env or {}).items()}

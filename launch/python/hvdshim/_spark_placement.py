@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
 import threading
 import uuid
 from collections.abc import Iterable
@@ -33,6 +35,7 @@ def context() -> SparkContext:
         }
         for key, value in private.items():
             conf.setIfMissing(key, value)
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # the one on the path may lack this package
     return SparkContext.getOrCreate(conf)
 
 
