@@ -1,4 +1,5 @@
 #include "config/horovod.h"
+#include "config/value.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,10 +60,7 @@ static bool is_off(const char *value)
 /* A path here has no %r, and Horovod's "DYNAMIC" leaves it to a call in the program. */
 static const char *as_path(const char *value, char text[PATH_MAX + 2])
 {
-    char *end = text;
-    for (const char *c = value; *c && end < text + PATH_MAX; c++)
-        end = stpcpy(end, *c == '%' ? "%%" : (char[]){*c, '\0'});
-    return strcmp(value, "DYNAMIC") ? text : NULL;
+    return strcmp(value, "DYNAMIC") ? hvd_value_literal_path(value, text) : NULL;
 }
 
 void hvd_horovod_read(bool is_its_own,

@@ -273,3 +273,11 @@ void hvd_value_format(const HvdKey *key, const HvdConfig *config, char *out, siz
     else
         format_quantity(key, value, out, size);
 }
+
+const char *hvd_value_literal_path(const char *path, char text[PATH_MAX + 2])
+{
+    char *end = text;
+    for (*end = '\0'; *path && end < text + PATH_MAX; path++)
+        end = stpcpy(end, *path == '%' ? "%%" : (char[]){*path, '\0'});
+    return text;
+}

@@ -1,10 +1,9 @@
 """The executor on real Spark. The scenarios, with their assertions, are in clusters/."""
 
 import shutil
-import signal
 
 import pytest
-from clusters.runs import Run
+from clusters.runs import OnEither, Run
 from conftest import unavailable
 
 LOCAL = ["times_out", "runs_in_one_call", "accelerates", "shuts_down_while_busy", "notices_a_lost_task"]
@@ -41,17 +40,8 @@ def either(request):
     return request.getfixturevalue(request.param)
 
 
-def test_a_script_ends_with_its_one_process_weights(either):
-    either.assert_one_process_model(either.result("trains_a_script"))
-
-
-@pytest.mark.parametrize("form", ["function", "class"])
-def test_workers_end_with_the_one_process_weights(either, form):
-    either.assert_one_process_model(either.result("trains_in_workers")[form])
-
-
-def test_a_killed_driver_leaves_nothing(either):
-    either.assert_nothing_left(-signal.SIGKILL)
+class TestEither(OnEither):
+    pass
 
 
 @pytest.mark.parametrize("scenario", LOCAL)

@@ -1,6 +1,7 @@
 /* The flags of `hvdshim run`, which include horovodrun's. One that Horovod has a variable for sets that, so
  * that a program which uses Horovod gets it too. */
 #include "config/horovod.h"
+#include "config/value.h"
 #include "launch/commands.h"
 #include "launch/run/run.h"
 #include "shim/base/variable.h"
@@ -124,10 +125,8 @@ static void set(const char *variable, const char *value)
 /* A path in a flag has no %r or %j. */
 static void set_path(const char *variable, const char *value)
 {
-    char text[2 * PATH_MAX + 2] = "", *end = text;
-    for (size_t i = 0; value[i] && i < PATH_MAX; i++)
-        end = stpcpy(end, value[i] == '%' ? "%%" : (char[]){value[i], '\0'});
-    set(variable, text);
+    char text[PATH_MAX + 2];
+    set(variable, hvd_value_literal_path(value, text));
 }
 
 static bool place(const Flag *flag, const char *value)

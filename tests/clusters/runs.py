@@ -1,10 +1,12 @@
 """For pytest: runs driver.py on the test hosts, where Ray and Spark can reach no real network."""
 
 import json
+import signal
 import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from conftest import BUILD, ROOT, TESTHOSTS
 from ranks import Workplace, assert_same_model, installed
 
@@ -47,3 +49,17 @@ class Run:
 
     def assert_nothing_left(self, status):
         assert (self.outcomes["status"], self.outcomes["left"]) == (status, []), self.ended.err[-3000:]
+
+
+class OnEither:
+    """Tests for both frameworks, locally and on a cluster. The module supplies `either`."""
+
+    def test_a_script_ends_with_its_one_process_weights(self, either):
+        either.assert_one_process_model(either.result("trains_a_script"))
+
+    @pytest.mark.parametrize("form", ["function", "class"])
+    def test_workers_end_with_the_one_process_weights(self, either, form):
+        either.assert_one_process_model(either.result("trains_in_workers")[form])
+
+    def test_a_killed_driver_leaves_nothing(self, either):
+        either.assert_nothing_left(-signal.SIGKILL)
