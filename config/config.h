@@ -17,6 +17,12 @@ typedef enum { HVD_KERNEL_AUTO, HVD_KERNEL_AVX512, HVD_KERNEL_AVX2, HVD_KERNEL_P
 typedef enum { HVD_GUARD_AUTO, HVD_GUARD_ON, HVD_GUARD_OFF } HvdGuardChoice;
 typedef enum { HVD_STARTER_AUTO, HVD_STARTER_MPIRUN, HVD_STARTER_JSRUN } HvdStarterChoice;
 typedef enum { HVD_TAG_AUTO, HVD_TAG_ON, HVD_TAG_OFF } HvdTagChoice;
+typedef enum {
+    HVD_ON_FAILURE_AUTO,
+    HVD_ON_FAILURE_STOP,
+    HVD_ON_FAILURE_RESTART,
+    HVD_ON_FAILURE_CONTINUE
+} HvdFailureChoice;
 
 typedef enum { HVD_COMBINE_AVERAGE, HVD_COMBINE_SUM, HVD_COMBINE_ADASUM } HvdCombineChoice;
 typedef enum { HVD_REDUCTION_AUTO, HVD_REDUCTION_MEAN, HVD_REDUCTION_SUM } HvdReductionChoice;
@@ -29,7 +35,8 @@ typedef enum {
 } HvdPartitionChoice;
 typedef enum { HVD_SLICE_AUTO, HVD_SLICE_INDICES, HVD_SLICE_BATCH } HvdSliceChoice;
 
-/* A factor is kept in billionths, and its choices count down from -1. */
+/* A factor is kept in billionths, and its choices count down from -1, as do those of a count. */
+enum { HVD_RESETS_AUTO = -1 };
 enum { HVD_FACTOR_ONE = 1000000000, HVD_PREDIVIDE_AUTO = -1, HVD_LR_LINEAR = -1, HVD_LR_SQRT = -2 };
 
 /* Sizes are bytes and times are nanoseconds. A deadline is a time where 0 means never. */
@@ -78,7 +85,14 @@ typedef struct {
 
 static inline bool hvd_config_names_ranks(const HvdConfig *config)
 {
-    return config->launch_np || *config->launch_hosts || *config->launch_hostfile;
+    return config->launch_np || *config->launch_hosts || *config->launch_hostfile ||
+           *config->elastic_discovery_script;
+}
+
+static inline bool hvd_config_is_elastic(const HvdConfig *config)
+{
+    return config->elastic_on_failure > HVD_ON_FAILURE_STOP || *config->elastic_discovery_script ||
+           config->elastic_min_np || config->elastic_max_np;
 }
 
 typedef struct {

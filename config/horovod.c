@@ -38,11 +38,11 @@ static const struct {
     {"LOG_HIDE_TIME", HVD_KEY_log_timestamps, INVERTED, ""},
     {"MPI_THREADS_DISABLE", HVD_KEY_intercept_mpi_threads, INVERTED, ""},
     {"START_TIMEOUT", HVD_KEY_launch_start_timeout, AS_IT_IS, "s"},
+    {"ELASTIC_TIMEOUT", HVD_KEY_elastic_host_wait, AS_IT_IS, "s"},
 };
 
-static const char *const meaningless[] = {"HIERARCHICAL_ALLGATHER", "NUM_NCCL_STREAMS",
-                                          "THREAD_AFFINITY",        "CCL_BGT_AFFINITY",
-                                          "GLOO_TIMEOUT_SECONDS",   "ELASTIC_TIMEOUT"};
+static const char *const meaningless[] = {"HIERARCHICAL_ALLGATHER", "NUM_NCCL_STREAMS", "THREAD_AFFINITY",
+                                          "CCL_BGT_AFFINITY", "GLOO_TIMEOUT_SECONDS"};
 
 static const char *value_of(const char *suffix, char name[64])
 {

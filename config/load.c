@@ -227,7 +227,8 @@ static void load_horovod_variables(Loader *loader)
 
 static void load_own_variable(Loader *loader, const char *name, const char *value)
 {
-    static const char *const not_settings[] = {"HVDSHIM_CONFIG", "HVDSHIM_RANK", "HVDSHIM_SIZE"};
+    static const char *const not_settings[] = {"HVDSHIM_CONFIG", "HVDSHIM_RANK", "HVDSHIM_RESTARTS",
+                                               "HVDSHIM_SIZE"};
     /* The common prefix would make every name look near. */
     const size_t prefix = strlen("HVDSHIM_");
     HvdSuggestion near = {.word = name + prefix};

@@ -108,7 +108,7 @@ void hvd_value_describe(const HvdKey *key, char *out, size_t size)
         return;
     }
     char word[WORD_MAX], next[WORD_MAX];
-    snprintf(out, size, "%s", key->kind == HVD_KIND_FACTOR ? "a number" : "");
+    snprintf(out, size, "%s", key->kind == HVD_KIND_CHOICE ? "" : plain[key->kind]);
     for (int i = 0; word_at(key->choices, i, word); i++) {
         const char *joint = word_at(key->choices, i + 1, next) ? ", " : " or ";
         size_t used = strlen(out);
@@ -180,7 +180,7 @@ static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, 
         *value = 0;
         return true;
     }
-    if (key->kind == HVD_KIND_FACTOR && word_index(key->choices, text) >= 0) {
+    if (word_index(key->choices, text) >= 0) {
         *value = -1 - word_index(key->choices, text);
         return true;
     }

@@ -134,7 +134,7 @@ static int count_values(const Launcher *launcher, const char *option, char **aft
 {
     char path[PATH_MAX];
     if (launcher == &hvdshim)
-        return hvd_flags_takes_value(option);
+        return hvd_flags_count_values(option);
     if (!*option || hvd_matches(option, launcher->bare))
         return 0;
     if (hvd_matches(option, launcher->paired))

@@ -142,6 +142,20 @@ def workplace(tmp_path):
     return Workplace(tmp_path)
 
 
+@pytest.fixture
+def cluster(tmp_path):
+    from elastic_jobs import Cluster
+
+    return Cluster(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def assert_undisturbed(tmp_path_factory):
+    from elastic_jobs import undisturbed_runs
+
+    return undisturbed_runs(tmp_path_factory)
+
+
 @pytest.fixture(params=[4, 5], ids=["ompi4", "ompi5"])
 def mpi(request, sandbox):
     return OpenMpi(sandbox, request.param)

@@ -3,7 +3,7 @@
 TOOLS = $(BUILD)/tools
 MPI5 = $(abspath $(TOOLS))/openmpi5
 ON_CPU = $(filter-out shim/engine/device% shim/kernel/gpu.c,$(SHIM))
-ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c shim/base/digest.c,$(ON_CPU))
+ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c shim/base/digest.c shim/base/process.c,$(ON_CPU))
 KERNELS = $(filter shim/kernel/%,$(ON_CPU))
 UNIT = $(addprefix $(BUILD)/tests/test_,config kernel pack schedule engine)
 MPI_PROGRAMS = fuzz legal faulty

@@ -72,7 +72,7 @@ static HvdStatus open_group(HvdGlooGroup *group, const int *hosts, const int *id
     if (!wire)
         return HVD_FAILED;
     hvd_engine_be_polite(group->engine);
-    *wire = (Wire){{&ops}, group};
+    *wire = (Wire){{.ops = &ops}, group};
     HvdMembers members = {group->identity.rank, group->identity.size, hosts, ids, group->ledger};
     size_t elsewhere = buffer_bytes;
     hvd_engine_charge(group->engine, elsewhere);

@@ -5,6 +5,7 @@
 #include "shim/base/thread.h"
 #include "shim/base/variable.h"
 #include "shim/lifecycle/session.h"
+#include "shim/replica/pause.h"
 
 #include <dlfcn.h>
 #include <execinfo.h>
@@ -24,6 +25,7 @@ static HVD_TLS enum { UNKNOWN_THREAD, MAIN_THREAD, OTHER_THREAD } thread;
 static _Noreturn void end(void)
 {
     fflush(NULL);
+    hvd_pause_hold();
     _exit(EXIT_FAILURE);
 }
 

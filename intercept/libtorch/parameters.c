@@ -124,9 +124,8 @@ static void average(Tensor buffer, double share)
         return;
     }
     OWNED Tensor part = hvd_tensor_converted(buffer, TORCH_DOUBLE);
-    hvd_tensor_scale(part, share);
     HvdArray array = hvd_tensor_array(part);
-    hvd_ok(hvd_replica_sum(&array));
+    hvd_ok(hvd_replica_mean(&array, share));
     hvd_tensor_overwrite(buffer, part);
 }
 

@@ -67,7 +67,7 @@ void hvd_random_start(void)
     hvd_torch.create_generator(&own, 0);
     hvd_torch.create_generator(&helpers, 0);
     shared = *REAL(hvd_default_generator)();
-    hvd_set_seed(shared, hvd_mix(hvd_seat.key, 0));
+    hvd_set_seed(shared, hvd_mix(hvd_seat.seed, 0));
 }
 
 void hvd_random_use_own(bool wanted)
@@ -125,7 +125,7 @@ HVD_INTERPOSE(unsigned, hvd_random_device, "_ZNSt13random_device9_M_getvalEv", v
         compiled_rank =
             hvd_library_loaded("libtorch_cpu") && !hvd_library_loaded("libtorch_python") ? getpid() : -1;
     if (asks && compiled_rank == getpid())
-        return (unsigned)(uses_own ? hvd_replica_seed(hvd_seat.key) : hvd_mix(hvd_seat.key, ++drawn));
+        return (unsigned)(uses_own ? hvd_replica_seed(hvd_seat.seed) : hvd_mix(hvd_seat.seed, ++drawn));
     /* Some libraries bring their own copy of the class, with another layout, so the next may be the wrong
      * one. */
     unsigned value = 0;

@@ -1,10 +1,14 @@
 /* What the Python adapter may call. _hvdshim/native.py has the other half of each signature. */
 #include "intercept/python/calls.h"
+#include "shim/base/clock.h"
 #include "shim/base/digest.h"
 #include "shim/base/launcher.h"
 #include "shim/base/log.h"
+#include "shim/base/slate.h"
 #include "shim/lifecycle/session.h"
 #include "shim/replica/files/files.h"
+#include "shim/replica/interrupt.h"
+#include "shim/replica/pause.h"
 #include "shim/replica/replica.h"
 
 #include <fcntl.h>
@@ -39,6 +43,16 @@ static void hvd_hint_at_distribute(void)
             hvd_launcher_find().job.size);
 }
 
+static int hvd_is_elastic(void)
+{
+    return hvd_slate() != NULL;
+}
+
+static double hvd_snapshot_interval(void)
+{
+    return hvd_seconds(hvd_session.config.elastic_snapshot_interval);
+}
+
 /* clang-format off */
 #define CALLS(X) \
     X(adasum) X(digest) X(feed_continues) X(feed_deliver) X(feed_obstacle) X(feed_open) X(feed_pause) \
@@ -48,7 +62,9 @@ static void hvd_hint_at_distribute(void)
     X(replica_seed) X(replica_span) X(replica_sum) X(replica_warn) X(session_claim) X(session_resign) \
     X(step_backward) X(step_backward_end) X(step_derive) X(step_due) X(step_flush) X(step_forward) \
     X(step_is_unsure) X(step_optimizer) X(type_named) X(gradients_scale) X(loss_weigh) X(norm_weigh) \
-    X(replica_use_gpu) X(step_looks_sliced) X(gradients_name)
+    X(replica_use_gpu) X(step_looks_sliced) X(gradients_name) X(draft_begin) X(draft_end) \
+    X(interrupts_shelter) X(is_elastic) X(pause_enlist) X(pause_hold) X(pause_is_due) X(pause_is_wanted) \
+    X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval)
 /* clang-format on */
 
 void *hvd_python_lookup(const char *name)

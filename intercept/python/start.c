@@ -2,6 +2,8 @@
  * just before the script runs, so this needs no PYTHONPATH and works under -I and -S. */
 #include "intercept/python/calls.h"
 #include "shim/base/log.h"
+#include "shim/base/slate.h"
+#include "shim/base/variable.h"
 #include "shim/lifecycle/startup.h"
 
 #include <dlfcn.h>
@@ -24,6 +26,8 @@ static const char bootstrap[] =
     "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d)}))"
     "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR
     ", %td).decode().split('\\0'))";
+
+static bool gives_hint;
 
 static bool is_within(const char *module, const char *package)
 {
@@ -59,8 +63,9 @@ static int on_audit(const char *event, void *arguments, void *context)
         return 0;
     started = true;
     char code[sizeof bootstrap + 128];
-    snprintf(code, sizeof code, bootstrap, (uintptr_t)hvd_python_lookup, hvd_seat.job.size != 0, hvd_seat.key,
-             hvd_seat.job.rank, (uintptr_t)hvd_adapter, hvd_adapter_end - hvd_adapter);
+    snprintf(code, sizeof code, bootstrap, (uintptr_t)hvd_python_lookup, hvd_seat.job.size != 0,
+             hvd_seat.seed, hvd_seat.job.size ? hvd_seat.job.rank : !gives_hint, (uintptr_t)hvd_adapter,
+             hvd_adapter_end - hvd_adapter);
     int (*run)(const char *, void *) = dlsym(RTLD_DEFAULT, "PyRun_SimpleStringFlags");
     if ((!run || run(code, NULL) != 0) && hvd_seat.job.size) {
         hvd_log(HVD_FATAL, "cannot start in this Python; it needs CPython 3.8 or later, with ctypes");
@@ -71,9 +76,11 @@ static int on_audit(const char *event, void *arguments, void *context)
 
 __attribute__((constructor(HVD_STARTUP_PRIORITY + 1))) static void start_up(void)
 {
-    /* Outside `distribute`, rank 0 only looks out for a program that should have been in it. */
+    /* Outside `distribute`, rank 0 looks out for a program that should have been in it, and the ranks of an
+     * elastic job for checkpoints. */
     HvdIdentity job = hvd_launcher_find().job;
-    if (!hvd_seat.job.size && (job.size == 1 || job.rank != 0))
+    gives_hint = job.size > 1 && job.rank == 0;
+    if (!hvd_seat.job.size && !gives_hint && !hvd_variable(HVD_SLATE_VARIABLE))
         return;
     int (*add_hook)(int (*)(const char *, void *, void *), void *) =
         dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");

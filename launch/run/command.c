@@ -1,11 +1,13 @@
 /* `hvdshim run` and `hvdshim distribute`: from the flags and the settings to a job. */
 #include "launch/commands.h"
+#include "launch/elastic/elastic.h"
 #include "launch/run/notes.h"
 #include "launch/run/output.h"
 #include "launch/run/run.h"
 #include "launch/run/steward.h"
 #include "shim/base/digest.h"
 #include "shim/base/identity.h"
+#include "shim/base/launcher.h"
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
 
@@ -84,6 +86,15 @@ static int run_starter(const HvdJob *job)
     return status;
 }
 
+int hvd_job_run(HvdJob *job)
+{
+    if (!instruct_stewards(job))
+        return EXIT_FAILURE;
+    bool needs_none = job->is_local && job->config.job_mode == HVD_MODE_DISTRIBUTE &&
+                      job->config.engine_shared_memory && job->config.launch_starter == HVD_STARTER_AUTO;
+    return needs_none ? hvd_supervise(job, NULL) : run_starter(job);
+}
+
 int hvd_command_run(char **argv)
 {
     static HvdJob job;
@@ -98,19 +109,22 @@ int hvd_command_run(char **argv)
         hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
     if (!pass_settings(&job.config, flags.job_file))
         return HVD_EXIT_USAGE;
-    if (hvd_placement_is_given(&job.config, flags.places))
+    bool is_elastic = hvd_config_is_elastic(&job.config);
+    if (hvd_placement_is_given(&job.config, flags.places)) {
+        if (is_elastic && hvd_launcher_find().job.rank == 0)
+            hvd_log(HVD_WARNING, "[elastic] has no effect, because another launcher has started the ranks");
         hvd_exec_preloaded(job.command);
-    if (!hvd_placement_find(&job)) {
+    }
+    if (!hvd_placement_list(&job) || !(is_elastic || hvd_placement_fill(&job, (int)job.config.launch_np))) {
         hvd_log(HVD_FATAL, "%s", job.hosts.why);
         return HVD_EXIT_USAGE;
     }
     char library[PATH_MAX];
-    if (!hvd_need_library(job.self, library) || !instruct_stewards(&job))
+    if (!hvd_need_library(job.self, library))
         return EXIT_FAILURE;
     signal(SIGCHLD, SIG_DFL);
-    bool needs_none = job.is_local && job.config.job_mode == HVD_MODE_DISTRIBUTE &&
-                      job.config.engine_shared_memory && job.config.launch_starter == HVD_STARTER_AUTO;
-    int status = needs_none ? hvd_supervise(&job, NULL) : run_starter(&job);
+    hvd_elastic_forget();
+    int status = is_elastic ? hvd_elastic_run(&job) : hvd_job_run(&job);
     if (status == hvd_exit_code(SIGINT)) { /* only so does a shell leave its loop */
         sigset_t interrupt;
         sigemptyset(&interrupt);

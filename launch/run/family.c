@@ -9,6 +9,19 @@
 
 enum { MOST_GENERATIONS = 64 };
 
+static bool descends(HvdProcess process, int generations)
+{
+    for (int i = 0; i < generations && process.parent; i++, process = hvd_process_look(process.parent))
+        if (process.parent == getpid())
+            return true;
+    return false;
+}
+
+bool hvd_family_has(pid_t pid)
+{
+    return descends(hvd_process_look(pid), MOST_GENERATIONS);
+}
+
 /* The next process under this one, or 0. */
 static pid_t next_member(DIR *all, int generations, const char *name, bool *has_name)
 {
@@ -16,9 +29,8 @@ static pid_t next_member(DIR *all, int generations, const char *name, bool *has_
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         HvdProcess process = hvd_process_look(pid);
         *has_name = !strcmp(process.name, name) && process.state != 'Z';
-        for (int i = 0; i < generations && process.parent; i++, process = hvd_process_look(process.parent))
-            if (process.parent == getpid())
-                return pid;
+        if (descends(process, generations))
+            return pid;
     }
     return 0;
 }

@@ -3,10 +3,12 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 /* Sends a signal to the children, or to all `generations`. Keepers are spared. */
 void hvd_family_signal(int number, bool generations);
 
+bool hvd_family_has(pid_t pid);
 bool hvd_family_has_child(const char *name);
 
 /* By all of them so far, to any file, pipe or socket. */

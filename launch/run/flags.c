@@ -7,6 +7,7 @@
 #include "shim/base/variable.h"
 #include "shim/base/version.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,7 @@ typedef enum {
     PLACING,
     MEBIBYTES,
     PATH,
+    RANGE, /* two times in seconds */
     APPENDED,
     JOB_FILE,
     TCP,
@@ -30,8 +32,6 @@ typedef struct {
     const char *value;    /* NULL if the flag takes one */
     Manner manner;
 } Flag;
-
-static const char no_elastic[] = "a job cannot change its hosts while it runs";
 
 /* clang-format off */
 static const Flag flags[] = {
@@ -77,6 +77,14 @@ static const Flag flags[] = {
     {"num-nccl-streams", "HOROVOD_NUM_NCCL_STREAMS", NULL, PLAIN},
     {"thread-affinity", "HOROVOD_THREAD_AFFINITY", NULL, PLAIN},
     {"gloo-timeout-seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", NULL, PLAIN},
+    {"host-discovery-script", "HVDSHIM_ELASTIC_DISCOVERY_SCRIPT", NULL, PLACING},
+    {"slots-per-host", "HVDSHIM_ELASTIC_SLOTS_PER_HOST", NULL, PLAIN},
+    {"min-np min-num-proc", "HVDSHIM_ELASTIC_MIN_NP", NULL, PLAIN},
+    {"max-np max-num-proc", "HVDSHIM_ELASTIC_MAX_NP", NULL, PLAIN},
+    {"reset-limit", "HVDSHIM_ELASTIC_RESET_LIMIT", NULL, PLAIN},
+    {"blacklist-cooldown-range", "HVDSHIM_ELASTIC_COOLDOWN", NULL, RANGE},
+    {"on-failure", "HVDSHIM_ELASTIC_ON_FAILURE", NULL, PLAIN},
+    {"resume-args", "HVDSHIM_ELASTIC_RESUME_ARGS", NULL, PLAIN},
     {"elastic-timeout", "HOROVOD_ELASTIC_TIMEOUT", NULL, PLAIN},
     {"log-level", "HOROVOD_LOG_LEVEL", NULL, PLAIN},
     {"verbose", "HOROVOD_LOG_LEVEL", "INFO", PLAIN},
@@ -86,8 +94,6 @@ static const Flag flags[] = {
     {"gloo", "ranks are started by hvdshim or by MPI", "", IGNORED},
     {"config-file", "it takes Horovod's YAML; write the settings as INI, and give --config", "", REFUSED},
     {"cb check-build", "use `hvdshim doctor`", "", REFUSED},
-    {"host-discovery-script slots-per-host reset-limit blacklist-cooldown-range", no_elastic, "", REFUSED},
-    {"min-np min-num-proc max-np max-num-proc", no_elastic, "", REFUSED},
     {"h help", NULL, "", HELP},
     {"v version", NULL, "", VERSION},
 };
@@ -129,6 +135,11 @@ static void set_path(const char *variable, const char *value)
     set(variable, hvd_value_literal_path(value, text));
 }
 
+static void set_seconds(const char *variable, const char *value)
+{
+    hvd_variable_set(variable, "%s%s", value, value[strspn(value, "0123456789.")] ? "" : "s");
+}
+
 static bool place(const Flag *flag, const char *value)
 {
     static bool has_hosts;
@@ -136,13 +147,14 @@ static bool place(const Flag *flag, const char *value)
         set(flag->variable, value);
         return hvd_variable_number(flag->variable) > 0;
     }
-    /* Either overrides both keys. */
+    /* Each overrides all three keys. */
     if (!has_hosts) {
         set("HVDSHIM_LAUNCH_HOSTS", "");
         set("HVDSHIM_LAUNCH_HOSTFILE", "");
+        set("HVDSHIM_ELASTIC_DISCOVERY_SCRIPT", "");
     }
     has_hosts = true;
-    (strcmp(flag->variable, "HVDSHIM_LAUNCH_HOSTS") ? set_path : set)(flag->variable, value);
+    (strcmp(flag->variable, "HVDSHIM_LAUNCH_HOSTFILE") ? set : set_path)(flag->variable, value);
     return *value;
 }
 
@@ -171,6 +183,9 @@ static void apply(const Flag *flag, const char *name, const char *value, HvdFlag
         return;
     case PATH:
         set_path(flag->variable, value);
+        return;
+    case RANGE:
+        set_seconds(flag->variable, value);
         return;
     case APPENDED:
         hvd_variable_set(flag->variable, "%s%s%s", has_appended ? getenv(flag->variable) : "",
@@ -220,10 +235,10 @@ static const Flag *find(const char *word, size_t length)
     return count == 1 ? begun : NULL;
 }
 
-bool hvd_flags_takes_value(const char *name)
+int hvd_flags_count_values(const char *name)
 {
     const Flag *flag = find(name, strlen(name));
-    return flag && !flag->value;
+    return flag && !flag->value ? 1 + (flag->manner == RANGE) : 0;
 }
 
 char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
@@ -243,6 +258,12 @@ char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
             fprintf(stderr, "%s: %s needs a value\n", name, word);
             exit(HVD_EXIT_USAGE);
         }
+        if (flag->manner == RANGE && (!*argv || !isdigit((unsigned char)**argv))) {
+            fprintf(stderr, "%s: %s needs two times, in seconds\n", name, word);
+            exit(HVD_EXIT_USAGE);
+        }
+        if (flag->manner == RANGE)
+            set_seconds("HVDSHIM_ELASTIC_COOLDOWN_MAX", *argv++);
         as_typed[flag - flags] = word;
         apply(flag, name, flag->value ? flag->value : value, result);
     }

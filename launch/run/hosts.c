@@ -36,6 +36,15 @@ static bool is_name(const char *name, size_t length)
     return length && name[length - 1] != '@';
 }
 
+int hvd_hosts_find(const HvdHosts *hosts, const char *name, size_t length)
+{
+    int index = hosts->count - 1;
+    while (index >= 0 &&
+           (hosts->at[index].name[length] || strncasecmp(hosts->at[index].name, name, length) != 0))
+        index--;
+    return index;
+}
+
 bool hvd_hosts_add(HvdHosts *hosts, const char *name, size_t length, long slots)
 {
     if (length >= HVD_HOST_NAME_MAX)
@@ -44,12 +53,11 @@ bool hvd_hosts_add(HvdHosts *hosts, const char *name, size_t length, long slots)
         return hvd_hosts_refuse(hosts, "\"%.*s\" is not the name or address of a host", (int)length, name);
     if (++hosts->entries > MOST_ENTRIES)
         return hvd_hosts_refuse(hosts, "there are more than %d entries", MOST_ENTRIES);
-    int index = hosts->count - 1;
-    while (index >= 0 &&
-           (hosts->at[index].name[length] || strncasecmp(hosts->at[index].name, name, length) != 0))
-        index--;
+    int index = hvd_hosts_find(hosts, name, length);
     if (index < 0 && hosts->count == HVD_MOST_HOSTS)
         return hvd_hosts_refuse(hosts, "there are more than %d hosts", HVD_MOST_HOSTS);
+    if (index >= 0 && hosts->discovered_slots)
+        hosts->at[index].slots = 0;
     if (slots < 0 || slots > HVD_MOST_SLOTS - (index < 0 ? 0 : hosts->at[index].slots))
         return hvd_hosts_refuse(hosts, "%.*s has more than %d slots", (int)length, name, HVD_MOST_SLOTS);
     if (index < 0) {
@@ -90,7 +98,7 @@ static bool parse_entry(HvdHosts *hosts, const char *entry)
         at = colon;
         length = (size_t)(at - name);
     }
-    long slots = 1, most = 0;
+    long slots = hosts->discovered_slots ? hosts->discovered_slots : 1, most = 0;
     bool counted = take_number(&at, "", ':', &slots) || take_number(&at, "slots", '=', &slots);
     if ((take_number(&at, "max_slots", '=', &most) || take_number(&at, "max-slots", '=', &most)) && !counted)
         slots = most;
@@ -115,7 +123,8 @@ bool hvd_hosts_parse(HvdHosts *hosts, const char *text, const char *origin)
         line += *text == '\n';
         text += *text != '\0';
     }
-    return hvd_hosts_slots(hosts) || hvd_hosts_refuse(hosts, "%.400s: names no host with a slot", origin);
+    return hvd_hosts_slots(hosts) || hosts->discovered_slots ||
+           hvd_hosts_refuse(hosts, "%.400s: names no host with a slot", origin);
 }
 
 bool hvd_hosts_load(HvdHosts *hosts, const char *path)
@@ -138,6 +147,14 @@ int hvd_hosts_slots(const HvdHosts *hosts)
     for (int i = 0; i < hosts->count; i++)
         slots += hosts->at[i].slots;
     return slots;
+}
+
+int hvd_hosts_of_rank(const HvdHosts *hosts, int rank)
+{
+    int index = 0;
+    while ((rank -= hosts->at[index].ranks) >= 0)
+        index++;
+    return index;
 }
 
 bool hvd_hosts_place(HvdHosts *hosts, int ranks, bool evenly)

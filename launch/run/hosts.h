@@ -14,8 +14,14 @@ typedef struct {
 typedef struct {
     HvdHost at[HVD_MOST_HOSTS];
     int count, entries;
+    int discovered_slots; /* if not 0, a script has printed the list: it may be empty, and repeats add nothing
+                           */
     char why[HVD_HOSTS_WHY_MAX]; /* after a function has returned false */
 } HvdHosts;
+
+/* Its index, or -1. */
+int hvd_hosts_find(const HvdHosts *hosts, const char *name, size_t length);
+int hvd_hosts_of_rank(const HvdHosts *hosts, int rank);
 
 /* A host that comes again gains the slots. */
 bool hvd_hosts_add(HvdHosts *hosts, const char *name, size_t length, long slots);

@@ -108,6 +108,8 @@ static bool prepare_open_mpi(const HvdJob *job, int version, HvdWords *words)
         hvd_words_split(words,
                         "--output :raw"); /* or it would hold back a prompt, and lose an unended line */
     }
+    if (version >= 5 && job->attempt && job->attempt->spare_ranks)
+        hvd_words_split(words, "--with-ft ulfm");
     const char *interface = job->config.launch_interface;
     if (*interface) {
         hvd_variable_set("OMPI_MCA_btl_tcp_if_include", "%s", interface);

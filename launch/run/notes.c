@@ -1,4 +1,5 @@
 #include "launch/run/notes.h"
+#include "launch/elastic/attempt.h"
 #include "shim/base/variable.h"
 
 #include <errno.h>
@@ -7,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/signalfd.h>
 #include <unistd.h>
 
 enum { MARK_MAX = 40, ESCAPE = '\035', LINE_END = '\037' };
@@ -93,4 +95,23 @@ bool hvd_notes_read(HvdNoteReader *reader, int fd)
         taken = take(reader, reader->held + done, reader->used - done, count <= 0);
     memmove(reader->held, reader->held + done, reader->used -= done);
     return count > 0;
+}
+
+int hvd_signals_take_over(bool only_orders)
+{
+    sigset_t blocked, watched;
+    sigemptyset(&blocked);
+    signal(SIGCHLD, SIG_DFL);
+    sigaddset(&blocked, SIGCHLD);
+    sigaddset(&blocked, SIGPIPE);
+    if (only_orders)
+        sigaddset(&blocked, HVD_SIGNAL_ORDER);
+    watched = blocked;
+    for (int i = 0; i < HVD_CARRIERS; i++) {
+        struct sigaction action;
+        if (sigaction(hvd_carriers[i].meant, NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            sigaddset(&blocked, hvd_carriers[i].meant);
+    }
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
+    return signalfd(-1, only_orders ? &watched : &blocked, SFD_CLOEXEC);
 }

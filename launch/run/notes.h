@@ -16,6 +16,16 @@ typedef enum {
     HVD_NOTE_STOPPED = 'x',  /* and for one that had been told to end */
     HVD_NOTE_LINE = 'l',     /* one of the last that a failed rank wrote */
     HVD_NOTE_DONE = 'd',
+
+    /* In an elastic job. */
+    HVD_NOTE_ALIVE = 'a',
+    HVD_NOTE_WATCHED = 'w',   /* the shim sees the program's checkpoints */
+    HVD_NOTE_PREEMPTED = 'n', /* SIGTERM has come from elsewhere */
+    HVD_NOTE_CUT_SHORT = 'c', /* the program has answered that itself, so its status says nothing */
+    HVD_NOTE_PAUSED = 'p',    /* at a point that it can resume from */
+    HVD_NOTE_REFUSED = 'r',   /* another start would fail alike */
+    HVD_NOTE_RESILIENT = 'u', /* the ranks can go on without one */
+    HVD_NOTE_CONTINUED = 'k', /* the text is how many they have lost */
 } HvdNoteKind;
 
 enum { HVD_NOTE_MAX = PIPE_BUF, HVD_LAST_LINES = 10, HVD_LAST_LINE_MAX = 400 };
@@ -48,10 +58,18 @@ extern const HvdCarrier hvd_carriers[HVD_CARRIERS];
 /* The first ends the ranks. The second lets the stewards go whose ranks have ended well. */
 enum { HVD_SIGNAL_STOP = SIGPWR, HVD_SIGNAL_RELEASE = SIGXCPU };
 
+/* In an elastic job: stop where the program can resume; end at once, as it has; the launcher is still there.
+ */
+enum { HVD_SIGNAL_PAUSE = SIGALRM, HVD_SIGNAL_HALT = SIGABRT, HVD_SIGNAL_BEAT = SIGCONT };
+
 static inline bool hvd_signal_ends(int number)
 {
     return number != SIGUSR1 && number != SIGUSR2;
 }
+
+/* Blocks those that a launcher passes on, and returns a signalfd for them, or for the overseer's orders.
+ * Those that we were started to ignore, as under nohup, stay ignored. */
+int hvd_signals_take_over(bool only_orders);
 
 /* write, to the last byte. */
 bool hvd_write_all(int fd, const char *text, size_t length);

@@ -4,6 +4,7 @@
 #include "shim/base/clock.h"
 #include "shim/base/lines.h"
 #include "shim/base/log.h"
+#include "shim/base/slate.h"
 #include "shim/base/thread.h"
 #include "shim/base/variable.h"
 
@@ -168,7 +169,8 @@ static int open_file(const char *folder, int size, const char *name)
         *slash = '\0';
         mkdir(path, 0777);
     }
-    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    int manner = hvd_variable_number(HVD_RESTARTS_VARIABLE) > 0 ? O_APPEND : O_TRUNC;
+    int fd = open(path, O_WRONLY | O_CREAT | manner | O_CLOEXEC, 0666);
     if (fd < 0)
         hvd_log(HVD_FATAL, "cannot write %s: %s; set output_dir in [launch] to another folder", path,
                 strerror(errno));

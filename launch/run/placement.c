@@ -10,7 +10,7 @@
 
 static bool names_hosts(const HvdConfig *config)
 {
-    return *config->launch_hosts || *config->launch_hostfile;
+    return *config->launch_hosts || *config->launch_hostfile || *config->elastic_discovery_script;
 }
 
 /* The shell of `srun --pty bash` has the variables of a task, though the others do nothing. */
@@ -46,6 +46,11 @@ bool hvd_placement_is_given(const HvdConfig *config, bool flags_place)
 static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)
 {
     bool has_list = *config->launch_hosts, has_file = *config->launch_hostfile;
+    if (*config->elastic_discovery_script)
+        return !(has_list && config->given[HVD_KEY_launch_hosts]) &&
+                       !(has_file && config->given[HVD_KEY_launch_hostfile])
+                   ? true
+                   : hvd_hosts_refuse(hosts, "both hosts and a discovery script are given; keep one");
     int list_is_given = config->given[HVD_KEY_launch_hosts] != HVD_NOT_GIVEN;
     if (has_list && has_file && list_is_given == (config->given[HVD_KEY_launch_hostfile] != HVD_NOT_GIVEN))
         return hvd_hosts_refuse(hosts, "both hosts and a host file are given; keep one");
@@ -57,7 +62,7 @@ static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)
                : hvd_hosts_refuse(hosts, "the host file's path is too long");
 }
 
-bool hvd_placement_find(HvdJob *job)
+bool hvd_placement_list(HvdJob *job)
 {
     const HvdConfig *config = &job->config;
     HvdHosts *hosts = &job->hosts;
@@ -73,6 +78,8 @@ bool hvd_placement_find(HvdJob *job)
     if (names_hosts(config) ? !read_named_hosts(config, hosts)
                             : is_allocated && !hvd_allocation_read(hosts, job->by_jsrun))
         return false;
+    if (*config->elastic_discovery_script)
+        return true;
     if (!hosts->count && !np)
         return hvd_hosts_refuse(hosts, "how many ranks? Give -np N, or set np in [launch]");
     if (!hosts->count && !hvd_hosts_add(hosts, "localhost", strlen("localhost"), np))
@@ -82,8 +89,14 @@ bool hvd_placement_find(HvdJob *job)
     if (is_allocated && hosts->count == 1 && np > hosts->at[0].slots && np <= HVD_MOST_SLOTS &&
         !job->by_jsrun)
         hosts->at[0].slots = np;
-    job->size = np ? np : hvd_hosts_slots(hosts);
-    if (!hvd_hosts_place(hosts, job->size, is_allocated))
+    return true;
+}
+
+bool hvd_placement_fill(HvdJob *job, int ranks)
+{
+    HvdHosts *hosts = &job->hosts;
+    job->size = ranks ? ranks : hvd_hosts_slots(hosts);
+    if (!hvd_hosts_place(hosts, job->size, job->is_allocated))
         return false;
     if (is_in_slurm_shell()) /* mpirun's daemons then share the step's cores */
         hvd_variable_set("SLURM_OVERLAP", "1");

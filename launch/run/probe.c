@@ -23,6 +23,7 @@ enum { AT_ONCE = 128, KEPT_BYTES = 1024, TICK_MILLISECONDS = 20 };
 
 typedef struct {
     const char *host;
+    int index;
     pid_t pid; /* 0: this place is free */
     int fd;
     int64_t deadline;
@@ -40,8 +41,9 @@ int hvd_command_probe(void)
     return problem != NULL;
 }
 
-static bool begin(Probe *probe, const HvdJob *job, const char *host)
+static bool begin(Probe *probe, const HvdJob *job, int index)
 {
+    const char *host = job->hosts.at[index].name;
     int ends[2];
     pid_t self = getpid(), pid = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
     if (pid < 0) {
@@ -62,7 +64,7 @@ static bool begin(Probe *probe, const HvdJob *job, const char *host)
     }
     close(ends[1]);
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    *probe = (Probe){host, pid, ends[0], hvd_now() + job->config.launch_start_timeout, ""};
+    *probe = (Probe){host, index, pid, ends[0], hvd_now() + job->config.launch_start_timeout, ""};
     return true;
 }
 
@@ -125,7 +127,10 @@ static bool attend(Probe *probe, const HvdJob *job)
     }
     close(probe->fd);
     probe->pid = 0;
-    return judge(probe, job, status);
+    bool is_ready = judge(probe, job, status);
+    if (!is_ready && job->attempt)
+        job->attempt->marks[probe->index] = HVD_HOST_UNREADY;
+    return is_ready;
 }
 
 bool hvd_probe_hosts(const HvdJob *job)
@@ -139,7 +144,7 @@ bool hvd_probe_hosts(const HvdJob *job)
                 all_ready &= attend(probe, job);
             for (; !probe->pid && next < job->hosts.count; next++)
                 if (!hvd_remote_is_here(job->hosts.at[next].name))
-                    all_ready &= begin(probe, job, job->hosts.at[next].name);
+                    all_ready &= begin(probe, job, next);
             running += probe->pid != 0;
         }
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "config/config.h"
+#include "launch/elastic/attempt.h"
 #include "launch/run/hosts.h"
 #include "launch/run/words.h"
 
@@ -20,7 +21,11 @@ typedef struct {
     bool is_allocated; /* the hosts are the scheduler's */
     bool is_local;     /* every rank is on this host */
     bool by_jsrun;
+    HvdAttempt *attempt; /* NULL unless the job is elastic */
 } HvdJob;
+
+/* command.c. Runs a job whose ranks have been placed, and returns its exit status. */
+int hvd_job_run(HvdJob *job);
 
 /* flags.c. Each flag becomes a variable. */
 typedef struct {
@@ -30,14 +35,16 @@ typedef struct {
 
 /* Returns where the command begins. Ends the process if there is none to run. */
 char **hvd_flags_read(char **argv, const char *name, HvdFlags *flags);
-bool hvd_flags_takes_value(const char *name);
+int hvd_flags_count_values(const char *name);
 /* For HvdConfigRequest: names the flag in place of its variable. */
 void hvd_flags_complain(void *context, bool is_error, const char *message);
 
 /* placement.c. The first says whether another launcher has made this process a rank, which it then merely
- * preloads. The second leaves its reason for failing in the job's hosts. */
+ * preloads. The others leave their reason for failing in the job's hosts. With 0 ranks, every slot gets one.
+ */
 bool hvd_placement_is_given(const HvdConfig *config, bool flags_place);
-bool hvd_placement_find(HvdJob *job);
+bool hvd_placement_list(HvdJob *job);
+bool hvd_placement_fill(HvdJob *job, int ranks);
 
 /* allocation.c. Under jsrun, LSF's first host is the one that launches, and computes nothing. */
 HvdScheduler hvd_allocation_scheduler(void);

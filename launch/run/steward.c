@@ -1,5 +1,6 @@
 #include "launch/run/steward.h"
 #include "launch/commands.h"
+#include "launch/elastic/liaison.h"
 #include "launch/run/family.h"
 #include "launch/run/output.h"
 #include "shim/base/clock.h"
@@ -25,6 +26,7 @@
 #define ECHO_BEFORE (2 * HVD_SECOND)
 #define ECHO_AFTER (HVD_SECOND / 10)
 #define TICK (20 * HVD_MILLISECOND)
+#define TIME_TO_FREEZE_ALL (HVD_SECOND / 4)
 #define NEVER INT64_MAX
 
 enum { SIGNALLED = 128, BYTES_OF_SAVING = 1 << 17 /* more than a pipe holds */ };
@@ -42,6 +44,7 @@ typedef struct {
     bool is_told, is_warned, is_stopped; /* to end: by the launcher, by another, and for good */
     int64_t kill_time;
     Relay relays[HVD_CARRIERS];
+    HvdLiaison liaison;
 } Steward;
 
 int hvd_exit_code(int status)
@@ -51,9 +54,19 @@ int hvd_exit_code(int status)
 
 static void end_family(Steward *steward, int64_t grace)
 {
+    if (steward->liaison.slate)
+        steward->liaison.slate->is_stopped = true;
     if (steward->kill_time == NEVER && !steward->is_warned)
         hvd_family_signal(SIGTERM, false);
     steward->kill_time = MIN(steward->kill_time, hvd_now() + grace);
+}
+
+/* The job has just saved. A handler might now save a worse state, and no rank is to see another go. */
+static void halt(Steward *steward)
+{
+    hvd_family_signal(SIGSTOP, true);
+    steward->is_told = steward->is_stopped = true;
+    steward->kill_time = MIN(steward->kill_time, hvd_now() + TIME_TO_FREEZE_ALL);
 }
 
 static void take_signal(Steward *steward, int number, HvdSender sender)
@@ -71,11 +84,21 @@ static void take_signal(Steward *steward, int number, HvdSender sender)
             steward->is_told |= ends;
         }
     }
+    hvd_liaison_take_signal(&steward->liaison, number);
+    if (number == HVD_SIGNAL_HALT && sender == HVD_FROM_LAUNCHER && steward->liaison.slate)
+        halt(steward);
     if (number == SIGWINCH)
         hvd_output_resize();
     steward->is_released |= number == HVD_SIGNAL_RELEASE;
     if (number == HVD_SIGNAL_STOP)
         steward->is_told = steward->is_stopped = true;
+}
+
+/* In an elastic job, that goes on to its next checkpoint, and a wrapper would not. */
+static pid_t trainer_of(const Steward *steward)
+{
+    pid_t trainer = steward->liaison.slate ? steward->liaison.slate->trainer : 0;
+    return trainer && hvd_family_has(trainer) ? trainer : steward->child;
 }
 
 /* Returns whether one is still to come. */
@@ -94,7 +117,7 @@ static bool pass_signals_on(Steward *steward)
         if (!is_echo && (number == SIGINT || number == SIGQUIT || number == SIGHUP))
             hvd_family_signal(number, true); /* as a terminal would */
         else if (!is_echo && steward->child)
-            kill(steward->child, number);
+            kill(number == SIGTERM ? trainer_of(steward) : steward->child, number);
     }
     return waits;
 }
@@ -106,13 +129,16 @@ static void attend(Steward *steward, int64_t patience)
     sigfillset(&all);
     sigdelset(&all, HVD_SIGNAL_FOLLOWING);
     bool is_busy = pass_signals_on(steward) || steward->kill_time != NEVER;
+    patience = steward->liaison.slate ? MIN(patience, HVD_BEAT_INTERVAL) : patience;
     struct timespec timeout = hvd_timespec(is_busy ? MIN(patience, TICK) : patience);
     for (int number; (number = sigtimedwait(&all, &info, &timeout)) > 0; timeout = hvd_timespec(0))
         take_signal(steward, number,
                     info.si_code == SI_QUEUE && info.si_pid == steward->stand_in
                         ? (HvdSender)info.si_value.sival_int
                         : HVD_FROM_ELSEWHERE);
-    if (getppid() != steward->stand_in && !steward->is_orphan) {
+    hvd_liaison_report(&steward->liaison, steward->is_warned);
+    if ((getppid() != steward->stand_in || hvd_liaison_is_deserted(&steward->liaison)) &&
+        !steward->is_orphan) {
         /* A scheduler that has warned every process has thereby ended mpirun too. */
         steward->is_told = steward->is_stopped = steward->is_orphan = true;
         end_family(steward, steward->is_warned ? GRACE_FOR_SAVING : GRACE_WHEN_ORPHANED);
@@ -162,14 +188,15 @@ static _Noreturn void become_rank(char **command, const int ends[2], pid_t stewa
     hvd_exec_preloaded(command);
 }
 
-static void start(Steward *steward, char **command)
+static void start(Steward *steward, char **command, int notes)
 {
     int ends[2];
     pid_t self = getpid();
     HvdIdentity job = hvd_launcher_find().job;
     steward->rank = job.rank;
     steward->status = W_EXITCODE(EXIT_FAILURE, 0);
-    if (!hvd_output_open(job, ends))
+    if (!hvd_liaison_open(&steward->liaison, notes, job.rank, steward->stand_in) ||
+        !hvd_output_open(job, ends))
         return;
     pid_t child = fork();
     if (child == 0)
@@ -194,6 +221,8 @@ static void note_end(const Steward *steward, int notes)
 static void clear_up(Steward *steward)
 {
     if ((steward->status || steward->is_told) && steward->has_family) {
+        if (steward->liaison.slate)
+            steward->liaison.slate->is_stopped = true;
         /* A wrapper does not pass SIGTERM on, and its program may save. */
         if (!steward->is_warned)
             hvd_family_signal(SIGTERM, false);
@@ -228,19 +257,21 @@ int hvd_steward_run(char **command, pid_t stand_in, int notes, pid_t group)
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0 || prctl(PR_SET_PDEATHSIG, SIGCHLD) != 0 ||
         getppid() != stand_in)
         return EXIT_FAILURE;
-    start(&steward, command);
+    start(&steward, command, notes);
     hvd_note_send(notes, steward.rank, HVD_NOTE_STARTED, "", 0);
     while (steward.child && !steward.is_stopped)
         attend(&steward, HVD_SECOND);
-    if (steward.rank == 0)
+    if (steward.rank == 0 && steward.kill_time == NEVER)
         let_writing_end(&steward);
     if (steward.child && !steward.is_orphan)
         end_family(&steward, GRACE_WHEN_STOPPED);
     while (steward.child)
         attend(&steward, TICK);
 
+    hvd_liaison_note_end(&steward.liaison, steward.is_warned);
     note_end(&steward, notes);
     clear_up(&steward);
+    hvd_liaison_clear_up(&steward.liaison);
     /* A reader may take its time, until the rank is told to end. */
     for (int64_t since = hvd_now();
          !hvd_output_finish(hvd_now() + TICK) && !steward.is_orphan && hvd_now() - since < GRACE_WHEN_STOPPED;
@@ -255,5 +286,9 @@ int hvd_steward_run(char **command, pid_t stand_in, int notes, pid_t group)
         hvd_output_note_last_lines(notes);
     }
     hvd_note_send(notes, steward.rank, HVD_NOTE_DONE, "", 0);
+    /* ULFM learns of a death from the starter. */
+    if (steward.status && !steward.is_told && steward.liaison.slate && steward.liaison.slate->is_resilient &&
+        hvd_variable(HVD_SUPERVISED_VARIABLE))
+        kill(stand_in, SIGKILL);
     return hvd_variable(HVD_SUPERVISED_VARIABLE) ? linger(&steward) : hvd_exit_code(steward.status);
 }

@@ -1,4 +1,5 @@
 /* Listens to the stewards, passes signals to them, and ends the job. */
+#include "launch/elastic/vigil.h"
 #include "launch/run/family.h"
 #include "launch/run/steward.h"
 #include "launch/run/tally.h"
@@ -31,6 +32,8 @@ enum { TICK_MILLISECONDS = 100, IMPATIENT = 3 };
 
 typedef struct {
     HvdRankTally tally;
+    HvdVigil vigil; /* its attempt is NULL unless the job is elastic */
+    bool owes_pause;
     const HvdStarter *starter;
     HvdNoteReader reader;
     pid_t *children; /* the stand-ins, or the starter */
@@ -81,14 +84,14 @@ static void force(Supervisor *it)
     it->force_time = hvd_now() + TIME_FOR_A_STARTER;
 }
 
-static void stop(Supervisor *it)
+static void stop(Supervisor *it, int how)
 {
     it->has_stopped = true;
     if (!reaches_stewards(it)) {
         force(it);
         return;
     }
-    signal_children(it, HVD_SIGNAL_STOP);
+    signal_children(it, how);
     it->stopped_at = it->starter ? hvd_now() : 0;
 }
 
@@ -97,8 +100,15 @@ static void take_signal(Supervisor *it)
     struct signalfd_siginfo info;
     if (read(it->signals, &info, sizeof info) != sizeof info)
         return;
+    int number = (int)info.ssi_signo == HVD_SIGNAL_ORDER ? info.ssi_int : (int)info.ssi_signo;
+    it->owes_pause |= number == HVD_ORDER_PAUSE;
+    if (number == HVD_ORDER_STOP && it->vigil.attempt && !it->has_stopped && !it->tally.status &&
+        it->tally.stages[0] < HVD_ENDED) {
+        it->vigil.attempt->was_stopped = it->hushes = true;
+        stop(it, HVD_SIGNAL_STOP);
+    }
     for (const HvdCarrier *way = hvd_carriers; way < hvd_carriers + HVD_CARRIERS; way++) {
-        if (way->meant != (int)info.ssi_signo)
+        if (way->meant != number)
             continue;
         bool ends = hvd_signal_ends(way->meant);
         if (ends)
@@ -131,7 +141,8 @@ static void print(Supervisor *it, const char *text, size_t length)
 static void note(void *context, int rank, HvdNoteKind kind, const char *text, size_t length)
 {
     Supervisor *it = context;
-    hvd_tally_note(&it->tally, rank, kind, text);
+    if (!it->vigil.attempt || hvd_vigil_note(&it->vigil, rank, kind, text))
+        hvd_tally_note(&it->tally, rank, kind, text);
     if (kind == HVD_NOTE_OUTPUT)
         print(it, text, length);
     /* mpirun must see in the end if a rank has left MPI without a word, and the others wait. */
@@ -161,7 +172,7 @@ static void reap(Supervisor *it)
         if (it->starter)
             it->starter_status = status;
         else if (it->tally.stages[i] < HVD_ENDED)
-            hvd_tally_note(&it->tally, i, HVD_NOTE_ENDED, text); /* in case that it was killed */
+            note(it, i, HVD_NOTE_ENDED, text, 0); /* in case that it was killed */
     }
 }
 
@@ -176,7 +187,7 @@ static void keep_time(Supervisor *it)
     bool all_linger = it->release_time && tally->reached[HVD_DONE] == tally->job->size;
     if (!it->has_stopped && (all_linger || (tally->stop_time && now > tally->stop_time))) {
         it->hushes = tally->stop_time || tally->is_interrupted;
-        stop(it);
+        stop(it, HVD_SIGNAL_STOP);
     }
     if (it->release_time && now > it->release_time && !it->has_stopped && reaches_stewards(it)) {
         signal_children(it, HVD_SIGNAL_RELEASE);
@@ -191,6 +202,26 @@ static void keep_time(Supervisor *it)
         force(it);
 }
 
+static void keep_vigil(Supervisor *it)
+{
+    HvdAttempt *attempt = it->vigil.attempt;
+    bool reaches = reaches_stewards(it) && !it->force_time;
+    attempt->starter = it->starter && reaches && !it->tally.job->is_local ? it->children[0] : 0;
+    if (it->owes_pause && reaches) {
+        signal_children(it, HVD_SIGNAL_PAUSE);
+        it->owes_pause = false;
+    }
+    if (attempt->has_paused && !it->has_stopped) {
+        it->hushes = true;
+        stop(it, HVD_SIGNAL_HALT);
+    }
+    if (!it->force_time)
+        hvd_vigil_look(&it->vigil);
+    /* The starter would wait for that host. */
+    if (it->vigil.has_lost_host && !it->force_time && it->tally.reached[HVD_DONE] == it->tally.job->size)
+        force(it);
+}
+
 static void attend(Supervisor *it)
 {
     while (it->running) {
@@ -201,6 +232,8 @@ static void attend(Supervisor *it)
         if (waits[1].revents)
             read_notes(it);
         reap(it);
+        if (it->vigil.attempt)
+            keep_vigil(it);
         keep_time(it);
     }
 }
@@ -211,23 +244,6 @@ static void adopt(Supervisor *it, int index, pid_t child)
     it->running += child > 0;
     if (child < 0)
         it->tally.stop_time = hvd_now();
-}
-
-/* Those that we were started to ignore, as under nohup, stay ignored. */
-static int take_over_signals(void)
-{
-    sigset_t watched;
-    sigemptyset(&watched);
-    signal(SIGCHLD, SIG_DFL);
-    sigaddset(&watched, SIGCHLD);
-    sigaddset(&watched, SIGPIPE);
-    for (int i = 0; i < HVD_CARRIERS; i++) {
-        struct sigaction action;
-        if (sigaction(hvd_carriers[i].meant, NULL, &action) == 0 && action.sa_handler != SIG_IGN)
-            sigaddset(&watched, hvd_carriers[i].meant);
-    }
-    sigprocmask(SIG_BLOCK, &watched, NULL);
-    return signalfd(-1, &watched, SFD_CLOEXEC);
 }
 
 /* If the starter was ended from outside, ranks of this host may still be saving. A batch job would end with
@@ -252,7 +268,7 @@ static int conclude(const Supervisor *it)
         hvd_tally_name_hosts(tally, HVD_STARTED, "did not start");
     else if (it->starter && !it->force_time)
         hvd_tally_name_hosts(tally, HVD_ENDED, "were lost, or ended by their starter");
-    if (it->starter_status && !it->hushes)
+    if (it->starter_status && !it->hushes && !it->vigil.spared)
         return hvd_exit_code(it->starter_status);
     return tally->reached[HVD_ENDED] == tally->job->size && !tally->stop_time ? 0 : EXIT_FAILURE;
 }
@@ -266,13 +282,17 @@ int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
                       .reader = {note, show, &it, .used = 0},
                       .children = hvd_allocate((size_t)count, sizeof(pid_t)),
                       .count = count,
-                      .signals = take_over_signals(),
+                      .signals = hvd_signals_take_over(job->attempt),
+                      .has_signalled = job->attempt,
                       .force_signal = SIGTERM};
     if (!it.tally.stages || !it.children || it.signals < 0 || pipe2(notes, O_CLOEXEC) != 0) {
         hvd_log(HVD_FATAL, "cannot start the job: %s", strerror(errno));
         return EXIT_FAILURE;
     }
     it.notes = notes[0];
+    it.vigil.tally = &it.tally;
+    if ((it.vigil.attempt = job->attempt))
+        job->attempt->has_begun = true;
     HvdJournalHold hold;
     if (starter) {
         prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -292,5 +312,11 @@ int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
         hvd_journal_release(&hold, TIME_FOR_KEEPERS, true);
     else if (it.starter_status || it.tally.reached[HVD_DONE] < job->size)
         await_stewards();
+    if (job->attempt) {
+        hvd_vigil_conclude(&it.vigil);
+        job->attempt->is_hopeless |= it.output_error || hvd_has_lost_reader();
+    }
+    if (it.vigil.has_lost_host) /* a remote shell may be left */
+        hvd_family_signal(SIGKILL, true);
     return conclude(&it);
 }

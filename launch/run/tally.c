@@ -94,28 +94,33 @@ void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char 
         hvd_log(HVD_FATAL, "the ranks on %s %s", list, complaint);
 }
 
-/* As after `| head`, which is no failure to explain. */
-static bool has_lost_reader(void)
+bool hvd_has_lost_reader(void)
 {
     struct pollfd output = {STDOUT_FILENO, 0, 0};
     return poll(&output, 1, 0) > 0 && output.revents & POLLERR;
 }
 
+const char *hvd_describe_end(int status, char text[HVD_END_TEXT_MAX])
+{
+    if (WIFSIGNALED(status))
+        snprintf(text, HVD_END_TEXT_MAX, "was ended by a signal: %s", strsignal(WTERMSIG(status)));
+    else
+        snprintf(text, HVD_END_TEXT_MAX, "failed with status %d", WEXITSTATUS(status));
+    return text;
+}
+
 int hvd_tally_conclude(const HvdRankTally *tally)
 {
     int status = tally->status;
-    if (!status || tally->is_interrupted || has_lost_reader())
+    if (!status || tally->is_interrupted || hvd_has_lost_reader())
         return hvd_exit_code(status);
-    char host[HVD_HOST_NAME_MAX + 8] = "", how[96], lines[HVD_LAST_LINES * (HVD_LAST_LINE_MAX + 8)] = "";
+    char host[HVD_HOST_NAME_MAX + 8] = "", how[HVD_END_TEXT_MAX],
+                                  lines[HVD_LAST_LINES * (HVD_LAST_LINE_MAX + 8)] = "";
     if (!tally->job->is_local)
         snprintf(host, sizeof host, " (%s)", tally->host);
-    if (WIFSIGNALED(status))
-        snprintf(how, sizeof how, "was ended by a signal: %s", strsignal(WTERMSIG(status)));
-    else
-        snprintf(how, sizeof how, "failed with status %d", WEXITSTATUS(status));
     for (int i = 0; i < tally->line_count; i++)
         stpcpy(stpcpy(stpcpy(lines + strlen(lines), "    "), tally->lines[i]), "\n");
-    hvd_log_block(HVD_FATAL, lines, "rank %d%s %s%s", tally->culprit, host, how,
+    hvd_log_block(HVD_FATAL, lines, "rank %d%s %s%s", tally->culprit, host, hvd_describe_end(status, how),
                   *lines ? ". Its last lines:" : "");
     return hvd_exit_code(status);
 }

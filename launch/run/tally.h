@@ -27,5 +27,12 @@ void hvd_tally_interrupt(HvdRankTally *tally);
 /* Names the hosts with ranks that have not come to that stage. */
 void hvd_tally_name_hosts(const HvdRankTally *tally, HvdStage stage, const char *complaint);
 
+/* "failed with status 1", from a wait status. */
+enum { HVD_END_TEXT_MAX = 96 };
+const char *hvd_describe_end(int status, char text[HVD_END_TEXT_MAX]);
+
+/* As after `| head`, which is no failure to explain. */
+bool hvd_has_lost_reader(void);
+
 /* Says who failed, and returns the job's exit status. */
 int hvd_tally_conclude(const HvdRankTally *tally);

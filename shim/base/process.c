@@ -1,9 +1,13 @@
 #include "shim/base/process.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { PARENT_FIELD = 4, START_FIELD = 22 };
@@ -64,4 +68,14 @@ bool hvd_process_shares(pid_t pid, const char *variable)
     if (fd >= 0)
         close(fd);
     return matched > length;
+}
+
+bool hvd_process_has_exited(pid_t pid)
+{
+    struct pollfd process = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
+    if (process.fd < 0)
+        return kill(pid, 0) != 0 && errno == ESRCH;
+    bool exited = poll(&process, 1, 0) > 0;
+    close(process.fd);
+    return exited;
 }

@@ -20,3 +20,6 @@ uint64_t hvd_process_bytes_written(pid_t pid);
 
 /* Whether it was started with the value that this variable has here. */
 bool hvd_process_shares(pid_t pid, const char *variable);
+
+/* Also true if its parent has not reaped it yet. */
+bool hvd_process_has_exited(pid_t pid);

@@ -150,7 +150,8 @@ static HvdStatus try_exchange(HvdLane *lane, bool *moved)
             flight->exchanging = false;
             hvd_board_publish(&lane->board, number, &flight->header);
         } else if (exchange->broken && number == lane->collected + 1) {
-            hvd_log(HVD_FATAL, "a transfer with rank %d failed; it has died, or the network has",
+            hvd_log(exchange->wire->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL,
+                    "a transfer with rank %d failed; it has died, or the network has",
                     lane->layout->ids[hvd_exchange_awaited(exchange)]);
             return HVD_FAILED;
         }

@@ -180,6 +180,12 @@ void hvd_group_set_timeout(HvdGroup *group, int64_t timeout)
     group->timeout = timeout;
 }
 
+void hvd_group_expect_losses(HvdGroup *group, bool (*is_alarmed)(void))
+{
+    group->wire->is_expected_to_fail = true;
+    group->is_alarmed = is_alarmed;
+}
+
 const HvdFailure *hvd_group_failure(const HvdGroup *group)
 {
     return &group->failure;
@@ -216,6 +222,8 @@ static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
         /* The peer that we wait for may itself be waiting for something that we posted. */
         if (now && hvd_engine_busy(engine))
             hvd_engine_poll(engine);
+        if (now && group->is_alarmed && group->is_alarmed())
+            return HVD_FAILED;
         if (now && hvd_stall_check(group, &group->blocking, &stall, now) != HVD_OK)
             return HVD_FAILED;
     }

@@ -67,8 +67,16 @@ HvdStatus hvd_group_check(HvdGroup *group);
 /* From any thread: a rank of this host that has exited or closed the group, or -1. */
 int hvd_group_absentee(const HvdGroup *group);
 
-/* After HVD_FAILED. Any cause but a timeout or a peer that has abandoned the group has been logged. */
+/* After HVD_FAILED. A cause has been logged, unless it is a timeout, a peer that has abandoned the group, or
+ * a loss that was expected. */
 const HvdFailure *hvd_group_failure(const HvdGroup *group);
+
+/* For a caller that may go on without a peer, and says so itself. A wait also fails once `is_alarmed`, which
+ * may be NULL, is true. */
+void hvd_group_expect_losses(HvdGroup *group, bool (*is_alarmed)(void));
+
+/* Closes one whose blocking call has failed. If its wire may still write to its buffers, they stay. */
+void hvd_group_forsake(HvdGroup *group);
 
 /* Returns at once. Tensors that were posted still complete. */
 void hvd_group_close(HvdGroup *group);

@@ -1,15 +1,12 @@
 /* How a group forms, step by step: the ranks exchange cards, attach to their leader's segment, and
  * vote on whether all of them could. If one could not, or lacks room, all take the lean layout. */
 #include "shim/base/log.h"
+#include "shim/base/process.h"
 #include "shim/engine/internal.h"
 
-#include <errno.h>
-#include <poll.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
@@ -65,6 +62,14 @@ void hvd_group_abandon(HvdGroup *group)
 {
     if (group->segment.base)
         departures(group)[group->layout.member_index] |= ABANDONED;
+}
+
+void hvd_group_forsake(HvdGroup *group)
+{
+    atomic_fetch_sub(&group->engine->reserved, group->reserved);
+    group->reserved = 0;
+    if (!group->wire->ops->send)
+        hvd_group_close(group);
 }
 
 int hvd_group_abandoner(const HvdGroup *group)
@@ -211,17 +216,6 @@ HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
     return open_lanes(group, vote->header.veto);
 }
 
-/* kill alone would miss a process that its parent has not reaped yet. */
-static bool has_exited(pid_t pid)
-{
-    struct pollfd process = {(int)syscall(SYS_pidfd_open, pid, 0), POLLIN, 0};
-    if (process.fd < 0)
-        return kill(pid, 0) != 0 && errno == ESRCH;
-    bool exited = poll(&process, 1, 0) > 0;
-    close(process.fd);
-    return exited;
-}
-
 bool hvd_group_peer_gone(const HvdGroup *group, int rank)
 {
     const HvdLayout *layout = &group->layout;
@@ -229,7 +223,7 @@ bool hvd_group_peer_gone(const HvdGroup *group, int rank)
     for (int member = 0;
          group->state == HVD_GROUP_READY && group->segment.base && member < layout->member_count; member++)
         if (layout->members[member] == rank)
-            return atomic_load(&departures(group)[member]) || has_exited(group->cards[rank].pid);
+            return atomic_load(&departures(group)[member]) || hvd_process_has_exited(group->cards[rank].pid);
     return false;
 }
 

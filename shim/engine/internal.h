@@ -96,6 +96,7 @@ struct HvdGroup {
     unsigned calls;
     long nudged_at;
     int64_t timeout;
+    bool (*is_alarmed)(void);
     HvdFailure failure;
 
     /* Blocking calls need no agreement, so they have their own lane, which only their caller touches. */

@@ -23,7 +23,8 @@ static HvdStatus give_up(HvdGroup *group, int cause, const char *text, const cha
     group->failure.cause = cause;
     snprintf(group->failure.text, sizeof group->failure.text, "%s%s", text, ending);
     /* A timeout is the program's own, and it may expect one. */
-    hvd_log(cause == HVD_CAUSE_TIMEOUT ? HVD_DEBUG : HVD_FATAL, "%s", group->failure.text);
+    hvd_log(cause == HVD_CAUSE_TIMEOUT || group->wire->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL, "%s",
+            group->failure.text);
     return HVD_FAILED;
 }
 

@@ -2,6 +2,7 @@
 #include "shim/base/clock.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
+#include "shim/base/slate.h"
 #include "shim/base/variable.h"
 #include "shim/lifecycle/startup.h"
 #include "shim/replica/files/files.h"
@@ -17,6 +18,12 @@
 
 HvdSeat hvd_seat;
 
+static uint64_t find_seed(void)
+{
+    const char *kept = hvd_variable(HVD_SEED_VARIABLE);
+    return kept ? strtoull(kept, NULL, 16) : hvd_seat.key;
+}
+
 bool hvd_seat_inherit(void)
 {
     const char *journal = hvd_variable("_HVDSHIM_JOURNAL"), *key = hvd_variable("_HVDSHIM_KEY"),
@@ -27,6 +34,7 @@ bool hvd_seat_inherit(void)
     hvd_seat.host =
         (HvdIdentity){hvd_variable_number("_HVDSHIM_HOST_RANK"), hvd_variable_number("_HVDSHIM_HOST_SIZE")};
     hvd_seat.key = strtoull(key, NULL, 16);
+    hvd_seat.seed = find_seed();
     snprintf(hvd_seat.journal, sizeof hvd_seat.journal, "%s", journal);
     hvd_log_configure(HVD_WARNING, false, hvd_seat.job.rank);
     hvd_files_start(journal, hvd_variable("_HVDSHIM_SCRATCH"), shared ? shared : "");
@@ -54,15 +62,16 @@ static void add_shared(char list[PATH_MAX], const char *path)
 
 static void list_shared(const HvdConfig *config)
 {
-    /* MPI's threads open these themselves. */
-    static const char *const session_folders[] = {"OMPI_MCA_orte_jobfam_session_dir", "PMIX_SERVER_TMPDIR"};
+    /* MPI's threads open the first two themselves. A journal of the third would keep old snapshots. */
+    static const char *const own_folders[] = {"OMPI_MCA_orte_jobfam_session_dir", "PMIX_SERVER_TMPDIR",
+                                              HVD_SNAPSHOTS_VARIABLE};
     char list[PATH_MAX] = "", patterns[PATH_MAX], path[PATH_MAX], *rest = patterns;
     stpcpy(patterns, config->files_shared);
     for (const char *pattern; (pattern = strsep(&rest, ":"));)
         if (*pattern && hvd_identity_expand_path(hvd_seat.job, pattern, path, sizeof path))
             add_shared(list, path);
-    for (size_t i = 0; i < sizeof session_folders / sizeof *session_folders; i++) {
-        const char *folder = hvd_variable(session_folders[i]);
+    for (size_t i = 0; i < sizeof own_folders / sizeof *own_folders; i++) {
+        const char *folder = hvd_variable(own_folders[i]);
         if (folder && *folder == '/' && strchr(folder + 1, '/'))
             add_shared(list, folder);
     }
@@ -102,7 +111,7 @@ static void publish(const HvdConfig *config, const char *journal)
     hvd_variable_set("_HVDSHIM_JOURNAL", "%s", journal);
     hvd_config_as_variables(config, hvd_variable_set); /* a wrapper may leave the folder with the INI file */
     if (hvd_variable_number("PYTHONHASHSEED") < 0)
-        hvd_variable_set("PYTHONHASHSEED", "%" PRIu64, hvd_mix(hvd_seat.key, 0) % INT_MAX + 1);
+        hvd_variable_set("PYTHONHASHSEED", "%" PRIu64, hvd_mix(find_seed(), 0) % INT_MAX + 1);
 }
 
 static void introduce(const HvdConfig *config, HvdIdentity job, HvdIdentity host, uint64_t key)

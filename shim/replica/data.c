@@ -45,9 +45,8 @@ void hvd_feed_obstacle(const char *why)
     snprintf(obstacle, sizeof obstacle, "%s", why);
 }
 
-static HvdBatch cut(int64_t size, int64_t granule, int rank)
+static HvdBatch cut(int64_t size, int64_t granule, int64_t rank, int64_t ranks)
 {
-    int64_t ranks = hvd_replica.size;
     if (size % granule || size / granule < ranks)
         granule = 1;
     int64_t each = size / granule / ranks, spare = size / granule % ranks;
@@ -55,16 +54,38 @@ static HvdBatch cut(int64_t size, int64_t granule, int rank)
                       (each + (rank < spare)) * granule};
 }
 
+static HvdBatch cut_own(int64_t size, int64_t granule)
+{
+    return cut(size, granule, hvd_policy.rank, hvd_policy.size);
+}
+
+/* Batches that were cut before a loss may still be on their way. */
 int hvd_is_slice_size(int64_t size)
 {
     int64_t full = hvd_replica.share.size, granule = hvd_replica.granule;
-    return full &&
-           (size == cut(full, granule, 0).count || size == cut(full, granule, hvd_replica.size - 1).count);
+    for (int64_t ranks = hvd_policy.size; full && ranks <= hvd_replica.size; ranks++)
+        if (size == cut(full, granule, 0, ranks).count || size == cut(full, granule, ranks - 1, ranks).count)
+            return true;
+    return false;
 }
 
 static bool is_even(int64_t size, int64_t granule)
 {
-    return cut(size, granule, 0).count * hvd_replica.size == size;
+    return cut(size, granule, 0, hvd_policy.size).count * hvd_policy.size == size;
+}
+
+static void take_share(int64_t size, int64_t granule)
+{
+    hvd_replica.share = cut_own(size, granule);
+    hvd_policy.share = (double)hvd_replica.share.count / (double)size;
+    hvd_replica.granule = granule;
+}
+
+void hvd_feeds_slice_anew(void)
+{
+    hvd_policy.share = 1 / (double)hvd_policy.size;
+    if (hvd_replica.share.size)
+        take_share(hvd_replica.share.size, hvd_replica.granule);
 }
 
 /* One loss may mix the batches of two feeds, and it has only one weight. */
@@ -74,9 +95,7 @@ static bool may_slice(int64_t feed, int64_t size, int64_t granule)
     if (owner != NOBODY && owner != feed && feeds[owner].running && feeds[owner].fed_step + 1 >= steps)
         return size == current || (is_even(size, granule) && is_even(current, granule));
     owner = feed;
-    hvd_replica.share = cut(size, granule, hvd_replica.rank);
-    hvd_policy.share = (double)hvd_replica.share.count / (double)size;
-    hvd_replica.granule = granule;
+    take_share(size, granule);
     feeds[feed].running = true;
     feeds[feed].fed_step = MAX(feeds[feed].fed_step, steps - 1);
     return true;
@@ -102,11 +121,11 @@ int hvd_feed_plan(int64_t feed, int64_t training, int64_t granule, HvdBatch *bat
     else if (size && size != state->full_size)
         hvd_feed_obstacle(
             "the batches differ in size; set partition = alternate in [data] to give each rank whole ones");
-    else if (size && size < hvd_replica.size)
+    else if (size && size < hvd_policy.size)
         hvd_feed_obstacle("a batch has fewer samples than there are ranks; use fewer, or set partition = "
                           "alternate in [data]");
     else if (size && may_slice(feed, size, granule))
-        *batch = cut(size, granule, hvd_replica.rank);
+        *batch = cut_own(size, granule);
     return (int)batch->division;
 }
 
@@ -181,7 +200,7 @@ void hvd_feeds_advise(void)
 {
     static bool advised;
     const char *why = obstacle;
-    if (advised || hvd_replica.rank || hvd_replica.size == 1)
+    if (advised || hvd_replica.rank || hvd_policy.size == 1)
         return;
     if (!hvd_training.passes)
         why = "the program has run no backward pass";

@@ -6,6 +6,7 @@
  * which therefore nobody has got past, and send the rest. */
 #include "shim/engine/tuning.h"
 #include "shim/replica/internal.h"
+#include "shim/replica/survival.h"
 #include "shim/replica/traffic.h"
 
 #include <stdlib.h>
@@ -82,7 +83,7 @@ static bool is_large(const HvdArray *gradient)
 static int send(Slot *slot, const HvdArray *gradient)
 {
     bool on_gpu = gradient->type & HVD_ON_GPU && gradient->count;
-    if (slot->sent || !(on_gpu || is_large(gradient)))
+    if (slot->sent || !(on_gpu || (is_large(gradient) && !hvd_survival_is_on())))
         return 0;
     slot->sent = true;
     HvdEntry entry = {(uint64_t)gradient->count, hvd_array_type(gradient), HVD_SUM,
@@ -203,7 +204,8 @@ int hvd_gradients_finish(const HvdArray *table)
         if (send(&slots[i], &table[i]) < 0)
             return -1;
     trace_rest(table, HVD_PHASE_ALLREDUCE);
-    if (hvd_gpu_wait() < 0 || hvd_traffic_sum_small(table, slot_count) < 0)
+    if (hvd_gpu_wait() < 0 || (hvd_survival_is_on() ? hvd_survival_reduce(table, slot_count, HVD_SUM)
+                                                    : hvd_traffic_sum_small(table, slot_count)) < 0)
         return -1;
     trace_rest(table, HVD_PHASE_IDLE);
     if (hvd_traffic_wait() < 0 || learn() < 0)

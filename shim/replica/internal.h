@@ -6,6 +6,7 @@
 #include "shim/replica/replica.h"
 
 typedef enum {
+    HVD_CALL_NONE, /* of a rank that has been lost */
     HVD_CALL_AGREE,
     HVD_CALL_SUM,
     HVD_CALL_SPAN,
@@ -35,8 +36,9 @@ typedef struct {
     HvdGroup *group;
     HvdLedger *ledger;
     HvdTrack purpose; /* of the blocking sums from now on */
-    int rank, size;
+    int rank, size;   /* as started; hvd_policy has those among the survivors */
     bool on_one_host, failed, abandoned;
+    bool is_gathering; /* a rank that is lost now leaves a gap in the result */
     HvdCall *calls;
     uint64_t data_digest, hyperparameters_digest;
 
@@ -71,18 +73,14 @@ static inline bool hvd_step_is_active(void)
     return hvd_replica.step.batch.count || !hvd_replica.step.batch.size;
 }
 
-/* Loops over the answers of the last roll call, without those of ranks that are done. */
+/* Loops over the answers of the last roll call, without those of ranks that are done or lost. */
 #define HVD_EACH_CALL(call)                                                                            \
     for (const HvdCall *call = hvd_replica.calls; call < hvd_replica.calls + hvd_replica.size; call++) \
-        if (call->kind != HVD_CALL_EXIT)
+        if (call->kind != HVD_CALL_EXIT && call->kind != HVD_CALL_NONE)
 
 /* job.c. For a cause that all ranks see, so that only rank 0 prints it. Returns -1. */
 __attribute__((format(printf, 1, 2))) int hvd_replica_fail(const char *format, ...);
 int hvd_replica_check(HvdStatus status);
-
-/* interrupt.c */
-void hvd_interrupts_watch(void);
-bool hvd_interrupted(void);
 
 /* roll.c */
 int hvd_roll_call(HvdCall call);
@@ -111,6 +109,7 @@ void hvd_gpu_free(void *memory);
 /* data.c */
 bool hvd_feeds_have_newcomer(void);
 void hvd_feeds_credit(void);
+void hvd_feeds_slice_anew(void);
 
 void hvd_feeds_advise(void);
 

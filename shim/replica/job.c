@@ -1,10 +1,15 @@
 /* How the ranks meet and part. */
 #include "shim/base/launcher.h"
 #include "shim/base/ompi.h"
+#include "shim/base/slate.h"
+#include "shim/base/variable.h"
 #include "shim/base/version.h"
 #include "shim/observe/autotune.h"
 #include "shim/replica/files/files.h"
 #include "shim/replica/internal.h"
+#include "shim/replica/interrupt.h"
+#include "shim/replica/pause.h"
+#include "shim/replica/survival.h"
 #include "shim/replica/traffic.h"
 #include "shim/transport/meeting.h"
 #include "shim/transport/mpi_world.h"
@@ -13,6 +18,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 enum { LARGE_BYTES = 64 * 1024 };
 
@@ -24,6 +30,7 @@ static HvdEngine **engine_out;
 static int *hosts_out;
 static bool uses_mpi;
 static HvdCircle *circle;
+static const HvdCouncil *council; /* if the job is to go on without a rank, and can */
 
 typedef struct {
     int64_t protocol, settings[HVD_KEY_COUNT];
@@ -63,8 +70,8 @@ void hvd_replica_start(HvdConfig *config, HvdEngine **engine, int *hosts)
         .config = config, .rank = hvd_seat.job.rank, .size = hvd_seat.job.size, .step.uniform = true};
     engine_out = engine;
     hosts_out = hosts;
-    circle = hvd_circle_open(
-        (HvdCirclePlan){hvd_mix(hvd_seat.key, 1), hvd_seat.job, hvd_seat_on_one_host(), .is_mortal = true});
+    circle = hvd_circle_open((HvdCirclePlan){hvd_mix(hvd_seat.key, 1), hvd_seat.job, hvd_seat_on_one_host(),
+                                             .is_mortal = !hvd_survival_is_wanted()});
     hvd_replica.ledger = hvd_watch_ledger(circle, (HvdLedgerPlan){.ends_in_bulk = true});
     derive_policy();
 }
@@ -118,8 +125,15 @@ static HvdWire *connect_ranks(int *hosts)
 {
     const HvdConfig *config = hvd_replica.config;
     uses_mpi = !hvd_seat_on_one_host() || !config->engine_shared_memory;
-    if (uses_mpi)
-        return hvd_mpi_world_start(hvd_seat.job, config->launch_start_timeout, hosts);
+    if (uses_mpi) {
+        HvdWire *wire = hvd_mpi_world_start(hvd_seat.job, config->launch_start_timeout, hosts);
+        council = wire && hvd_survival_is_wanted() ? hvd_mpi_council(hvd_replica.rank) : NULL;
+        return wire;
+    }
+    if (hvd_survival_is_wanted() &&
+        !(council = hvd_meeting_council(hvd_seat.journal, hvd_replica.rank, hvd_replica.size,
+                                        config->launch_start_timeout)))
+        return NULL;
     HvdMeeting *meeting = hvd_meeting_open(hvd_seat.journal, hvd_replica.size);
     return meeting ? hvd_meeting_wire(meeting, hvd_replica.rank, config->launch_start_timeout) : NULL;
 }
@@ -129,7 +143,8 @@ static void introduce(const Card *all)
     hvd_circle_introduce(circle, &all->address, sizeof *all);
     if (hvd_seat_on_one_host())
         return;
-    if (hvd_mpi_post_open(hvd_ompi.world))
+    /* MPI's post takes letters from any rank, which ULFM refuses once one has died. */
+    if (!council && hvd_mpi_post_open(hvd_ompi.world))
         hvd_circle_use_mpi(circle);
     if (all->traces)
         hvd_circle_align_clocks(circle, hvd_replica.size, hvd_mpi_gather_number, hvd_ompi.world);
@@ -206,10 +221,12 @@ int hvd_replica_join(void)
     hvd_ledger_leave(&stub);
     if (in_view)
         hvd_files_leave();
+    if (hvd_replica_check(status) == 0 && hvd_survival_is_wanted())
+        hvd_survival_start(council, circle, numbers);
     free(numbers);
-    if (hvd_replica_check(status) < 0 || hvd_traffic_setup() < 0)
+    if (hvd_replica.failed || hvd_traffic_setup() < 0)
         return -1;
-    hvd_interrupts_watch();
+    hvd_pause_enlist();
     if (hvd_replica.rank == 0)
         hvd_log(HVD_INFO, "version " HVD_VERSION " distributes the training; ranks: %zu, hosts: %d", size,
                 *hosts_out);
@@ -230,7 +247,7 @@ int hvd_replica_leave(uint64_t weights_digest)
 void hvd_replica_end(void)
 {
     /* MPI_Finalize would wait for the ranks that a failed one is leaving behind. */
-    if (!uses_mpi || hvd_replica.abandoned || hvd_replica.failed)
+    if (!uses_mpi || hvd_replica.abandoned || hvd_replica.failed || hvd_survival_losses())
         return;
     hvd_watch_leave_mpi(circle);
     bool in_view = hvd_files_enter();
@@ -242,5 +259,7 @@ void hvd_replica_end(void)
 uint64_t hvd_replica_seed(uint64_t shared)
 {
     static uint64_t drawn;
+    if (!drawn) /* a restarted job has the same shared seeds, and must not repeat its draws */
+        drawn = (uint64_t)MAX(hvd_variable_number(HVD_RESTARTS_VARIABLE), 0) << 40;
     return hvd_mix(hvd_mix(shared, (uint64_t)hvd_replica.rank), drawn++);
 }

@@ -34,10 +34,11 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
         put(mean, i, common);
         sums[i] = own ? own * (get(variance, i) + offset * offset) : 0;
     }
+    sums[channels] = own; /* again, as a rank may be lost in between */
     if (result == 0)
         result = hvd_roll_sum(HVD_CALL_NORM, &message);
     for (size_t i = 0; i < channels; i++)
-        put(variance, i, sums[i] / total);
+        put(variance, i, sums[i] / sums[channels]);
     free(sums);
     return result < 0 ? -1 : total;
 }

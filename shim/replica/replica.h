@@ -6,9 +6,9 @@
  * backward begins. That weight is right for a term that every rank computes whole, too, because the shares
  * add up to 1.
  *
- * A function that returns a number gives a negative one once the job has failed. The cause has been logged,
- * and the adapter must end the process. Structures hold only 8-byte fields, so that any language can mirror
- * them. */
+ * A function that returns a number gives a negative one once the job has failed or is to pause. The adapter
+ * must then write out what is buffered, call hvd_pause_hold, and end the process. Structures hold only 8-byte
+ * fields, so that any language can mirror them. */
 #pragma once
 
 #include "shim/observe/report.h"
@@ -35,7 +35,7 @@ static inline size_t hvd_array_bytes(const HvdArray *array)
 /* ---- The job (job.c) */
 
 typedef struct {
-    int64_t rank, size;
+    int64_t rank, size; /* after a loss, they change when the pass ends */
     /* Final once joined. */
     int64_t partition, slice_by, batch_dim; /* -1 for a dimension that is not given */
     int64_t sync_norm, adasum, sums_losses;
@@ -76,6 +76,8 @@ int hvd_replica_use_gpu(int64_t index, void *stream);
 int hvd_replica_agree(uint64_t digest);
 int hvd_replica_broadcast(void *data, int64_t bytes);
 int hvd_replica_sum(const HvdArray *array);
+/* Of f64 in host memory. */
+int hvd_replica_mean(const HvdArray *array, double weight);
 
 /* For a gather: the sum of all ranks' counts, and in *before that of the lower ranks'. Each then fills in its
  * own part of a zeroed buffer, and sums it as bytes. */

@@ -1,5 +1,6 @@
 /* The roll call, the guards that ride on it, and the small exchanges that follow it. */
 #include "shim/replica/internal.h"
+#include "shim/replica/survival.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -24,6 +25,8 @@ int hvd_replica_allreduce(void *data, size_t count, HvdType type, HvdOp op)
     HvdTensor tensor = {.input = data, .output = data, .count = count, .type = type, .op = op};
     if (hvd_replica.failed || !count)
         return hvd_replica_check(HVD_OK);
+    if (hvd_survival_is_on())
+        return hvd_survival_reduce(&(HvdArray){data, (int64_t)count, type}, 1, op);
     HvdStub stub = hvd_ledger_enter(hvd_replica.ledger, (HvdEntry){count, type, op, hvd_replica.purpose, 0},
                                     HVD_PHASE_NEGOTIATE);
     tensor.track = stub.track;
@@ -51,6 +54,8 @@ static int gather(HvdCall call)
         return -1;
     size_t bytes = (size_t)hvd_replica.size * sizeof call;
     hvd_replica.purpose = track_of(call.kind);
+    hvd_replica.is_gathering &=
+        call.kind == HVD_CALL_SPAN || call.kind == HVD_CALL_SUM || call.kind == HVD_CALL_AGREE;
     call.gpu_collectives = hvd_gpu_collectives();
     call.data_digest = hvd_replica.data_digest;
     call.hyperparameters_digest = hvd_replica.hyperparameters_digest;
@@ -102,7 +107,8 @@ static int compare(const HvdCall *first, const HvdCall *call, int rank)
 static int compare_all(void)
 {
     for (int rank = 1; rank < hvd_replica.size; rank++)
-        if (compare(hvd_replica.calls, &hvd_replica.calls[rank], rank) < 0)
+        if (hvd_replica.calls[rank].kind != HVD_CALL_NONE &&
+            compare(hvd_replica.calls, &hvd_replica.calls[rank], rank) < 0)
             return -1;
     return 0;
 }
@@ -185,6 +191,22 @@ int hvd_replica_sum(const HvdArray *array)
     return hvd_roll_sum(HVD_CALL_SUM, array);
 }
 
+int hvd_replica_mean(const HvdArray *array, double weight)
+{
+    double *values = array->data, total = 0;
+    for (int64_t i = 0; i < array->count; i++)
+        values[i] *= weight;
+    HvdCall mine = {
+        .kind = HVD_CALL_SUM, .count = (uint64_t)array->count, .type = HVD_F64, .values = {weight}};
+    if (hvd_roll_call(mine) < 0 || add_up(array) < 0)
+        return -1;
+    HVD_EACH_CALL (call)
+        total += call->values[0];
+    for (int64_t i = 0; total && i < array->count; i++)
+        values[i] /= total;
+    return 0;
+}
+
 int hvd_replica_broadcast(void *data, int64_t bytes)
 {
     if (hvd_replica.rank && bytes)
@@ -197,6 +219,7 @@ int64_t hvd_replica_span(int64_t count, int64_t *before)
     if (hvd_roll_call((HvdCall){.kind = HVD_CALL_SPAN, .digest = (uint64_t)count}) < 0)
         return -1;
     int64_t total = 0;
+    hvd_replica.is_gathering = true;
     HVD_EACH_CALL (call) {
         if (call == &hvd_replica.calls[hvd_replica.rank])
             *before = total;

@@ -9,6 +9,7 @@
 typedef struct {
     HvdIdentity job, host; /* a size of 0: this process is in no such job */
     uint64_t key;          /* the same on all ranks */
+    uint64_t seed;         /* and this one also after a restart */
     char journal[PATH_MAX];
 } HvdSeat;
 

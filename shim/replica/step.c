@@ -1,11 +1,13 @@
 /* A training step: which batch it runs on, and the weight of its gradients. */
 #include "shim/replica/internal.h"
+#include "shim/replica/pause.h"
+#include "shim/replica/survival.h"
 
 enum { ADVICE_AFTER = 32, SURVEYS_IN_A_ROW = 3 };
 
 static int64_t open_passes; /* whose gradients are still this rank's own */
 static uint64_t survey_until;
-static double whole_loss;
+static double whole_loss, present;
 
 int hvd_step_is_unsure(void)
 {
@@ -102,7 +104,8 @@ static double weight_of(const HvdCall *call, double total)
 /* Sets pass->share and pass->carry, and finds the whole loss. Returns how many ranks contribute. */
 static double weigh(HvdPass *pass)
 {
-    double total = 0, active = 0, present = 0, mean = 0, sum = 0;
+    double total = 0, active = 0, mean = 0, sum = 0;
+    present = 0;
     bool same_loss = true, same_site = true;
     HVD_EACH_CALL (call) {
         total += call->values[0];
@@ -146,7 +149,7 @@ static void compare_samples(void)
 static int call_roll(HvdPass *pass, bool accumulates)
 {
     const HvdConfig *config = hvd_replica.config;
-    if (hvd_replica_join() < 0)
+    if (hvd_replica_join() < 0 || (!hvd_replica.rank && hvd_pause_is_due()))
         return -1;
     bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
     pass->divided = hvd_replica.step.forwarded ? hvd_replica.step.any_divided : hvd_step_is_divided();
@@ -214,15 +217,16 @@ int hvd_step_derive(HvdPass *pass)
 
 int hvd_step_backward_end(HvdPass *pass)
 {
-    pass->loss = whole_loss - (hvd_replica.size - 1) * hvd_replica.step.counted;
+    pass->loss = whole_loss - (present - 1) * hvd_replica.step.counted;
     hvd_training.passes++;
     hvd_training.divided_passes += pass->divided != 0;
     const HvdBatch *batch = &hvd_replica.step.batch;
     hvd_training.samples +=
         (uint64_t)batch->size *
-        (batch->division == HVD_ALTERNATED || hvd_ranks_own_data() ? (uint64_t)hvd_replica.size : 1);
+        (batch->division == HVD_ALTERNATED || hvd_ranks_own_data() ? (uint64_t)hvd_policy.size : 1);
     hvd_training.own_samples += (uint64_t)batch->count;
     hvd_feeds_credit();
+    hvd_survival_end_pass();
     hvd_replica.step.identified = hvd_replica.step.forwarded = false;
     hvd_replica.step.any_divided = hvd_replica.step.any_whole_size = false;
     if (hvd_training.passes == ADVICE_AFTER && (!hvd_training.divided_passes || hvd_ranks_own_data()))
@@ -254,8 +258,9 @@ double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step)
     const HvdConfig *config = hvd_replica.config;
     hvd_replica.hyperparameters_digest = hvd_mix(hvd_replica.hyperparameters_digest, hyperparameters_digest);
     double scale = (double)config->optimizer_lr_scale / HVD_FACTOR_ONE;
+    double ranks = (double)hvd_policy.size;
     if (config->optimizer_lr_scale < 0)
-        scale = config->optimizer_lr_scale == HVD_LR_LINEAR ? hvd_replica.size : root_of(hvd_replica.size);
+        scale = config->optimizer_lr_scale == HVD_LR_LINEAR ? ranks : root_of(ranks);
     return step < config->optimizer_lr_warmup
                ? 1 + (scale - 1) * (double)step / (double)config->optimizer_lr_warmup
                : scale;

@@ -5,6 +5,7 @@
 #include "shim/base/clock.h"
 #include "shim/collective/resident.h"
 #include "shim/replica/internal.h"
+#include "shim/replica/survival.h"
 #include "shim/transport/arena.h"
 
 #include <sched.h>
@@ -45,7 +46,7 @@ int hvd_traffic_setup(void)
     if (!(pack = hvd_allocate(1, PACK_BYTES)))
         return hvd_replica_check(HVD_FAILED);
     if (!hvd_replica.on_one_host || !config->engine_shared_memory || !config->engine_zero_copy ||
-        hvd_replica.size > HVD_RESIDENT_RANKS)
+        hvd_replica.size > HVD_RESIDENT_RANKS || hvd_survival_is_on())
         return 0;
     char *own =
         hvd_arena_is_wired() ? hvd_arena_open(&offers[hvd_replica.rank], hvd_resident_overhead()) : NULL;

@@ -4,6 +4,7 @@
 
 #include "shim/base/status.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 enum { HVD_WIRE_CHANNELS = 32 };
@@ -29,4 +30,5 @@ typedef struct {
 
 struct HvdWire {
     const HvdWireOps *ops;
+    bool is_expected_to_fail; /* so the loss of a peer is not logged */
 };

@@ -39,10 +39,14 @@ def start(sources: dict[str, str], lookup: int, seated: int, key: int, rank: int
         from _hvdshim import process
 
         process.start(key, rank)
-    else:
+    elif not rank:
         from _hvdshim import hint
 
         hint.start()
+    if native.c.is_elastic():
+        from _hvdshim import checkpoints
+
+        checkpoints.start(bool(seated))
 
 
 # The script's folder comes first on the path, and may have a random.py of its own.

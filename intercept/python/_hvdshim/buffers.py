@@ -75,7 +75,10 @@ def average(share: float) -> None:
     floats = [buffer for buffer in found if buffer.is_floating_point()]
     for on_gpu in sorted({buffer.is_cuda for buffer in floats}):
         alike = [buffer for buffer in floats if buffer.is_cuda == on_gpu]
-        means = tensors.add_up(torch.cat([buffer.flatten().double() for buffer in alike]) * share)
+        # The shares fall short of 1 if a rank has just been lost.
+        parts = [*(buffer.flatten().double() for buffer in alike), alike[0].new_ones(1, dtype=torch.float64)]
+        sums = tensors.add_up(torch.cat(parts) * share)
+        means = sums[:-1] / sums[-1]
         for buffer, mean in zip(alike, means.split([buffer.numel() for buffer in alike])):
             buffer.copy_(mean.view(buffer.shape))
     for entry in entries:

@@ -7,7 +7,7 @@ import importlib
 from typing import Any, Callable
 
 from _hvdshim import rank
-from _hvdshim.native import refuse
+from _hvdshim.native import c, refuse
 from _hvdshim.state import replace, warn_once
 
 OLDEST_TENSORFLOW, OLDEST_KERAS = (2, 16), (3, 8)
@@ -43,6 +43,7 @@ def adapt_keras(keras: Any) -> None:
     backend = keras.backend.backend()
     if backend in ("tensorflow", "torch"):
         parts = "keras_layers keras_losses keras_metrics keras_optimizers keras_fit"
+        parts += " keras_resume" if c.is_elastic() else ""
         why = attach("Keras", keras, OLDEST_KERAS, parts)
     else:
         why = (

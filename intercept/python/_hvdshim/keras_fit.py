@@ -59,6 +59,7 @@ class Run:
         self.model, self.loops = model, loops
         self.feeds = _feeds.setdefault(model, {})
         self.prepared = not loops and bool(self.feeds)
+        self.is_skipping = False  # on its way to a snapshot
         self.waiting: list[Any] = []  # batches, until there is one for each rank
         self.latest: tuple[Callable[[Any], Any], Any] | None = None
 
@@ -111,6 +112,8 @@ class Run:
                 c.feed_pause(feed, True)
 
     def take(self, train: Callable[[Any], Any], data: Any) -> None:
+        if self.is_skipping:
+            return
         if not self.prepared:
             self.prepare(data)
         own_data = c.policy.partition >= RESEED
@@ -161,6 +164,14 @@ def running(model: Any, loops: bool) -> Iterator[None]:
         _runs.pop()
 
 
+def current_run() -> Run:
+    return _runs[-1]
+
+
+def is_running(model: Any) -> bool:
+    return bool(_runs) and _runs[-1].model is model
+
+
 def leave_loaders_whole() -> None:
     """The program may combine their batches with others of a fixed size, before it trains on them."""
     while job.open_feeds:
@@ -188,7 +199,7 @@ def make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) ->
     inner, owner = model.train_function, weakref.ref(model)
 
     def train_function(source: Any) -> Any:
-        if not _runs or _runs[-1].model is not owner():
+        if not is_running(owner()):
             return inner(source)
         run, taken = _runs[-1], False
         for data in itertools.islice(source, run.model.steps_per_execution):
@@ -204,7 +215,7 @@ def make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) ->
 
 
 def epoch_logs(original: Any, model: Any, logs: Any) -> Any:
-    if _runs and _runs[-1].model is model and job.is_here():
+    if is_running(model) and job.is_here():
         _runs[-1].end_epoch()
     return original(model, logs)
 

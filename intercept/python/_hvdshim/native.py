@@ -16,6 +16,7 @@ BY_AUTO, BY_INDICES, BY_BATCH = range(3)
 REDUCES, OPENS, ADDS, CLOSES, LOCAL = range(5)
 DUE_SURVEY, DUE_WEIGHTS = 1, 2
 ON_GPU = 64
+PATH_MAX = 4096
 
 _TYPES: dict[str, Any] = {
     "i": c_int64,
@@ -87,6 +88,8 @@ class Divisor(ctypes.Structure):
 _SIGNATURES = {
     "adasum": "n p",
     "digest": "u upu",
+    "draft_begin": "s sp",
+    "draft_end": "n ssi",
     "feed_continues": "n iii",
     "feed_deliver": "n iipu",
     "feed_obstacle": "- s",
@@ -100,6 +103,8 @@ _SIGNATURES = {
     "gradients_offer": "n ipii",
     "gradients_scale": "- dd",
     "hint_at_distribute": "- ",
+    "interrupts_shelter": "- ",
+    "is_elastic": "n ",
     "is_slice_size": "n i",
     "loadable": "s sp",
     "loss_combine": "n p",
@@ -108,6 +113,13 @@ _SIGNATURES = {
     "loss_weigh": "n p",
     "norm_moments": "d ppi",
     "norm_weigh": "i p",
+    "pause_enlist": "- ",
+    "pause_hold": "- ",
+    "pause_is_due": "n ",
+    "pause_is_wanted": "n ",
+    "pause_note_checkpoint": "- ",
+    "pause_program": "n ",
+    "pause_refuse": "- ",
     "replica_agree": "n u",
     "replica_broadcast": "n pi",
     "replica_join": "n ",
@@ -119,6 +131,7 @@ _SIGNATURES = {
     "replica_warn": "- s",
     "session_claim": "n s",
     "session_resign": "n u",
+    "snapshot_interval": "d ",
     "step_backward": "n p",
     "step_backward_end": "n p",
     "step_derive": "n p",
@@ -157,6 +170,7 @@ def stop() -> NoReturn:
         if issubclass(type(candidate), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(Exception):
                 candidate.flush()
+    c.pause_hold()
     os._exit(1)
 
 

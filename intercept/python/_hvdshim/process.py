@@ -10,10 +10,9 @@ import sys
 from typing import Any
 
 from _hvdshim import imports, randomness
-from _hvdshim.native import c, refuse, refuse_distributed
+from _hvdshim.native import PATH_MAX, c, refuse, refuse_distributed
 
 OLDEST_TORCH = (2, 1)
-PATH_MAX = 4096
 
 
 def loadable(path: Any) -> Any:

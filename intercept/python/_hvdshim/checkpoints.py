@@ -1,0 +1,181 @@
+"""In an elastic job, in either mode: a checkpoint replaces the last one only when it is whole, and the job
+may pause at the step after it."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import ctypes
+import io
+import os
+import sys
+from typing import Any, Iterator
+
+from _hvdshim import imports
+from _hvdshim.native import PATH_MAX, c, stop
+from _hvdshim.state import eager, replace
+
+SUFFIXES = (".pt", ".pth", ".ckpt", ".tar")
+ZIP_MAGIC = b"PK\3\4"
+
+unheeded: list[Any] = []  # not empty while the shim's own snapshots say where to pause
+_trainer: list[int] = []
+_open = io.open
+
+
+def note() -> None:
+    if not unheeded:
+        c.pause_note_checkpoint()
+
+
+def begin(path: Any) -> str | None:
+    if not isinstance(path, (str, os.PathLike)) or ".hvdshim/" in os.fsdecode(path):
+        return None
+    draft = c.draft_begin(os.fsencode(path), buffer := ctypes.create_string_buffer(PATH_MAX))
+    return os.fsdecode(buffer.value) if draft else None
+
+
+def end(path: Any, draft: str, is_whole: bool) -> None:
+    if error := c.draft_end(os.fsencode(path), os.fsencode(draft), is_whole):
+        raise OSError(error, os.strerror(error), os.fspath(path))
+
+
+@contextlib.contextmanager
+def drafting(path: Any) -> Iterator[Any]:
+    draft, is_whole = begin(path), False
+    try:
+        yield draft or path
+        is_whole = True
+    finally:
+        if draft:
+            end(path, draft, is_whole)
+
+
+class Draft(io.BufferedWriter):
+    """For a checkpoint that the program opens itself."""
+
+    def __init__(self, path: Any, draft: str) -> None:
+        raw = io.FileIO(draft, "w")
+        raw.name = os.fspath(path)
+        super().__init__(raw)
+        self.path, self.draft = os.path.abspath(path), draft
+        self.is_whole, self.process = True, os.getpid()
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        self.is_whole &= kind is None
+        self.close()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        is_whole, self.is_whole = self.is_whole, False
+        try:
+            super().close()
+            self.is_whole = is_whole
+        finally:
+            if self.process == os.getpid():
+                end(self.path, self.draft, self.is_whole)
+
+
+def is_checkpoint(path: Any) -> bool:
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if os.fsdecode(path).endswith(SUFFIXES):
+            return True
+        if os.path.isfile(path):
+            with _open(path, "rb") as old:
+                return old.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+    return False
+
+
+class Opener:
+    """Not a function, because a class may keep `open` as an attribute."""
+
+    def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_plain = mode == "wb" and args[:1] in ((), (-1,)) and not any([*args[1:4], *kwargs.values()])
+        draft = is_plain and is_checkpoint(file) and begin(file)
+        return Draft(file, draft) if draft else _open(file, mode, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_open, name)
+
+    def __reduce__(self) -> str:
+        return "open"
+
+
+def save_torch(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    try:
+        with drafting(f) as target:
+            original(obj, target, *args, **kwargs)
+    except BaseException:
+        if isinstance(f, Draft):
+            f.is_whole = False
+        raise
+    if isinstance(f, (str, os.PathLike)) or isinstance(getattr(f, "name", None), (str, int)):
+        note()
+
+
+def save_keras(
+    original: Any, model: Any, filepath: Any = None, overwrite: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    """Without `overwrite`, Keras asks before it replaces a file."""
+    is_file = overwrite and str(filepath).endswith((".keras", ".h5", ".hdf5", ".json"))
+    with drafting(filepath) if is_file else contextlib.nullcontext(filepath) as target:
+        result = original(model, target, overwrite, *args, **kwargs)
+    note()
+    return result
+
+
+def save_by_itself(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a library whose checkpoints are never torn."""
+    result = original(*args, **kwargs)
+    note()
+    return result
+
+
+def shelter(original: Any) -> None:
+    original()
+    c.interrupts_shelter()
+
+
+@eager
+def on_step(*_: object) -> None:
+    """In `accelerate`. All ranks have taken part in this step, and so have ended their saves."""
+    if _trainer != [os.getpid()]:
+        _trainer[:] = [os.getpid()]
+        c.pause_enlist()
+    if c.pause_is_due():
+        stop()
+
+
+def end_batch(original: Any, *args: Any, **kwargs: Any) -> Any:
+    on_step()
+    return original(*args, **kwargs)
+
+
+def start(distributes: bool) -> None:
+    def watch_torch(torch: Any) -> None:
+        replace(torch.serialization, "save", save_torch)
+        torch.save = torch.serialization.save
+        replace(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", shelter)
+        builtins.open = io.open = Opener()
+        if not distributes and hasattr(torch, "compile"):
+            sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(on_step)
+
+    def watch_keras(keras: Any) -> None:
+        if not hasattr(keras, "ops"):
+            return
+        for name in ("save_model", "save_weights"):
+            replace(keras.src.saving.saving_api, name, save_keras)
+            setattr(keras.saving, name, getattr(keras.src.saving.saving_api, name))
+        keras.models.save_model = keras.saving.save_model
+        if not distributes:
+            replace(keras.callbacks.CallbackList, "on_train_batch_end", end_batch)
+
+    imports.after("torch", watch_torch)
+    imports.after("keras", watch_keras)
+    imports.after("tensorflow", lambda tf: replace(tf.train.Checkpoint, "_write", save_by_itself))
+    for package in ("lightning.fabric", "lightning_fabric"):
+        imports.after(
+            f"{package}.plugins.io.torch_io",
+            lambda module: replace(module.TorchCheckpointIO, "save_checkpoint", save_by_itself),
+        )

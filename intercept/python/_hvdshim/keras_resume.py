@@ -1,0 +1,240 @@
+"""In an elastic job, `fit` keeps snapshots and resumes from them.
+
+It resumes by running its real loop up to the snapshot, without callbacks, validation or training. That leaves
+every kind of input where it was. Only the first step is taken, to build whatever the snapshot then
+overwrites."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import time
+from typing import Any, Iterator
+
+import keras
+from keras.src.trainers.epoch_iterator import EpochIterator
+
+from _hvdshim import arrays, checkpoints, keras_fit, keras_state, snapshots, variables
+from _hvdshim.native import c, ok
+from _hvdshim.state import job, replace, warn_once
+
+END = sys.maxsize  # as a step: after the last epoch
+BRIEF = 1.0  # seconds; such a `fit` is simply run again
+COMMAND = sys.argv[:]
+
+_numbers = itertools.count()
+_fits: list[Fit] = []
+
+
+class Fit:
+    def __init__(self, model: Any) -> None:
+        self.model, self.number = model, next(_numbers)
+        self.callbacks: Any = None  # once it keeps snapshots
+        self.series: snapshots.Series | None = None
+        self.goal: Any = None  # the snapshot, until the loop has reached it
+        self.epoch, self.has_stepped, self.has_answered = -1, False, False
+        self.began = self.saved = time.monotonic()
+        self.first_digests: list[dict[str, int]] = []
+        self.epoch_random: Any = None
+        self.values: list[Any] = []
+
+    def begin(self, callbacks: Any) -> None:
+        self.callbacks = callbacks
+        checkpoints.unheeded.append(self)
+        found = None
+        if not c.policy.rank:
+            self.series = snapshots.Series(c.pause_program(), self.number)
+            self.first_digests = list(map(keras_state.digest_callback, callbacks.callbacks))
+            found = self.admit(self.series.load())
+        self.values = found.pop("values") if found else []
+        self.goal = arrays.from_rank_0(found)
+
+    def admit(self, found: Any) -> Any:
+        if not found:
+            if int(os.environ.get("HVDSHIM_RESTARTS", 0)) and not snapshots.numbers_of(".*"):
+                warn_once(f"there is no snapshot in {snapshots.FOLDER}, so fit starts from the beginning")
+            return None
+        if any(then != now for then, now in zip(found["command"], COMMAND)):  # resume_args may follow
+            snapshots.reject(found["path"], f"is from another command ({' '.join(found['command'])})")
+        params = self.callbacks.params or {}
+        if found["steps"] != params.get("steps"):
+            snapshots.reject(
+                found["path"],
+                f"is from epochs of {found['steps']} steps, and these have {params.get('steps')}",
+            )
+        if (params.get("epochs") or 0) < (found["epochs"] or 0):
+            warn_once(
+                "fit has fewer epochs than before, as if the program resumed by itself, so "
+                f"{found['path']} is not used"
+            )
+            return None
+        return found
+
+    def save(self, step: int, logs: Any = None) -> None:
+        assert self.series
+        callbacks, params = self.callbacks, self.callbacks.params or {}
+        if getattr(callbacks, "_futures", None):
+            callbacks._flush_futures()
+        first = itertools.chain(self.first_digests, itertools.repeat({}))
+        content = {
+            "command": COMMAND,
+            "model": keras_state.describe(self.model),
+            "epochs": params.get("epochs"),
+            "steps": params.get("steps"),
+            "place": (self.epoch, step),
+            "stops": bool(self.model.stop_training),
+            "logs": {name: float(value) for name, value in (logs or {}).items() if isinstance(value, float)},
+            "callbacks": list(map(keras_state.capture_callback, callbacks.callbacks, first)),
+            "epoch_random": self.epoch_random,
+            "random": keras_state.capture_random(),
+            "values": [variable.numpy() for variable in keras_state.variables_of(self.model)],
+        }
+        self.has_answered = bool(c.pause_is_wanted())
+        if self.series.save(content):
+            c.pause_note_checkpoint()
+        self.saved = time.monotonic()
+
+    def arrive(self) -> None:
+        goal, self.goal = self.goal, None
+        keras_fit.current_run().is_skipping = False
+        if not c.policy.rank and goal["model"] != keras_state.describe(self.model):
+            snapshots.reject(goal["path"], "is from another model or optimizer")
+        held = keras_state.variables_of(self.model)
+        for variable, value in zip(held, self.values):
+            variable.assign(value)
+        variables.equalise(held)
+        keras_state.restore_callbacks(self.callbacks.callbacks, goal["callbacks"])
+        keras_state.restore_random(goal["random"])
+        self.model.stop_training = goal["stops"]
+        self.values, self.began = [], time.monotonic()
+        self.saved = self.began
+        epoch, step = goal["place"]
+        where = f"after epoch {epoch + 1}" if step == END else f"at step {step + 1} of epoch {epoch + 1}"
+        c.replica_warn(f"fit resumes {where}, from {goal['path']}".encode(errors="replace"))
+
+    def skips_epoch(self) -> bool:
+        return bool(self.goal and (self.epoch, END) <= self.goal["place"])
+
+    def begin_batch(self, step: int) -> None:
+        run = keras_fit.current_run()
+        if self.goal and (self.epoch, step) >= self.goal["place"]:
+            self.arrive()
+        elif self.goal:
+            run.is_skipping = self.has_stepped
+        elif self.series and self.has_stepped and not run.waiting:
+            is_late = time.monotonic() - self.saved >= c.snapshot_interval()
+            if is_late or (c.pause_is_wanted() and not self.has_answered):
+                self.save(step)
+        self.has_stepped = True
+
+
+def fit_of(callbacks: Any) -> Fit | None:
+    return _fits[0] if _fits and _fits[0].callbacks is callbacks else None
+
+
+def is_replaying() -> bool:
+    return bool(_fits and _fits[0].goal and job.is_here() and keras_fit.is_running(_fits[0].model))
+
+
+def fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _fits or not job.is_here():  # one that a callback runs is part of that callback
+        return original(model, *args, **kwargs)
+    ok(c.replica_join())
+    _fits.append(Fit(model))
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        _fits.clear()
+        checkpoints.unheeded.clear()
+
+
+def on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    is_outermost = bool(_fits) and _fits[0].epoch < 0 and keras_fit.is_running(_fits[0].model)
+    original(callbacks, *args, **kwargs)
+    if is_outermost and not any(
+        isinstance(one, keras.callbacks.BackupAndRestore) for one in callbacks.callbacks
+    ):
+        _fits[0].begin(callbacks)
+
+
+def on_epoch_begin(original: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:
+    if it := fit_of(callbacks):
+        it.epoch = epoch
+        if it.goal and not it.has_stepped and (epoch, 0) >= it.goal["place"]:
+            it.goal, it.values = None, []  # the program has resumed by itself, from no earlier
+        if it.skips_epoch():
+            return
+    original(callbacks, epoch, logs)
+    if it and it.goal:
+        keras_state.restore_random(it.goal["epoch_random"])
+    if it and it.series:
+        it.epoch_random = keras_state.capture_random()
+
+
+def on_train_batch_begin(original: Any, callbacks: Any, batch: int, logs: Any = None) -> None:
+    if it := fit_of(callbacks):
+        it.begin_batch(batch)
+    if not (it and it.goal):
+        original(callbacks, batch, logs)
+
+
+def on_train_batch_end(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    if not ((it := fit_of(callbacks)) and it.goal):
+        original(callbacks, *args, **kwargs)
+
+
+def epoch_logs(original: Any, model: Any, logs: Any) -> Any:
+    if is_replaying() and not _fits[0].skips_epoch():  # a rank with data of its own may have fewer batches
+        _fits[0].arrive()
+    return {} if is_replaying() else original(model, logs)
+
+
+def evaluate(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return {} if is_replaying() and _fits[0].skips_epoch() else original(*args, **kwargs)
+
+
+def on_epoch_end(original: Any, callbacks: Any, epoch: int, logs: Any = None) -> None:
+    it = fit_of(callbacks)
+    if not (it and it.goal):
+        original(callbacks, epoch, logs)
+    elif it.goal["place"] == (epoch, END):
+        logs.update(it.goal["logs"])
+        it.arrive()
+
+
+def on_train_end(original: Any, callbacks: Any, logs: Any = None) -> None:
+    it = fit_of(callbacks)
+    if it and it.series and it.has_stepped and not it.goal and time.monotonic() - it.began >= BRIEF:
+        it.save(END, logs)
+    original(callbacks, logs)
+
+
+def enumerate_steps(original: Any, source: Any) -> Iterator[Any]:
+    """An input that starts anew with each epoch shuffles for its first batch, so the rest need not be
+    loaded."""
+    steps = original(source)
+    is_hurried = (
+        is_replaying() and _fits[0].skips_epoch() and not source.steps_per_epoch and source._num_batches
+    )
+    for index, step in enumerate(steps):
+        if not (is_hurried and index):
+            yield step
+
+
+def install() -> None:
+    if not snapshots.FOLDER:
+        return
+    replace(keras.Model, "fit", fit)
+    replace(keras.Model, "evaluate", evaluate)
+    replace(keras.Model, "_get_metrics_result_or_logs", epoch_logs)
+    replace(EpochIterator, "_enumerate_iterator", enumerate_steps)
+    for hook in (
+        on_train_begin,
+        on_epoch_begin,
+        on_train_batch_begin,
+        on_train_batch_end,
+        on_epoch_end,
+        on_train_end,
+    ):
+        replace(keras.callbacks.CallbackList, hook.__name__, hook)

@@ -1,0 +1,107 @@
+/* The snapshots' folder is the launcher's to make, lock and clear: only it knows when the job has finished.
+ * It also holds the seed that the ranks share, without which a resumed program would split its data
+ * differently. */
+#include "launch/elastic/elastic.h"
+#include "shim/base/digest.h"
+#include "shim/base/identity.h"
+#include "shim/base/log.h"
+#include "shim/base/slate.h"
+#include "shim/base/variable.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static char path[PATH_MAX];
+static int folder = -1;
+static bool is_ours; /* and not one that the user has made */
+
+/* False if another job has it. One that cannot be made is left for `fit` to complain of, as most jobs need
+ * none. */
+static bool take(const char *pattern)
+{
+    if (!hvd_identity_expand_path((HvdIdentity){0, 1}, pattern, path, sizeof path))
+        snprintf(path, sizeof path, "%s", pattern);
+    for (char *slash = path; (slash = strchr(slash + 1, '/')) && slash[1]; *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+    is_ours |= mkdir(path, 0700) == 0;
+    folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0 || flock(folder, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+        return true;
+    close(folder);
+    return false;
+}
+
+static void share_seed(void)
+{
+    char seed[32] = "";
+    if (readlinkat(folder, "seed", seed, sizeof seed - 1) <= 0) {
+        snprintf(seed, sizeof seed, "%" PRIx64, hvd_draw());
+        if (symlinkat(seed, folder, "seed") != 0)
+            hvd_log(HVD_DEBUG, "cannot keep the seed in %s: %s", path, strerror(errno));
+    }
+    hvd_variable_set(HVD_SEED_VARIABLE, "%s", seed);
+}
+
+static void take_default(char **command)
+{
+    uint64_t digest = hvd_digest_text(0, getenv("SLURM_ARRAY_TASK_ID"));
+    while (*command)
+        digest = hvd_digest_text(hvd_mix(digest, 0), *command++);
+    is_ours = true;
+    char name[64];
+    /* A twin of a job that is running cannot be found again, and so is not resumed by a later launcher. */
+    for (uint64_t twin = 0;; twin = hvd_draw()) {
+        snprintf(name, sizeof name, ".hvdshim-snapshots-%016" PRIx64, digest + twin);
+        if (take(name))
+            return;
+    }
+}
+
+bool hvd_snapshots_prepare(const HvdJob *job)
+{
+    const HvdConfig *config = &job->config;
+    if (config->job_mode != HVD_MODE_DISTRIBUTE)
+        return true;
+    if (config->elastic_snapshot_interval && !*config->elastic_snapshot_dir) {
+        take_default(job->command);
+    } else if (config->elastic_snapshot_interval && !take(config->elastic_snapshot_dir)) {
+        hvd_log(HVD_FATAL,
+                "another job keeps its snapshots in %s; set snapshot_dir in [elastic] to another folder",
+                path);
+        return false;
+    }
+    hvd_variable_set(HVD_SNAPSHOTS_VARIABLE, "%s", path);
+    share_seed();
+    return true;
+}
+
+void hvd_snapshots_leave(bool is_finished)
+{
+    DIR *all = folder < 0 ? NULL : fdopendir(folder);
+    if (!all)
+        return;
+    bool keeps = false;
+    for (const struct dirent *entry; (entry = readdir(all));) {
+        bool is_snapshot = fnmatch("fit*-*.snapshot", entry->d_name, 0) == 0;
+        if ((is_snapshot && is_finished) || !strcmp(entry->d_name, "unfinished.snapshot"))
+            unlinkat(folder, entry->d_name, 0);
+        keeps |= is_snapshot && !is_finished;
+    }
+    if (keeps)
+        hvd_log(HVD_WARNING, "the same command will resume from the snapshots in %s", path);
+    else
+        unlinkat(folder, "seed", 0);
+    if (is_ours)
+        rmdir(path);
+    closedir(all);
+}

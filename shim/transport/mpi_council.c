@@ -1,0 +1,64 @@
+/* ULFM, as Open MPI 5 has it. A rank that votes against first revokes the communicator, which ends the
+ * others' transfers. */
+#include "shim/base/symbol.h"
+#include "shim/transport/council.h"
+#include "shim/transport/mpi_wire.h"
+
+static struct {
+    int (*revoke)(MpiHandle comm);
+    int (*is_revoked)(MpiHandle comm, int *flag);
+    int (*iagree)(MpiHandle comm, int *flag, MpiHandle *request);
+    int (*shrink)(MpiHandle comm, MpiHandle *smaller);
+} ulfm;
+
+static MpiHandle comm;
+static int own_id;
+
+static HvdStatus vote(bool is_for)
+{
+    static int passes; /* MPI may keep its address after an error */
+    MpiHandle request = NULL;
+    if (!(passes = is_for))
+        ulfm.revoke(comm);
+    int error = ulfm.iagree(comm, &passes, &request), done = 0;
+    if (error)
+        return HVD_FAILED;
+    /* A death is an error on all survivors alike. */
+    for (int64_t start = hvd_now(); !(error = hvd_ompi.Test(&request, &done, NULL)) && !done;)
+        hvd_council_rest(start);
+    return !error && passes ? HVD_OK : HVD_DECLINED;
+}
+
+static HvdWire *shrink(int *ids, int *count)
+{
+    if (ulfm.shrink(comm, &comm) || hvd_ompi.Comm_size(comm, count) ||
+        hvd_ompi.Comm_set_errhandler(comm, hvd_ompi.errors_return) || hvd_mpi_wire_setup(comm) != HVD_OK)
+        return NULL;
+    for (int rank = 0; rank < *count; rank++)
+        ids[rank] = rank;
+    HvdWire *wire = hvd_mpi_wire_create(comm, true, ids, *count);
+    return hvd_ompi.Allgather(&own_id, 1, hvd_ompi.integer, ids, 1, hvd_ompi.integer, comm) ? NULL : wire;
+}
+
+static bool is_alarmed(void)
+{
+    int is_revoked = 0;
+    hvd_mpi_wire_nudge();
+    ulfm.is_revoked(comm, &is_revoked);
+    return is_revoked;
+}
+
+const HvdCouncil *hvd_mpi_council(int rank)
+{
+    static const HvdCouncil council = {vote, shrink, is_alarmed};
+    const bool *is_enabled = hvd_symbol_find("ompi_ftmpi_enabled");
+    ulfm.revoke = hvd_symbol_find("PMPIX_Comm_revoke");
+    ulfm.is_revoked = hvd_symbol_find("PMPIX_Comm_is_revoked");
+    ulfm.iagree = hvd_symbol_find("PMPIX_Comm_iagree");
+    ulfm.shrink = hvd_symbol_find("PMPIX_Comm_shrink");
+    comm = hvd_ompi.world;
+    own_id = rank;
+    return is_enabled && *is_enabled && ulfm.revoke && ulfm.is_revoked && ulfm.iagree && ulfm.shrink
+               ? &council
+               : NULL;
+}
