@@ -25,8 +25,11 @@ for epoch in range(first, 5):
     for step, (inputs, labels) in enumerate(batches):
         reach(f"{epoch}.{step}")
         optimizer.zero_grad()
+        is_idle = f"{epoch}.{step}" in sys.argv
+        model[1].momentum = 0.0 if is_idle else 0.1
         nn.functional.cross_entropy(model(inputs), labels).backward()
-        optimizer.step()
+        if not is_idle:
+            optimizer.step()
     torch.save(
         [model.state_dict(), optimizer.state_dict(), torch.get_rng_state(), epoch + 1], "checkpoint.pt"
     )

@@ -18,11 +18,16 @@ def left():
     return found
 
 
-launcher = subprocess.Popen(sys.argv[1:])
+with open("shared/err", "w") as errors:  # for programs that wait for a message
+    launcher = subprocess.Popen(sys.argv[1:], stderr=errors)
 Path("shared/launcher").write_text(str(launcher.pid))
-status = launcher.wait()
+try:
+    status = launcher.wait(200)
+except subprocess.TimeoutExpired:
+    sys.exit(Path("shared/err").read_text(errors="replace") + "\n".join(["timed out, with:", *left()]))
 deadline = time.monotonic() + 20
 while left() and time.monotonic() < deadline:
     time.sleep(0.05)
+sys.stderr.write(Path("shared/err").read_text(errors="replace"))
 Path("shared/left").write_text("\n".join(left()))
 sys.exit(status if status >= 0 else 128 - status)

@@ -12,8 +12,10 @@ import numpy as np
 from keras import ops
 
 from _hvdshim import arrays, snapshots
+from _hvdshim.keras_ranks import is_own
 from _hvdshim.native import RESEED, c
 from _hvdshim.randomness import streams
+from _hvdshim.state import warn_once
 
 
 def optimizers_of(model: Any) -> list[Any]:
@@ -60,12 +62,12 @@ def digest_callback(callback: Any) -> dict[str, int]:
 
 
 def capture_callback(callback: Any, first: dict[str, int]) -> dict[str, Any]:
+    plain = attributes_of(callback)
     changed = {
-        name: value
-        for name, (value, digest) in attributes_of(callback).items()
-        if not digest or digest != first.get(name)
+        name: value for name, (value, digest) in plain.items() if not digest or digest != first.get(name)
     }
     state: dict[str, Any] = {"kind": type(callback).__name__, "attributes": changed}
+    state["others"] = sorted(vars(callback).keys() - plain.keys())
     if isinstance(callback, keras.callbacks.CSVLogger):  # it empties its file when training begins
         with contextlib.suppress(OSError), open(callback.filename, newline="") as file:
             state["text"] = file.read()
@@ -99,6 +101,15 @@ def restore_callbacks(callbacks: list[Any], states: list[dict[str, Any]]) -> Non
         if state is None:
             continue
         states = [other for other in states if other is not state]
+        missing = [name for name in state["others"] if vars(callback).get(name) is None]
+        if "monitor_op" in missing and hasattr(callback, "_set_monitor_op"):
+            missing.remove("monitor_op")
+            callback._set_monitor_op()  # done later, it would turn the restored min_delta round again
+        if missing and not is_own(type(callback)):
+            warn_once(
+                f"a snapshot holds only plain data, so {state['kind']} resumes without its "
+                f"{', '.join(missing)}"
+            )
         for name, value in state["attributes"].items():
             restore_attribute(callback, name, value)
         if "text" in state:
