@@ -11,7 +11,7 @@ PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
 .PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu bench-observe bench-autotune \
-    bench-launch
+    bench-launch bench-elastic
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -28,7 +28,7 @@ bench-autotune:
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/steps
 	@python3 bench/autotune.py --build $(BUILD) $(ARGS)
 
-bench-distribute bench-gloo bench-libtorch bench-observe: bench-%:
+bench-distribute bench-gloo bench-libtorch bench-observe bench-elastic: bench-%:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all

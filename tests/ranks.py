@@ -78,7 +78,7 @@ class Workplace(Sandbox):
         return outcome
 
     def leftovers(self):
-        return [*self.temporary.glob("*hvdshim*"), *self.folder.glob(".hvdshim*")]
+        return [*self.temporary.glob("*hvdshim*"), *self.folder.glob(".*hvdshim*")]
 
 
 def cases_in(scripts):

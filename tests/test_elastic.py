@@ -13,10 +13,6 @@ def shell(script):
     return ("sh", "-c", SAY + script, "sh")
 
 
-def until_said(text):
-    return f"until grep -q '{text}' shared/err; do sleep 0.05; done"
-
-
 @pytest.mark.parametrize(("limit", "starts"), [("auto", 4), (0, 1), (2, 3)])
 def test_a_program_that_always_fails(cluster, limit, starts):
     flags = ["-np", 2, "--on-failure", "restart", "--resume-args", "--from 'a b'"]
@@ -79,8 +75,15 @@ def test_a_host_that_cannot_be_reached_is_left_out(cluster):
 def test_a_host_cut_off_by_the_network(cluster, major):
     """Its rank and its daemon must end by themselves."""
     cluster.use_open_mpi(major)
-    script = "[ $HVDSHIM_RESTARTS = 1 ] && exit; [ $HVDSHIM_RANK = 0 ] || { sleep 1; ip link set net0 down; }; sleep 100"
-    outcome = cluster.launch(*shell(script), hosts="host1,host2", host_timeout="2s")
+    # Like ssh, this does not learn what happens behind the cut.
+    cluster.write(
+        "shell", '/run/testhosts --enter "$@" || ip -n $1 link | grep -q "state UP" || exec sleep 100'
+    )
+    script = "[ $HVDSHIM_RESTARTS = 1 ] && exit; "
+    script += "[ $HVDSHIM_RANK = 0 ] || { sleep 1; ip link set net0 down; }; sleep 100"
+    outcome = cluster.launch(
+        "--remote-shell", "sh ./shell", *shell(script), hosts="host1,host2", host_timeout="2s"
+    )
     assert outcome.out.splitlines() == ["0 2 host1 ", "1 1 host1 "]
     assert re.search(
         "(?s)host2 has been silent .* cut off.*host2 is banned, because it does not answer", outcome.err
@@ -103,7 +106,9 @@ def test_a_discovery_script_that_goes_wrong(cluster, kind):
         f"#!/bin/sh\n[ -e shared/asked ] || {{ touch shared/asked; exec echo localhost:2; }}\n{wrong}",
     ).chmod(0o755)
     flags = ["--host-discovery-script", "find hosts", "--start-timeout", 1]
-    outcome = cluster.launch(*flags, *shell(until_said("stay as they were")))
+    outcome = cluster.launch(
+        *flags, *shell("until grep -q 'stay as they were' shared/err; do sleep 0.05; done")
+    )
     assert outcome.out == "0 2 head \n"
     assert re.fullmatch(
         f"hvdshim: warning: the discovery script {message}.*; the hosts stay as they were\n", outcome.err
@@ -128,8 +133,11 @@ def test_an_interrupted_job_is_not_restarted(cluster):
     ("flags", "message"),
     [
         (["-np", 2, "--min-np", 3], "min_np must be at most np"),
-        (["--min-np", 1, "--blacklist-cooldown-range", 9, 3], "cooldown_max in [elastic] is below cooldown"),
-        (["--min-np", 1, "--resume-args", "'a"], "no closing quote"),
+        (
+            ["-np", 1, "--min-np", 1, "--blacklist-cooldown-range", 9, 3],
+            "cooldown_max in [elastic] is below cooldown",
+        ),
+        (["-np", 1, "--min-np", 1, "--resume-args", "'a"], "no closing quote"),
         (["--on-failure", "retry"], "--on-failure"),
         (["--reset-limit", "many"], "--reset-limit"),
     ],

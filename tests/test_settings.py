@@ -200,7 +200,6 @@ def test_horovods_variables_without_a_meaning_are_named_once(mpi4):
         "THREAD_AFFINITY",
         "CCL_BGT_AFFINITY",
         "GLOO_TIMEOUT_SECONDS",
-        "ELASTIC_TIMEOUT",
     ]
     flags = [
         *(flag for name in names for flag in ("-x", f"HOROVOD_{name}=1")),
@@ -209,7 +208,7 @@ def test_horovods_variables_without_a_meaning_are_named_once(mpi4):
     ]
     program = [mpi4.program("faulty"), "none", "blocking", 1]
     err = mpi4.run(2, *shim(), *flags, *program).err
-    assert [err.count(name) for name in names] == [1] * 6 and "no meaning here" in err
+    assert [err.count(name) for name in names] == [1] * 5 and "no meaning here" in err
     (mpi4.sandbox.folder / "t.json").unlink()
     # A stand-in for Horovod's extension, whose variables these then are.
     own = shutil.copy(BUILD / "tests/libwrong_clock.so", mpi4.sandbox.folder / "mpi_lib_v2.so")

@@ -10,7 +10,8 @@ import subprocess
 import time
 from pathlib import Path
 
-RANK, SIZE = int(os.environ.get("HVDSHIM_RANK", 0)), int(os.environ.get("HVDSHIM_SIZE", 1))
+RANK = int(os.environ.get("HVDSHIM_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+SIZE = int(os.environ.get("HVDSHIM_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
 PLANNED = [entry.split(":", 2) for entry in os.environ.get("MISHAPS", "").split(";") if entry]
 
 
