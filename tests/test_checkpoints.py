@@ -17,6 +17,7 @@ def test_a_kill_leaves_the_previous_checkpoint_whole(cluster, way):
     command = program("torn.py", way, python=TENSORFLOW if "." in way else OLDEST)
     verb = "run" if way == "opened" else "distribute"
     outcome = cluster.launch("-np", 1, *command, verb=verb, on_failure="restart", reset_limit=1)
+    assert "rank 0 was ended by a signal: Killed" in outcome.err
     assert outcome.out.endswith(f"found 1 640 last{way if '.' in way else '.pt'}\n")
 
 

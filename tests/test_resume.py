@@ -78,7 +78,8 @@ def test_keras_after_kills(cluster, assert_undisturbed, backend, kind):
     options = {"on_failure": "restart", "snapshot_interval": "1ms"}
     outcome = cluster.launch("-np", 2, *command, mishaps="2.0:0:kill;3.4:0:kill", **options)
     assert outcome.steps == sorted([*assert_undisturbed(outcome, command), "2.0", "3.4"])
-    assert re.findall(r"fit resumes at step (\d) of epoch (\d)", outcome.err) == [("1", "3"), ("5", "4")]
+    resumed = re.findall(r"(?m)^hvdshim: .*fit resumes at step (\d) of epoch (\d)", outcome.err)
+    assert resumed == [("1", "3"), ("5", "4")]
     assert not cluster.leftovers()
 
 

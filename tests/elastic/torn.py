@@ -11,7 +11,7 @@ from pathlib import Path
 way = sys.argv[1]
 
 
-def die(*_):
+def die(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)
 
 

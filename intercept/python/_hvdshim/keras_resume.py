@@ -214,9 +214,8 @@ def enumerate_steps(original: Any, source: Any) -> Iterator[Any]:
     """An input that starts anew with each epoch shuffles for its first batch, so the rest need not be
     loaded."""
     steps = original(source)
-    is_hurried = (
-        is_replaying() and _fits[0].skips_epoch() and not source.steps_per_epoch and source._num_batches
-    )
+    restarts = not source.steps_per_epoch and source.data_adapter.num_batches
+    is_hurried = restarts and is_replaying() and _fits[0].skips_epoch()
     for index, step in enumerate(steps):
         if not (is_hurried and index):
             yield step
