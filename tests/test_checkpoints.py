@@ -29,6 +29,11 @@ def test_without_the_shim_that_kill_tears_it(cluster, way):
     assert "in load" in cluster.run(*command, ok=False).err
 
 
+def test_ways_of_saving_work_as_without_the_shim(cluster):
+    outcome = cluster.launch("-np", 1, *program("idioms.py"), on_failure="restart", reset_limit=0)
+    assert (outcome.out, cluster.leftovers()) == ("done\n", [])
+
+
 def test_a_distributed_program_grows_at_a_checkpoint(cluster):
     options = {"hosts": "localhost:2", "mishaps": "0.1:0:hosts=localhost:3", "verb": "run"}
     outcome = cluster.launch(*program("ddp.py"), **options)
@@ -60,7 +65,7 @@ def test_snapshots_are_private_checked_and_removed(cluster, assert_undisturbed):
     older, newer = interrupt(cluster)
     assert [path.stat().st_mode & 0o777 for path in (older, newer, newer.parent)] == [0o600, 0o600, 0o700]
     outcome = cluster.launch("-np", 1, *FITTED, **EACH_STEP, env={"WIDTH": "8"}, ok=False)
-    assert ("is from another model" in outcome.err, "starting again" in outcome.err) == (True, False)
+    assert ("is for another model" in outcome.err, "starting again" in outcome.err) == (True, False)
     content = bytearray(newer.read_bytes())
     content[-9] ^= 1
     newer.write_bytes(content)
@@ -71,11 +76,11 @@ def test_snapshots_are_private_checked_and_removed(cluster, assert_undisturbed):
 
 
 @pytest.mark.thorough
-def test_a_later_format_and_another_command_are_refused(cluster):
+def test_a_later_format_is_refused_and_another_command_starts_afresh(cluster):
     newer = interrupt(cluster)[1]
     shutil.copytree(newer.parent, cluster.folder / "kept", symlinks=True)
-    outcome = cluster.launch("-np", 1, *FITTED[:-1], "dataset", **EACH_STEP, snapshot_dir="kept", ok=False)
-    assert "is from another command" in outcome.err
+    outcome = cluster.launch("-np", 1, *FITTED[:-1], "dataset", **EACH_STEP, snapshot_dir="kept")
+    assert ("has no snapshot of this call of fit" in outcome.err, outcome.steps[0]) == (True, "0.0")
     body = struct.pack("<I", 2) + newer.read_bytes()[24:]
     newer.write_bytes(b"hvdshim snapshot" + struct.pack("<I", zlib.crc32(body)) + body)
     assert "has format 2, which needs a later" in cluster.launch("-np", 1, *FITTED, **EACH_STEP, ok=False).err

@@ -39,6 +39,12 @@ def test_a_ban_may_leave_too_few(cluster):
     assert re.search("host2 is banned, .*\n.*needs 2 slots .* have 1; no more can come", outcome.err)
 
 
+def test_without_min_np_a_host_that_is_needed_is_tried_again(cluster):
+    command = shell("[ $HVDSHIM_RESTARTS$(hostname) != 0host2 ]")
+    outcome = cluster.launch("-np", 2, "-H", "host1,host2", *command, on_failure="restart")
+    assert (outcome.out.splitlines()[-1], "banned" in outcome.err) == ("1 2 host1 ", False)
+
+
 def test_it_waits_for_hosts_and_uses_at_most_max_np(cluster):
     script = "[ -e shared/asked ] && printf 'host1\\nhost2:1\\nhost3\\n' || touch shared/asked"
     flags = ["--host-discovery-script", script, "--slots-per-host", 2, "-np", 2, "--max-np", 4]

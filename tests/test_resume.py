@@ -100,3 +100,22 @@ def test_a_fit_that_has_ended_is_not_run_again(cluster, assert_undisturbed, back
     assert_undisturbed(outcome, command)
     assert (outcome.steps.count("4.9"), outcome.steps.count("again0.3")) == (1, 2)
     assert "fit resumes after epoch 5" in outcome.err
+
+
+@pytest.mark.thorough
+def test_a_script_that_skips_the_models_that_it_has(cluster):
+    options = {"mishaps": "1.2:0:kill", "on_failure": "restart", "snapshot_interval": "1ms"}
+    outcome = cluster.launch("-np", 1, *program("folds.py", python=TENSORFLOW), **options)
+    assert outcome.results[0]["values"]["kernels"] == pytest.approx([1, 0, 0, 0, 1, 0, 0, 0, 1], abs=0.01)
+    assert outcome.steps.count("1.0") == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", KERAS)
+def test_several_steps_in_an_execution(cluster, assert_undisturbed, backend):
+    command = program("fitted.py", "arrays", "threes", python=KERAS[backend])
+    outcome = cluster.launch(
+        "-np", 2, *command, mishaps="3.5:0:kill", on_failure="restart", snapshot_interval="1ms"
+    )
+    assert_undisturbed(outcome, command)
+    assert "fit resumes at step 4 of epoch 4" in outcome.err

@@ -275,6 +275,16 @@ static int attend(Overseer *it)
     return status;
 }
 
+/* With only on_failure set, a ban that ends the job is not what was asked for. */
+static bool is_needed(const Overseer *it, const HvdHost *host)
+{
+    static HvdHosts offered;
+    const HvdConfig *config = it->config;
+    hvd_roster_offer(&it->roster, &offered);
+    return !*config->elastic_discovery_script && !config->elastic_cooldown && !config->elastic_min_np &&
+           hvd_hosts_slots(&offered) - host->slots < it->least;
+}
+
 static void ban_hosts(Overseer *it)
 {
     static const char *const reasons[] = {[HVD_HOST_UNREADY] = "it is not ready",
@@ -283,7 +293,7 @@ static void ban_hosts(Overseer *it)
                                           [HVD_HOST_PREEMPTED] = "it is being taken away"};
     for (int i = 0; i < it->roster.used.count; i++) {
         int mark = it->job->attempt->marks[i];
-        if (mark != HVD_HOST_WELL)
+        if (mark != HVD_HOST_WELL && !(mark == HVD_HOST_FAILED && is_needed(it, &it->roster.used.at[i])))
             hvd_roster_ban(&it->roster, it->config, it->roster.used.at[i].name, reasons[mark]);
     }
 }
@@ -319,8 +329,9 @@ static int judge(Overseer *it, int status)
     if (!attempt->has_begun)
         return judge_false_start(it, status);
     bool is_planned = was_ended || attempt->was_cut_short || (code && has_mark(it, HVD_HOST_PREEMPTED));
-    if (!is_planned &&
-        (!code || attempt->is_hopeless || it->config->elastic_on_failure == HVD_ON_FAILURE_STOP))
+    bool lacks_program = code == HVD_EXIT_NOT_FOUND && !it->starts && it->job->is_local;
+    if (!is_planned && (!code || attempt->is_hopeless || lacks_program ||
+                        it->config->elastic_on_failure == HVD_ON_FAILURE_STOP))
         return code;
     it->starts++;
     it->resets += attempt->losses;

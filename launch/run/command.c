@@ -123,6 +123,10 @@ int hvd_command_run(char **argv)
     if (!hvd_need_library(job.self, library))
         return EXIT_FAILURE;
     signal(SIGCHLD, SIG_DFL);
+    if (!is_elastic && *job.config.elastic_resume_args &&
+        job.config.elastic_on_failure != HVD_ON_FAILURE_STOP)
+        hvd_log(HVD_WARNING,
+                "resume_args has no effect, unless on_failure in [elastic] is restart or continue");
     hvd_elastic_forget();
     int status = is_elastic ? hvd_elastic_run(&job) : hvd_job_run(&job);
     if (status == hvd_exit_code(SIGINT)) { /* only so does a shell leave its loop */

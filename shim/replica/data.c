@@ -2,6 +2,7 @@
  *
  * A feed is left whole until it has been seen to lead to a backward pass. Whole is always right, only slower.
  */
+#include "shim/base/slate.h"
 #include "shim/replica/internal.h"
 
 #include <stdio.h>
@@ -201,6 +202,8 @@ void hvd_feeds_advise(void)
     static bool advised;
     const char *why = obstacle;
     if (advised || hvd_replica.rank || hvd_policy.size == 1)
+        return;
+    if (hvd_slate() && hvd_training.passes <= 1) /* it may have resumed at its end */
         return;
     if (!hvd_training.passes)
         why = "the program has run no backward pass";

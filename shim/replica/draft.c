@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -28,22 +29,42 @@ static bool find_target(const char *path, char target[PATH_MAX])
            realpath(folder, real) && snprintf(target, PATH_MAX, "%s/%s", real, name) < PATH_MAX;
 }
 
-const char *hvd_draft_begin(const char *path, char draft[PATH_MAX])
+/* -1 if another writer has it. */
+static int take(const char *folder)
+{
+    struct stat status;
+    bool is_new = mkdir(folder, 0700) == 0;
+    int lock = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (lock < 0)
+        return -1;
+    bool is_ours = (flock(lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) &&
+                   fstat(lock, &status) == 0 && status.st_nlink;
+    if (is_ours && is_new)
+        return lock;
+    if (is_ours) /* it is what a lost host has left */
+        hvd_tree_erase(folder);
+    close(lock);
+    return -1;
+}
+
+int hvd_draft_begin(const char *path, char draft[PATH_MAX])
 {
     char target[PATH_MAX], folder[PATH_MAX];
-    /* The files of the other ranks in `distribute` are not real ones. */
-    if (!hvd_slate() || hvd_seat.job.rank || !find_target(path, target))
-        return NULL;
+    struct stat old;
+    /* The files of the other ranks in `distribute` are not real ones. An empty file has nothing to lose, and
+     * may be a temporary one that the program holds open. */
+    if (!hvd_slate() || hvd_seat.job.rank || !find_target(path, target) ||
+        (stat(target, &old) == 0 && !old.st_size))
+        return -1;
     const char *name = basename(target);
-    /* The name is fixed, so that the next attempt removes what a lost host has left. */
     if (snprintf(folder, sizeof folder, "%.*s.%.200s.%d.hvdshim", (int)(name - target), target, name,
                  hvd_launcher_find().job.rank) >= PATH_MAX ||
         snprintf(draft, PATH_MAX, "%s/%s", folder, basename(path)) >= PATH_MAX)
-        return NULL;
-    memcpy(hvd_slate()->unfinished, folder, sizeof folder);
-    if (access(folder, F_OK) == 0)
-        hvd_tree_erase(folder);
-    return mkdir(folder, 0700) == 0 ? draft : NULL;
+        return -1;
+    int lock = take(folder);
+    if (lock >= 0 || (lock = take(folder)) >= 0)
+        memcpy(hvd_slate()->unfinished, folder, sizeof folder);
+    return lock;
 }
 
 static int move(const char *folder, const char *name, const char *target)
@@ -82,12 +103,13 @@ static int move_all(const char *folder, const char *name, const char *target)
     return error || !has_own ? error : move(folder, name, target);
 }
 
-int hvd_draft_end(const char *path, const char *draft, int64_t is_whole)
+int hvd_draft_end(const char *path, const char *draft, int lock, int is_whole)
 {
     char target[PATH_MAX], folder[PATH_MAX];
     const char *name = basename(draft);
     snprintf(folder, sizeof folder, "%.*s", (int)(name - draft - 1), draft);
     int error = !is_whole ? 0 : find_target(path, target) ? move_all(folder, name, target) : ENOENT;
     hvd_tree_erase(folder);
+    close(lock);
     return error;
 }

@@ -30,14 +30,14 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
     /* Squares are taken around the common mean, in a second round, so that a large mean costs no digits. */
     double total = sums[channels];
     for (size_t i = 0; i < channels; i++) {
-        double common = sums[i] / total, offset = get(mean, i) - common;
+        double common = total ? sums[i] / total : get(mean, i), offset = get(mean, i) - common;
         put(mean, i, common);
         sums[i] = own ? own * (get(variance, i) + offset * offset) : 0;
     }
     sums[channels] = own; /* again, as a rank may be lost in between */
     if (result == 0)
         result = hvd_roll_sum(HVD_CALL_NORM, &message);
-    for (size_t i = 0; i < channels; i++)
+    for (size_t i = 0; sums[channels] && i < channels; i++)
         put(variance, i, sums[i] / sums[channels]);
     free(sums);
     return result < 0 ? -1 : total;

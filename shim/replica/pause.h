@@ -4,7 +4,6 @@
 #pragma once
 
 #include <limits.h>
-#include <stdint.h>
 
 /* This process trains. From now on SIGTERM asks for a pause, and does not end it. */
 void hvd_pause_enlist(void);
@@ -25,6 +24,7 @@ void hvd_pause_hold(void);
 void hvd_pause_refuse(void);
 
 /* draft.c. A checkpoint is written in a folder beside its place, and moved there when it is whole. The first
- * gives the path to write, or NULL if that is to be `path` itself. The second returns 0 or an errno. */
-const char *hvd_draft_begin(const char *path, char draft[PATH_MAX]);
-int hvd_draft_end(const char *path, const char *draft, int64_t is_whole);
+ * gives the path to write and returns a lock for the second, or -1 if `path` itself is to be written. The
+ * second returns 0 or an errno. */
+int hvd_draft_begin(const char *path, char draft[PATH_MAX]);
+int hvd_draft_end(const char *path, const char *draft, int lock, int is_whole);

@@ -14,11 +14,16 @@ class Steps(callbacks.Callback):
     def __init__(self, losses):
         self.losses, self.fit = losses, ""
 
+    def on_train_begin(self, logs=None):
+        self.sums = [keras.ops.zeros(()), {"count": keras.Variable(0.0)}]
+
     def on_epoch_begin(self, epoch, logs=None):
         self.epoch = epoch
 
     def on_train_batch_end(self, batch, logs=None):
         self.losses.append(logs["loss"])
+        self.sums[0] += logs["loss"]
+        self.sums[1]["count"].assign_add(1)
         reach(f"{self.fit}{self.epoch}.{batch}")
 
 
@@ -64,7 +69,12 @@ inputs = {
 width = int(os.environ.get("WIDTH", 16))
 model = keras.Sequential([layers.Dense(width, "tanh"), layers.BatchNormalization(), layers.Dense(4)])
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-model.compile(keras.optimizers.Adam(0.05), loss, metrics=["accuracy"])
+model.compile(
+    keras.optimizers.Adam(0.05),
+    loss,
+    metrics=["accuracy"],
+    steps_per_execution=3 if "threes" in sys.argv else 1,
+)
 steps = Steps(losses := [])
 watchers = [
     callbacks.ReduceLROnPlateau(patience=2, min_delta=10),
@@ -81,4 +91,10 @@ if "twice" in sys.argv:
     steps.fit = "again"
     model.fit(**inputs(), epochs=2, callbacks=[steps], verbose=0)
 weights = {str(index): weight.numpy().ravel() for index, weight in enumerate(model.weights)}
-record(**weights, **history, steps=losses, log=np.loadtxt("log.csv", delimiter=",", skiprows=1).ravel())
+record(
+    **weights,
+    **history,
+    steps=losses,
+    mean=[float(steps.sums[0] / steps.sums[1]["count"])],
+    log=np.loadtxt("log.csv", delimiter=",", skiprows=1).ravel(),
+)

@@ -15,7 +15,7 @@ from _hvdshim import imports
 from _hvdshim.native import PATH_MAX, c, stop
 from _hvdshim.state import eager, replace
 
-SUFFIXES = (".pt", ".pth", ".ckpt", ".tar")
+SUFFIXES = (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar")
 ZIP_MAGIC = b"PK\3\4"
 
 unheeded: list[Any] = []  # not empty while the shim's own snapshots say where to pause
@@ -28,53 +28,75 @@ def note() -> None:
         c.pause_note_checkpoint()
 
 
-def begin(path: Any) -> str | None:
-    if not isinstance(path, (str, os.PathLike)) or ".hvdshim/" in os.fsdecode(path):
-        return None
-    draft = c.draft_begin(os.fsencode(path), buffer := ctypes.create_string_buffer(PATH_MAX))
-    return os.fsdecode(buffer.value) if draft else None
+class Draft:
+    def __init__(self, path: Any) -> None:
+        self.path, self.lock, self.process = path, -1, os.getpid()
+        if isinstance(path, (str, os.PathLike)) and ".hvdshim/" not in os.fsdecode(path):
+            self.path, buffer = (
+                os.path.join(os.getcwdb(), os.fsencode(path)),
+                ctypes.create_string_buffer(PATH_MAX),
+            )
+            self.lock, self.name = c.draft_begin(self.path, buffer), os.fsdecode(buffer.value)
 
+    def __bool__(self) -> bool:
+        return self.lock >= 0 and self.process == os.getpid()
 
-def end(path: Any, draft: str, is_whole: bool) -> None:
-    if error := c.draft_end(os.fsencode(path), os.fsencode(draft), is_whole):
-        raise OSError(error, os.strerror(error), os.fspath(path))
+    def end(self, is_whole: bool) -> None:
+        error = self and c.draft_end(self.path, os.fsencode(self.name), self.lock, is_whole)
+        self.lock = -1
+        if error:
+            raise OSError(error, os.strerror(error), os.fsdecode(self.path))
 
 
 @contextlib.contextmanager
 def drafting(path: Any) -> Iterator[Any]:
-    draft, is_whole = begin(path), False
+    draft, is_whole = Draft(path), False
     try:
-        yield draft or path
+        yield draft.name if draft else path
         is_whole = True
     finally:
-        if draft:
-            end(path, draft, is_whole)
+        draft.end(is_whole)
 
 
-class Draft(io.BufferedWriter):
-    """For a checkpoint that the program opens itself."""
+def look_at(path: Any) -> Any:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else None
 
-    def __init__(self, path: Any, draft: str) -> None:
-        raw = io.FileIO(draft, "w")
+
+class DraftFile(io.BufferedWriter):
+    """For a checkpoint that the program opens itself. Once flushed it is the real file, as the program may
+    then read or rename it."""
+
+    def __init__(self, path: Any, draft: Draft) -> None:
+        raw = io.FileIO(draft.name, "w")
         raw.name = os.fspath(path)
         super().__init__(raw)
-        self.path, self.draft = os.path.abspath(path), draft
-        self.is_whole, self.process = True, os.getpid()
+        self.draft, self.before, self.is_saving = draft, look_at(path), False
 
     def __exit__(self, kind: Any, *_: object) -> None:
-        self.is_whole &= kind is None
+        if kind:
+            self.draft.end(False)
         self.close()
 
-    def close(self) -> None:
-        if self.closed:
-            return
-        is_whole, self.is_whole = self.is_whole, False
+    def flush(self) -> None:
         try:
-            super().close()
-            self.is_whole = is_whole
+            super().flush()
+        except OSError:
+            self.draft.end(False)
+            raise
+        if self.draft and not self.is_saving:  # the program may have written by name, and not through this
+            self.draft.end(bool(self.tell()) or look_at(self.draft.path) == self.before)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[Any]:
+        self.is_saving = True
+        try:
+            yield self
+        except BaseException:
+            self.draft.end(False)
+            raise
         finally:
-            if self.process == os.getpid():
-                end(self.path, self.draft, self.is_whole)
+            self.is_saving = False
+        self.flush()
 
 
 def is_checkpoint(path: Any) -> bool:
@@ -92,8 +114,8 @@ class Opener:
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_plain = mode == "wb" and args[:1] in ((), (-1,)) and not any([*args[1:4], *kwargs.values()])
-        draft = is_plain and is_checkpoint(file) and begin(file)
-        return Draft(file, draft) if draft else _open(file, mode, *args, **kwargs)
+        draft = is_plain and is_checkpoint(file) and Draft(file)
+        return DraftFile(file, draft) if draft else _open(file, mode, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_open, name)
@@ -103,13 +125,8 @@ class Opener:
 
 
 def save_torch(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    try:
-        with drafting(f) as target:
-            original(obj, target, *args, **kwargs)
-    except BaseException:
-        if isinstance(f, Draft):
-            f.is_whole = False
-        raise
+    with f.saving() if isinstance(f, DraftFile) else drafting(f) as target:
+        original(obj, target, *args, **kwargs)
     if isinstance(f, (str, os.PathLike)) or isinstance(getattr(f, "name", None), (str, int)):
         note()
 

@@ -15,83 +15,79 @@ from typing import Any, Iterator
 import keras
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from _hvdshim import arrays, checkpoints, keras_fit, keras_state, snapshots, variables
+from _hvdshim import arrays, checkpoints, keras_fit, keras_identity, keras_state, snapshots, variables
 from _hvdshim.native import c, ok
 from _hvdshim.state import job, replace, warn_once
 
 END = sys.maxsize  # as a step: after the last epoch
 BRIEF = 1.0  # seconds; such a `fit` is simply run again
-COMMAND = sys.argv[:]
 
 _numbers = itertools.count()
 _fits: list[Fit] = []
 
 
 class Fit:
-    def __init__(self, model: Any) -> None:
-        self.model, self.number = model, next(_numbers)
+    def __init__(self, model: Any, data: Any) -> None:
+        self.model, self.data, self.is_first = model, data, not next(_numbers)
+        self.name = "" if c.policy.rank else keras_identity.name_call()
+        self.recipe: dict[str, str] = {}
         self.callbacks: Any = None  # once it keeps snapshots
         self.series: snapshots.Series | None = None
         self.goal: Any = None  # the snapshot, until the loop has reached it
         self.epoch, self.has_stepped, self.has_answered = -1, False, False
         self.began = self.saved = time.monotonic()
-        self.first_digests: list[dict[str, int]] = []
+        self.followed: list[keras_state.Followed] = []
         self.epoch_random: Any = None
         self.values: list[Any] = []
 
     def begin(self, callbacks: Any) -> None:
         self.callbacks = callbacks
         checkpoints.unheeded.append(self)
-        found = None
+        self.followed, found = list(map(keras_state.Followed, callbacks.callbacks)), None
         if not c.policy.rank:
-            self.series = snapshots.Series(c.pause_program(), self.number)
-            self.first_digests = list(map(keras_state.digest_callback, callbacks.callbacks))
+            self.series = snapshots.Series(self.name)
+            self.recipe = keras_identity.describe_recipe(self.model, self.data, callbacks.params or {})
             found = self.admit(self.series.load())
         self.values = found.pop("values") if found else []
         self.goal = arrays.from_rank_0(found)
 
     def admit(self, found: Any) -> Any:
+        is_restart = int(os.environ.get("HVDSHIM_RESTARTS", 0))
         if not found:
-            if int(os.environ.get("HVDSHIM_RESTARTS", 0)) and not snapshots.numbers_of(".*"):
-                warn_once(f"there is no snapshot in {snapshots.FOLDER}, so fit starts from the beginning")
+            if self.is_first and (is_restart or snapshots.numbers_of(".*")):
+                warn_once(
+                    f"{snapshots.FOLDER} has no snapshot of this call of fit, so it starts from the beginning"
+                )
             return None
-        if any(then != now for then, now in zip(found["command"], COMMAND)):  # resume_args may follow
-            snapshots.reject(found["path"], f"is from another command ({' '.join(found['command'])})")
-        params = self.callbacks.params or {}
-        if found["steps"] != params.get("steps"):
-            snapshots.reject(
-                found["path"],
-                f"is from epochs of {found['steps']} steps, and these have {params.get('steps')}",
-            )
-        if (params.get("epochs") or 0) < (found["epochs"] or 0):
-            warn_once(
-                "fit has fewer epochs than before, as if the program resumed by itself, so "
-                f"{found['path']} is not used"
-            )
-            return None
-        return found
+        why = next((what for what, digest in self.recipe.items() if found["recipe"].get(what) != digest), "")
+        if why and not is_restart:
+            snapshots.reject(found["path"], f"is for {why}")
+        # Within one job, a difference means that the program has resumed by itself.
+        if not why and ((self.callbacks.params or {}).get("epochs") or 0) < (found["epochs"] or 0):
+            why = "more epochs"
+        if why:
+            warn_once(f"the snapshot {found['path']} is not used, because it is for {why}")
+        return None if why else found
 
     def save(self, step: int, logs: Any = None) -> None:
         assert self.series
         callbacks, params = self.callbacks, self.callbacks.params or {}
         if getattr(callbacks, "_futures", None):
             callbacks._flush_futures()
-        first = itertools.chain(self.first_digests, itertools.repeat({}))
         content = {
-            "command": COMMAND,
+            "recipe": self.recipe,
             "model": keras_state.describe(self.model),
             "epochs": params.get("epochs"),
-            "steps": params.get("steps"),
             "place": (self.epoch, step),
             "stops": bool(self.model.stop_training),
             "logs": {name: float(value) for name, value in (logs or {}).items() if isinstance(value, float)},
-            "callbacks": list(map(keras_state.capture_callback, callbacks.callbacks, first)),
+            "callbacks": [callback.capture() for callback in self.followed],
             "epoch_random": self.epoch_random,
             "random": keras_state.capture_random(),
             "values": [variable.numpy() for variable in keras_state.variables_of(self.model)],
         }
         self.has_answered = bool(c.pause_is_wanted())
-        if self.series.save(content):
+        if self.series.save(content, kept=1 if step == END else 2):
             c.pause_note_checkpoint()
         self.saved = time.monotonic()
 
@@ -99,12 +95,12 @@ class Fit:
         goal, self.goal = self.goal, None
         keras_fit.current_run().is_skipping = False
         if not c.policy.rank and goal["model"] != keras_state.describe(self.model):
-            snapshots.reject(goal["path"], "is from another model or optimizer")
+            snapshots.reject(goal["path"], "is for another model")
         held = keras_state.variables_of(self.model)
         for variable, value in zip(held, self.values):
             variable.assign(value)
         variables.equalise(held)
-        keras_state.restore_callbacks(self.callbacks.callbacks, goal["callbacks"])
+        keras_state.restore_callbacks(self.followed, goal["callbacks"])
         keras_state.restore_random(goal["random"])
         self.model.stop_training = goal["stops"]
         self.values, self.began = [], time.monotonic()
@@ -141,7 +137,7 @@ def fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if _fits or not job.is_here():  # one that a callback runs is part of that callback
         return original(model, *args, **kwargs)
     ok(c.replica_join())
-    _fits.append(Fit(model))
+    _fits.append(Fit(model, [args[:2], kwargs.get("x"), kwargs.get("y")]))
     try:
         return original(model, *args, **kwargs)
     finally:
@@ -214,7 +210,9 @@ def enumerate_steps(original: Any, source: Any) -> Iterator[Any]:
     """An input that starts anew with each epoch shuffles for its first batch, so the rest need not be
     loaded."""
     steps = original(source)
-    restarts = not source.steps_per_epoch and source.data_adapter.num_batches
+    length = source.data_adapter.num_batches
+    # An epoch that ends in a short execution has other effects on the input.
+    restarts = length and not source.steps_per_epoch and not length % source.steps_per_execution
     is_hurried = restarts and is_replaying() and _fits[0].skips_epoch()
     for index, step in enumerate(steps):
         if not (is_hurried and index):

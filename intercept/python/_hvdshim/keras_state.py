@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import random
 from typing import Any
 
@@ -16,6 +17,8 @@ from _hvdshim.keras_ranks import is_own
 from _hvdshim.native import RESEED, c
 from _hvdshim.randomness import streams
 from _hvdshim.state import warn_once
+
+MARK = "hvdshim tensor"
 
 
 def optimizers_of(model: Any) -> list[Any]:
@@ -39,85 +42,110 @@ def describe(model: Any) -> list[Any]:
     return [kinds, [[str(variable.dtype), *map(int, variable.shape)] for variable in variables_of(model)]]
 
 
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, keras.Variable) or bool(ops.is_tensor(value))
+def lower(value: Any) -> Any:
+    """Replaces tensors by arrays with a mark."""
+    if isinstance(value, keras.Variable) or ops.is_tensor(value):
+        return {MARK: (hasattr(value, "assign"), np.asarray(ops.convert_to_numpy(value)))}
+    if isinstance(value, dict):
+        return {key: lower(item) for key, item in value.items()}
+    return type(value)(map(lower, value)) if type(value) in (list, tuple, collections.deque) else value
+
+
+def lift(old: Any, value: Any) -> Any:
+    """The reverse. It fills `old` where it can, because the program may hold the same object."""
+    if isinstance(value, dict) and MARK in value:
+        is_variable, array = value[MARK]
+        if hasattr(old, "assign"):
+            old.assign(array)
+        elif getattr(old, "requires_grad", False) and old.shape == array.shape:
+            old.data.copy_(ops.convert_to_tensor(array))
+        else:
+            return (keras.Variable if is_variable else ops.convert_to_tensor)(array, dtype=str(array.dtype))
+        return old
+    if isinstance(value, np.ndarray) and isinstance(old, np.ndarray) and old.flags.writeable:
+        if (old.shape, old.dtype) != (value.shape, value.dtype):
+            return value
+        old[...] = value
+        return old
+    is_alike = isinstance(old, type(value))
+    if isinstance(value, dict):
+        value = {key: lift(old.get(key) if is_alike else None, item) for key, item in value.items()}
+    elif isinstance(value, (list, tuple, collections.deque)):
+        value = type(value)(
+            map(lift, itertools.chain(old if is_alike else (), itertools.repeat(None)), value)
+        )
+    if not (is_alike and hasattr(old, "clear")):
+        return value
+    old.clear()
+    (old.update if hasattr(old, "update") else old.extend)(value)
+    return old
 
 
 def attributes_of(callback: Any) -> dict[str, tuple[Any, int]]:
-    """Each with a digest if it is text or holds arrays, and so may be a path or a data set that never
-    changes."""
+    """Those that are plain data, with their digests."""
     found = {}
     for name, given in () if isinstance(callback, keras.callbacks.ProgbarLogger) else vars(callback).items():
         held: list[Any] = []
         with contextlib.suppress(TypeError, ValueError, RecursionError):
-            value = np.asarray(ops.convert_to_numpy(given)) if is_tensor(given) else given
-            text = repr(snapshots.encode(value, held))
-            if name != "params":
-                found[name] = value, arrays.digest([text, *held]) if held or isinstance(value, str) else 0
+            text = repr(snapshots.encode(value := lower(given), held))
+            found[name] = value, arrays.digest([text, *held])
     return found
 
 
-def digest_callback(callback: Any) -> dict[str, int]:
-    return {name: digest for name, (_, digest) in attributes_of(callback).items()}
+class Followed:
+    """A callback, of which a snapshot holds what has changed since training began. The rest is the program's
+    to set: a patience, a path, a data set."""
 
+    def __init__(self, callback: Any) -> None:
+        self.callback, self.first = callback, dict(vars(callback))
+        self.digests = {name: digest for name, (_, digest) in attributes_of(callback).items()}
 
-def capture_callback(callback: Any, first: dict[str, int]) -> dict[str, Any]:
-    plain = attributes_of(callback)
-    changed = {
-        name: value for name, (value, digest) in plain.items() if not digest or digest != first.get(name)
-    }
-    state: dict[str, Any] = {"kind": type(callback).__name__, "attributes": changed}
-    state["others"] = sorted(vars(callback).keys() - plain.keys())
-    if isinstance(callback, keras.callbacks.CSVLogger):  # it empties its file when training begins
-        with contextlib.suppress(OSError), open(callback.filename, newline="") as file:
-            state["text"] = file.read()
-    return state
+    def capture(self) -> dict[str, Any]:
+        callback, plain = self.callback, attributes_of(self.callback)
+        state: dict[str, Any] = {
+            "kind": type(callback).__name__,
+            "attributes": {
+                name: value for name, (value, digest) in plain.items() if digest != self.digests.get(name)
+            },
+            "others": [
+                name
+                for name, value in vars(callback).items()
+                if name not in plain and (name in self.digests or value is not self.first.get(name))
+            ],
+        }
+        if isinstance(callback, keras.callbacks.CSVLogger):  # it empties its file when training begins
+            with contextlib.suppress(OSError), open(callback.filename, newline="") as file:
+                state["text"] = file.read()
+        return state
 
-
-def restore_attribute(callback: Any, name: str, value: Any) -> None:
-    """In place, because the program may hold the same object."""
-    old = vars(callback).get(name)
-    if is_tensor(old) and hasattr(old, "assign"):
-        old.assign(value)
-    elif isinstance(old, (list, collections.deque)) and type(old) is type(value):
-        old.clear()
-        old.extend(value)
-    elif isinstance(old, (dict, set)) and isinstance(old, type(value)):
-        old.clear()
-        old.update(value)
-    elif (
-        isinstance(old, np.ndarray)
-        and old.flags.writeable
-        and (old.shape, old.dtype) == (getattr(value, "shape", None), getattr(value, "dtype", None))
-    ):
-        old[...] = value
-    else:
-        vars(callback)[name] = ops.convert_to_tensor(value) if is_tensor(old) else value
-
-
-def restore_callbacks(callbacks: list[Any], states: list[dict[str, Any]]) -> None:
-    for callback in callbacks:
-        state = next((state for state in states if state["kind"] == type(callback).__name__), None)
-        if state is None:
-            continue
-        states = [other for other in states if other is not state]
-        missing = [name for name in state["others"] if vars(callback).get(name) is None]
-        if "monitor_op" in missing and hasattr(callback, "_set_monitor_op"):
-            missing.remove("monitor_op")
+    def restore(self, state: dict[str, Any]) -> None:
+        callback, own = self.callback, vars(self.callback)
+        # It has seen one epoch begin since.
+        own.update({name: value for name, value in self.first.items() if isinstance(value, (int, float))})
+        if "monitor_op" in state["others"] and hasattr(callback, "_set_monitor_op"):
             callback._set_monitor_op()  # done later, it would turn the restored min_delta round again
+        missing = [name for name in state["others"] if name != "monitor_op"]
         if missing and not is_own(type(callback)):
             warn_once(
                 f"a snapshot holds only plain data, so {state['kind']} resumes without its "
                 f"{', '.join(missing)}"
             )
         for name, value in state["attributes"].items():
-            restore_attribute(callback, name, value)
+            own[name] = lift(own.get(name), value)
         if "text" in state:
             callback.csv_file.seek(0)
             callback.csv_file.truncate()
             callback.csv_file.write(state["text"])
             callback.csv_file.flush()
             callback.append_header = not state["text"]
+
+
+def restore_callbacks(callbacks: list[Followed], states: list[dict[str, Any]]) -> None:
+    for followed in callbacks:
+        state = next((state for state in states if state["kind"] == type(followed.callback).__name__), None)
+        if state:
+            states = [other for other in states if other is not state]
+            followed.restore(state)
 
 
 def global_generator() -> Any:

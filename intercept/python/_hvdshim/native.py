@@ -88,8 +88,8 @@ class Divisor(ctypes.Structure):
 _SIGNATURES = {
     "adasum": "n p",
     "digest": "u upu",
-    "draft_begin": "s sp",
-    "draft_end": "n ssi",
+    "draft_begin": "n sp",
+    "draft_end": "n ssnn",
     "feed_continues": "n iii",
     "feed_deliver": "n iipu",
     "feed_obstacle": "- s",

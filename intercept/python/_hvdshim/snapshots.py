@@ -19,7 +19,6 @@ from _hvdshim.state import warn_once
 FOLDER = os.environ.get("_HVDSHIM_SNAPSHOTS", "")
 MAGIC, VERSION = b"hvdshim snapshot", 1
 CHECKSUM, HEAD = struct.Struct("<I"), struct.Struct("<IQ")  # the second: version, bytes of JSON
-KEPT = 2
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, collections.deque)}
 
 
@@ -94,7 +93,7 @@ def remove(path: str) -> None:
 
 def numbers_of(name: str) -> list[int]:
     try:
-        found = [re.fullmatch(rf"fit{name}-(\d+)\.snapshot", file) for file in os.listdir(FOLDER)]
+        found = [re.fullmatch(rf"fit-{name}-(\d+)\.snapshot", file) for file in os.listdir(FOLDER)]
     except OSError:
         return []
     return sorted(int(match[1]) for match in found if match)
@@ -103,12 +102,12 @@ def numbers_of(name: str) -> list[int]:
 class Series:
     """Only rank 0 has one."""
 
-    def __init__(self, program: int, fit: int) -> None:
-        self.name = f"{program}.{fit}"
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.numbers = numbers_of(re.escape(self.name))
 
     def path(self, number: int) -> str:
-        return os.path.join(FOLDER, f"fit{self.name}-{number}.snapshot")
+        return os.path.join(FOLDER, f"fit-{self.name}-{number}.snapshot")
 
     def load(self) -> Any:
         """The latest that is whole, or None."""
@@ -128,7 +127,7 @@ class Series:
             )
         return None
 
-    def save(self, content: Any) -> bool:
+    def save(self, content: Any, kept: int) -> bool:
         draft, number = os.path.join(FOLDER, "unfinished.snapshot"), max(self.numbers, default=0) + 1
         try:
             remove(draft)
@@ -139,6 +138,6 @@ class Series:
             warn_once(f"cannot write a snapshot in {FOLDER}: {error.strerror}; training goes on without it")
             return False
         self.numbers.append(number)
-        while len(self.numbers) > KEPT:
+        while len(self.numbers) > kept:
             remove(self.path(self.numbers.pop(0)))
         return True
