@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from typing import IO, NamedTuple
+from typing import IO, Callable, NamedTuple
 
 from ._channel import TICKET_VARIABLE, Ticket, dial
 from ._placement import Seat
@@ -88,14 +88,22 @@ def main() -> int:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    # Two processes in two sessions: whichever is killed, the other cleans up.
+
+    def in_own_session() -> int:
+        os.setsid()
+        return _guard(lambda: Agent(ticket).serve(seat))
+
+    # Ray kills a dead task's process group, so the guard that adopts MPI's daemon stands outside that.
+    return _guard(in_own_session)
+
+
+def _guard(work: Callable[[], int | None]) -> int:
+    """Does the work in a child. Both return, and whichever of them is killed, the other cleans up."""
     adopt_orphans()
     inner = os.fork()
     try:
         if not inner:
-            os.setsid()
-            Agent(ticket).serve(seat)
-            return 0
+            return work() or 0
         while (ended := os.wait())[0] != inner:
             pass
         return exit_status(os.waitstatus_to_exitcode(ended[1]))
