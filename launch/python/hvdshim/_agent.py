@@ -26,6 +26,7 @@ class Order(NamedTuple):
     folder: str | None = None
     needs_folder: bool = False  # otherwise the task's own will do
     input: bytes = b""
+    farewell: int = 0  # a signal for it when the driver goes, before everything gets SIGTERM
 
 
 class Agent:
@@ -33,6 +34,7 @@ class Agent:
         self.ticket = ticket
         self.channel = dial(ticket)
         self.running: dict[int, subprocess.Popen[bytes]] = {}
+        self.farewells: dict[int, int] = {}
 
     def serve(self, seat: Seat) -> None:
         in_background(self.watch_task)
@@ -43,6 +45,8 @@ class Agent:
                 self.start(number, detail)
             elif process := self.running.get(number):
                 process.send_signal(detail)
+        for number, process in self.running.copy().items():
+            process.send_signal(self.farewells[number])
 
     def watch_task(self) -> None:
         os.read(0, 1)
@@ -61,7 +65,7 @@ class Agent:
             self.channel.send(number, 2, f"hvdshim: cannot start the job: {error}\n".encode(errors="replace"))
             self.channel.send(number, None, CANNOT_RUN)
             return
-        self.running[number] = process
+        self.running[number], self.farewells[number] = process, order.farewell
         in_background(self.follow, number, process, order.input)
 
     def follow(self, number: int, process: subprocess.Popen[bytes], given: bytes) -> None:

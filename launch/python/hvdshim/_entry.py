@@ -1,4 +1,4 @@
-"""Starts the agent, the remote shell or a worker. It is run by its path, so it needs no PYTHONPATH."""
+"""Starts the agent, a worker or a helper of the launcher. It is run by its path, so needs no PYTHONPATH."""
 
 import importlib
 import os

@@ -11,6 +11,9 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Callable, TypeVar
 
+from ._crew import Crew
+from ._elastic_hosts import ElasticAllocation
+from ._elastic_launcher import ElasticLauncher
 from ._errors import JobError
 from ._hosts import Allocation
 from ._launcher import Launcher
@@ -37,12 +40,19 @@ class Executor:
         """Takes the resources. With a class, it also makes an object of it on every rank, for `execute`."""
         if self._session:
             raise RuntimeError("the executor has been started already")
+        if executable_cls:
+            self._require_fixed_workers()
         options = dataclasses.replace(
             self._options, env={**(self._options.env or {}), **(extra_env_vars or {})}
         )
         config = options.checked_config()
-        allocation = Allocation(self._placement, options.placement_timeout)
-        self._session = Session(Launcher(allocation, options, config), self._pickler)
+        placement, timeout = self._placement, options.placement_timeout
+        launcher = (
+            ElasticLauncher(ElasticAllocation(placement, timeout), options, config)
+            if isinstance(placement, Crew)
+            else Launcher(Allocation(placement, timeout), options, config)
+        )
+        self._session = Session(launcher, self._pickler)
         atexit.register(self.shutdown)
         if executable_cls:
             try:
@@ -105,6 +115,13 @@ class Executor:
         with contextlib.suppress(JobError):  # it would hide the first error
             self.shutdown()
 
+    def _require_fixed_workers(self) -> None:
+        if isinstance(self._placement, Crew):
+            raise ValueError(
+                "an elastic job cannot keep objects on its workers, because a restart would lose them; "
+                "give run() a function that resumes from its checkpoint"
+            )
+
     def _started(self) -> Session:
         if not self._session:
             raise RuntimeError("the executor is not running; call start() first")
@@ -118,6 +135,8 @@ class Executor:
         kwargs: Mapping[str, Any] | None = None,
         only_first: bool = False,
     ) -> Future[list[T]]:
+        if verb == "execute":
+            self._require_fixed_workers()
         session = self._started()
         call = self._pickler.dumps((fn, tuple(args or ()), dict(kwargs or {})))
         return session.submit(lambda: session.call(verb, call, only_first))

@@ -73,10 +73,8 @@ class Host:
         self.name = self.seat.hostname if ":" in self.link.address else self.link.address
         shares = [link.seat.share for link in links]
         self.slots = sum(share.workers for share in shares)
-        self.variables: dict[str, str] = {}
-        if shares[0].gpus is not None:
-            gpus = dict.fromkeys(gpu for share in shares for gpu in share.gpus or ())
-            self.variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self.gpus = list(dict.fromkeys(gpu for share in shares for gpu in share.gpus or ()))
+        self.variables = {} if shares[0].gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 
 class Allocation:
@@ -87,12 +85,14 @@ class Allocation:
         self._placement = placement
         self._arrivals: queue.SimpleQueue[Link] = queue.SimpleQueue()
         self.ended: str | None = None  # why
+        self.hosts: list[Host] = []
         try:
             self.hub = Hub(*placement.reserve(timeout))
             try:
                 self.hub.services["agent"] = self._serve
                 placement.occupy(self.hub.ticket)
-                self.hosts = _by_host(self._gather(deadline))
+                self._gather(deadline)
+                self.first = self.hosts[0]
             except BaseException:
                 self._end("the placement failed")
                 raise
@@ -104,13 +104,17 @@ class Allocation:
                 raise
             finally:
                 placement.release(0)
-        self.size = sum(host.slots for host in self.hosts)
+
+    @property
+    def head(self) -> Link:
+        """The agent that starts the launcher."""
+        return self.first.link
 
     def release(self) -> None:
         self._end("the executor was shut down")
         self._placement.release(3 * GRACE_SECONDS)
 
-    def _gather(self, deadline: float) -> list[Link]:
+    def _gather(self, deadline: float) -> None:
         links: list[Link] = []
         while len(links) < self._placement.tasks:
             try:
@@ -121,15 +125,18 @@ class Allocation:
                     raise JobError(self.ended) from None
                 if time.monotonic() > deadline:
                     raise TimeoutError from None
-        return links
+        self.hosts = by_host(links)
 
     def _serve(self, channel: Channel, seat: Seat, address: str) -> None:
         link = Link(channel, seat, address)
         self._arrivals.put(link)
+        self._depend_on(link, f"the cluster's task on {seat.hostname} ({address}) was lost")
+
+    def _depend_on(self, link: Link, loss: str) -> None:
         try:
             link.listen()
         finally:
-            self._end(f"the cluster's task on {seat.hostname} ({address}) was lost")
+            self._end(loss)
             link.abandon()
 
     def _end(self, why: str) -> None:
@@ -137,7 +144,7 @@ class Allocation:
         self.hub.close()
 
 
-def _by_host(links: list[Link]) -> list[Host]:
+def by_host(links: list[Link]) -> list[Host]:
     """The driver's own comes first, so that rank 0's files are where the driver looks for them."""
     here = socket.gethostname()
     groups: dict[tuple[str, str], list[Link]] = {}

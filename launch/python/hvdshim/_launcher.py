@@ -27,7 +27,7 @@ class Launcher:
         self.allocation = allocation
         self._options, self._config = options, config
         self._folder = os.path.abspath(options.working_dir or os.curdir)
-        threads = str(max(1, int(allocation.hosts[0].seat.share.cpus_per_worker)))
+        threads = str(max(1, int(allocation.first.seat.share.cpus_per_worker)))
         self._variables = {
             # A cluster counts CPUs and does not name them, so two jobs would pin ranks to the same ones.
             "HVDSHIM_LAUNCH_BIND": "off",
@@ -39,24 +39,30 @@ class Launcher:
         allocation.hub.services["shell"] = self._serve_shell
 
     def start(self, command: Sequence[str]) -> Launch:
-        first = self.allocation.hosts[0]
-        order = Order(
-            [first.seat.command, "run", *self._flags(), "--", *command],
-            {**self._variables, **first.variables},
+        return Launch(self.allocation, self._order(command))
+
+    def _order(self, command: Sequence[str]) -> Order:
+        return Order(
+            [self.allocation.head.seat.command, "run", *self._flags(), "--", *command],
+            {**self._variables, **self._head_variables()},
             self._folder,
             needs_folder=self._options.working_dir is not None,
             input=self._config or b"",
         )
-        return Launch(self.allocation, order)
 
-    def _flags(self) -> list[str]:
+    def _head_variables(self) -> dict[str, str]:
+        return self.allocation.first.variables
+
+    def _host_flags(self) -> dict[str, object]:
         first, *others = self.allocation.hosts
         hosts = [f"{first.seat.hostname}:{first.slots}", *(f"{host.name}:{host.slots}" for host in others)]
+        # Even for one, or the hosts of a settings file or of a Slurm job around the cluster would count.
+        return {"-np": sum(host.slots for host in self.allocation.hosts), "-H": ",".join(hosts)}
+
+    def _flags(self) -> list[str]:
         flags: dict[str, object] = {
-            "-np": self.allocation.size,
-            # Even for one, or the hosts of a settings file or of a Slurm job around the cluster would count.
-            "-H": ",".join(hosts),
-            "--remote-shell": shlex.join([*first.seat.entry, "shell"]),
+            **self._host_flags(),
+            "--remote-shell": shlex.join([*self.allocation.head.seat.entry, "shell"]),
             "--config": None if self._config is None else "/dev/stdin",
             "--network-interface": self._options.network_interface,
             "--start-timeout": self._options.start_timeout,
@@ -84,7 +90,7 @@ class Launch:
         self._allocation = allocation
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
         self._tail = ""
-        self._process = allocation.hosts[0].link.start(order, self._show)
+        self._process = allocation.head.start(order, self._show)
         self.status = self._process.status
 
     def stop(self, patience: float) -> None:

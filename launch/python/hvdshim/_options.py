@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Union
 
+from ._elasticity import Elasticity
 from ._paths import command
 
 AnyPath = Union[str, "os.PathLike[str]"]
@@ -34,6 +35,9 @@ class Options:
             raise ValueError(f"start_timeout must be above 0, not {self.start_timeout!r}")
         if not isinstance(self.network_interface, (str, type(None))):
             raise ValueError(f'network_interface is text such as "eth0,ib0", not {self.network_interface!r}')
+
+    def elastic(self, elasticity: Elasticity) -> Options:
+        return replace(self, settings={**(self.settings or {}), **elasticity.settings()})
 
     def variables(self) -> dict[str, str]:
         chosen = {name: str(value) for name, value in (self.env or {}).items()}

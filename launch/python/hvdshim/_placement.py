@@ -59,6 +59,14 @@ def require_positive(**numbers: int) -> None:
             raise ValueError(f"{name} must be a whole number from 1, not {value!r}")
 
 
+def require_rising(**numbers: int | None) -> None:
+    given = {name: value for name, value in numbers.items() if value is not None}
+    require_positive(**given)
+    for lower, upper in zip(given, list(given)[1:]):
+        if given[lower] > given[upper]:
+            raise ValueError(f"{lower} ({given[lower]}) must be at most {upper} ({given[upper]})")
+
+
 def hold(ticket: Ticket, share: Share) -> None:
     """A task's body. The agent is a process of its own, so that it can clean up when the task is killed."""
     entry = [sys.executable, str(Path(__file__).resolve().with_name("_entry.py"))]

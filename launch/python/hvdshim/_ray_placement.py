@@ -1,8 +1,9 @@
-"""Holds resources on Ray: a placement group, with one task in each bundle."""
+"""Holds resources on Ray: a placement group with one task in each bundle, or loose tasks if elastic."""
 
 from __future__ import annotations
 
 import os
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -10,6 +11,7 @@ from ray._private import ray_constants
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ._channel import Ticket
+from ._crew import Crew
 from ._errors import JobError
 from ._placement import Share, hold
 
@@ -28,6 +30,22 @@ def _connect() -> None:
         setattr(ray_constants, switch, before)
 
 
+def _driver_address() -> str:
+    if not ray.is_initialized():
+        _connect()
+    if ray.util.client.ray.is_connected():
+        raise JobError("the driver must run on a node of the cluster, not through ray://; use `ray job`")
+    return str(ray.util.get_node_ip_address())
+
+
+def _describe_cluster() -> str:
+    total = ray.cluster_resources()
+    return (
+        f"Ray has {total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs, "
+        f"on {sum(node['Alive'] for node in ray.nodes())} nodes"
+    )
+
+
 def _hold_bundle(ticket: Ticket, number: int, workers: int, cpus_per_worker: float) -> None:
     hold(ticket, Share(number, workers, cpus_per_worker, [str(gpu) for gpu in ray.get_gpu_ids()]))
 
@@ -44,11 +62,7 @@ class RayPlacement:
         self._running: list[Any] = []
 
     def reserve(self, timeout: float) -> tuple[str, str]:
-        if not ray.is_initialized():
-            _connect()
-        if ray.util.client.ray.is_connected():
-            raise JobError("the driver must run on a node of the cluster, not through ray://; use `ray job`")
-        address = ray.util.get_node_ip_address()
+        address = _driver_address()
         self._group = ray.util.get_current_placement_group() if self._borrow else None
         self._is_borrowed = self._group is not None
         if not self._is_borrowed:
@@ -80,13 +94,10 @@ class RayPlacement:
             raise JobError(f"a task on Ray could not start: {error}") from None
 
     def describe(self) -> str:
-        total = ray.cluster_resources()
         return (
             f"{self.tasks} {'hosts' if self._spread else 'workers'} with {self._bundle['CPU']:g} CPUs and "
             f"{self._bundle.get('GPU', 0)} GPUs each"
-            f"{' in the current placement group' if self._is_borrowed else ''}. "
-            f"Ray has {total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs, "
-            f"on {sum(node['Alive'] for node in ray.nodes())} nodes"
+            f"{' in the current placement group' if self._is_borrowed else ''}. {_describe_cluster()}"
         )
 
     def release(self, patience: float) -> None:
@@ -99,3 +110,44 @@ class RayPlacement:
                 ray.cancel(task, force=True)
         if not self._is_borrowed:
             ray.util.remove_placement_group(group)
+
+
+class RayCrew(Crew):
+    def __init__(self, least: int, most: int | None, cpus: float, gpus: int, borrow: bool) -> None:
+        super().__init__(least)
+        self._most, self._cpus, self._gpus, self._borrow = most, cpus, gpus, borrow
+        self._references: dict[int, Any] = {}
+
+    def reserve(self, timeout: float) -> tuple[str, str]:
+        address = _driver_address()  # never just loopback, because nodes may join
+        group = ray.util.get_current_placement_group() if self._borrow else None
+        self._task = ray.remote(_hold_bundle).options(
+            num_cpus=self._cpus,
+            num_gpus=self._gpus,
+            max_retries=0,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group) if group else "DEFAULT",
+        )
+        return address, address
+
+    def describe(self) -> str:
+        each = f"{self._cpus:g} CPUs and {self._gpus} GPUs each"
+        return f"at least {self.tasks} workers with {each}. {_describe_cluster()}"
+
+    def wanted(self) -> int:
+        if not ray.is_initialized():  # any other call would start a new instance
+            return 0
+        if self._most:
+            return self._most
+        # To ask for more than fits would make an autoscaler grow without end.
+        total, needs = ray.cluster_resources(), {"CPU": self._cpus, "GPU": self._gpus}
+        return max(self.tasks, min(int(total.get(kind, 0) / need) for kind, need in needs.items() if need))
+
+    def _ask(self, ticket: Ticket, number: int) -> Future[Any]:
+        self._references[number] = self._task.remote(ticket, number, 1, self._cpus)
+        future: Future[Any] = self._references[number].future()
+        future.add_done_callback(lambda _: self._references.pop(number, None))
+        return future
+
+    def _cancel(self, number: int) -> None:
+        if ray.is_initialized() and (reference := self._references.get(number)):
+            ray.cancel(reference, force=True)

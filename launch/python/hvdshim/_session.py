@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Callable, TypeVar
 
+from ._elastic_call import ElasticCall
+from ._elastic_launcher import ElasticLauncher
 from ._errors import JobError
 from ._launcher import Launcher
 from ._threads import in_background
@@ -33,6 +35,8 @@ class Session:
         return future
 
     def call(self, verb: str, call: bytes, only_first: bool) -> list[Any]:
+        if isinstance(self.launcher, ElasticLauncher):
+            return ElasticCall(self.launcher, self._pickler, call).run()
         if verb == "execute" and self._stateful and not self._stateful.alive:
             raise JobError("the workers' objects were lost in an earlier failure; shut down and start again")
         if not self._workers or not self._workers.alive:

@@ -1,4 +1,4 @@
-"""Holds resources on Spark: a barrier stage, with one task for each rank."""
+"""Holds resources on Spark: a task for each rank, in one barrier stage, or in a job each if elastic."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
 
-from pyspark import BarrierTaskContext, SparkConf, SparkContext
+from pyspark import SparkConf, SparkContext, TaskContext
 
 from ._channel import Ticket
+from ._crew import Crew
 from ._errors import JobError
 from ._placement import Share, hold
 from ._threads import in_background
@@ -39,10 +42,22 @@ def context() -> SparkContext:
     return SparkContext.getOrCreate(conf)
 
 
-def _hold_task(ticket: Ticket, _: Iterable[int]) -> list[int]:
-    task = BarrierTaskContext.get()
+def _driver_addresses(spark: SparkContext) -> tuple[str, str]:
+    if _is_local(spark.master):
+        return "127.0.0.1", "127.0.0.1"
+    conf = spark.getConf()
+    host = conf.get("spark.driver.host") or "127.0.0.1"
+    return conf.get("spark.driver.bindAddress") or host, host
+
+
+def _describe_cluster(spark: SparkContext) -> str:
+    return f"Spark ({spark.master}) has a default parallelism of {spark.defaultParallelism}"
+
+
+def _hold_task(ticket: Ticket, numbers: Iterable[int]) -> list[int]:
+    task, (number,) = TaskContext.get(), numbers
     gpus = task.resources().get("gpu")
-    hold(ticket, Share(task.partitionId(), 1, task.cpus(), list(gpus.addresses) if gpus else None))
+    hold(ticket, Share(number, 1, task.cpus(), list(gpus.addresses) if gpus else None))
     return []
 
 
@@ -55,11 +70,7 @@ class SparkPlacement:
 
     def reserve(self, timeout: float) -> tuple[str, str]:
         self._context = context()
-        if _is_local(self._context.master):
-            return "127.0.0.1", "127.0.0.1"
-        conf = self._context.getConf()
-        host = conf.get("spark.driver.host") or "127.0.0.1"
-        return conf.get("spark.driver.bindAddress") or host, host
+        return _driver_addresses(self._context)
 
     def occupy(self, ticket: Ticket) -> None:
         self._group, self._failures = f"hvdshim-{uuid.uuid4()}", []
@@ -78,10 +89,7 @@ class SparkPlacement:
             raise JobError(f"the tasks on Spark could not start: {self._failures[0]}")
 
     def describe(self) -> str:
-        return (
-            f"{self.tasks} barrier tasks, which must all run at once. "
-            f"Spark ({self._context.master}) has a default parallelism of {self._context.defaultParallelism}"
-        )
+        return f"{self.tasks} barrier tasks, which must all run at once. {_describe_cluster(self._context)}"
 
     def release(self, patience: float) -> None:
         job, self._job = self._job, None
@@ -89,3 +97,38 @@ class SparkPlacement:
             job.join(patience)
             if job.is_alive() and self._context._jsc:
                 self._context.cancelJobGroup(self._group)
+
+
+class SparkCrew(Crew):
+    """In one job, a task that had used up spark.task.maxFailures would take the others with it."""
+
+    def __init__(self, first: int, most: int) -> None:
+        super().__init__(first)
+        self._most = most
+
+    def reserve(self, timeout: float) -> tuple[str, str]:
+        self._context, self._prefix = context(), f"hvdshim-{uuid.uuid4()}-"
+        return _driver_addresses(self._context)
+
+    def describe(self) -> str:
+        return f"at least {self.tasks} tasks at once. {_describe_cluster(self._context)}"
+
+    def wanted(self) -> int:
+        return self._most
+
+    def _ask(self, ticket: Ticket, number: int) -> Future[Any]:
+        future: Future[Any] = Future()
+        in_background(self._run, ticket, number, future)
+        return future
+
+    def _run(self, ticket: Ticket, number: int, future: Future[Any]) -> None:
+        try:
+            self._context.setJobGroup(f"{self._prefix}{number}", "hvdshim, a worker", interruptOnCancel=True)
+            stage = self._context.parallelize([number], 1)
+            future.set_result(stage.mapPartitions(functools.partial(_hold_task, ticket)).collect())
+        except Exception as error:
+            future.set_exception(error)
+
+    def _cancel(self, number: int) -> None:
+        if self._context._jsc:
+            self._context.cancelJobGroup(f"{self._prefix}{number}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import socket
 import sys
 import traceback
 from typing import Any
@@ -13,6 +14,7 @@ from ._channel import TICKET_VARIABLE, Ticket, dial
 
 # In `accelerate`, the first is set only once the program has started MPI.
 _RANK_VARIABLES = ("HVDSHIM_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SIZE_VARIABLES = ("HVDSHIM_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 class Worker:
@@ -34,14 +36,19 @@ class Worker:
             return "raised", traceback.format_exc(), pickled
 
 
-def main(service: str) -> int:
+def _number(*names: str) -> int:
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def main(service: str, *resume_args: str) -> int:
     channel = dial(Ticket.parse(os.environ.pop(TICKET_VARIABLE)))
     os.register_at_fork(after_in_child=channel.close)  # a data loader's workers would hide this one's death
-    channel.send(service, next(int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ))
+    rank, size = _number(*_RANK_VARIABLES), _number(*_SIZE_VARIABLES)
+    channel.send(service, rank, size, _number("HVDSHIM_RESTARTS"), socket.gethostname())
     if setup := channel.receive():
         pickler, folders = setup
         sys.path[:0] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-        sys.argv[:] = [""]  # for functions that parse it
+        sys.argv[:] = ["", *resume_args]  # for functions that parse it
         worker = Worker(pickler)
         while message := channel.receive():
             if message[0] == "finish":

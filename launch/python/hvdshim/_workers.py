@@ -20,6 +20,15 @@ FAILED_EXIT_SECONDS = 10  # rank 0 may be writing a checkpoint
 EXIT_SECONDS = 120
 
 
+def worker_error(
+    pickler: ModuleType, hostname: str, rank: int, traceback: str, pickled: bytes | None
+) -> WorkerError:
+    error = WorkerError(f"rank {rank} on {hostname} raised an exception:\n{traceback}", rank, traceback)
+    with contextlib.suppress(Exception):
+        error.__cause__ = pickler.loads(pickled)
+    return error
+
+
 class Workers:
     def __init__(self, launcher: Launcher, pickler: ModuleType) -> None:
         self._allocation, self._pickler = launcher.allocation, pickler
@@ -53,7 +62,7 @@ class Workers:
             channel.hang_up()
         self._launch.stop(FAILED_EXIT_SECONDS)
 
-    def _serve(self, channel: Channel, rank: int) -> None:
+    def _serve(self, channel: Channel, rank: int, *_: object) -> None:
         self._channels[rank] = channel
         folders = [*map(os.path.abspath, sys.path), *self._seats[rank].module_path]
         channel.send(self._pickler.__name__, folders)
@@ -78,17 +87,11 @@ class Workers:
                 raise error or self._death(rank)
             results[rank] = details[0]
             if event == "raised" and not error:
-                error, deadline = self._exception(rank, *details), time.monotonic() + OTHERS_ANSWER_SECONDS
+                error = worker_error(self._pickler, self._seats[rank].hostname, rank, *details)
+                deadline = time.monotonic() + OTHERS_ANSWER_SECONDS
         if error:
             raise error
         return [results[rank] for rank in range(count)]
-
-    def _exception(self, rank: int, traceback: str, pickled: bytes | None) -> WorkerError:
-        where = self._seats[rank].hostname
-        error = WorkerError(f"rank {rank} on {where} raised an exception:\n{traceback}", rank, traceback)
-        with contextlib.suppress(Exception):
-            error.__cause__ = self._pickler.loads(pickled)
-        return error
 
     def _death(self, rank: int | None) -> JobError:
         if rank is None or self._allocation.ended:

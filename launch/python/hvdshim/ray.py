@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray import cloudpickle
 
+from ._elasticity import Elasticity
 from ._executor import Executor
 from ._options import Options
-from ._placement import require_positive
-from ._ray_placement import RayPlacement
+from ._placement import Placement, require_positive, require_rising
+from ._ray_placement import RayCrew, RayPlacement
 
 __all__ = ["RayExecutor"]
 
 
 class RayExecutor(Executor):
     """Give `num_workers`, which are packed on few hosts, or `num_hosts` and `num_workers_per_host`.
+    With `min_workers` instead, the job is elastic.
 
     The `options` are mode, config, env, working_dir, network_interface, start_timeout and placement_timeout.
     """
@@ -31,23 +33,48 @@ class RayExecutor(Executor):
         use_gpu: bool = False,
         gpus_per_worker: int | None = None,
         use_current_placement_group: bool = True,
+        min_workers: int | None = None,
+        max_workers: int | None = None,
+        reset_limit: int | None = None,
+        cooldown_range: Sequence[float] | None = None,
+        elastic_timeout: float | None = None,
         **options: Any,
     ) -> None:
-        if num_workers is not None and num_hosts is None and num_workers_per_host == 1:
-            require_positive(num_workers=num_workers)
-            tasks = num_workers
-        elif num_workers is None and num_hosts is not None:
-            require_positive(num_hosts=num_hosts, num_workers_per_host=num_workers_per_host)
-            tasks = num_hosts
-        else:
-            raise ValueError("give either num_workers, or num_hosts and num_workers_per_host")
         if not cpus_per_worker > 0:
             raise ValueError(f"cpus_per_worker must be above 0, not {cpus_per_worker!r}")
         gpus = int(use_gpu) if gpus_per_worker is None else gpus_per_worker
         if gpus or use_gpu:
             require_positive(gpus_per_worker=gpus)
-        self.num_workers = tasks * num_workers_per_host
+        chosen, elastic = (
+            Options(settings=settings, **options),
+            (reset_limit, cooldown_range, elastic_timeout),
+        )
         spread = num_hosts is not None
         borrow = use_current_placement_group and not spread
-        placement = RayPlacement(tasks, num_workers_per_host, cpus_per_worker, gpus, spread, borrow)
-        super().__init__(placement, cloudpickle, Options(settings=settings, **options))
+        placement: Placement
+        if min_workers is None:
+            if any(value is not None for value in (max_workers, *elastic)):
+                raise ValueError(
+                    "max_workers, reset_limit, cooldown_range and elastic_timeout need min_workers"
+                )
+            tasks = _count_tasks(num_workers, num_hosts, num_workers_per_host)
+            self.num_workers: int | None = tasks * num_workers_per_host
+            placement = RayPlacement(tasks, num_workers_per_host, cpus_per_worker, gpus, spread, borrow)
+        else:
+            if (num_workers, num_hosts, num_workers_per_host) != (None, None, 1):
+                raise ValueError("min_workers excludes num_workers, num_hosts and num_workers_per_host")
+            require_rising(min_workers=min_workers, max_workers=max_workers)
+            self.num_workers = None
+            chosen = chosen.elastic(Elasticity(min_workers, min_workers, max_workers, *elastic))
+            placement = RayCrew(min_workers, max_workers, cpus_per_worker, gpus, borrow)
+        super().__init__(placement, cloudpickle, chosen)
+
+
+def _count_tasks(num_workers: int | None, num_hosts: int | None, num_workers_per_host: int) -> int:
+    if num_workers is not None and num_hosts is None and num_workers_per_host == 1:
+        require_positive(num_workers=num_workers)
+        return num_workers
+    if num_workers is None and num_hosts is not None:
+        require_positive(num_hosts=num_hosts, num_workers_per_host=num_workers_per_host)
+        return num_hosts
+    raise ValueError("give either num_workers, or num_hosts and num_workers_per_host, or min_workers")
