@@ -1,7 +1,9 @@
 """The executor on real Ray. The scenarios, with their assertions, are in clusters/."""
 
+import signal
+
 import pytest
-from clusters.runs import OnEither, Run
+from clusters.runs import ELASTIC, OnEither, Run
 
 ON_HOSTS = [
     "refuses_mistakes",
@@ -28,6 +30,13 @@ LOCAL = [
     "uses_the_current_placement_group",
     "gives_resources_back",
 ]
+ELASTIC_ON_HOSTS = [
+    *ELASTIC,
+    "refuses_fixed_and_elastic_together",
+    "fills_the_cluster_and_shares_out_gpus",
+    "grows_when_resources_come",
+    "gives_resources_back",
+]
 TRAINING = ["trains_a_script", "trains_in_workers"]
 
 
@@ -38,7 +47,14 @@ def local(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    return Run(tmp_path_factory, "ray", "cluster", [*ON_HOSTS, *TRAINING, "dies_as_the_driver"])
+    scenarios = [*ON_HOSTS, *TRAINING, "replaces_a_lost_worker", "dies_as_the_driver"]
+    return Run(tmp_path_factory, "ray", "cluster", scenarios)
+
+
+@pytest.fixture(scope="module")
+def elastic(tmp_path_factory):
+    scenarios = [*ELASTIC_ON_HOSTS, "replaces_a_worker_of_a_command", "dies_in_training"]
+    return Run(tmp_path_factory, "ray", "cluster", scenarios)
 
 
 @pytest.fixture(params=["cluster", pytest.param("local", marks=pytest.mark.thorough)])
@@ -66,8 +82,46 @@ def test_a_local_instance(local, scenario):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("scenario", ["gives_only_reserved_gpus", "notices_a_silent_host"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "gives_only_reserved_gpus",
+        "notices_a_silent_host",
+        "goes_on_without_a_node",
+        "gives_up_without_a_node",
+    ],
+)
 def test_a_cluster_of_its_own(tmp_path_factory, scenario):
     run = Run(tmp_path_factory, "ray", "cluster", [scenario])
     assert run.result(scenario) is None
     run.assert_nothing_left(0)
+
+
+def test_a_lost_worker_is_replaced(cluster):
+    cluster.assert_one_process_model(cluster.result("replaces_a_lost_worker"))
+    assert "a worker on host1 (10.77.0.1) was lost; asking for another" in cluster.ended.err
+    assert "starting again with 2 ranks" in cluster.ended.err
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("scenario", ELASTIC_ON_HOSTS)
+def test_an_elastic_job(elastic, scenario):
+    assert elastic.result(scenario) is None
+
+
+@pytest.mark.thorough
+def test_an_elastic_command_ends_with_its_one_process_weights(elastic):
+    elastic.assert_one_process_model(elastic.result("replaces_a_worker_of_a_command"))
+
+
+@pytest.mark.thorough
+def test_an_elastic_job_goes_with_its_driver(elastic):
+    elastic.assert_nothing_left(-signal.SIGKILL)
+
+
+@pytest.mark.thorough
+def test_an_elastic_job_on_a_local_instance(tmp_path_factory):
+    scenarios = ["restarts_after_exceptions", "listens_on_loopback"]
+    run = Run(tmp_path_factory, "ray", "local", [*scenarios, "dies_in_training"])
+    assert [run.result(scenario) for scenario in scenarios] == [None, None]
+    run.assert_nothing_left(-signal.SIGKILL)

@@ -1,9 +1,10 @@
 """The executor on real Spark. The scenarios, with their assertions, are in clusters/."""
 
 import shutil
+import signal
 
 import pytest
-from clusters.runs import OnEither, Run
+from clusters.runs import ELASTIC, OnEither, Run
 from conftest import unavailable
 
 LOCAL = ["times_out", "runs_in_one_call", "accelerates", "shuts_down_while_busy", "notices_a_lost_task"]
@@ -16,13 +17,14 @@ ON_HOSTS = [
     "accelerates",
     "notices_a_lost_task",
 ]
+ELASTIC_ON_HOSTS = [*ELASTIC, "runs_elastically_in_one_call"]
 TRAINING = ["trains_a_script", "trains_in_workers"]
 
 
-def run(tmp_path_factory, where, scenarios):
+def run(tmp_path_factory, where, scenarios, training=TRAINING):
     if not shutil.which("java"):
         unavailable("Java is not installed")
-    return Run(tmp_path_factory, "spark", where, [*scenarios, *TRAINING, "dies_as_the_driver"])
+    return Run(tmp_path_factory, "spark", where, [*scenarios, *training, "dies_as_the_driver"])
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,11 @@ def local(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     return run(tmp_path_factory, "cluster", ON_HOSTS)
+
+
+@pytest.fixture(scope="module")
+def elastic(tmp_path_factory):
+    return run(tmp_path_factory, "cluster", ["replaces_a_lost_worker", *ELASTIC_ON_HOSTS], training=[])
 
 
 @pytest.fixture(params=["local", pytest.param("cluster", marks=pytest.mark.thorough)])
@@ -53,3 +60,16 @@ def test_a_local_instance(local, scenario):
 @pytest.mark.parametrize("scenario", ON_HOSTS)
 def test_a_cluster_of_two_hosts(cluster, scenario):
     assert cluster.result(scenario) is None
+
+
+@pytest.mark.thorough
+def test_an_elastic_worker_is_replaced(elastic):
+    elastic.assert_one_process_model(elastic.result("replaces_a_lost_worker"))
+    assert "a worker on host1 (10.77.0.1) was lost; asking for another" in elastic.ended.err
+    elastic.assert_nothing_left(-signal.SIGKILL)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("scenario", ELASTIC_ON_HOSTS)
+def test_an_elastic_job(elastic, scenario):
+    assert elastic.result(scenario) is None

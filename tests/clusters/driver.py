@@ -20,6 +20,7 @@ LINGERING = ("ray::DashboardAgent", "ray::RuntimeEnvAgent")  # these outlive any
 
 
 def drive(framework, where, *names):
+    import losses
     import scenarios
 
     own = importlib.import_module(f"on_{framework}")
@@ -30,8 +31,11 @@ def drive(framework, where, *names):
         faulthandler.dump_traceback_later(SCENARIO_SECONDS, exit=True)
         start = time.monotonic()
         try:
-            scenario = getattr(own, name, None) or getattr(scenarios, name)
-            outcomes[name] = {"result": scenario(own.make_on_hosts if where == "cluster" else own.make)}
+            scenario = getattr(own, name, None) or getattr(scenarios, name, None) or getattr(losses, name)
+            make = own.make_on_hosts if where == "cluster" else own.make
+            if hasattr(losses, name):
+                make = own.make_elastic
+            outcomes[name] = {"result": scenario(make)}
             assert not processes.of_jobs(), processes.of_jobs()
         except Exception:
             outcomes[name] = {"error": traceback.format_exc()}

@@ -2,15 +2,18 @@
 
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import losses
 import processes
 import ray
 import scenarios
-from hvdshim import PlacementTimeout
+from hvdshim import JobError, PlacementTimeout
 from hvdshim.ray import RayExecutor
 from scenarios import raises, variables
 
@@ -21,6 +24,12 @@ def make(workers, **options):
 
 def make_on_hosts(workers, **options):
     return RayExecutor(num_hosts=workers, **options)
+
+
+def make_elastic(least, most, **options):
+    """Two of these workers fit: one on each host, or both on a local instance."""
+    cpus = ray.cluster_resources()["CPU"] / 2 if ray.is_initialized() else os.cpu_count() / 2
+    return RayExecutor(min_workers=least, max_workers=most, cpus_per_worker=cpus, **options)
 
 
 def start_cluster():
@@ -86,3 +95,55 @@ def uses_the_current_placement_group(_):
     inside = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
     assert ray.get(ray.remote(trial).options(scheduling_strategy=inside).remote()) == ([0, 1], groups)
     ray.util.remove_placement_group(group)
+
+
+def refuses_fixed_and_elastic_together(_):
+    with raises(ValueError, "min_workers excludes"):
+        RayExecutor(num_workers=2, min_workers=1)
+    with raises(ValueError, "need min_workers"):
+        RayExecutor(num_workers=2, max_workers=3)
+
+
+def fills_the_cluster_and_shares_out_gpus(_):
+    def where():
+        return socket.gethostname(), *variables("CUDA_VISIBLE_DEVICES")
+
+    with RayExecutor(min_workers=4, use_gpu=True) as executor:
+        seen = executor.run(where)
+    assert sorted(seen) == [(host, gpu) for host in ("head", "host1") for gpu in "01"], seen
+
+
+def grows_when_resources_come(_):
+    def wait_for_company():
+        Path("alone").touch()
+        while os.environ["HVDSHIM_SIZE"] == "1":
+            time.sleep(1)
+        return scenarios.rank(), losses.restarts()
+
+    rival = ray.util.placement_group([{"CPU": 2, "node:10.77.0.1": 0.01}])
+    assert rival.wait(60)
+    with make_elastic(1, None, settings={"elastic.change_timeout": "1s"}) as executor:
+        future = executor.run_remote(wait_for_company)
+        assert not processes.until_empty(lambda: not Path("alone").exists())
+        ray.util.remove_placement_group(rival)
+        assert future.result() == [(0, 1), (1, 1)]
+
+
+def lose_host1():
+    """Its raylet is the parent of the task, and Ray starts no other."""
+    if scenarios.rank():
+        os.kill(next(processes.ancestors(processes.task_above(os.getpid()))), signal.SIGKILL)
+    time.sleep(987)
+
+
+def goes_on_without_a_node(_):
+    with make_elastic(1, 2) as executor:
+        seen = executor.run(lambda: socket.gethostname() if losses.restarts() else lose_host1())
+    assert seen == ["head"], seen
+
+
+def gives_up_without_a_node(_):
+    with make_elastic(2, 2, elastic_timeout=2) as executor:
+        with raises(JobError, "needs 2 slots (min_np)", "no more have come") as caught:
+            executor.run(lose_host1)
+        assert caught[0].status

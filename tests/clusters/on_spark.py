@@ -14,6 +14,10 @@ from scenarios import rank, variables
 make = make_on_hosts = hvdshim.spark.SparkExecutor
 
 
+def make_elastic(least, most, **options):
+    return make(min_num_proc=least, max_num_proc=most, **options)
+
+
 def start_cluster():
     """The driver's host and host1, each with one task slot, and a GPU that is only a name."""
     home, master = Path(pyspark.__file__).parent, "spark://10.77.0.254:7077"
@@ -54,3 +58,7 @@ def shares_out_hosts_and_gpus(make):
     with make(2) as executor:
         seen = executor.run(lambda: (socket.gethostname(), *variables("CUDA_VISIBLE_DEVICES")))
     assert seen == [("head", "5"), ("host1", "5")], seen
+
+
+def runs_elastically_in_one_call(_):
+    assert hvdshim.spark.run_elastic(variables, ["HVDSHIM_RESTARTS"], num_proc=2) == [["0"], ["0"]]

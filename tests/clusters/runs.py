@@ -12,6 +12,15 @@ from ranks import Workplace, assert_same_model, installed
 
 HERE = Path(__file__).parent
 PYTHON = BUILD / "tools/clusters/bin/python"
+# Both clusters have room for two elastic workers.
+ELASTIC = [
+    "refuses_elastic_mistakes",
+    "finds_too_few_workers",
+    "says_why_no_worker_starts",
+    "takes_what_there_is",
+    "restarts_after_exceptions",
+    "shuts_down_in_training",
+]
 _alone = []
 
 
