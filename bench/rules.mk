@@ -1,9 +1,15 @@
 # Debian points plain `mpicc` at whichever MPI was chosen last.
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
 
+BENCH_FLAGS = $(COMMON) -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
 $(BUILD)/bench/%: bench/%.c
 	@mkdir -p $(@D)
-	$(MPICC) $(COMMON) -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
+	$(MPICC) $(BENCH_FLAGS)
+
+# GCC takes MPICH's MPI_STATUSES_IGNORE for an empty array.
+$(BUILD)/bench/%-mpich: bench/%.c
+	@mkdir -p $(@D)
+	mpicc.mpich $(BENCH_FLAGS) -Wno-stringop-overflow
 
 # A Python with PyTorch: yours if it has it, and otherwise one that is installed here.
 TORCH_VENV = $(BUILD)/tools/torch
@@ -20,7 +26,7 @@ demo:
 
 bench:
 	@scripts/install-packages bench
-	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train $(BUILD)/bench/allreduce
+	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/allreduce-mpich
 	@python3 bench/suite.py --build $(BUILD) $(ARGS)
 
 bench-autotune:

@@ -55,8 +55,9 @@ class Suite:
         cases: list[int | str],
         settings: Mapping[str, str] | None = None,
         kind: str = "time",
+        program: str = "allreduce",
     ) -> Comparison:
-        command = [*launcher, str(self.build / "bench/allreduce"), *map(str, cases)]
+        command = [*launcher, str(self.build / "bench" / program), *map(str, cases)]
         result = self.harness.compare(title, command, settings)
         require_routing(result)
         result.rows = [row for row in result.rows if row.kind == kind]
@@ -66,14 +67,24 @@ class Suite:
                 row.name = (f"{calls} nonblocking x " if times else "") + format_bytes(int(size))
         return result
 
-    def sizes(self) -> list[Comparison]:
-        result = self.allreduce(
-            "MPI_Allreduce, one host, 2 ranks", TWO_RANKS, [KIB * 4**k for k in range(10)]
-        )
+    def sweep(self, title: str, launcher: list[str], program: str = "allreduce") -> Comparison:
+        result = self.allreduce(title, launcher, [KIB * 4**k for k in range(10)], program=program)
         stock = [statistics.geometric_mean(run) for run in zip(*(row.stock for row in result.rows))]
         shim = [statistics.geometric_mean(run) for run in zip(*(row.shim for row in result.rows))]
         result.rows.append(Row("time", "geometric mean", stock, shim))
-        return [result]
+        return result
+
+    def sizes(self) -> list[Comparison]:
+        return [self.sweep("MPI_Allreduce, one host, 2 ranks", TWO_RANKS)]
+
+    def mpich(self) -> list[Comparison]:
+        # Its launcher listens on every interface.
+        launcher = [TESTHOSTS, "1", "mpirun.mpich", "-bind-to", "core", "-np", "2"]
+        cases: list[int | str] = ["1000x1024", 4, "pingpong"]
+        return [
+            self.sweep("MPICH: MPI_Allreduce, one host, 2 ranks", launcher, "allreduce-mpich"),
+            self.allreduce("MPICH: other calls", launcher, cases, program="allreduce-mpich"),
+        ]
 
     def small(self) -> list[Comparison]:
         cases: list[int | str] = ["1000x1024", f"1x{MIB}", "1x8", 4, "pingpong", "churn"]
@@ -128,6 +139,7 @@ PARTS: dict[str, Callable[[Suite], list[Comparison]]] = {
     for part in (
         Suite.sizes,
         Suite.small,
+        Suite.mpich,
         Suite.hosts,
         Suite.gigabit,
         Suite.crowded,

@@ -2,7 +2,7 @@
 #include "launch/commands.h"
 #include "launch/doctor.h"
 #include "shim/base/cuda.h"
-#include "shim/base/ompi.h"
+#include "shim/base/mpi.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -50,13 +50,10 @@ static void probe(HvdLibrary *library, const char *name, void (*describe)(void *
 static void describe_mpi(void *handle)
 {
     (void)handle;
-    if (hvd_ompi_resolve())
+    if (hvd_mpi_resolve())
         puts("usable yes");
-    const char *text = hvd_ompi.version, *number = strstr(text, "Version:");
-    if (number) /* MPICH's way */
-        printf("version %.*s%s\n", (int)(number - text), text, number + strspn(number, "Version: \t"));
-    else
-        printf("%s %s\n", *text ? "version" : "remark", *text ? text : "it does not tell its version");
+    const char *text = hvd_mpi.version;
+    printf("%s %s\n", *text ? "version" : "remark", *text ? text : "it does not tell its version");
 }
 
 static void describe_nccl(void *handle)

@@ -65,7 +65,7 @@ static void judge_mpi(const Case *it)
         unused("MPI");
     else if (uses->mpi == HVD_LINKED_STATICALLY)
         hvd_verdict("MPI", HVD_UNSEEN,
-                    "it is linked in statically; link the program to Open MPI's libmpi.so");
+                    "it is linked in statically; link the program to MPI's shared library");
     else if (uses->mpi_from_fortran)
         hvd_verdict("MPI", HVD_UNSEEN,
                     "Fortran's bindings bypass the shim; call MPI_Init and the allreduces "
@@ -77,7 +77,8 @@ static void judge_mpi(const Case *it)
     else if (!*mpi->version)
         hvd_problem("MPI", "%s: %s", mpi->path, mpi->remark);
     else if (!mpi->usable)
-        hvd_verdict("MPI", HVD_PASSED, "it uses %s; build it with Open MPI 4.1 or 5.0", mpi->version);
+        hvd_verdict("MPI", HVD_PASSED, "it uses %s; build it with Open MPI 4.1 or 5.0, or MPICH",
+                    mpi->version);
     else if (!uses->mpi_reduces && fact(it, "other_imports"))
         hvd_verdict("MPI", HVD_UNKNOWN,
                     "this file calls no Allreduce or Iallreduce; those of %s would be routed",
@@ -218,9 +219,8 @@ static void judge_others(const Case *it)
     if (fact(it, "uses_horovod") && it->seated)
         refuse(it, "Horovod", "uses_horovod", "imports Horovod");
     else if (fact(it, "uses_horovod"))
-        hvd_verdict(
-            "Horovod", HVD_UNKNOWN,
-            "only what it reduces through Open MPI is routed; its Gloo and NCCL are linked in statically");
+        hvd_verdict("Horovod", HVD_UNKNOWN,
+                    "only what it reduces through MPI is routed; its Gloo and NCCL are linked in statically");
     if (fact(it, "uses_jax"))
         hvd_verdict("JAX", HVD_UNSEEN, "its gradients are not combined, and it opens NCCL by itself");
     if (fact(it, "other_imports") && !it->communicates && !fact(it, "uses_torch") &&

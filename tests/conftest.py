@@ -130,6 +130,33 @@ class OpenMpi:
         return self.sandbox.run(TESTHOSTS, len(ranks), *self.launcher, *where, *arguments, **options)
 
 
+class Mpich:
+    """It takes Open MPI's flags. Its launcher listens on every interface, so it always runs among test
+    hosts."""
+
+    major = "mpich"
+
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+        sandbox.env["UCX_TLS"] = "self,sm,tcp"
+
+    def program(self, name, build=BUILD):
+        return build / "tests/mpich" / name
+
+    def run(self, ranks, *arguments, **options):
+        self.sandbox.need_namespaces()
+        words, where = [], ["-np", ranks]
+        if not isinstance(ranks, int):
+            hosts = ",".join(f"host{index}:{count}" for index, count in enumerate(ranks, 1))
+            shell = self.sandbox.write("shell", '#!/bin/sh\nexec /run/testhosts --enter "$@"')
+            shell.chmod(0o755)
+            where = ["-launcher", "rsh", "-launcher-exec", shell, "-hosts", hosts, "-np", sum(ranks)]
+        for before, word in zip([None, *arguments], arguments):
+            words += ["-env"] if word == "-x" else word.split("=", 1) if before == "-x" else [word]
+        count = 1 if isinstance(ranks, int) else len(ranks)
+        return self.sandbox.run(TESTHOSTS, count, "mpirun.mpich", *where, *words, **options)
+
+
 @pytest.fixture
 def sandbox(tmp_path):
     return Sandbox(tmp_path)
@@ -156,9 +183,14 @@ def assert_undisturbed(tmp_path_factory):
     return undisturbed_runs(tmp_path_factory)
 
 
-@pytest.fixture(params=[4, 5], ids=["ompi4", "ompi5"])
+@pytest.fixture(params=thorough([4, 5, "mpich"], "mpich"), ids=["ompi4", "ompi5", "mpich"])
 def mpi(request, sandbox):
-    return OpenMpi(sandbox, request.param)
+    return Mpich(sandbox) if request.param == "mpich" else OpenMpi(sandbox, request.param)
+
+
+@pytest.fixture
+def mpich(sandbox):
+    return Mpich(sandbox)
 
 
 @pytest.fixture

@@ -110,7 +110,7 @@ plain-programs: $(LIBTORCH_TESTS) $(GPU_TESTS) $(BUILD)/tests/libodd_torch.so $(
     all $(UNIT) $(FUZZERS) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps \
     $(BUILD)/tests/libuct_cuda.so $(BUILD)/tests/libwrong_clock.so \
     $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
-    $(addprefix $(BUILD)/tests/mpich/,fuzz fortran) \
+    $(addprefix $(BUILD)/tests/mpich/,$(MPI_PROGRAMS) fortran) \
     $(if $(wildcard $(MPI5)/bin/mpirun),$(addprefix $(BUILD)/tests/openmpi5/,$(MPI_PROGRAMS)))
 asan-programs: all $(UNIT) $(addprefix $(BUILD)/tests/openmpi4/,fuzz legal)
 tsan-programs: $(BUILD)/tests/test_engine

@@ -63,7 +63,7 @@ def test_listing(doctor, sandbox):
     assert ("with CUDA" in rows["hvdshim"]) == (struct.pack("IHH", 0xBA55ED50, 1, 16) in LIBRARY.read_bytes())
     assert rows["Settings"] == "valid: mode = accelerate (default)"
     mpis = sorted((row[:13], row.split(": ")[1].split(";")[0]) for row in rows["MPI"].splitlines())
-    assert mpis[0][0].startswith("MPICH") and mpis[0][1] == "passed through"
+    assert mpis[0][0].startswith("MPICH") and mpis[0][1] == "routed"
     assert mpis[1:] == [("Open MPI v4.1", "routed"), ("Open MPI v5.0", "routed")]
     for label, package in {"PyTorch": "torch", "Keras": "keras", "mpi4py": "mpi4py"}.items():
         assert (site / f"{package}-{rows.state(label)}.dist-info").is_dir()
@@ -125,7 +125,9 @@ def test_verdict_is_what_the_report_says(doctor, mpi4, program, settings, verdic
 
 def test_other_mpis(doctor):
     assert "routed: allreduces" in (row := doctor(PROGRAMS / "openmpi5/legal")["MPI"]) and "v5.0" in row
-    assert "passed through: it uses MPICH" in doctor("mpiexec", PROGRAMS / "mpich/fuzz", status=1)["MPI"]
+    assert (
+        "routed: allreduces" in (row := doctor("mpiexec", PROGRAMS / "mpich/fuzz")["MPI"]) and "MPICH" in row
+    )
 
 
 @pytest.mark.parametrize(

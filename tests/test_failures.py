@@ -20,7 +20,8 @@ def test_only_some_ranks_preloaded(mpi, bare):
         flags = UNLOADED if rank == bare else shim(launch_start_timeout="2s")
         words += [":", "-np", 1, *flags, mpi.program("faulty"), "none", "nonblocking", 1]
     outcome = mpi.run(1, *words[3:], ok=False, timeout=60)
-    assert re.search(rf"rank {bare} has not answered in .* it is not preloaded", outcome.err)
+    who = "some rank" if mpi.major == "mpich" else f"rank {bare}"
+    assert re.search(rf"{who} has not answered in .* it is not preloaded", outcome.err)
     assert "finished" not in outcome.out
 
 
@@ -29,7 +30,7 @@ def test_a_rank_without_the_shim_receives_nothing_of_ours(mpi):
     outcome = mpi.run(
         1, *shim(launch_start_timeout="1s"), *program, ":", "-np", 1, *UNLOADED, *program, ok=False
     )
-    assert "rank 1 has not answered" in outcome.err
+    assert f"{'some rank' if mpi.major == 'mpich' else 'rank 1'} has not answered" in outcome.err
     assert "received" not in outcome.out
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import BUILD, LIBRARY, MPI5, ROOT, TESTHOSTS, sanitized_shim, shim
@@ -118,7 +119,11 @@ def test_gpu_memory_on_one_rank_makes_all_pass_through(mpi4):
 
 def test_mpi4py(mpi):
     env = {"MPI4PY_MPIABI": "openmpi", "LD_LIBRARY_PATH": str(MPI5 / "lib") if mpi.major == 5 else ""}
-    script = [sys.executable, "-m", "mpi4py", ROOT / "tests/mpi/late.py", f"Open MPI v{mpi.major}"]
+    name = f"Open MPI v{mpi.major}"
+    if mpi.major == "mpich":  # there it calls MPI_Allreduce_c
+        (mpi.sandbox.folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+        env, name = {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": str(mpi.sandbox.folder)}, "MPICH"
+    script = [sys.executable, "-m", "mpi4py", ROOT / "tests/mpi/late.py", name]
     assert mpi.run(3, *shim(), *script, env=env).report["routed"] == 101
 
 
@@ -149,20 +154,12 @@ def test_fortran_on_open_mpi(mpi4):
     assert (outcome.out.split(), outcome.err) == (["ok", "ok"], "")
 
 
-def run_mpich(sandbox, program, *arguments, **env):
-    sandbox.need_namespaces()  # its launcher listens on every interface
-    env = {"LD_PRELOAD": str(LIBRARY), "HVDSHIM_REPORT_FILE": "report.json", "UCX_TLS": "self,sm", **env}
-    return sandbox.run(
-        TESTHOSTS, 1, "mpirun.mpich", "-np", 2, BUILD / "tests/mpich" / program, *arguments, env=env
-    )
+@pytest.mark.parametrize(("name", "routed"), [("free_while_pending", 1), ("inside_finalize", 2)])
+def test_life_cycles_on_mpich(mpich, name, routed):
+    assert mpich.run(2, *shim(), mpich.program("legal"), name, timeout=60).report["routed"] == routed
 
 
-def test_fortran_on_mpich(sandbox):
-    assert run_mpich(sandbox, "fortran").out.split() == ["ok", "ok"]
-
-
-def test_mpich_passes_through_even_with_bad_settings(sandbox):
-    outcome = run_mpich(sandbox, "fuzz", 1, 1, 200, 1, HVDSHIM_FUSION_THRESHOLD="much")
-    routable, other, _ = outcome.out.split()
-    assert outcome.report["passed_through_by_reason"] == {"library": int(routable) + int(other)}
-    assert outcome.report["ranks"] == 2
+def test_fortran_on_mpich(mpich):
+    outcome = mpich.run(2, *shim(), mpich.program("fortran"))
+    assert (outcome.out.split(), outcome.err) == (["ok", "ok"], "")
+    assert outcome.report["routed"] == 2

@@ -25,6 +25,11 @@ def test_against_stock(mpi, ranks, threads):
     fuzz(mpi, ranks, PLACEMENTS.index(ranks) * 10 + threads, shim(), threads)
 
 
+@pytest.mark.parametrize("ranks", [2, [1, 1]], ids=str)
+def test_against_stock_mpich(mpich, ranks):
+    fuzz(mpich, ranks, 500, shim(), 2)
+
+
 @pytest.mark.parametrize("ranks", [*range(1, 8), [2, 1, 2]], ids=str)
 def test_under_asan_and_ubsan(mpi4, ranks):
     seed = 200 + (ranks - 1 if isinstance(ranks, int) else 0)

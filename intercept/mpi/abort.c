@@ -8,13 +8,13 @@
 void hvd_mpi_abort(void)
 {
     hvd_watch_stop();
-    hvd_ompi.Abort(hvd_ompi.world, EXIT_FAILURE);
+    hvd_mpi.Abort(hvd_mpi.world, EXIT_FAILURE);
     _exit(EXIT_FAILURE);
 }
 
 void hvd_mpi_check(int error, const char *call)
 {
-    if (error == OMPI_SUCCESS)
+    if (error == HVD_MPI_SUCCESS)
         return;
     hvd_log(HVD_FATAL, "MPI_%s failed with error %d", call, error);
     hvd_mpi_abort();

@@ -32,7 +32,7 @@ static int do_not_copy(MpiHandle comm, int key, void *state, void *in, void *out
 {
     (void)comm, (void)key, (void)state, (void)in, (void)out;
     *copied = 0;
-    return OMPI_SUCCESS;
+    return HVD_MPI_SUCCESS;
 }
 
 int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete)
@@ -44,16 +44,18 @@ int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete)
 
 static int on_comm_free(MpiHandle comm, int key, void *value, void *state)
 {
-    (void)comm, (void)key, (void)state;
+    (void)key, (void)state;
+    /* MPICH keeps a freed communicator until its requests have ended, and so may call this from anywhere. */
+    bool is_late = hvd_mpi.is_mpich && !(dying && dying->comm == hvd_mpi_given(comm));
     HvdMpiComm *record = value;
     generation++;
     /* In MPI_Finalize the engine has gone first, and its groups with it. */
     if (record && record->group && hvd_session.engine)
-        hvd_group_close(record->group);
+        (is_late ? hvd_group_close_later : hvd_group_close)(record->group);
     if (record)
         hvd_ledger_hold(record->ledger, -1);
     free(record);
-    return OMPI_SUCCESS;
+    return HVD_MPI_SUCCESS;
 }
 
 void hvd_mpi_comms_setup(void)
@@ -68,12 +70,12 @@ static bool locate(MpiHandle comm, int size, int *world_ranks, int *hosts)
     for (int rank = 0; rank < size; rank++)
         hosts[rank] = rank;
     HVD_MPI(Comm_group, comm, &group);
-    HVD_MPI(Comm_group, hvd_ompi.world, &world);
+    HVD_MPI(Comm_group, hvd_mpi.world, &world);
     HVD_MPI(Group_translate_ranks, group, size, hosts, world, world_ranks);
     HVD_MPI(Group_free, &world);
     HVD_MPI(Group_free, &group);
     for (int rank = 0; rank < size; rank++) {
-        if (world_ranks[rank] == OMPI_UNDEFINED)
+        if (world_ranks[rank] == HVD_MPI_UNDEFINED)
             return false;
         hosts[rank] = hvd_mpi_job.hosts[world_ranks[rank]];
     }
@@ -103,6 +105,7 @@ static HvdMpiComm *make_record(MpiHandle comm)
 
 HvdMpiComm *hvd_mpi_comm(MpiHandle comm)
 {
+    comm = hvd_mpi_given(comm);
     for (const Dying *entry = dying; entry; entry = entry->outer)
         if (entry->comm == comm)
             return NULL;
@@ -112,8 +115,8 @@ HvdMpiComm *hvd_mpi_comm(MpiHandle comm)
     HvdMpiComm *record = NULL;
     int found = 0;
     /* What is not a communicator is for MPI to report. */
-    if (!comm || comm == hvd_ompi.comm_null ||
-        hvd_ompi.Comm_get_attr(comm, group_key, &record, &found) != OMPI_SUCCESS)
+    if (!comm || comm == hvd_mpi.comm_null ||
+        hvd_mpi.Comm_get_attr(comm, group_key, &record, &found) != HVD_MPI_SUCCESS)
         return NULL;
     if (!found)
         HVD_MPI(Comm_set_attr, comm, group_key, record = make_record(comm));
@@ -141,7 +144,7 @@ static int free_comm(int (*real)(MpiHandle *), MpiHandle *comm)
 {
     if (!hvd_mpi_job.follows || !comm)
         return real(comm);
-    Dying entry = {*comm, dying};
+    Dying entry = {hvd_mpi_stored(comm, 0), dying};
     dying = &entry;
     int error = real(comm);
     dying = entry.outer;

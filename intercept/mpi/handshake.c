@@ -2,15 +2,27 @@
  *
  * A rank without it runs the program's own calls meanwhile. Any collective of ours could match one of those,
  * and any ordinary tag could match MPI_ANY_TAG. Open MPI keeps negative tags for itself and never matches
- * them to MPI_ANY_TAG, so we borrow one that it does not use, with its argument checks off for the moment. */
+ * them to MPI_ANY_TAG, so we borrow one that it does not use, with its argument checks off for the moment.
+ * MPICH keeps the messages of MPI_Comm_create_group apart from all others, but that call cannot time out. */
 #include "intercept/mpi/internal.h"
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
+#include "shim/base/thread.h"
 #include "shim/base/version.h"
 
 #include <sched.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <unistd.h>
 
-enum { UNUSED_TAG = -5 };
+#define ADVICE                                                                                          \
+    "Every rank needs the shim, so use `mpirun -x LD_PRELOAD=...` (-genv with MPICH) with a path that " \
+    "exists on every host. If the network is only slow, raise start_timeout in [launch]"
+
+enum { UNUSED_TAG = -5, GROUP_TAG = 0x6864 };
+
+static MpiHandle channel;
+static int tag;
 
 typedef enum { HEARD, SILENT, REFUSED } Answer;
 
@@ -18,7 +30,7 @@ static bool await(MpiHandle *request, int64_t deadline)
 {
     for (int64_t start = hvd_now(), now = start; now < deadline; now = hvd_now()) {
         int done = 0;
-        HVD_MPI(Test, request, &done, NULL);
+        HVD_MPI(Test, request, &done, hvd_mpi.no_status);
         if (done)
             return true;
         if (now - start < 20 * HVD_MILLISECOND)
@@ -34,10 +46,9 @@ static Answer exchange(int to, int from, int64_t deadline)
     static const int mine = HVD_PROTOCOL;
     static int theirs;
     MpiHandle receiving = NULL, sending = NULL;
-    if (hvd_ompi.Irecv(&theirs, 1, hvd_ompi.integer, from, UNUSED_TAG, hvd_ompi.world, &receiving) !=
-        OMPI_SUCCESS)
+    if (hvd_mpi.Irecv(&theirs, 1, hvd_mpi.integer, from, tag, channel, &receiving) != HVD_MPI_SUCCESS)
         return REFUSED;
-    HVD_MPI(Isend, &mine, 1, hvd_ompi.integer, to, UNUSED_TAG, hvd_ompi.world, &sending);
+    HVD_MPI(Isend, &mine, 1, hvd_mpi.integer, to, tag, channel, &sending);
     if (!await(&receiving, deadline))
         return SILENT;
     if (theirs != mine) {
@@ -65,10 +76,7 @@ static bool barrier(HvdIdentity identity, int64_t timeout)
         if (answer == SILENT) {
             hvd_log(
                 HVD_FATAL,
-                "rank %d has not answered in %.1f s: %s not preloaded, or starts MPI from Fortran. Every "
-                "rank "
-                "needs the shim, so use `mpirun -x LD_PRELOAD=...` with a path that exists on every host. If "
-                "the network is only slow, raise start_timeout in [launch]",
+                "rank %d has not answered in %.1f s: %s not preloaded, or starts MPI from Fortran. " ADVICE,
                 from, hvd_seconds(hvd_now() - start), distance == 1 ? "it is" : "it or another rank is");
             hvd_mpi_abort();
         }
@@ -76,16 +84,51 @@ static bool barrier(HvdIdentity identity, int64_t timeout)
     return true;
 }
 
+static sem_t has_channel;
+
+static void *keep_time(void *timeout)
+{
+    struct timespec until = hvd_wall_deadline(*(int64_t *)timeout);
+    if (sem_timedwait(&has_channel, &until) == 0)
+        return NULL;
+    hvd_log(HVD_FATAL, "some rank has not answered in %.1f s: it is not preloaded. " ADVICE,
+            hvd_seconds(*(int64_t *)timeout));
+    _exit(EXIT_FAILURE);
+}
+
+static bool greet_mpich(HvdIdentity identity, int64_t timeout)
+{
+    MpiHandle all = NULL;
+    pthread_t timer;
+    sem_init(&has_channel, 0, 0);
+    bool is_timed = hvd_thread_start(&timer, keep_time, &timeout) == 0;
+    HVD_MPI(Comm_group, hvd_mpi.world, &all);
+    HVD_MPI(Comm_create_group, hvd_mpi.world, all, GROUP_TAG, &channel);
+    sem_post(&has_channel);
+    if (is_timed)
+        pthread_join(timer, NULL);
+    bool carried = barrier(identity, timeout);
+    HVD_MPI(Group_free, &all);
+    HVD_MPI(Comm_free, &channel);
+    return carried;
+}
+
 bool hvd_mpi_handshake(HvdIdentity identity, int64_t timeout)
 {
-    bool *checks = hvd_ompi.checks_arguments, checked = *checks;
+    if (hvd_mpi.is_mpich)
+        return greet_mpich(identity, timeout);
+    bool *checks = hvd_symbol_find("ompi_mpi_param_check"), checked = checks && *checks;
+    if (!checks)
+        return false;
+    channel = hvd_mpi.world;
+    tag = UNUSED_TAG;
     MpiHandle handler = NULL;
-    HVD_MPI(Comm_get_errhandler, hvd_ompi.world, &handler);
-    HVD_MPI(Comm_set_errhandler, hvd_ompi.world, hvd_ompi.errors_return);
+    HVD_MPI(Comm_get_errhandler, hvd_mpi.world, &handler);
+    HVD_MPI(Comm_set_errhandler, hvd_mpi.world, hvd_mpi.errors_return);
     *checks = false;
     bool carried = barrier(identity, timeout);
     *checks = checked;
-    HVD_MPI(Comm_set_errhandler, hvd_ompi.world, handler);
+    HVD_MPI(Comm_set_errhandler, hvd_mpi.world, handler);
     HVD_MPI(Errhandler_free, &handler);
     return carried;
 }

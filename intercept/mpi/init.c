@@ -42,14 +42,15 @@ static bool takes_cuda_memory(void)
     int (*cuda)(void) = hvd_symbol_find("MPIX_Query_cuda_support");
     /* Open MPI 4.1 answers for how it was built, so also ask whether it found a driver. UCX needs no such
      * build. */
-    return (cuda && cuda() && hvd_library_loaded("libcuda.so")) || hvd_library_loaded("libuct_cuda");
+    bool may = hvd_mpi.is_mpich || (cuda && cuda()); /* those of MPICH's family have no common way to ask */
+    return (may && hvd_library_loaded("libcuda.so")) || hvd_library_loaded("libuct_cuda");
 }
 
 /* GPU memory that the shim cannot reach. */
 static bool takes_foreign_memory(void)
 {
     return (takes_cuda_memory() && !hvd_cuda_load()) || hvd_library_loaded("libuct_rocm") ||
-           hvd_library_loaded("libamdhip64");
+           hvd_library_loaded("libamdhip64") || (hvd_mpi.is_mpich && hvd_library_loaded("libze_loader"));
 }
 
 /* Returns what holds for the whole job, and fills in the hosts. */
@@ -59,18 +60,18 @@ static RankFacts compare_notes(HvdIdentity identity, RankFacts *all)
     HVD_MPI(Query_thread, &level);
     RankFacts mine = {hvd_mpi_host_of(carrier, identity.rank),
                       settings_valid,
-                      level == OMPI_THREAD_MULTIPLE,
+                      level == HVD_MPI_THREAD_MULTIPLE,
                       takes_foreign_memory(),
                       hvd_session_complaints_hash(),
                       hvd_address_here(identity.rank),
                       hvd_draw(),
                       hvd_session.config.timeline_file[0]};
-    hvd_mpi_check(mine.host < 0 ? OMPI_ERR_OTHER : OMPI_SUCCESS, "Comm_split_type");
+    hvd_mpi_check(mine.host < 0 ? hvd_mpi.other_error : HVD_MPI_SUCCESS, "Comm_split_type");
     RankFacts job = mine;
     hvd_mpi_job.hosts = hvd_allocate((size_t)identity.size, sizeof(int));
     if (!all || !hvd_mpi_job.hosts)
         hvd_mpi_abort();
-    HVD_MPI(Allgather, &mine, sizeof mine, hvd_ompi.byte, all, sizeof mine, hvd_ompi.byte, carrier);
+    HVD_MPI(Allgather, &mine, sizeof mine, hvd_mpi.byte, all, sizeof mine, hvd_mpi.byte, carrier);
     bool said_already = false;
     int host_count = 0;
     for (int rank = 0; rank < identity.size; rank++) {
@@ -92,7 +93,7 @@ static void share_settings(void)
 {
     int64_t values[HVD_KEY_COUNT];
     hvd_config_export(&hvd_session.config, values);
-    HVD_MPI(Bcast, values, sizeof values, hvd_ompi.byte, 0, carrier);
+    HVD_MPI(Bcast, values, sizeof values, hvd_mpi.byte, 0, carrier);
     hvd_config_import(&hvd_session.config, values);
 }
 
@@ -118,7 +119,7 @@ static void start_engine(void)
 {
     hvd_session.engine = hvd_engine_create(&hvd_session.config, hvd_mpi_wire_nudge);
     if (!hvd_session.engine || hvd_mpi_wire_setup(carrier) != HVD_OK ||
-        hvd_group_settle(hvd_mpi_group(hvd_mpi_comm(hvd_ompi.world), hvd_ompi.world, true)) != HVD_OK)
+        hvd_group_settle(hvd_mpi_group(hvd_mpi_comm(hvd_mpi.world), hvd_mpi.world, true)) != HVD_OK)
         hvd_mpi_abort();
 }
 
@@ -126,10 +127,10 @@ static void start_engine(void)
  * no rank goes on to it while a peer might still abort on finding it gone. */
 static void await_the_others(void)
 {
-    MpiHandle request;
+    MpiHandle request = NULL;
     HVD_MPI(Ibarrier, carrier, &request);
     for (int done = 0; !done; nanosleep(&(struct timespec){0, 100 * HVD_MICROSECOND}, NULL))
-        HVD_MPI(Test, &request, &done, NULL);
+        HVD_MPI(Test, &request, &done, hvd_mpi.no_status);
 }
 
 static int on_finalize(MpiHandle comm, int key, void *value, void *state)
@@ -143,7 +144,7 @@ static int on_finalize(MpiHandle comm, int key, void *value, void *state)
     hvd_watch_leave_mpi(hvd_mpi_job.circle);
     free(hvd_mpi_job.hosts);
     hvd_mpi_job.hosts = NULL;
-    return hvd_ompi.Comm_free(&carrier);
+    return hvd_mpi.Comm_free(&carrier);
 }
 
 static void choose_mode(const RankFacts *job, bool speaks)
@@ -166,8 +167,8 @@ static void choose_mode(const RankFacts *job, bool speaks)
         if (speaks)
             hvd_log(HVD_INFO,
                     "version " HVD_VERSION " routes %s allreduces of %s; ranks: %d, hosts: %d, kernel: %s",
-                    job->has_threads ? "the" : "only the blocking", hvd_ompi.version,
-                    hvd_session.report.ranks, hvd_session.report.hosts, hvd_session.report.kernel);
+                    job->has_threads ? "the" : "only the blocking", hvd_mpi.version, hvd_session.report.ranks,
+                    hvd_session.report.hosts, hvd_session.report.kernel);
     }
 }
 
@@ -178,16 +179,17 @@ static void stand_aside(HvdIdentity identity)
         hvd_session_complain(0, false);
     hvd_session_begin(identity);
     if (identity.rank == 0)
-        hvd_log(HVD_INFO, "allreduces pass through: Open MPI 4.1 and 5.0 are routed, and this is \"%s\"",
-                hvd_ompi.version);
+        hvd_log(HVD_INFO,
+                "allreduces pass through: Open MPI 4.1 and 5.0 and MPICH are routed, and this is \"%s\"",
+                hvd_mpi.version);
 }
 
 static void join_job(void)
 {
     HvdIdentity identity = {0};
     const HvdConfig *config = &hvd_session.config;
-    HVD_MPI(Comm_rank, hvd_ompi.world, &identity.rank);
-    HVD_MPI(Comm_size, hvd_ompi.world, &identity.size);
+    HVD_MPI(Comm_rank, hvd_mpi.world, &identity.rank);
+    HVD_MPI(Comm_size, hvd_mpi.world, &identity.size);
     if (!hvd_mpi_handshake(identity, config->launch_start_timeout)) {
         if (identity.rank == 0)
             hvd_log(HVD_WARNING,
@@ -195,18 +197,18 @@ static void join_job(void)
         stand_aside(identity);
         return;
     }
-    HVD_MPI(Comm_dup, hvd_ompi.world, &carrier);
-    HVD_MPI(Comm_set_errhandler, carrier, hvd_ompi.errors_return);
+    HVD_MPI(Comm_dup, hvd_mpi.world, &carrier);
+    HVD_MPI(Comm_set_errhandler, carrier, hvd_mpi.errors_return);
     RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = compare_notes(identity, all);
     if (!job.settings_valid) {
-        hvd_ompi.Finalize();
+        hvd_mpi.Finalize();
         exit(EXIT_BAD_SETTINGS);
     }
     share_settings();
     hvd_session_begin(identity);
     /* MPI_Finalize starts with MPI_COMM_SELF's attributes, whichever language calls it. This one is the
      * oldest, so it goes after the program's, whose callbacks may still reduce. */
-    HVD_MPI(Comm_set_attr, hvd_ompi.self, hvd_mpi_attribute_key(on_finalize), NULL);
+    HVD_MPI(Comm_set_attr, hvd_mpi.self, hvd_mpi_attribute_key(on_finalize), NULL);
     if (config->intercept_mpi != HVD_INTERCEPT_OFF)
         start_watch(identity, all, job.has_threads);
     free(all);
@@ -214,15 +216,15 @@ static void join_job(void)
     hvd_autotune_start(hvd_session.engine, config, identity);
 }
 
-/* The level that Open MPI gives a plain MPI_Init. */
+/* The level that MPI gives a plain MPI_Init. */
 static int default_level(void)
 {
     static const char *const names[] = {"SINGLE", "FUNNELED", "SERIALIZED"};
-    const char *text = getenv("OMPI_MPI_THREAD_LEVEL");
-    for (int level = OMPI_THREAD_SINGLE; level < OMPI_THREAD_MULTIPLE; level++)
+    const char *text = getenv(hvd_mpi.is_mpich ? "MPIR_CVAR_DEFAULT_THREAD_LEVEL" : "OMPI_MPI_THREAD_LEVEL");
+    for (int level = HVD_MPI_THREAD_SINGLE; level < HVD_MPI_THREAD_MULTIPLE; level++)
         if (!text || text[0] == '0' + level || strcasestr(text, names[level]))
             return level;
-    return OMPI_THREAD_MULTIPLE;
+    return HVD_MPI_THREAD_MULTIPLE;
 }
 
 HVD_EXPORT int MPI_Init(int *argc, char ***argv);
@@ -249,16 +251,17 @@ static int start(int *argc, char ***argv, int required, int *provided)
         _exit(EXIT_FAILURE);
     }
     const HvdConfig *config = &hvd_session.config;
-    bool known = hvd_ompi_resolve();
+    bool known = hvd_mpi_resolve();
+    required = provided ? required : default_level();
     if (!hvd_session.report.library)
-        hvd_session.report.library = hvd_ompi.version;
+        hvd_session.report.library = hvd_mpi.version;
     settings_valid = hvd_session_load();
     bool raise = known && config->intercept_mpi == HVD_INTERCEPT_ROUTE && config->intercept_mpi_threads &&
-                 required >= OMPI_THREAD_SINGLE && required < OMPI_THREAD_MULTIPLE;
+                 required >= HVD_MPI_THREAD_SINGLE && required < HVD_MPI_THREAD_MULTIPLE;
     int granted = required;
-    int error = raise ? start_real(argc, argv, OMPI_THREAD_MULTIPLE, &granted)
+    int error = raise ? start_real(argc, argv, HVD_MPI_THREAD_MULTIPLE, &granted)
                       : start_real(argc, argv, required, provided);
-    if (error != OMPI_SUCCESS)
+    if (error != HVD_MPI_SUCCESS)
         return error;
     if (raise)
         level_asked = MIN(required, granted);
@@ -268,12 +271,12 @@ static int start(int *argc, char ***argv, int required, int *provided)
         join_job();
     else
         stand_aside(hvd_launcher_find().job);
-    return OMPI_SUCCESS;
+    return HVD_MPI_SUCCESS;
 }
 
 int MPI_Init(int *argc, char ***argv)
 {
-    return start(argc, argv, default_level(), NULL);
+    return start(argc, argv, HVD_MPI_THREAD_SINGLE, NULL);
 }
 
 int MPI_Init_thread(int *argc, char ***argv, int required, int *provided)
@@ -285,7 +288,7 @@ int MPI_Init_thread(int *argc, char ***argv, int required, int *provided)
 HVD_EXPORT int MPI_Query_thread(int *provided)
 {
     int error = HVD_REAL(MPI_Query_thread)(provided);
-    if (error == OMPI_SUCCESS && level_asked != NOT_RAISED)
+    if (error == HVD_MPI_SUCCESS && level_asked != NOT_RAISED)
         *provided = level_asked;
     return error;
 }

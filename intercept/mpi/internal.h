@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shim/base/log.h"
-#include "shim/base/ompi.h"
+#include "shim/base/mpi.h"
 #include "shim/base/symbol.h"
 #include "shim/lifecycle/session.h"
 #include "shim/transport/stage.h"
@@ -47,7 +47,7 @@ void hvd_mpi_unstage(HvdStaging staging, const HvdTensor *tensor, bool is_reduce
 
 /* types.c */
 void hvd_mpi_types_setup(void);
-HvdEntry hvd_mpi_describe(int count, MpiHandle type, MpiHandle op);
+HvdEntry hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op);
 
 /* passed.c */
 typedef struct HvdPassed HvdPassed;
@@ -94,4 +94,4 @@ int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete);
 void hvd_mpi_check(int error, const char *call);
 
 /* For calls of our own that only a broken MPI fails. */
-#define HVD_MPI(function, ...) hvd_mpi_check(hvd_ompi.function(__VA_ARGS__), #function)
+#define HVD_MPI(function, ...) hvd_mpi_check(hvd_mpi.function(__VA_ARGS__), #function)

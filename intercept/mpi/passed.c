@@ -49,13 +49,13 @@ static void judge(const Check *check)
 void hvd_mpi_compare(HvdEntry entry, MpiHandle comm)
 {
     Check check = check_for(entry);
-    if (hvd_ompi.Allreduce(check.own, check.extremes, 2, hvd_ompi.wide, hvd_ompi.max, comm) == OMPI_SUCCESS)
+    if (hvd_mpi.Allreduce(check.own, check.extremes, 2, hvd_mpi.wide, hvd_mpi.max, comm) == HVD_MPI_SUCCESS)
         judge(&check);
 }
 
 static void finish_check(HvdPassed *passed)
 {
-    if (passed->checking && hvd_ompi.Wait(&passed->checking, NULL) == OMPI_SUCCESS)
+    if (passed->checking && hvd_mpi.Wait(&passed->checking, hvd_mpi.no_status) == HVD_MPI_SUCCESS)
         judge(&passed->check);
     passed->checking = NULL;
 }
@@ -100,7 +100,7 @@ HvdPassed *hvd_mpi_passed_begin(const HvdMpiComm *record, HvdEntry entry, MpiHan
                           .track = hvd_ledger_post(ledger, entry, HVD_PHASE_ALLREDUCE),
                           .check = check_for(entry)};
     if (hvd_mpi_job.compares && !record->was_duplicated)
-        HVD_MPI(Iallreduce, passed->check.own, passed->check.extremes, 2, hvd_ompi.wide, hvd_ompi.max, comm,
+        HVD_MPI(Iallreduce, passed->check.own, passed->check.extremes, 2, hvd_mpi.wide, hvd_mpi.max, comm,
                 &passed->checking);
     hvd_mpi_passed_count++;
     return passed;
@@ -122,7 +122,7 @@ HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manne
 {
     HvdAwaited awaited = {NULL, requests, 0, manner != HVD_TESTS};
     for (int index = 0; requests && index < count; index++) {
-        HvdPassed *passed = take(requests[index]);
+        HvdPassed *passed = take(hvd_mpi_stored(requests, index));
         if (!passed)
             continue;
         if (!awaited.waits)
@@ -145,7 +145,7 @@ void hvd_mpi_passed_settle(const HvdAwaited *awaited)
         hvd_wait_end(awaited->start);
     for (HvdPassed *passed = awaited->first, *next; passed; passed = next) {
         next = passed->next;
-        if (awaited->requests[passed->index] == passed->request)
+        if (hvd_mpi_stored(awaited->requests, passed->index) == passed->request)
             put(passed);
         else
             finish(passed);

@@ -1,61 +1,62 @@
 /* MPI's predefined types and operations, in our terms. */
 #include "intercept/mpi/internal.h"
-#include "shim/base/symbol.h"
 
 #include <stdio.h>
 
 typedef enum { SIGNED, UNSIGNED, REAL, COMPLEX, LONG_REAL, LONG_COMPLEX } Family;
 
-/* Commonest first. Sizes are asked of MPI, because those of the Fortran types depend on how it was built. */
+/* Commonest first. Open MPI is asked for the sizes, because those of the Fortran types depend on how it was
+ * built. In MPICH the size is a byte of the number, so a type of another size is not recognised. */
 static const struct {
     const char *name;
     Family family;
+    uint32_t number;
 } predefined[] = {
-    {"float", REAL},
-    {"double", REAL},
-    {"int", SIGNED},
-    {"long", SIGNED},
-    {"long_long_int", SIGNED},
-    {"int64_t", SIGNED},
-    {"int32_t", SIGNED},
-    {"int16_t", SIGNED},
-    {"int8_t", SIGNED},
-    {"short", SIGNED},
-    {"signed_char", SIGNED},
-    {"aint", SIGNED},
-    {"offset", SIGNED},
-    {"count", SIGNED},
-    {"unsigned", UNSIGNED},
-    {"unsigned_long", UNSIGNED},
-    {"unsigned_long_long", UNSIGNED},
-    {"unsigned_short", UNSIGNED},
-    {"unsigned_char", UNSIGNED},
-    {"uint64_t", UNSIGNED},
-    {"uint32_t", UNSIGNED},
-    {"uint16_t", UNSIGNED},
-    {"uint8_t", UNSIGNED},
-    {"short_float", REAL},
-    {"long_double", LONG_REAL},
-    {"c_float_complex", COMPLEX},
-    {"c_complex", COMPLEX},
-    {"c_double_complex", COMPLEX},
-    {"c_long_double_complex", LONG_COMPLEX},
-    {"cxx_cplex", COMPLEX},
-    {"cxx_dblcplex", COMPLEX},
-    {"cxx_ldblcplex", LONG_COMPLEX},
-    {"integer", SIGNED},
-    {"integer1", SIGNED},
-    {"integer2", SIGNED},
-    {"integer4", SIGNED},
-    {"integer8", SIGNED},
-    {"real", REAL},
-    {"real4", REAL},
-    {"real8", REAL},
-    {"dblprec", REAL},
-    {"cplex", COMPLEX},
-    {"dblcplex", COMPLEX},
-    {"complex8", COMPLEX},
-    {"complex16", COMPLEX},
+    {"float", REAL, 0x4c00040a},
+    {"double", REAL, 0x4c00080b},
+    {"int", SIGNED, 0x4c000405},
+    {"long", SIGNED, 0x4c000807},
+    {"long_long_int", SIGNED, 0x4c000809},
+    {"int64_t", SIGNED, 0x4c00083a},
+    {"int32_t", SIGNED, 0x4c000439},
+    {"int16_t", SIGNED, 0x4c000238},
+    {"int8_t", SIGNED, 0x4c000137},
+    {"short", SIGNED, 0x4c000203},
+    {"signed_char", SIGNED, 0x4c000118},
+    {"aint", SIGNED, 0x4c000843},
+    {"offset", SIGNED, 0x4c000844},
+    {"count", SIGNED, 0x4c000845},
+    {"unsigned", UNSIGNED, 0x4c000406},
+    {"unsigned_long", UNSIGNED, 0x4c000808},
+    {"unsigned_long_long", UNSIGNED, 0x4c000819},
+    {"unsigned_short", UNSIGNED, 0x4c000204},
+    {"unsigned_char", UNSIGNED, 0x4c000102},
+    {"uint64_t", UNSIGNED, 0x4c00083e},
+    {"uint32_t", UNSIGNED, 0x4c00043d},
+    {"uint16_t", UNSIGNED, 0x4c00023c},
+    {"uint8_t", UNSIGNED, 0x4c00013b},
+    {"short_float", REAL, 0x4c000246},
+    {"long_double", LONG_REAL, 0x4c00100c},
+    {"c_float_complex", COMPLEX, 0x4c000840},
+    {"c_complex", COMPLEX, 0x4c000840},
+    {"c_double_complex", COMPLEX, 0x4c001041},
+    {"c_long_double_complex", LONG_COMPLEX, 0x4c002042},
+    {"cxx_cplex", COMPLEX, 0x4c000834},
+    {"cxx_dblcplex", COMPLEX, 0x4c001035},
+    {"cxx_ldblcplex", LONG_COMPLEX, 0x4c002036},
+    {"integer", SIGNED, 0x4c00041b},
+    {"integer1", SIGNED, 0x4c00012d},
+    {"integer2", SIGNED, 0x4c00022f},
+    {"integer4", SIGNED, 0x4c000430},
+    {"integer8", SIGNED, 0x4c000831},
+    {"real", REAL, 0x4c00041c},
+    {"real4", REAL, 0x4c000427},
+    {"real8", REAL, 0x4c000829},
+    {"dblprec", REAL, 0x4c00081f},
+    {"cplex", COMPLEX, 0x4c00081e},
+    {"dblcplex", COMPLEX, 0x4c001022},
+    {"complex8", COMPLEX, 0x4c000828},
+    {"complex16", COMPLEX, 0x4c00102a},
 };
 
 enum { PREDEFINED = sizeof predefined / sizeof *predefined };
@@ -91,21 +92,21 @@ void hvd_mpi_types_setup(void)
     for (int i = 0; i < PREDEFINED; i++) {
         char symbol[64];
         snprintf(symbol, sizeof symbol, "ompi_mpi_%s", predefined[i].name);
-        MpiHandle handle = hvd_symbol_find(symbol);
-        int size = 0;
-        if (handle && hvd_ompi.Type_size(handle, &size) == OMPI_SUCCESS &&
+        MpiHandle handle = hvd_mpi_predefined(symbol, predefined[i].number);
+        int size = (int)(predefined[i].number >> 8 & 0xff);
+        if (handle && (hvd_mpi.is_mpich || hvd_mpi.Type_size(handle, &size) == HVD_MPI_SUCCESS) &&
             match(predefined[i].family, (size_t)size, &known[known_count].type))
             known[known_count++].handle = handle;
     }
 }
 
-HvdEntry hvd_mpi_describe(int count, MpiHandle type, MpiHandle op)
+HvdEntry hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op)
 {
-    const MpiHandle ops[] = {hvd_ompi.sum, hvd_ompi.product, hvd_ompi.min, hvd_ompi.max};
+    const MpiHandle ops[] = {hvd_mpi.sum, hvd_mpi.product, hvd_mpi.min, hvd_mpi.max};
     int i = 0, j = HVD_SUM;
-    while (i < known_count && known[i].handle != type)
+    while (i < known_count && known[i].handle != hvd_mpi_given(type))
         i++;
-    while (j <= HVD_MAX && ops[j] != op)
+    while (j <= HVD_MAX && ops[j] != hvd_mpi_given(op))
         j++;
     return (HvdEntry){.count = (uint64_t)count,
                       .type = (uint8_t)(i < known_count ? (int)known[i].type : HVD_OTHER_TYPE),

@@ -79,17 +79,18 @@ typedef struct {
     MpiHandle *requests;
     int *index, *indices; /* `index` is the number of indices for MPI_Waitsome */
     MpiStatus *statuses;
-    int error;
+    int error, complete; /* the second counts the first requests that are */
 } Waiting;
 
 /* Leaves the requests as they are, for the real wait to finish. That one also reports any error. */
 static bool all_complete(void *context)
 {
     Waiting *waiting = context;
-    for (; waiting->count > 0; waiting->count--, waiting->requests++) {
+    for (; waiting->complete < waiting->count; waiting->complete++) {
         int done = 0;
         MpiStatus status;
-        if (hvd_ompi.Request_get_status(*waiting->requests, &done, &status) != OMPI_SUCCESS)
+        if (hvd_mpi.Request_get_status(hvd_mpi_stored(waiting->requests, waiting->complete), &done,
+                                       &status) != HVD_MPI_SUCCESS)
             return true;
         if (!done)
             return false;
@@ -103,7 +104,7 @@ static bool any_complete(void *context)
     int done = 0;
     waiting->error =
         HVD_REAL(MPI_Testany)(waiting->count, waiting->requests, waiting->index, &done, waiting->statuses);
-    return done || waiting->error != OMPI_SUCCESS;
+    return done || waiting->error != HVD_MPI_SUCCESS;
 }
 
 static bool some_complete(void *context)
@@ -111,7 +112,7 @@ static bool some_complete(void *context)
     Waiting *waiting = context;
     waiting->error = HVD_REAL(MPI_Testsome)(waiting->count, waiting->requests, waiting->index,
                                             waiting->indices, waiting->statuses);
-    return waiting->error != OMPI_SUCCESS || *waiting->index != 0;
+    return waiting->error != HVD_MPI_SUCCESS || *waiting->index != 0;
 }
 
 static bool work_until(bool (*finished)(void *), Waiting *waiting)
@@ -145,7 +146,7 @@ HVD_EXPORT int MPI_Waitsome(int count, MpiHandle *requests, int *done_count, int
                             MpiStatus *statuses)
 {
     FOLLOW(count, requests, HVD_WAITS_FOR_ANY);
-    Waiting waiting = {count, requests, done_count, indices, statuses, OMPI_SUCCESS};
+    Waiting waiting = {count, requests, done_count, indices, statuses, HVD_MPI_SUCCESS, 0};
     return work_until(some_complete, &waiting)
                ? waiting.error
                : HVD_REAL(MPI_Waitsome)(count, requests, done_count, indices, statuses);

@@ -24,3 +24,11 @@ static inline double hvd_seconds(int64_t time)
 {
     return (double)time / HVD_SECOND;
 }
+
+/* For waits that go by the wall clock. */
+static inline struct timespec hvd_wall_deadline(int64_t from_now)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return hvd_timespec(now.tv_sec * HVD_SECOND + now.tv_nsec + from_now);
+}

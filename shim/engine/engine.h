@@ -81,6 +81,9 @@ void hvd_group_forsake(HvdGroup *group);
 /* Returns at once. Tensors that were posted still complete. */
 void hvd_group_close(HvdGroup *group);
 
+/* The same from inside a call to the wire, or under its locks. It takes effect when the engine next works. */
+void hvd_group_close_later(HvdGroup *group);
+
 /* Every rank of a group must make the same calls of each of these two, in the same order, from one thread at
  * a time. The two kinds never match each other. Counts are above 0. After HVD_FAILED the job cannot go on. */
 HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor);

@@ -33,6 +33,7 @@ struct HvdEngine {
     /* Posting takes only this lock, so it never waits for a reduction. */
     pthread_mutex_t inbox_lock;
     HvdQueue inbox;
+    HvdGroup *closed;
     _Atomic bool has_mail;
     pthread_cond_t wake;
     pthread_t thread;
@@ -104,7 +105,7 @@ struct HvdGroup {
     HvdGear gear;
     HvdFusion fusion;
 
-    HvdGroup *next, **link, *next_active;
+    HvdGroup *next, **link, *next_active, *next_closed;
     bool is_active, closing;
 };
 

@@ -40,7 +40,9 @@ static void deliver_mail(HvdEngine *engine)
         return;
     pthread_mutex_lock(&engine->inbox_lock);
     HvdQueue mail = engine->inbox;
+    HvdGroup *closed = engine->closed;
     engine->inbox = (HvdQueue){0};
+    engine->closed = NULL;
     atomic_store_explicit(&engine->has_mail, false, memory_order_relaxed);
     pthread_mutex_unlock(&engine->inbox_lock);
     for (HvdTensor *tensor = mail.head, *next; tensor; tensor = next) {
@@ -50,6 +52,10 @@ static void deliver_mail(HvdEngine *engine)
             backlog->since = mail.since;
         enqueue(backlog, tensor);
         activate(tensor->group);
+    }
+    for (; closed; closed = closed->next_closed) {
+        closed->closing = true;
+        activate(closed);
     }
 }
 
@@ -139,6 +145,16 @@ void hvd_group_close(HvdGroup *group)
     if (!group->is_active)
         discard(group);
     pthread_mutex_unlock(&engine->drive_lock);
+}
+
+void hvd_group_close_later(HvdGroup *group)
+{
+    HvdEngine *engine = group->engine;
+    pthread_mutex_lock(&engine->inbox_lock);
+    group->next_closed = engine->closed;
+    engine->closed = group;
+    atomic_store_explicit(&engine->has_mail, true, memory_order_relaxed);
+    pthread_mutex_unlock(&engine->inbox_lock);
 }
 
 /* One turn of the thread. Returns when to take the next. */

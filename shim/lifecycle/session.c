@@ -198,10 +198,10 @@ static void explain_idleness(void)
     const HvdReport *report = &hvd_session.report;
     if (reporter == getpid() && report->passed[HVD_PASS_LIBRARY] && !report->routed.tensors &&
         !report->hosts && strcmp(report->library, "Gloo") != 0)
-        hvd_log(
-            HVD_WARNING,
-            "nothing was routed or watched: the shim serves Open MPI 4.1 and 5.0, and this job has \"%s\"",
-            report->library);
+        hvd_log(HVD_WARNING,
+                "nothing was routed or watched: the shim serves Open MPI 4.1 and 5.0 and MPICH, and this job "
+                "has \"%s\"",
+                report->library);
     if (member || hvd_variable("HVDSHIM_RANK") || !hvd_library_loaded("libcuda.so"))
         return;
     HvdIdentity job = hvd_launcher_find().job;

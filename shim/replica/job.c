@@ -1,6 +1,6 @@
 /* How the ranks meet and part. */
 #include "shim/base/launcher.h"
-#include "shim/base/ompi.h"
+#include "shim/base/mpi.h"
 #include "shim/base/slate.h"
 #include "shim/base/variable.h"
 #include "shim/base/version.h"
@@ -144,10 +144,10 @@ static void introduce(const Card *all)
     if (hvd_seat_on_one_host())
         return;
     /* MPI's post takes letters from any rank, which ULFM refuses once one has died. */
-    if (!council && hvd_mpi_post_open(hvd_ompi.world))
+    if (!council && hvd_mpi_post_open(hvd_mpi.world))
         hvd_circle_use_mpi(circle);
     if (all->traces)
-        hvd_circle_align_clocks(circle, hvd_replica.size, hvd_mpi_gather_number, hvd_ompi.world);
+        hvd_circle_align_clocks(circle, hvd_replica.size, hvd_mpi_gather_number, hvd_mpi.world);
 }
 
 static HvdStatus share_settings(HvdWire *wire)

@@ -24,20 +24,20 @@ static HvdStatus vote(bool is_for)
     if (error)
         return HVD_FAILED;
     /* A death is an error on all survivors alike. */
-    for (int64_t start = hvd_now(); !(error = hvd_ompi.Test(&request, &done, NULL)) && !done;)
+    for (int64_t start = hvd_now(); !(error = hvd_mpi.Test(&request, &done, hvd_mpi.no_status)) && !done;)
         hvd_council_rest(start);
     return !error && passes ? HVD_OK : HVD_DECLINED;
 }
 
 static HvdWire *shrink(int *ids, int *count)
 {
-    if (ulfm.shrink(comm, &comm) || hvd_ompi.Comm_size(comm, count) ||
-        hvd_ompi.Comm_set_errhandler(comm, hvd_ompi.errors_return) || hvd_mpi_wire_setup(comm) != HVD_OK)
+    if (ulfm.shrink(comm, &comm) || hvd_mpi.Comm_size(comm, count) ||
+        hvd_mpi.Comm_set_errhandler(comm, hvd_mpi.errors_return) || hvd_mpi_wire_setup(comm) != HVD_OK)
         return NULL;
     for (int rank = 0; rank < *count; rank++)
         ids[rank] = rank;
     HvdWire *wire = hvd_mpi_wire_create(comm, true, ids, *count);
-    return hvd_ompi.Allgather(&own_id, 1, hvd_ompi.integer, ids, 1, hvd_ompi.integer, comm) ? NULL : wire;
+    return hvd_mpi.Allgather(&own_id, 1, hvd_mpi.integer, ids, 1, hvd_mpi.integer, comm) ? NULL : wire;
 }
 
 static bool is_alarmed(void)
@@ -56,7 +56,7 @@ const HvdCouncil *hvd_mpi_council(int rank)
     ulfm.is_revoked = hvd_symbol_find("PMPIX_Comm_is_revoked");
     ulfm.iagree = hvd_symbol_find("PMPIX_Comm_iagree");
     ulfm.shrink = hvd_symbol_find("PMPIX_Comm_shrink");
-    comm = hvd_ompi.world;
+    comm = hvd_mpi.world;
     own_id = rank;
     return is_enabled && *is_enabled && ulfm.revoke && ulfm.is_revoked && ulfm.iagree && ulfm.shrink
                ? &council

@@ -1,4 +1,4 @@
-#include "shim/base/ompi.h"
+#include "shim/base/mpi.h"
 #include "shim/transport/post.h"
 
 #include <stdlib.h>
@@ -19,20 +19,20 @@ static size_t unsent_bytes;
 
 bool hvd_mpi_post_open(void *comm)
 {
-    return hvd_ompi.Comm_dup(comm, &carrier) == OMPI_SUCCESS &&
-           hvd_ompi.Comm_set_errhandler(carrier, hvd_ompi.errors_return) == OMPI_SUCCESS;
+    return hvd_mpi.Comm_dup(comm, &carrier) == HVD_MPI_SUCCESS &&
+           hvd_mpi.Comm_set_errhandler(carrier, hvd_mpi.errors_return) == HVD_MPI_SUCCESS;
 }
 
 static bool has_ended(MpiHandle *request, MpiStatus *status)
 {
     int done = 0;
-    return hvd_ompi.Test(request, &done, status) != OMPI_SUCCESS || done;
+    return hvd_mpi.Test(request, &done, status) != HVD_MPI_SUCCESS || done;
 }
 
 bool hvd_mpi_post_is_sending(void)
 {
     for (Parcel **link = &parcels, *parcel; (parcel = *link);) {
-        if (!has_ended(&parcel->request, NULL)) {
+        if (!has_ended(&parcel->request, hvd_mpi.no_status)) {
             link = &parcel->next;
             continue;
         }
@@ -52,7 +52,7 @@ HvdDelivery hvd_mpi_post_send(int to, const void *letter, size_t bytes)
         return HVD_POST_FULL;
     *parcel = (Parcel){parcels, NULL, bytes};
     memcpy(parcel->letter, letter, bytes);
-    if (hvd_ompi.Isend(parcel->letter, (int)bytes, hvd_ompi.byte, to, 0, carrier, &parcel->request)) {
+    if (hvd_mpi.Isend(parcel->letter, (int)bytes, hvd_mpi.byte, to, 0, carrier, &parcel->request)) {
         free(parcel);
         return HVD_POST_NOBODY;
     }
@@ -71,19 +71,22 @@ size_t hvd_mpi_post_receive(void *letter)
     int found = 0;
     hvd_mpi_post_is_sending();
     for (int turn = 0; !request && !found && turn < TURNS; turn++)
-        hvd_ompi.Iprobe(OMPI_ANY_SOURCE, 0, carrier, &found, &status);
-    if (found &&
-        hvd_ompi.Irecv(arriving, sizeof arriving, hvd_ompi.byte, status.source, 0, carrier, &request))
+        hvd_mpi.Iprobe(hvd_mpi.any_source, 0, carrier, &found, &status);
+    if (found && hvd_mpi.Irecv(arriving, sizeof arriving, hvd_mpi.byte, status.words[hvd_mpi.source_word], 0,
+                               carrier, &request))
         request = NULL;
-    status.bytes = 0;
+    int bytes = 0;
+    status = (MpiStatus){0};
     if (!request || !has_ended(&request, &status))
         return 0;
     request = NULL;
-    memcpy(letter, arriving, status.bytes);
-    return status.bytes;
+    if (hvd_mpi.Get_count(&status, hvd_mpi.byte, &bytes) || bytes < 0)
+        return 0;
+    memcpy(letter, arriving, (size_t)bytes);
+    return (size_t)bytes;
 }
 
 void hvd_mpi_gather_number(void *comm, int64_t mine, int64_t *all)
 {
-    hvd_ompi.Allgather(&mine, sizeof mine, hvd_ompi.byte, all, sizeof mine, hvd_ompi.byte, comm);
+    hvd_mpi.Allgather(&mine, sizeof mine, hvd_mpi.byte, all, sizeof mine, hvd_mpi.byte, comm);
 }

@@ -33,14 +33,14 @@ static pthread_mutex_t address_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static HvdStatus status_of(int error)
 {
-    return error == OMPI_SUCCESS ? HVD_OK : HVD_FAILED;
+    return error == HVD_MPI_SUCCESS ? HVD_OK : HVD_FAILED;
 }
 
 HvdStatus hvd_mpi_wire_setup(MpiHandle comm)
 {
     int *largest_tag = NULL, found = 0;
     carrier = comm;
-    int error = hvd_ompi.Comm_get_attr(hvd_ompi.world, OMPI_TAG_UB, &largest_tag, &found);
+    int error = hvd_mpi.Comm_get_attr(hvd_mpi.world, hvd_mpi.tag_ub, &largest_tag, &found);
     address_count = MIN((found ? *largest_tag : 32767) / HVD_WIRE_CHANNELS, MOST_ADDRESSES);
     return status_of(error);
 }
@@ -49,7 +49,7 @@ void hvd_mpi_wire_nudge(void)
 {
     /* A probe that matches skips the progress loop, so this one asks for a tag that is never sent. */
     int found = 0;
-    hvd_ompi.Iprobe(OMPI_ANY_SOURCE, HVD_WIRE_CHANNELS * address_count, carrier, &found, NULL);
+    hvd_mpi.Iprobe(hvd_mpi.any_source, HVD_WIRE_CHANNELS * address_count, carrier, &found, hvd_mpi.no_status);
 }
 
 static int claim_address(void)
@@ -66,7 +66,7 @@ static HvdStatus wire_test(HvdWire *base, HvdTransfer *transfer)
 {
     (void)base;
     int done = 0;
-    if (hvd_ompi.Test(transfer, &done, NULL) != OMPI_SUCCESS)
+    if (hvd_mpi.Test(transfer, &done, hvd_mpi.no_status) != HVD_MPI_SUCCESS)
         return HVD_FAILED;
     if (!done)
         return HVD_PENDING;
@@ -87,10 +87,10 @@ static HvdStatus wire_greet(HvdWire *base, const void *mine, void *all, size_t s
     memcpy(own, &wire->address, sizeof wire->address);
     memcpy(own + sizeof wire->address, mine, size);
     if (wire->greet_blocking)
-        return status_of(hvd_ompi.Allgather(own, (int)card, hvd_ompi.byte, wire->cards, (int)card,
-                                            hvd_ompi.byte, wire->comm));
-    return status_of(hvd_ompi.Iallgather(own, (int)card, hvd_ompi.byte, wire->cards, (int)card, hvd_ompi.byte,
-                                         wire->comm, &wire->greeting));
+        return status_of(hvd_mpi.Allgather(own, (int)card, hvd_mpi.byte, wire->cards, (int)card, hvd_mpi.byte,
+                                           wire->comm));
+    return status_of(hvd_mpi.Iallgather(own, (int)card, hvd_mpi.byte, wire->cards, (int)card, hvd_mpi.byte,
+                                        wire->comm, &wire->greeting));
 }
 
 static HvdStatus wire_greeted(HvdWire *base)
@@ -111,7 +111,7 @@ static HvdStatus wire_send(HvdWire *base, int peer, int channel, const void *dat
 {
     const Peer *to = &((MpiWire *)base)->peers[peer];
     int tag = to->address * HVD_WIRE_CHANNELS + channel;
-    return status_of(hvd_ompi.Isend(data, (int)size, hvd_ompi.byte, to->world_rank, tag, carrier, transfer));
+    return status_of(hvd_mpi.Isend(data, (int)size, hvd_mpi.byte, to->world_rank, tag, carrier, transfer));
 }
 
 static HvdStatus wire_receive(HvdWire *base, int peer, int channel, void *data, size_t capacity,
@@ -119,8 +119,8 @@ static HvdStatus wire_receive(HvdWire *base, int peer, int channel, void *data, 
 {
     const MpiWire *wire = (MpiWire *)base;
     int tag = wire->address * HVD_WIRE_CHANNELS + channel;
-    return status_of(hvd_ompi.Irecv(data, (int)capacity, hvd_ompi.byte, wire->peers[peer].world_rank, tag,
-                                    carrier, transfer));
+    return status_of(hvd_mpi.Irecv(data, (int)capacity, hvd_mpi.byte, wire->peers[peer].world_rank, tag,
+                                   carrier, transfer));
 }
 
 static void wire_destroy(HvdWire *base)

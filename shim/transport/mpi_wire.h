@@ -2,7 +2,7 @@
  * a communicator blocks and a group may begin inside MPI_Iallreduce. Tags keep them apart. */
 #pragma once
 
-#include "shim/base/ompi.h"
+#include "shim/base/mpi.h"
 #include "shim/transport/wire.h"
 
 /* `carrier` is the private copy. Its errors must be returned, not fatal. */

@@ -266,13 +266,23 @@ static void not_for_the_engine(void)
     REQUIRE(others == (rank == 0 ? size - 1 : 1));
 }
 
+static int class_of(int error)
+{
+    MPI_Error_class(error, &error);
+    return error;
+}
+
 static void errors_come_from_mpi(void)
 {
     int value = 0;
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    REQUIRE(MPI_Allreduce(MPI_IN_PLACE, &value, -1, MPI_INT, MPI_SUM, MPI_COMM_WORLD) == MPI_ERR_COUNT);
-    REQUIRE(MPI_Allreduce(&value, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD) == MPI_ERR_BUFFER);
-    REQUIRE(MPI_Send(&value, 1, MPI_INT, rank, -5, MPI_COMM_WORLD) == MPI_ERR_TAG);
+#ifndef MPICH /* 4.0 does not check that, and crashes */
+    REQUIRE(class_of(MPI_Allreduce(MPI_IN_PLACE, &value, -1, MPI_INT, MPI_SUM, MPI_COMM_WORLD)) ==
+            MPI_ERR_COUNT);
+#endif
+    REQUIRE(class_of(MPI_Allreduce(&value, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD)) ==
+            MPI_ERR_BUFFER);
+    REQUIRE(class_of(MPI_Send(&value, 1, MPI_INT, rank, -5, MPI_COMM_WORLD)) == MPI_ERR_TAG);
 }
 
 /* A merged communicator has ranks that were not in the handshake. */

@@ -1,41 +1,42 @@
-/* The part of Open MPI's ABI that we use, which 4.1 and 5.0 share. It is spelled out here, and looked up at
- * run time, so that the library neither needs an MPI to build nor loads one. */
+/* The part of MPI that we use, in two ABIs: the one that Open MPI 4.1 and 5.0 share, and MPICH's. They are
+ * spelled out here, and looked up at run time, so that the library neither needs an MPI to build nor loads
+ * one. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
+#include <string.h>
 
 /* A communicator, type, operation, group or request. MPICH's are ints, which travel in the same registers and
- * stack slots, so they can be passed on under this type. */
+ * stack slots. It fills the low half of a variable of ours, so those start as NULL. */
 typedef void *MpiHandle;
 
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "an int is the first half of a handle");
+
+/* Room for either. The source and the tag follow each other. */
 typedef struct {
-    int source, tag, error, cancelled;
-    size_t bytes;
+    _Alignas(size_t) int words[6];
 } MpiStatus;
 
+/* These are the same in both. */
 enum {
-    OMPI_SUCCESS = 0,
-    OMPI_ERR_OTHER = 16,
-    OMPI_UNDEFINED = -32766,
-    OMPI_ANY_SOURCE = -1,
-    OMPI_ANY_TAG = -1,
-    OMPI_TAG_UB = 0,
-    OMPI_COMM_TYPE_SHARED = 0,
-    OMPI_THREAD_SINGLE = 0,
-    OMPI_THREAD_MULTIPLE = 3,
+    HVD_MPI_SUCCESS = 0,
+    HVD_MPI_UNDEFINED = -32766,
+    HVD_MPI_ANY_TAG = -1,
+    HVD_MPI_THREAD_SINGLE = 0,
+    HVD_MPI_THREAD_MULTIPLE = 3,
 };
-
-#define OMPI_IN_PLACE ((void *)1)
 
 typedef int MpiAttributeDelete(MpiHandle comm, int key, void *value, void *state);
 typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, void *out, int *copied);
 
-#define HVD_OMPI_FUNCTIONS(X)                                                                      \
+#define HVD_MPI_FUNCTIONS(X)                                                                       \
     X(Abort, MpiHandle, int)                                                                       \
     X(Allgather, const void *, int, MpiHandle, void *, int, MpiHandle, MpiHandle)                  \
     X(Allreduce, const void *, void *, int, MpiHandle, MpiHandle, MpiHandle)                       \
     X(Bcast, void *, int, MpiHandle, int, MpiHandle)                                               \
+    X(Comm_create_group, MpiHandle, MpiHandle, int, MpiHandle *)                                   \
     X(Comm_create_keyval, MpiAttributeCopy *, MpiAttributeDelete *, int *, void *)                 \
     X(Comm_dup, MpiHandle, MpiHandle *)                                                            \
     X(Comm_free, MpiHandle *)                                                                      \
@@ -50,6 +51,7 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(Comm_test_inter, MpiHandle, int *)                                                           \
     X(Errhandler_free, MpiHandle *)                                                                \
     X(Finalize, void)                                                                              \
+    X(Get_count, const MpiStatus *, MpiHandle, int *)                                              \
     X(Grequest_complete, MpiHandle)                                                                \
     X(Grequest_start, int (*)(void *, MpiStatus *), int (*)(void *), int (*)(void *, int), void *, \
       MpiHandle *)                                                                                 \
@@ -68,33 +70,65 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(Type_size, MpiHandle, int *)                                                                 \
     X(Wait, MpiHandle *, MpiStatus *)
 
-/* Each handle is the address of the global ompi_<symbol>. */
-#define HVD_OMPI_HANDLES(X)             \
-    X(world, mpi_comm_world)            \
-    X(self, mpi_comm_self)              \
-    X(comm_null, mpi_comm_null)         \
-    X(info_null, mpi_info_null)         \
-    X(errors_return, mpi_errors_return) \
-    X(byte, mpi_byte)                   \
-    X(integer, mpi_int)                 \
-    X(wide, mpi_long)                   \
-    X(sum, mpi_op_sum)                  \
-    X(product, mpi_op_prod)             \
-    X(min, mpi_op_min)                  \
-    X(max, mpi_op_max)                  \
-    X(checks_arguments, mpi_param_check)
+/* In Open MPI a handle is the address of the global ompi_<symbol>, and in MPICH a number. */
+#define HVD_MPI_HANDLES(X)                          \
+    X(world, mpi_comm_world, 0x44000000)            \
+    X(self, mpi_comm_self, 0x44000001)              \
+    X(comm_null, mpi_comm_null, 0x04000000)         \
+    X(info_null, mpi_info_null, 0x1c000000)         \
+    X(errors_return, mpi_errors_return, 0x54000001) \
+    X(byte, mpi_byte, 0x4c00010d)                   \
+    X(integer, mpi_int, 0x4c000405)                 \
+    X(wide, mpi_long, 0x4c000807)                   \
+    X(sum, mpi_op_sum, 0x58000003)                  \
+    X(product, mpi_op_prod, 0x58000004)             \
+    X(min, mpi_op_min, 0x58000002)                  \
+    X(max, mpi_op_max, 0x58000001)
 
-#define HVD_OMPI_FUNCTION_FIELD(name, ...) int (*name)(__VA_ARGS__);
-#define HVD_OMPI_HANDLE_FIELD(name, symbol) MpiHandle name;
+/* With Open MPI's value, and MPICH's. */
+#define HVD_MPI_CONSTANTS(X)        \
+    X(int, any_source, -1, -2)      \
+    X(int, other_error, 16, 15)     \
+    X(int, tag_ub, 0, 0x64400001)   \
+    X(int, type_shared, 0, 1)       \
+    X(void *, in_place, 1, -1)      \
+    X(MpiStatus *, no_status, 0, 1) \
+    X(size_t, source_word, 0, 2)    \
+    X(size_t, status_bytes, 24, 20)
+
+#define HVD_MPI_FUNCTION_FIELD(name, ...) int (*name)(__VA_ARGS__);
+#define HVD_MPI_HANDLE_FIELD(name, ...) MpiHandle name;
+#define HVD_MPI_CONSTANT_FIELD(Type, name, ...) Type name;
 
 typedef struct {
-    HVD_OMPI_FUNCTIONS(HVD_OMPI_FUNCTION_FIELD)
-    HVD_OMPI_HANDLES(HVD_OMPI_HANDLE_FIELD)
+    HVD_MPI_FUNCTIONS(HVD_MPI_FUNCTION_FIELD)
+    HVD_MPI_HANDLES(HVD_MPI_HANDLE_FIELD)
+    HVD_MPI_CONSTANTS(HVD_MPI_CONSTANT_FIELD)
+    bool is_mpich;
     char version[64]; /* of whichever MPI is loaded; empty if there is none */
-} HvdOmpi;
+} HvdMpi;
 
 /* The PMPI_ entry points, so that neither the shim nor a profiler sees our own calls. */
-extern HvdOmpi hvd_ompi;
+extern HvdMpi hvd_mpi;
 
-/* Fills hvd_ompi. False unless the process has loaded an Open MPI whose ABI we know. */
-bool hvd_ompi_resolve(void);
+/* Fills hvd_mpi. False unless the process has loaded an MPI whose ABI we know. */
+bool hvd_mpi_resolve(void);
+
+/* A predefined one, or NULL. */
+MpiHandle hvd_mpi_predefined(const char *open_mpi_symbol, uint32_t mpich_number);
+
+/* For one that the program has passed: beyond an int, a register holds anything. */
+static inline MpiHandle hvd_mpi_given(MpiHandle handle)
+{
+    return hvd_mpi.is_mpich ? (MpiHandle)(uintptr_t)(uint32_t)(uintptr_t)handle : handle;
+}
+
+/* For one in the program's memory. */
+static inline MpiHandle hvd_mpi_stored(const MpiHandle *handles, int index)
+{
+    if (!hvd_mpi.is_mpich)
+        return handles[index];
+    uint32_t number = 0;
+    memcpy(&number, (const char *)handles + (size_t)index * sizeof number, sizeof number);
+    return (MpiHandle)(uintptr_t)number;
+}
