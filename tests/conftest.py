@@ -15,6 +15,16 @@ MPI5 = BUILD / "tools/openmpi5"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the frameworks are installed uncompiled
 
 
+# Two files run at once. Those with time limits go first, beside each other, and then the longest.
+EARLY = ["stalls", "elastic", "care", "failures", "hosts", "distribute", "keras", "gpu", "guards", "resume"]
+EARLY += ["continue", "libtorch", "ray", "unit", "checkpoints", "gloo"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(EARLY)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 def unavailable(why):
     if os.environ.get("CI"):
         pytest.fail(why)

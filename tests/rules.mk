@@ -122,7 +122,7 @@ test-tools:
 
 test: test-tools
 	@$(MAKE) --no-print-directory -s -j$$(nproc) test-programs
-	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest $(ARGS)
+	HVD_TEST_BUILD=$(abspath $(BUILD)) $(TOOLS)/venv/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: $(UNLESS_BUILT)
 	PYTHONPATH=bench$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) tests/gpu/run.py --build $(BUILD) $(ARGS)

@@ -16,11 +16,14 @@ def load_for_ever():
     time.sleep(1000)
 
 
+# PyTorch aborts if one of its threads frees a tensor while Python is ending.
+values = torch.ones(7)
 for _ in range(3):
-    distributed.all_reduce(torch.ones(7))
+    distributed.all_reduce(values)
 if how == "stuck":
     load_for_ever()
 if how == "slow":
     time.sleep(0.5)
-distributed.all_reduce(torch.ones(7), distributed.ReduceOp.MAX if how == "op" else distributed.ReduceOp.SUM)
+distributed.all_reduce(values, distributed.ReduceOp.MAX if how == "op" else distributed.ReduceOp.SUM)
+distributed.destroy_process_group()
 print("finished")

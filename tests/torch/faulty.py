@@ -175,6 +175,7 @@ def inner_step():
 
 
 def interrupted():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background ignores it
     try:
         steps = iter(range(1000))
         train(
