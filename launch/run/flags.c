@@ -258,6 +258,7 @@ char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
             fprintf(stderr, "%s: %s needs a value\n", name, word);
             exit(HVD_EXIT_USAGE);
         }
+        value = flag->value ? flag->value : value;
         if (flag->manner == RANGE && (!*argv || !isdigit((unsigned char)**argv))) {
             fprintf(stderr, "%s: %s needs two times, in seconds\n", name, word);
             exit(HVD_EXIT_USAGE);
@@ -265,7 +266,7 @@ char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
         if (flag->manner == RANGE)
             set_seconds("HVDSHIM_ELASTIC_COOLDOWN_MAX", *argv++);
         as_typed[flag - flags] = word;
-        apply(flag, name, flag->value ? flag->value : value, result);
+        apply(flag, name, value, result);
     }
     if (*argv)
         return argv;

@@ -32,7 +32,7 @@ static bool has_mpich_abi(void)
     if (!dladdr1(hvd_symbol_find("PMPI_Init"), &library, (void **)&map, RTLD_DL_LINKMAP))
         return false;
     for (const ElfW(Dyn) *entry = map->l_ld; entry->d_tag != DT_NULL; entry++) {
-        strings = entry->d_tag == DT_STRTAB ? (const char *)entry->d_un.d_ptr : strings;
+        strings = entry->d_tag == DT_STRTAB ? hvd_mpi_pointer(entry->d_un.d_ptr) : strings;
         name = entry->d_tag == DT_SONAME ? entry : name;
     }
     return strings && name && fnmatch("libmpi*.so.12", strings + name->d_un.d_val, 0) == 0 &&
@@ -41,7 +41,7 @@ static bool has_mpich_abi(void)
 
 MpiHandle hvd_mpi_predefined(const char *open_mpi_symbol, uint32_t mpich_number)
 {
-    return hvd_mpi.is_mpich ? (MpiHandle)(uintptr_t)mpich_number : hvd_symbol_find(open_mpi_symbol);
+    return hvd_mpi.is_mpich ? hvd_mpi_pointer(mpich_number) : hvd_symbol_find(open_mpi_symbol);
 }
 
 bool hvd_mpi_resolve(void)
@@ -55,8 +55,7 @@ bool hvd_mpi_resolve(void)
 #define RESOLVE_FUNCTION(name, ...) missing += !(hvd_mpi.name = hvd_symbol_find("PMPI_" #name));
 #define RESOLVE_HANDLE(name, symbol, number) \
     missing += !(hvd_mpi.name = hvd_mpi_predefined("ompi_" #symbol, number));
-#define RESOLVE_CONSTANT(Type, name, open_mpi, mpich) \
-    hvd_mpi.name = (Type)(intptr_t)(hvd_mpi.is_mpich ? (mpich) : (open_mpi));
+#define RESOLVE_CONSTANT(Type, name, open_mpi, mpich) hvd_mpi.name = hvd_mpi.is_mpich ? (mpich) : (open_mpi);
     HVD_MPI_FUNCTIONS(RESOLVE_FUNCTION)
     HVD_MPI_HANDLES(RESOLVE_HANDLE)
     HVD_MPI_CONSTANTS(RESOLVE_CONSTANT)

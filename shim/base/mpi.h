@@ -86,14 +86,14 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(max, mpi_op_max, 0x58000001)
 
 /* With Open MPI's value, and MPICH's. */
-#define HVD_MPI_CONSTANTS(X)        \
-    X(int, any_source, -1, -2)      \
-    X(int, other_error, 16, 15)     \
-    X(int, tag_ub, 0, 0x64400001)   \
-    X(int, type_shared, 0, 1)       \
-    X(void *, in_place, 1, -1)      \
-    X(MpiStatus *, no_status, 0, 1) \
-    X(size_t, source_word, 0, 2)    \
+#define HVD_MPI_CONSTANTS(X)                                              \
+    X(int, any_source, -1, -2)                                            \
+    X(int, other_error, 16, 15)                                           \
+    X(int, tag_ub, 0, 0x64400001)                                         \
+    X(int, type_shared, 0, 1)                                             \
+    X(void *, in_place, hvd_mpi_pointer(1), hvd_mpi_pointer(UINTPTR_MAX)) \
+    X(MpiStatus *, no_status, NULL, hvd_mpi_pointer(1))                   \
+    X(size_t, source_word, 0, 2)                                          \
     X(size_t, status_bytes, 24, 20)
 
 #define HVD_MPI_FUNCTION_FIELD(name, ...) int (*name)(__VA_ARGS__);
@@ -117,10 +117,15 @@ bool hvd_mpi_resolve(void);
 /* A predefined one, or NULL. */
 MpiHandle hvd_mpi_predefined(const char *open_mpi_symbol, uint32_t mpich_number);
 
+static inline void *hvd_mpi_pointer(uintptr_t number)
+{
+    return (void *)number; /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* For one that the program has passed: beyond an int, a register holds anything. */
 static inline MpiHandle hvd_mpi_given(MpiHandle handle)
 {
-    return hvd_mpi.is_mpich ? (MpiHandle)(uintptr_t)(uint32_t)(uintptr_t)handle : handle;
+    return hvd_mpi.is_mpich ? hvd_mpi_pointer((uint32_t)(uintptr_t)handle) : handle;
 }
 
 /* For one in the program's memory. */
@@ -130,5 +135,5 @@ static inline MpiHandle hvd_mpi_stored(const MpiHandle *handles, int index)
         return handles[index];
     uint32_t number = 0;
     memcpy(&number, (const char *)handles + (size_t)index * sizeof number, sizeof number);
-    return (MpiHandle)(uintptr_t)number;
+    return hvd_mpi_pointer(number);
 }
