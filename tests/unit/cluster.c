@@ -143,7 +143,7 @@ static void *run_rank(void *argument)
         ids[r] = r;
     }
     Wire *wire = malloc(sizeof *wire);
-    *wire = (Wire){.base = {&ops}, .rank = rank->rank};
+    *wire = (Wire){.base.ops = &ops, .rank = rank->rank};
     rank->engine = hvd_engine_create(&current->config, nudge);
     rank->group =
         hvd_group_open(rank->engine, &(HvdMembers){rank->rank, rank->size, hosts, ids, NULL}, &wire->base);
