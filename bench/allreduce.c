@@ -1,81 +1,16 @@
-/* Times allreduces in plain MPI, and checks their values. Each argument is a case:
+/* Times the cases of cases.h in plain MPI, and checks their values.
  *
- *   4096        one in-place MPI_Allreduce of that many bytes of fp32
- *   1000x1024   that many MPI_Iallreduce calls, and then MPI_Waitall
- *   pingpong    a round trip of 8 bytes, to show what the shim costs other traffic
- *   churn       a new communicator, one small allreduce on it, and its end
+ *   allreduce CASE...         prints "time CASE SECONDS" for each, and the peak memory
+ *   allreduce --turns FOLDER  takes cases as orders from turns.py
  *
- * Prints "time NAME SECONDS" for each, the median of the slowest rank's samples, and the peak memory. */
-#include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+ * A time is the median of the slowest rank's samples. */
+#include "cases.h"
+
+#include <limits.h>
 #include <sys/resource.h>
 
-enum { SAMPLES = 9 };
-static const double sample_seconds = 0.01;
-
-typedef struct Case {
-    void (*run)(const struct Case *);
-    float *values;
-    int calls, count;
-    MPI_Request *requests;
-} Case;
-
-static int rank, size;
-
-static _Noreturn void die(const char *message, const char *name)
-{
-    fprintf(stderr, "allreduce: %s: %s\n", name, message);
-    MPI_Abort(MPI_COMM_WORLD, 1);
-    exit(1);
-}
-
-static void blocking(const Case *c)
-{
-    MPI_Allreduce(MPI_IN_PLACE, c->values, c->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-}
-
-static void nonblocking(const Case *c)
-{
-    for (int i = 0; i < c->calls; i++)
-        MPI_Iallreduce(MPI_IN_PLACE, c->values + (size_t)i * (size_t)c->count, c->count, MPI_FLOAT, MPI_SUM,
-                       MPI_COMM_WORLD, &c->requests[i]);
-    MPI_Waitall(c->calls, c->requests, MPI_STATUSES_IGNORE);
-}
-
-static void pingpong(const Case *c)
-{
-    for (int turn = 0; turn < 2 && rank < 2 && size > 1; turn++) {
-        if (turn == rank)
-            MPI_Send(c->values, 2, MPI_FLOAT, !rank, 0, MPI_COMM_WORLD);
-        else
-            MPI_Recv(c->values, 2, MPI_FLOAT, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    }
-}
-
-static void churn(const Case *c)
-{
-    MPI_Comm comm;
-    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
-    MPI_Allreduce(MPI_IN_PLACE, c->values, c->count, MPI_FLOAT, MPI_SUM, comm);
-    MPI_Comm_free(&comm);
-}
-
-/* Small whole numbers, whose sums are exact even in bf16. */
-static void check(const Case *c, const char *name)
-{
-    size_t total = (size_t)c->calls * (size_t)c->count;
-    for (size_t i = 0; i < total; i++)
-        c->values[i] = (float)(i % 13 + (size_t)rank);
-    c->run(c);
-    int rank_sum = size * (size - 1) / 2;
-    for (size_t i = 0; i < total && c->run != pingpong; i++)
-        if (c->values[i] != (float)((int)(i % 13) * size + rank_sum))
-            die("wrong sum", name);
-    /* Zeros stay finite however often they are summed. */
-    memset(c->values, 0, total * sizeof(float));
-}
+enum { SAMPLES = 9, SAMPLES_IN_A_TURN = 3, NAME_SIZE = 64 };
+static const double sample_seconds = 0.004;
 
 /* PMPI_, so that the timing's own calls are stock in both runs. */
 static double sample(const Case *c, int repeats)
@@ -94,44 +29,67 @@ static int ascending(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static Case parse(const char *name)
+static int calibrate(const Case *c)
 {
-    if (!strcmp(name, "pingpong") || !strcmp(name, "churn"))
-        return (Case){.run = name[0] == 'p' ? pingpong : churn, .calls = 1, .count = 2};
-    char *end = NULL;
-    long calls = 1, bytes = strtol(name, &end, 10);
-    Case c = {.run = *end == 'x' ? nonblocking : blocking};
-    if (*end == 'x') {
-        calls = bytes;
-        bytes = strtol(end + 1, &end, 10);
-    }
-    if (*end || calls < 1 || calls > 1000000 || bytes < 4 || bytes > 1L << 32)
-        die("expected BYTES (4 to 2^32), CALLSxBYTES, pingpong or churn", name);
-    c.calls = (int)calls;
-    c.count = (int)(bytes / 4);
-    return c;
+    int repeats = 1;
+    while (sample(c, repeats) * repeats < sample_seconds)
+        repeats *= 2;
+    return repeats;
 }
 
-static void measure(const char *name)
+static double median(const Case *c, int repeats, int count)
 {
-    Case c = parse(name);
-    c.values = malloc((size_t)c.calls * (size_t)c.count * sizeof(float));
-    c.requests = malloc((size_t)c.calls * sizeof(MPI_Request));
-    if (!c.values || !c.requests)
-        die("out of memory", name);
-    check(&c, name);
-    int repeats = 1;
-    while (sample(&c, repeats) * repeats < sample_seconds)
-        repeats *= 2;
     double samples[SAMPLES];
-    for (int i = 0; i < SAMPLES; i++)
-        samples[i] = sample(&c, repeats);
-    check(&c, name);
-    qsort(samples, SAMPLES, sizeof *samples, ascending);
+    for (int i = 0; i < count; i++)
+        samples[i] = sample(c, repeats);
+    qsort(samples, (size_t)count, sizeof *samples, ascending);
+    return samples[count / 2];
+}
+
+static void measure(char **names)
+{
+    for (; *names; names++) {
+        Case c = open_case(*names);
+        double seconds = median(&c, calibrate(&c), SAMPLES);
+        close_case(&c, *names);
+        if (rank == 0)
+            printf("time %s %.9g\n", *names, seconds);
+    }
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
     if (rank == 0)
-        printf("time %s %.9g\n", name, samples[SAMPLES / 2]);
-    free(c.requests);
-    free(c.values);
+        printf("memory peak %ld\n", usage.ru_maxrss * 1024);
+}
+
+static FILE *open_pipe(const char *folder, const char *name, const char *mode)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s%d", folder, name, rank);
+    FILE *pipe = fopen(path, mode);
+    if (!pipe)
+        die("cannot open it", path);
+    return pipe;
+}
+
+static void take_turns(const char *folder)
+{
+    FILE *orders = open_pipe(folder, "go", "r"), *results = open_pipe(folder, "done", "w");
+    char order[NAME_SIZE], name[NAME_SIZE] = "4";
+    Case c = open_case(name);
+    for (int repeats = 0; fgets(order, sizeof order, orders) && *order != '\n';) {
+        order[strcspn(order, "\n")] = 0;
+        if (!repeats || strcmp(order, name) != 0) {
+            close_case(&c, name);
+            c = open_case(memcpy(name, order, sizeof name));
+            repeats = calibrate(&c);
+        }
+        /* A call of several milliseconds is not changed by what ran before it. */
+        fprintf(results, "%.9g True\n", median(&c, repeats, repeats > 1 ? SAMPLES_IN_A_TURN : 1));
+        fflush(results);
+    }
+    close_case(&c, name);
+    fclose(orders);
+    fclose(results);
 }
 
 int main(int argc, char **argv)
@@ -139,12 +97,10 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    for (int i = 1; i < argc; i++)
-        measure(argv[i]);
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    if (rank == 0)
-        printf("memory peak %ld\n", usage.ru_maxrss * 1024);
+    if (argc == 3 && !strcmp(argv[1], "--turns"))
+        take_turns(argv[2]);
+    else
+        measure(argv + 1);
     MPI_Finalize();
     return 0;
 }

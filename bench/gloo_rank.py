@@ -1,4 +1,4 @@
-"""A rank for gloo.py. Each order is a size in bytes, and the answer is the mean time of all_reduce."""
+"""A rank for peers.py. Each order is a size in bytes, and the answer is the mean time of all_reduce."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 from turns import serve
 
-BYTES_IN_A_TURN = 128 << 20
+BYTES_IN_A_TURN = 16 << 20
 
 
 @functools.lru_cache(maxsize=1)
@@ -20,7 +20,7 @@ def buffer(size: int) -> Tensor:
 
 
 def measure(order: str) -> str:
-    tensor, calls = buffer(int(order)), min(max(BYTES_IN_A_TURN // int(order), 4), 50)
+    tensor, calls = buffer(int(order)), min(max(BYTES_IN_A_TURN // int(order), 1), 20)
     tensor.fill_(distributed.get_rank() + 1)
     distributed.all_reduce(tensor)  # brings the ranks together
     start = time.perf_counter()
@@ -31,6 +31,6 @@ def measure(order: str) -> str:
 
 
 if __name__ == "__main__":
-    distributed.init_process_group("gloo")
+    distributed.init_process_group("gloo", f"file://{sys.argv[1]}/store", world_size=2, rank=int(sys.argv[2]))
     serve(Path(sys.argv[1]), distributed.get_rank(), measure)
     distributed.destroy_process_group()

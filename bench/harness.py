@@ -179,6 +179,14 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * factor:.2f} {unit}"
 
 
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """In Markdown. The first row is the heading."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
 def format_bytes(size: float) -> str:
     unit, factor = ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10) if size >= 2**10 else ("B", 1)
     return f"{round(size / factor, 1):g} {unit}"

@@ -2,14 +2,20 @@
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
 
 BENCH_FLAGS = $(COMMON) -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
-$(BUILD)/bench/%: bench/%.c
+$(BUILD)/bench/%: bench/%.c bench/cases.h
 	@mkdir -p $(@D)
 	$(MPICC) $(BENCH_FLAGS)
 
 # GCC takes MPICH's MPI_STATUSES_IGNORE for an empty array.
-$(BUILD)/bench/%-mpich: bench/%.c
+$(BUILD)/bench/%-mpich: bench/%.c bench/cases.h
 	@mkdir -p $(@D)
 	mpicc.mpich $(BENCH_FLAGS) -Wno-stringop-overflow
+
+TOOLS = $(BUILD)/tools
+MPI5 = $(abspath $(TOOLS))/openmpi5
+$(BUILD)/bench/%-openmpi5: bench/%.c bench/cases.h
+	@mkdir -p $(@D)
+	$(CC) -isystem $(MPI5)/include $(BENCH_FLAGS) -L$(MPI5)/lib -Wl,-rpath,$(MPI5)/lib -lmpi
 
 # A Python with PyTorch: yours if it has it, and otherwise one that is installed here.
 TORCH_VENV = $(BUILD)/tools/torch

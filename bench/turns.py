@@ -53,6 +53,10 @@ class Side:
         self.processes.append(self.stack.enter_context(subprocess.Popen(command, env=env)))
         self.stack.callback(self.processes[-1].terminate)
 
+    def preloading(self, build: Path) -> dict[str, str]:
+        """The variables for a rank that its launcher gives no environment."""
+        return {"LD_PRELOAD": str(build / "libhvdshim.so"), "HVDSHIM_REPORT_FILE": str(self.folder / "report.json")}
+
     def read(self, pipe: int) -> list[str]:
         for _ in range(TIMEOUT):
             if select.select([pipe], [], [], 1)[0]:
@@ -84,16 +88,16 @@ def serve(folder: Path, rank: object, answer: Callable[[str], str]) -> None:
             print(answer(order), file=results, flush=True)
 
 
-def rounds(sides: list[Side], turns: int) -> Iterator[tuple[bool, list[Side]]]:
-    """Whether a round counts, as the first two do not, and its order of sides."""
+def rounds(sides: list[Side], turns: int, warm_ups: int = 2) -> Iterator[tuple[bool, list[Side]]]:
+    """Whether a round counts, as the warm-ups do not, and its order of sides."""
     if turns < 2:
         raise HarnessError("this needs two turns")
-    return ((turn >= 0, sides[:: -1 if turn % 2 else 1]) for turn in range(-2, turns))
+    return ((turn >= 0, sides[:: -1 if turn % 2 else 1]) for turn in range(-warm_ups, turns))
 
 
 def compare(own: list[float], base: list[float], digits: int = 2) -> str:
     low, middle, high = statistics.quantiles([a / b for a, b in zip(own, base)], n=4)
-    return f"{middle:.{digits}f}x ({low:.{digits}f} to {high:.{digits}f})"
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def routed_all(report: Any) -> bool:

@@ -158,9 +158,7 @@ class Mpich:
         words, where = [], ["-np", ranks]
         if not isinstance(ranks, int):
             hosts = ",".join(f"host{index}:{count}" for index, count in enumerate(ranks, 1))
-            shell = self.sandbox.write("shell", '#!/bin/sh\nexec /run/testhosts --enter "$@"')
-            shell.chmod(0o755)
-            where = ["-launcher", "rsh", "-launcher-exec", shell, "-hosts", hosts, "-np", sum(ranks)]
+            where = ["-hosts", hosts, "-np", sum(ranks)]
         for before, word in zip([None, *arguments], arguments):
             words += ["-env"] if word == "-x" else word.split("=", 1) if before == "-x" else [word]
         count = 1 if isinstance(ranks, int) else len(ranks)

@@ -1,7 +1,5 @@
 # Test builds. Sanitized and cross builds are this Makefile again, with another BUILD.
 
-TOOLS = $(BUILD)/tools
-MPI5 = $(abspath $(TOOLS))/openmpi5
 ON_CPU = $(filter-out shim/engine/device% shim/kernel/gpu.c,$(SHIM))
 ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c shim/base/digest.c shim/base/process.c,$(ON_CPU))
 KERNELS = $(filter shim/kernel/%,$(ON_CPU))
