@@ -4,4 +4,4 @@
 
 /* Raise this when ranks of two builds could no longer work together: a change to a message, to the layout of
  * shared memory, to a JOB key, or to how work is cut up. */
-enum { HVD_PROTOCOL = 7 };
+enum { HVD_PROTOCOL = 8 };

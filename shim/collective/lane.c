@@ -55,12 +55,27 @@ void hvd_lane_destroy(HvdLane *lane)
     lane->memory = NULL;
 }
 
+void hvd_lane_use_pair(HvdLane *lane, char *shared)
+{
+    const HvdLayout *layout = lane->layout;
+    lane->pair = (HvdPair){.kernels = layout->kernels,
+                           .shared = shared,
+                           .index = layout->member_index,
+                           .peer_id = layout->ids[layout->members[!layout->member_index]]};
+}
+
 void hvd_lane_start(HvdLane *lane, HvdTensor *tensors, const HvdHeader *header, const HvdOpening *guess)
 {
     lane->opener = lane->posted + 1;
     lane->cursor = (HvdCursor){tensors, 0};
     lane->header = *header;
     lane->guess = guess;
+    if (!lane->pair.shared)
+        return;
+    /* A larger tensor sends its header that way too, so that ranks that disagree on the size still meet. */
+    size_t bytes = hvd_tensor_bytes(tensors);
+    hvd_pair_start(&lane->pair, tensors, bytes <= HVD_PAIR_MOST_BYTES ? bytes : 0, &lane->header);
+    lane->is_pairing = true;
 }
 
 HvdOpening hvd_lane_opening(const HvdLayout *layout, HvdTensor *tensors)
@@ -179,9 +194,8 @@ static bool can_relay(const HvdLane *lane)
     size_t slice = lane->layout->slice_bytes;
     return tensor && lane->cursor.offset >= 3 * slice &&
            lane->cursor.offset + slice <= hvd_tensor_bytes(tensor) &&
-           hvd_tensor_bytes(tensor) >= RELAY_BYTES && lane->layout->member_count == 2 &&
-           !hvd_layout_wired(lane->layout) && tensor->op == HVD_SUM &&
-           (tensor->type == HVD_F32 || tensor->type == HVD_F64);
+           hvd_tensor_bytes(tensor) >= RELAY_BYTES && hvd_layout_is_pair(lane->layout) &&
+           hvd_kernel_moves_while_summing(tensor->type, tensor->op);
 }
 
 /* Brings the lane to where one slice awaits each stage, and keeps it there. The peer can always get as far
@@ -207,7 +221,7 @@ static HvdStatus relay(HvdLane *lane, bool *moved)
     return HVD_PENDING;
 }
 
-HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved)
+__attribute__((noinline)) static HvdStatus advance_slices(HvdLane *lane, bool *moved)
 {
     if (can_relay(lane))
         return relay(lane, moved);
@@ -218,8 +232,19 @@ HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved)
     return lane->collected == lane->posted && !has_more(lane) ? HVD_OK : HVD_PENDING;
 }
 
+HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved)
+{
+    if (!lane->is_pairing)
+        return advance_slices(lane, moved);
+    HvdStatus status = hvd_pair_progress(&lane->pair, moved);
+    lane->is_pairing = status != HVD_OK;
+    return status == HVD_OK && !lane->pair.bytes ? HVD_PENDING : status;
+}
+
 int hvd_lane_awaited(const HvdLane *lane)
 {
+    if (lane->is_pairing)
+        return hvd_pair_awaits_peer(&lane->pair) ? lane->layout->members[!lane->pair.index] : -1;
     uint64_t number = lane->collected + 1;
     const HvdFlight *flight = &lane->flights[seat(lane, number)];
     HvdHeader unused;

@@ -9,6 +9,7 @@
 
 #include "shim/collective/board.h"
 #include "shim/collective/exchange.h"
+#include "shim/collective/pair.h"
 
 enum { HVD_OPENING_SLICES = 2 };
 
@@ -28,6 +29,7 @@ typedef struct {
     const HvdLayout *layout;
     HvdBoard board;
     HvdExchange *exchanges; /* one for each slice in flight, on a leader with a wire */
+    HvdPair pair;           /* if it has memory, each collective begins there */
     void *memory;
 
     /* The last slice to have passed each stage. */
@@ -39,6 +41,7 @@ typedef struct {
     HvdCursor cursor;
     HvdHeader header; /* merged over all ranks once it has ended */
     const HvdOpening *guess;
+    bool is_pairing;
 } HvdLane;
 
 /* This rank's share of a lane's memory. */
@@ -48,6 +51,9 @@ size_t hvd_lane_footprint(const HvdLayout *layout);
 HvdStatus hvd_lane_init(HvdLane *lane, const HvdLayout *layout, char *shared, HvdWire *wire,
                         int first_channel);
 void hvd_lane_destroy(HvdLane *lane);
+
+/* For a lane that gets one tensor at a time and no guess, where hvd_layout_is_pair. */
+void hvd_lane_use_pair(HvdLane *lane, char *shared);
 
 /* Starts on tensors linked by next_packed. With none, only the header is merged.
  *
@@ -61,6 +67,8 @@ HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved);
 /* Whether all ranks have come to the current collective, and want it. */
 static inline bool hvd_lane_is_agreed(const HvdLane *lane)
 {
+    if (lane->pair.shared)
+        return !lane->is_pairing || lane->pair.done;
     return lane->collected >= lane->opener && !lane->header.veto;
 }
 

@@ -38,22 +38,23 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
         layout->slice_bytes = layout->member_count <= 8 ? 128 * KIB : 256 * KIB;
         layout->window = 2;
     } else {
-        layout->slice_bytes = MIN(teams * MESSAGE_BYTES, 1024 * KIB);
+        layout->slice_bytes = teams == 2 ? MESSAGE_BYTES : MIN(teams * MESSAGE_BYTES, 1024 * KIB);
         layout->window = layout->slice_bytes <= 256 * KIB ? HVD_WIDEST_WINDOW : 4;
     }
 
-    /* Between two teams, doubling moves no more bytes than the ring, in half the steps. */
     layout->doubling_bytes = MIN(teams == 2 ? MESSAGE_BYTES : 16 * KIB, layout->slice_bytes);
     hvd_layout_choose_algorithm(layout, config->engine_algorithm);
 }
 
 void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm)
 {
-    layout->ring_bytes = MAX((size_t)layout->team_count * 16 * KIB, layout->doubling_bytes + 1);
-    if (layout->team_count == 1 || algorithm == HVD_ALGORITHM_BUTTERFLY)
-        layout->ring_bytes = SIZE_MAX;
-    else if (algorithm == HVD_ALGORITHM_RING)
+    /* Between two teams, doubling moves no more bytes than the ring, in half the steps. */
+    if (layout->team_count > 1 && algorithm == HVD_ALGORITHM_RING)
         layout->ring_bytes = 0;
+    else if (layout->team_count <= 2 || algorithm == HVD_ALGORITHM_BUTTERFLY)
+        layout->ring_bytes = SIZE_MAX;
+    else
+        layout->ring_bytes = (size_t)layout->team_count * 16 * KIB;
 }
 
 bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,

@@ -38,3 +38,8 @@ static inline bool hvd_layout_wired(const HvdLayout *layout)
 {
     return layout->team_count > 1;
 }
+
+static inline bool hvd_layout_is_pair(const HvdLayout *layout)
+{
+    return layout->member_count == 2 && !hvd_layout_wired(layout);
+}

@@ -22,10 +22,12 @@ enum { DEPARTED = 1, ABANDONED = 2 };
 
 static atomic_flag warned_of_memory = ATOMIC_FLAG_INIT, warned_of_sharing = ATOMIC_FLAG_INIT;
 
-/* A segment holds flags for each member that has left, and a board for each of the two lanes. */
+/* A segment holds flags for each member that has left, a pair's slots, and a board for each of the two
+ * lanes. */
 static size_t board_offset(const HvdLayout *layout, size_t lane)
 {
-    return roundup((size_t)layout->member_count, PAGE) + lane * hvd_board_shared_bytes(layout);
+    return roundup((size_t)layout->member_count, PAGE) +
+           (hvd_layout_is_pair(layout) ? HVD_PAIR_SHARED_BYTES : 0) + lane * hvd_board_shared_bytes(layout);
 }
 
 static _Atomic uint8_t *departures(const HvdGroup *group)
@@ -153,6 +155,8 @@ static HvdStatus open_lanes(HvdGroup *group, bool lean)
     if (!lean && hvd_gear_init(group, &group->gear, &group->blocking, layout,
                                base ? base + board_offset(layout, 0) : NULL, BLOCKING_CHANNELS) != HVD_OK)
         return HVD_FAILED;
+    if (hvd_layout_is_pair(layout))
+        hvd_lane_use_pair(&group->blocking, base + PAGE);
     if (hvd_gear_init(group, &group->fusion.gear, &group->fusion.lane, layout,
                       base ? base + board_offset(layout, 1) : NULL, FUSION_CHANNELS) != HVD_OK)
         return HVD_FAILED;

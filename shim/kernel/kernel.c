@@ -101,6 +101,14 @@ void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdR
     restore_mode(mode);
 }
 
+void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
+                               HvdMove move)
+{
+    uint64_t mode = enter_default_mode();
+    kernels->sum_and_refill[type == HVD_F64](reduction, move);
+    restore_mode(mode);
+}
+
 void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,
                        size_t count)
 {

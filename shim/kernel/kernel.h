@@ -22,7 +22,8 @@ typedef struct {
     /* memcpy's string instructions are slower on lines that another core holds. */
     void (*copy)(void *to, const void *from, size_t bytes);
     void (*sum_and_move[2])(const HvdReduction *reduction, const HvdMove moves[2]); /* f32, f64 */
-    void (*narrow[2])(void *halves, const void *floats, size_t count);              /* fp16, bf16 */
+    void (*sum_and_refill[2])(const HvdReduction *reduction, HvdMove move);
+    void (*narrow[2])(void *halves, const void *floats, size_t count); /* fp16, bf16 */
     void (*widen[2])(void *floats, const void *halves, size_t count);
 } HvdKernels;
 
@@ -35,10 +36,20 @@ const HvdKernels *hvd_kernels_select(HvdKernelChoice limit);
  * wrap, and min and max keep a NaN. */
 void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const HvdReduction *reduction);
 
+/* Whether the next two serve this reduction. */
+static inline bool hvd_kernel_moves_while_summing(HvdType type, HvdOp op)
+{
+    return op == HVD_SUM && (type == HVD_F32 || type == HVD_F64);
+}
+
 /* A sum of two f32 or f64 sources into both outputs, and two copies of its size, in one loop: some of the
  * memory is in a peer's cache and some in none, and the waits overlap. The size is a multiple of 64 bytes. */
 void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                              const HvdMove moves[2]);
+
+/* The same into `out` alone, with one copy, which may overwrite a source. */
+void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
+                               HvdMove move);
 
 /* Between fp32 and a 16-bit float type, rounding to nearest even. */
 void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,

@@ -153,6 +153,27 @@ static void copy_bytes(void *to, const void *from, size_t bytes)
 SUM_AND_MOVE(f32_sum_and_move, float)
 SUM_AND_MOVE(f64_sum_and_move, double)
 
+#define SUM_AND_REFILL(name, Element)                                                           \
+    static void name(const HvdReduction *r, HvdMove move)                                       \
+    {                                                                                           \
+        typedef Element Many __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias)); \
+        const char *first = r->sources[0], *second = r->sources[1];                             \
+        char *out = r->out;                                                                     \
+        for (size_t line = 0, end = r->count * sizeof(Element); line < end; line += LINE) {     \
+            __builtin_prefetch(move.from + line + AHEAD);                                       \
+            _Pragma("GCC unroll 4") for (size_t part = 0; part < LINE; part += sizeof(Many))    \
+            {                                                                                   \
+                size_t at = line + part;                                                        \
+                Many total = *(const Many *)(first + at) + *(const Many *)(second + at);        \
+                *(Many *)(move.to + at) = *(const Many *)(move.from + at);                      \
+                *(Many *)(out + at) = total;                                                    \
+            }                                                                                   \
+        }                                                                                       \
+    }
+
+SUM_AND_REFILL(f32_sum_and_refill, float)
+SUM_AND_REFILL(f64_sum_and_refill, double)
+
 #define CONVERT_LANES(From, To, convert, lanes)                                                          \
     {                                                                                                    \
         From item = {0};                                                                                 \
@@ -203,6 +224,7 @@ const HvdKernels KERNELS = {
         },
     .copy = copy_bytes,
     .sum_and_move = {f32_sum_and_move, f64_sum_and_move},
+    .sum_and_refill = {f32_sum_and_refill, f64_sum_and_refill},
     .narrow = {narrow_f16, narrow_bf16},
     .widen = {widen_f16, widen_bf16},
 };

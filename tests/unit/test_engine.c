@@ -132,22 +132,24 @@ static void same_bits_however_batched(void **state)
     }
 }
 
+/* Around the pair's chunks, in an order that starts a call on each slot, and beyond its limit. */
 static void reduce_many_doubles(Rank *rank)
 {
-    enum { COUNT = 150001 };
-    double *values = malloc(COUNT * sizeof *values);
-    for (int turn = 0; turn < 3; turn++) {
-        for (size_t i = 0; i < COUNT; i++)
+    static const size_t counts[] = {4,    5,    2048, 2049, 4096,   1,      4097,
+                                    6143, 6144, 6145, 8192, 524288, 524289, 3};
+    for (int turn = 0; turn < (int)COUNT_OF(counts); turn++) {
+        double *values = malloc(counts[turn] * sizeof *values);
+        for (size_t i = 0; i < counts[turn]; i++)
             values[i] = input_value(rank->rank, turn, i);
-        HvdTensor tensor = sum_of(values, COUNT, HVD_F64);
+        HvdTensor tensor = sum_of(values, counts[turn], HVD_F64);
         rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_OK;
-        for (size_t i = 0; i < COUNT; i++)
+        for (size_t i = 0; i < counts[turn]; i++)
             rank->mistakes += values[i] != (double)input_value(0, turn, i) + input_value(1, turn, i);
+        free(values);
     }
-    free(values);
 }
 
-static void two_ranks_relay_a_long_sum_in_place(void **state)
+static void two_ranks_sum_in_place_at_every_limit(void **state)
 {
     (void)state;
     for (int kernel = HVD_KERNEL_AVX512; kernel <= HVD_KERNEL_PORTABLE; kernel++) {
@@ -304,7 +306,7 @@ static void all_fall_back_together(void **state)
     run(reduce_lean);
     /* Only the leaders need more than this. */
     cluster.cannot_attach = 0;
-    cluster.config.engine_memory_limit = 5 << 20;
+    cluster.config.engine_memory_limit = 5 << 19;
     run(reduce_lean);
 }
 
@@ -340,11 +342,21 @@ static void disagree(Rank *rank)
     rank->mistakes += --rank->failed != 0 || values[0] != 1;
 }
 
+/* Only one of these sizes is small enough for the pair. */
+static void disagree_widely(Rank *rank)
+{
+    size_t count = rank->rank ? 2 << 20 : 100;
+    HvdTensor tensor = sum_of(calloc(count, sizeof(float)), count, HVD_F32);
+    rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_FAILED;
+    free(tensor.output);
+}
+
 static void disagreement_fails_and_writes_nothing(void **state)
 {
     (void)state;
     cluster_init(&cluster, "aa");
     run(disagree);
+    run(disagree_widely);
     cluster_init(&cluster, "ab");
     run(disagree);
 }
@@ -383,7 +395,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(same_bits_however_batched),
-        cmocka_unit_test(two_ranks_relay_a_long_sum_in_place),
+        cmocka_unit_test(two_ranks_sum_in_place_at_every_limit),
         cmocka_unit_test(cache_saves_messages_and_survives_wrong_guesses),
         cmocka_unit_test(threshold_bounds_a_collective),
         cmocka_unit_test(a_full_buffer_needs_no_timer),

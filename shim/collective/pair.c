@@ -1,0 +1,105 @@
+#include "shim/collective/pair.h"
+
+#include <stdatomic.h>
+#include <sys/param.h>
+
+enum { CHUNK = HVD_PAIR_CHUNK_BYTES, SLOTS = 4, LINE_PAIR = 128, INLINE_BYTES = 32 };
+
+typedef struct {
+    HvdHeader header;
+    char few[INLINE_BYTES]; /* these arrive in the same line as the header */
+    _Alignas(LINE_PAIR) char chunk[CHUNK];
+} Slot;
+
+typedef struct {
+    struct {
+        _Alignas(2 * LINE_PAIR) _Atomic uint64_t posted;
+    } marks[2];
+    struct {
+        _Alignas(1024) Slot slot;
+    } slots[SLOTS];
+} Shared;
+
+_Static_assert(sizeof(Shared) <= HVD_PAIR_SHARED_BYTES, "the slots fit");
+
+static _Atomic uint64_t *mark_of(const HvdPair *pair, int writer)
+{
+    return &((Shared *)pair->shared)->marks[writer].posted;
+}
+
+static Slot *slot_of(const HvdPair *pair, uint64_t number, int writer)
+{
+    return &((Shared *)pair->shared)->slots[number % SLOTS ^ 2 * (uint64_t)writer].slot;
+}
+
+static char *data_of(Slot *slot, size_t bytes)
+{
+    return bytes <= INLINE_BYTES ? slot->few : slot->chunk;
+}
+
+static void publish(HvdPair *pair)
+{
+    atomic_store_explicit(mark_of(pair, pair->index), ++pair->posted, memory_order_release);
+}
+
+static void post(HvdPair *pair, size_t at)
+{
+    Slot *slot = slot_of(pair, pair->posted + 1, pair->index);
+    size_t bytes = MIN(pair->bytes - at, CHUNK);
+    pair->kernels->copy(data_of(slot, bytes), (const char *)pair->tensor->input + at, bytes);
+    if (!at)
+        slot->header = *pair->header;
+    publish(pair);
+}
+
+void hvd_pair_start(HvdPair *pair, const HvdTensor *tensor, size_t bytes, HvdHeader *header)
+{
+    pair->tensor = tensor;
+    pair->header = header;
+    pair->bytes = bytes;
+    pair->done = 0;
+    post(pair, 0);
+    if (bytes > CHUNK)
+        post(pair, CHUNK);
+}
+
+bool hvd_pair_awaits_peer(const HvdPair *pair)
+{
+    return atomic_load_explicit(mark_of(pair, !pair->index), memory_order_acquire) <= pair->reduced;
+}
+
+static void reduce_and_post(HvdPair *pair, Slot *slot)
+{
+    const HvdTensor *tensor = pair->tensor;
+    const char *input = tensor->input;
+    size_t bytes = MIN(pair->bytes - pair->done, CHUNK), next = pair->done + 2 * (size_t)CHUNK;
+    const void *sources[2];
+    sources[pair->index] = input + pair->done;
+    sources[!pair->index] = data_of(slot, bytes);
+    HvdReduction reduction = {(char *)tensor->output + pair->done, NULL, sources, 2,
+                              hvd_type_count(tensor->type, bytes)};
+    if (next + CHUNK <= pair->bytes && hvd_kernel_moves_while_summing(tensor->type, tensor->op)) {
+        hvd_kernel_sum_and_refill(pair->kernels, tensor->type, &reduction,
+                                  (HvdMove){slot->chunk, input + next});
+        publish(pair);
+    } else {
+        hvd_kernel_reduce(pair->kernels, tensor->type, tensor->op, &reduction);
+        if (next < pair->bytes)
+            post(pair, next);
+    }
+    pair->done += bytes;
+}
+
+HvdStatus hvd_pair_progress(HvdPair *pair, bool *moved)
+{
+    while (!hvd_pair_awaits_peer(pair)) {
+        Slot *slot = slot_of(pair, ++pair->reduced, !pair->index);
+        if (!pair->done && hvd_header_merge(pair->header, &slot->header, pair->peer_id) != HVD_OK)
+            return HVD_FAILED;
+        reduce_and_post(pair, slot);
+        *moved = true;
+        if (pair->done == pair->bytes)
+            return HVD_OK;
+    }
+    return HVD_PENDING;
+}
