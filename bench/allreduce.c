@@ -84,7 +84,9 @@ static void take_turns(const char *folder)
             repeats = calibrate(&c);
         }
         /* A call of several milliseconds is not changed by what ran before it. */
-        fprintf(results, "%.9g True\n", median(&c, repeats, repeats > 1 ? SAMPLES_IN_A_TURN : 1));
+        double seconds = median(&c, repeats, repeats > 1 ? SAMPLES_IN_A_TURN : 1);
+        repeats = (int)(sample_seconds / seconds) + 1; /* the calibration may have been disturbed */
+        fprintf(results, "%.9g True\n", seconds);
         fflush(results);
     }
     close_case(&c, name);

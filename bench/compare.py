@@ -51,7 +51,7 @@ def main() -> None:
     print(result.table())
     print("The checked values agree." if args.check else "No values were compared; see --check.")
     if args.json:
-        write_json(args.json, [result])
+        write_json(args.json, comparisons=[result.as_json()])
 
 
 if __name__ == "__main__":

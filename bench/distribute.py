@@ -1,109 +1,117 @@
-"""`make bench-distribute`: a step on two ranks, against no communication and DDP, stock and preloaded."""
+"""A training step on two ranks, against DDP, Horovod, no communication and one process."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
 import statistics
-import sys
 from pathlib import Path
+from typing import Any
 
-from harness import ROOT, HarnessError, format_seconds, positive, run_main, same_value
-from turns import Side, compare, rounds, routed_all, two_cores
+from harness import MPIRUN, ROOT, HarnessError, format_seconds, format_table, same_value
+from places import ONE_HOST, Place
+from turns import PRELOADED, Side, Times, compare, rounds, routed_all, two_cores
 
-BASELINE, LONE, DDP, ROUTED = "no communication", "one half, other core idle", "DDP", "DDP, preloaded"
-SLOWER = "the slower of those two"
-SHIM, COPYING = "distribute", "distribute, zero_copy off"
-SIDES = [BASELINE, LONE, DDP, ROUTED, SHIM, COPYING]
+MODELS = ["mlp", "deep", "transformer"]
+BASELINE, SLOWER, WHOLE = "no communication", "the slower of those two", "one process on both cores"
+DDP, HOROVOD, SHIM = "DDP", "Horovod", "distribute"
+FP16 = ", fp16"
+TUNED = ", tuned"  # the best that was found for Horovod on 2 cores: cycles of 5 ms, and ranks not pinned
 
 
-def start(name: str, model: str, build: Path, stack: contextlib.ExitStack) -> Side:
+def side_names(place: Place, python: Path) -> list[str]:
+    if place == ONE_HOST:
+        names = [
+            BASELINE,
+            WHOLE,
+            DDP,
+            DDP + PRELOADED,
+            HOROVOD,
+            HOROVOD + TUNED,
+            HOROVOD + PRELOADED,
+            SHIM,
+        ]
+    else:
+        names = [
+            BASELINE,
+            DDP,
+            HOROVOD,
+            HOROVOD + TUNED,
+            HOROVOD + PRELOADED,
+            SHIM,
+            DDP + FP16,
+            HOROVOD + FP16,
+            SHIM + FP16,
+        ]
+    return [name for name in names if HOROVOD not in name or (python.parent / "horovodrun").exists()]
+
+
+def start(side: Side, model: str, place: Place, python: Path, build: Path) -> None:
     """One thread on one core for each half of the batch."""
-    side, cores = Side(name, 1 if name == LONE else 2, stack), two_cores()
-    script = [sys.executable, str(ROOT / "bench/steps.py"), model, str(side.folder)]
-    if name in (SHIM, COPYING):
+    kind, cores = side.name.split(",")[0], two_cores()
+    script = [str(python), "-Wignore", str(ROOT / "bench/steps.py"), model, str(side.folder)]
+    if kind == WHOLE:
+        side.start(["taskset", "-c", ",".join(cores), *script], OMP_NUM_THREADS="2")
+    elif kind == SHIM:
+        where = ["-np", "2"]
+        if place.hosts > 1:  # test hosts share the cores, and each would take both
+            pin = f'exec taskset -c $((HVDSHIM_RANK ? {cores[1]} : {cores[0]})) env OMP_NUM_THREADS=1 "$@"'
+            where = ["-H", "host1,host2", "sh", "-c", pin, "sh"]
         side.start(
-            ["taskset", "-c", ",".join(cores), str(build / "hvdshim"), "distribute", "-np", "2", *script],
-            HVDSHIM_ENGINE_ZERO_COPY="off" if name == COPYING else "on",
-        )
-        return side
-    for half in range(len(side.orders)):
-        side.start(
-            [
-                "taskset",
-                "-c",
-                cores[half],
-                *script,
-                "--half",
-                str(half),
-                *["--ddp"] * (name in (DDP, ROUTED)),
-            ],
-            **({"LD_PRELOAD": str(build / "libhvdshim.so")} if name == ROUTED else {}),
-        )
-    return side
-
-
-def end(side: Side) -> None:
-    if side.name in (SHIM, COPYING):
-        side.end(
-            lambda report: (
-                report["divided_passes"] == report["backward_passes"] - 1
-                and bool(report["gradients_zero_copy"]) == (side.name == SHIM)
-            )
+            [*place.enter(), str(build / "hvdshim"), "distribute", *where, *script],
+            HVDSHIM_ENGINE_COMPRESSION="fp16" if FP16 in side.name else "none",
         )
     else:
-        side.end(routed_all if side.name == ROUTED else None)
+        script += [f"--{kind.lower()}"] * (kind != BASELINE) + ["--fp16"] * (FP16 in side.name)
+        side.start(
+            place.job(
+                python.parent / "mpiexec" if kind == HOROVOD else MPIRUN,
+                lambda rank: [*script, "--half", str(rank)],
+                {"HOROVOD_CYCLE_TIME": "5" if TUNED in side.name else "1"}
+                | (side.preloading(build) if PRELOADED in side.name else {}),
+                pinned=TUNED not in side.name,
+            )
+        )
 
 
-def measure(model: str, build: Path, turns: int) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in (BASELINE, SLOWER, *SIDES)}
+def did_the_work(name: str, place: Place, report: Any) -> bool:
+    if name.startswith(SHIM):
+        return bool(
+            report["divided_passes"] == report["backward_passes"] - 1 and report["hosts"] == place.hosts
+        )
+    return routed_all(report)
+
+
+def measure(model: str, place: Place, python: Path, build: Path, turns: int) -> Times:
+    names = side_names(place, python)
+    times: Times = {name: [] for name in (BASELINE, SLOWER, *names)}
     with contextlib.ExitStack() as stack:
-        sides = [start(name, model, build, stack) for name in SIDES]
+        sides = [Side(name, 1 if name == WHOLE else 2, stack) for name in names]
+        for side in sides:
+            start(side, model, place, python, build)
         for counts, order in rounds(sides, turns):
             moved = {}
             for side in order:
                 seconds, moved[side.name] = side.take_turn()
+                if HOROVOD in side.name:
+                    side.freeze()
                 times[side.name] += [statistics.mean(seconds)] * counts
                 times[SLOWER] += [max(seconds)] * (counts and side.name == BASELINE)
-            if not all(same_value(moved[name], moved[DDP], 1e-2) for name in (ROUTED, SHIM, COPYING)):
+            if not all(same_value(moved[name], moved[DDP], 1e-2) for name in names if name != BASELINE):
                 raise HarnessError(f"the weights differ from DDP's; they have moved by {moved}")
         for side in sides:
-            end(side)
+            side.end()
+            if (SHIM in side.name or PRELOADED in side.name) and not did_the_work(
+                side.name, place, side.report()
+            ):
+                raise HarnessError(f"{side.name}: the shim did not do the work: {side.report()}")
     return times
 
 
-def overhead(own: list[float], base: list[float]) -> float:
-    return statistics.median(a - b for a, b in zip(own, base))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True)
-    parser.add_argument("--turns", type=positive, default=30)
-    parser.add_argument("models", nargs="*", default=["mlp", "deep", "transformer"])
-    args = parser.parse_args()
-    results = {}
-    for model in args.models:
-        times = results[model] = measure(model, args.build.resolve(), args.turns)
-        print(
-            f"\n{model}: medians of {args.turns} turns; ratios, with quartiles, to no communication and to"
-            " DDP"
-        )
-        for name, own in times.items():
-            print(
-                f"{name:26}{format_seconds(statistics.median(own)):>10}  {compare(own, times[BASELINE])}  "
-                f"{compare(own, times[DDP])}",
-                flush=True,
-            )
-        ours, stock = (overhead(times[name], times[BASELINE]) * 1e3 for name in (ROUTED, DDP))
-        print(
-            f"DDP adds {stock:.1f} ms to a step, and {ours:.1f} ms when preloaded: {ours / stock:.2f} of that"
-        )
-    (args.build / "bench-distribute.json").write_text(
-        json.dumps({"schema": 1, "seconds": results}, indent=1) + "\n"
-    )
-
-
-if __name__ == "__main__":
-    run_main(main)
+def describe(results: dict[str, Times]) -> str:
+    rows = [
+        ["", *results],
+        [BASELINE, *(format_seconds(statistics.median(own[BASELINE])) for own in results.values())],
+    ]
+    for name in list(next(iter(results.values())))[1:]:
+        rows.append([name, *(compare(own[name], own[BASELINE]) for own in results.values())])
+    return f"A step, and the others' ratios to it, with quartiles:\n\n{format_table(rows)}"

@@ -17,12 +17,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+KIB, MIB = 2**10, 2**20
+TESTHOSTS = str(ROOT / "scripts/testhosts")
 MPIRUN = "mpirun.openmpi" if shutil.which("mpirun.openmpi") else "mpirun"
 MEASURE = re.compile(r"^(time|memory) (\S+) (\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)$", re.MULTILINE)
 
@@ -276,12 +278,11 @@ def require_routing(result: Comparison) -> None:
         raise HarnessError(f"the shim did none of the work. {result.routing()}")
 
 
-def write_json(path: Path, results: Iterable[Comparison]) -> None:
+def write_json(path: Path, **content: object) -> None:
     processor = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     machine = {"processor": processor[1] if processor else platform.machine(), "cores": os.cpu_count()}
-    document = {"schema": 1, "machine": machine, "comparisons": [result.as_json() for result in results]}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(document, indent=1) + "\n")
+    path.write_text(json.dumps({"schema": 1, "machine": machine, **content}, indent=1) + "\n")
 
 
 def positive(text: str) -> int:

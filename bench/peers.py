@@ -9,16 +9,20 @@ from pathlib import Path
 
 from harness import MPIRUN, ROOT, HarnessError, format_bytes, format_seconds, format_table
 from places import ONE_HOST, Place, launchers
-from turns import Side, compare, rounds, routed_all
-
-Times = dict[str, list[float]]
+from turns import PRELOADED, Side, Times, compare, rounds, routed_all
 
 STOCK, FORCED, GLOO, LIMIT = "Open MPI 4.1", "Open MPI 4.1, best algorithm", "Gloo", "limit"
-PRELOADED = ", preloaded"
 PROGRAMS = {STOCK: "allreduce", "Open MPI 5": "allreduce-openmpi5", "MPICH": "allreduce-mpich"}
 LIBRARIES = [*PROGRAMS, GLOO]
 PEERS = [STOCK, FORCED, *LIBRARIES[1:]]
-ALGORITHMS = ["basic_linear", "nonoverlapping", "recursive_doubling", "ring", "segmented_ring", "rabenseifner"]
+ALGORITHMS = [
+    "basic_linear",
+    "nonoverlapping",
+    "recursive_doubling",
+    "ring",
+    "segmented_ring",
+    "rabenseifner",
+]
 
 
 def start(name: str, place: Place, build: Path, stack: contextlib.ExitStack) -> Side:
@@ -30,7 +34,10 @@ def start(name: str, place: Place, build: Path, stack: contextlib.ExitStack) -> 
         side.start(place.job(MPIRUN, lambda rank: [*script, str(rank)], variables, pinned=False))
         return side
     if name in ALGORITHMS:
-        variables = {"OMPI_MCA_coll_tuned_use_dynamic_rules": "1", "OMPI_MCA_coll_tuned_allreduce_algorithm": name}
+        variables = {
+            "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
+            "OMPI_MCA_coll_tuned_allreduce_algorithm": name,
+        }
     if name == LIMIT:  # a test host's /dev/shm is too small
         variables = {"OMPI_MCA_osc_sm_backing_directory": "/run/tmp"}
     library = library if library in PROGRAMS else STOCK
@@ -81,11 +88,16 @@ def describe(results: dict[int, Times]) -> str:
     for size, times in results.items():
         pairs = [(times[name], times[name + PRELOADED]) for name in routed]
         pairs.append((fastest_peer(times), times[STOCK + PRELOADED]))
-        seconds.append([format_bytes(size), *(format_seconds(statistics.median(times[name])) for name in columns)])
+        seconds.append(
+            [format_bytes(size), *(format_seconds(statistics.median(times[name])) for name in columns)]
+        )
         gains.append([format_bytes(size), *(compare(*pair) for pair in pairs)])
         counted += [pairs] * (size >= 1024)
     means = [
-        [[statistics.geometric_mean(turn) for turn in zip(*side)] for side in zip(*column)] for column in zip(*counted)
+        [[statistics.geometric_mean(turn) for turn in zip(*side)] for side in zip(*column)]
+        for column in zip(*counted)
     ]
     gains.append(["Geometric mean from 1 KiB", *(compare(stock, shim) for stock, shim in means)])
-    return f"{format_table(seconds)}\n\nTimes as fast when preloaded, with quartiles:\n\n{format_table(gains)}"
+    return (
+        f"{format_table(seconds)}\n\nTimes as fast when preloaded, with quartiles:\n\n{format_table(gains)}"
+    )

@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import MPIRUN, ROOT
+from harness import MPIRUN, TESTHOSTS
 from turns import two_cores
-
-TESTHOSTS = str(ROOT / "scripts/testhosts")
 
 
 @dataclass(frozen=True)
@@ -51,4 +49,8 @@ GIGABIT = Place("two hosts, 1 Gbit/s", 2, 1)
 
 
 def launchers(build: Path) -> dict[str, str | Path]:
-    return {"Open MPI 4.1": MPIRUN, "Open MPI 5": build / "tools/openmpi5/bin/mpirun", "MPICH": "mpiexec.mpich"}
+    return {
+        "Open MPI 4.1": MPIRUN,
+        "Open MPI 5": build / "tools/openmpi5/bin/mpirun",
+        "MPICH": "mpiexec.mpich",
+    }

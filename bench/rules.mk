@@ -1,7 +1,7 @@
 # Debian points plain `mpicc` at whichever MPI was chosen last.
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
 
-BENCH_FLAGS = $(COMMON) -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
+BENCH_FLAGS = $(COMMON) -I. -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
 $(BUILD)/bench/%: bench/%.c bench/cases.h
 	@mkdir -p $(@D)
 	$(MPICC) $(BENCH_FLAGS)
@@ -22,7 +22,7 @@ TORCH_VENV = $(BUILD)/tools/torch
 PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec("torch") or "")'),python3,$(TORCH_VENV)/bin/python)
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
-.PHONY: demo bench bench-distribute bench-gloo bench-libtorch bench-keras bench-gpu bench-observe bench-autotune \
+.PHONY: demo bench bench-libtorch bench-keras bench-gpu bench-observe bench-autotune \
     bench-launch bench-elastic
 demo:
 	@scripts/install-packages demo
@@ -30,17 +30,24 @@ demo:
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train
 	@$(PYTHON) bench/demo.py --build $(BUILD) $(if $(DATA),--data '$(DATA)')
 
+BENCH_PROGRAMS = $(addprefix $(BUILD)/bench/,train soak allreduce allreduce-mpich allreduce-openmpi5 counts-openmpi5)
 bench:
 	@scripts/install-packages bench
-	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/allreduce-mpich
-	@python3 bench/suite.py --build $(BUILD) $(ARGS)
+	@$(INSTALL_TORCH)
+	@scripts/install-conda $(TOOLS) openmpi5
+	@scripts/install-conda $(TOOLS) horovod
+	@scripts/install-venv $(TOOLS)/plots bench/requirements-plots.txt
+	@$(MAKE) --no-print-directory -s all $(BENCH_PROGRAMS)
+	@$(PYTHON) bench/suite.py --build $(BUILD) $(ARGS)
+	@$(TOOLS)/plots/bin/python bench/plots.py $(BUILD)/bench.json $(PLOTS)
+PLOTS ?= $(BUILD)/plots
 
 bench-autotune:
 	@scripts/install-packages bench
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/steps
 	@python3 bench/autotune.py --build $(BUILD) $(ARGS)
 
-bench-distribute bench-gloo bench-libtorch bench-observe bench-elastic: bench-%:
+bench-libtorch bench-observe bench-elastic: bench-%:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all

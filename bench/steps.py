@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, TensorDataset
 from turns import serve
 
@@ -50,9 +51,31 @@ def transformer(count: int) -> tuple[nn.Module, Tensor, Tensor]:
 MODELS = {"mlp": (mlp, 256), "deep": (deep, 256), "transformer": (transformer, 16)}
 
 
-def train(name: str, half: int | None, ddp: bool, device: str) -> Iterator[str]:
+def synchronise(
+    model: nn.Module, optimizer: torch.optim.Optimizer, args: argparse.Namespace
+) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """The edits that DDP and Horovod ask for."""
+    if args.ddp:
+        backend = "gloo" if args.device == "cpu" else "nccl"
+        torch.distributed.init_process_group(
+            backend, f"file://{args.folder}/store", world_size=2, rank=args.half
+        )
+        model = nn.parallel.DistributedDataParallel(model)
+        if args.fp16:
+            model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif args.horovod:
+        import horovod.torch as hvd
+
+        hvd.init()
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        compression = hvd.Compression.fp16 if args.fp16 else hvd.Compression.none
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), compression)
+    return model, optimizer
+
+
+def train(args: argparse.Namespace) -> Iterator[str]:
     """Gives the seconds for a step in each turn, and how far the weights have moved."""
-    build, size = MODELS[name]
+    (build, size), half, device = MODELS[args.model], args.half, args.device
     torch.manual_seed(0)
     model, inputs, labels = build(size * BATCHES)
     model, inputs, labels = model.to(device), inputs.to(device), labels.to(device)
@@ -61,8 +84,7 @@ def train(name: str, half: int | None, ddp: bool, device: str) -> Iterator[str]:
     loader = DataLoader(TensorDataset(inputs, labels), batch_sampler=own.tolist())
     output = list(model.parameters())[-2]
     first = output.detach().clone()
-    trained = nn.parallel.DistributedDataParallel(model) if ddp else model
-    optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
+    trained, optimizer = synchronise(model, torch.optim.SGD(model.parameters(), 0.001, momentum=0.9), args)
     times: list[float] = []
     while True:
         for x, y in loader:
@@ -83,19 +105,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="with the pipes through which turns are given")
     parser.add_argument("--half", type=int, help="train on this half of each batch")
     parser.add_argument("--ddp", action="store_true")
+    parser.add_argument("--horovod", action="store_true")
+    parser.add_argument("--fp16", action="store_true", help="compress the gradients, with either of those")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    if args.ddp:
-        torch.distributed.init_process_group(
-            "gloo" if args.device == "cpu" else "nccl",
-            f"file://{args.folder}/store",
-            world_size=2,
-            rank=args.half,
-        )
-    rank, turns = (
-        os.environ.get("HVDSHIM_RANK", args.half),
-        train(args.model, args.half, args.ddp, args.device),
-    )
+    rank, turns = os.environ.get("HVDSHIM_RANK", args.half or 0), train(args)
     serve(args.folder, rank, lambda _: next(turns))
 
 

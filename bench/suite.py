@@ -1,168 +1,88 @@
-"""`make bench`: the figures in docs/performance.md."""
+"""`make bench`: the shim beside its peers, for docs/performance.md."""
 
 from __future__ import annotations
 
 import argparse
-import statistics
-from collections.abc import Callable, Mapping
+import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from demo import compare_training
-from harness import (
-    MPIRUN,
-    ROOT,
-    Comparison,
-    Harness,
-    Row,
-    format_bytes,
-    local_environment,
-    positive,
-    require_routing,
-    run_main,
-    write_json,
-)
+import distribute
+import growth
+import peers
+from calls import Calls
+from harness import KIB, MIB, Comparison, positive, run_main, write_json
+from places import GIGABIT, ONE_HOST, TWO_HOSTS
 
-KIB, MIB = 2**10, 2**20
-TESTHOSTS = str(ROOT / "scripts/testhosts")
-TWO_RANKS = [MPIRUN, "-np", "2"]
-TWO_HOSTS = [TESTHOSTS, "2", MPIRUN, "-H", "host1,host2"]
-# The test hosts do not know that they share cores. Unless told to yield, stock would spin them away.
-SLOW_LINK = [
-    TESTHOSTS,
-    "--rate",
-    "1gbit",
-    "2",
-    MPIRUN,
-    "-H",
-    "host1:2,host2:2",
-    "--mca",
-    "mpi_yield_when_idle",
-    "1",
-]
+SIZES = [4, 64, *(KIB * 4**power for power in range(10))]
+
+Section = tuple[str, object, str]  # its title, its measurements, and their table
 
 
 class Suite:
-    def __init__(self, build: Path, runs: int) -> None:
-        self.build = build
-        self.harness = Harness(
-            build / "libhvdshim.so", runs, timeout=600, env=local_environment(), wall=False
-        )
+    def __init__(self, build: Path, turns: int) -> None:
+        self.build, self.turns = build, turns
 
-    def allreduce(
-        self,
-        title: str,
-        launcher: list[str],
-        cases: list[int | str],
-        settings: Mapping[str, str] | None = None,
-        kind: str = "time",
-        program: str = "allreduce",
-    ) -> Comparison:
-        command = [*launcher, str(self.build / "bench" / program), *map(str, cases)]
-        result = self.harness.compare(title, command, settings)
-        require_routing(result)
-        result.rows = [row for row in result.rows if row.kind == kind]
-        for row in result.rows:
-            calls, times, size = row.name.rpartition("x")
-            if size.isdigit():
-                row.name = (f"{calls} nonblocking x " if times else "") + format_bytes(int(size))
-        return result
-
-    def sweep(self, title: str, launcher: list[str], program: str = "allreduce") -> Comparison:
-        result = self.allreduce(title, launcher, [KIB * 4**k for k in range(10)], program=program)
-        stock = [statistics.geometric_mean(run) for run in zip(*(row.stock for row in result.rows))]
-        shim = [statistics.geometric_mean(run) for run in zip(*(row.shim for row in result.rows))]
-        result.rows.append(Row("time", "geometric mean", stock, shim))
-        return result
-
-    def sizes(self) -> list[Comparison]:
-        return [self.sweep("MPI_Allreduce, one host, 2 ranks", TWO_RANKS)]
-
-    def mpich(self) -> list[Comparison]:
-        # Its launcher listens on every interface.
-        launcher = [TESTHOSTS, "1", "mpirun.mpich", "-bind-to", "core", "-np", "2"]
-        cases: list[int | str] = ["1000x1024", 4, "pingpong"]
-        return [
-            self.sweep("MPICH: MPI_Allreduce, one host, 2 ranks", launcher, "allreduce-mpich"),
-            self.allreduce("MPICH: other calls", launcher, cases, program="allreduce-mpich"),
+    def allreduce(self) -> Iterator[Section]:
+        # On a limited link, times hardly vary, and larger sizes only take longer.
+        plans = [
+            (ONE_HOST, 256 * MIB, self.turns),
+            (TWO_HOSTS, 64 * MIB, self.turns),
+            (GIGABIT, 16 * MIB, self.turns // 4),
         ]
+        for place, largest, turns in plans:
+            results = peers.measure(place, self.build, [size for size in SIZES if size <= largest], turns)
+            yield f"Allreduce, {place.title}", results, peers.describe(results)
 
-    def small(self) -> list[Comparison]:
-        cases: list[int | str] = ["1000x1024", f"1x{MIB}", "1x8", 4, "pingpong", "churn"]
-        threads_off = {"HVDSHIM_INTERCEPT_MPI_THREADS": "off"}
-        return [
-            self.allreduce("Other calls, one host, 2 ranks", TWO_RANKS, cases),
-            self.allreduce("With mpi_threads = off", TWO_RANKS, [4, "pingpong"], threads_off),
+    def steps(self) -> Iterator[Section]:
+        old = self.build / "tools/horovod/bin/python"
+        plans = [
+            ("PyTorch 2.1", old, ONE_HOST, self.turns),
+            ("PyTorch 2.1", old, GIGABIT, self.turns // 3),
+            ("current PyTorch", Path(sys.executable), ONE_HOST, self.turns),
         ]
+        for version, python, place, turns in plans:
+            results = {
+                model: distribute.measure(model, place, python, self.build, turns)
+                for model in distribute.MODELS
+            }
+            yield f"Steps, {place.title}, {version}", results, distribute.describe(results)
 
-    def hosts(self) -> list[Comparison]:
-        cases: list[int | str] = ["1000x1024", "1x8", 4, KIB, 64 * KIB, MIB, 16 * MIB]
-        return [self.allreduce("Two hosts, 1 rank each, link not limited", TWO_HOSTS, cases)]
+    def calls(self) -> Iterator[Section]:
+        yield section_of("Other calls", Calls(self.build, self.turns // 4).others())
 
-    def gigabit(self) -> list[Comparison]:
-        title = "Two hosts, 2 ranks each, 1 Gbit/s (the wire needs 134 ms)"
-        return [
-            self.allreduce(title, SLOW_LINK, [16 * MIB]),
-            self.allreduce(
-                "With compression = bf16", SLOW_LINK, [16 * MIB], {"HVDSHIM_ENGINE_COMPRESSION": "bf16"}
-            ),
-        ]
-
-    def crowded(self) -> list[Comparison]:
-        launcher = [
-            "taskset",
-            "-c",
-            "0,1",
-            MPIRUN,
-            "-np",
-            "8",
-            "--bind-to",
-            "none",
-            "--mca",
-            "mpi_yield_when_idle",
-            "1",
-        ]
-        return [self.allreduce("8 ranks on 2 cores", launcher, [KIB, MIB, 16 * MIB, "1000x1024"])]
-
-    def memory(self) -> list[Comparison]:
-        title = "Peak resident memory of a rank that reduces"
-        return [
-            self.allreduce(f"{title} {format_bytes(size)}", TWO_RANKS, [size], kind="memory")
-            for size in (KIB, MIB, 256 * MIB)
-        ]
-
-    def training(self) -> list[Comparison]:
-        return [compare_training(self.build, self.harness.runs, [])]
+    def growth(self) -> Iterator[Section]:
+        yield section_of("Time and memory", Calls(self.build, self.turns // 4).growth())
+        counts = growth.measure_counts(self.build, growth.LAYOUTS)
+        yield "Messages", counts, growth.describe_counts(counts)
+        for place in (ONE_HOST, TWO_HOSTS):
+            tenths = growth.soak(self.build, place.hosts, 2 // place.hosts, 10**6)
+            yield f"Soak, {place.title}", tenths, growth.describe_soak(tenths)
 
 
-PARTS: dict[str, Callable[[Suite], list[Comparison]]] = {
-    part.__name__: part
-    for part in (
-        Suite.sizes,
-        Suite.small,
-        Suite.mpich,
-        Suite.hosts,
-        Suite.gigabit,
-        Suite.crowded,
-        Suite.memory,
-        Suite.training,
-    )
-}
+def section_of(title: str, results: list[Comparison]) -> Section:
+    return title, [result.as_json() for result in results], "\n\n".join(result.table() for result in results)
+
+
+PARTS = {part.__name__: part for part in (Suite.allreduce, Suite.steps, Suite.calls, Suite.growth)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True)
-    parser.add_argument("--runs", type=positive, default=5, help="pairs of runs (5)")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--turns", type=positive, default=20, help="at least 8; slow parts take fewer (20)")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="measure these again, and keep the others")
     args = parser.parse_args()
-    suite = Suite(args.build.resolve(), args.runs)
-    results: list[Comparison] = []
-    output = args.build / "bench.json"
-    for name in args.only:
-        for result in PARTS[name](suite):
-            print(result.table(), end="\n\n", flush=True)
-            results.append(result)
-        write_json(output, results)
+    if args.turns < 8:
+        parser.error("--turns must be at least 8")
+    suite, output = Suite(args.build.resolve(), args.turns), args.build / "bench.json"
+    sections = json.loads(output.read_text()).get("sections", {}) if args.only and output.exists() else {}
+    for name in args.only or PARTS:
+        for title, measurements, table in PARTS[name](suite):
+            sections[title] = measurements
+            print(f"## {title}\n\n{table}\n", flush=True)
+            write_json(output, sections=sections)
     print(f"Every measurement is in {output}.")
 
 

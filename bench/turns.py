@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -13,9 +14,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import HarnessError
+from harness import TESTHOSTS, HarnessError
 
 TIMEOUT = 300
+PRELOADED = ", preloaded"
+
+Times = dict[str, list[float]]  # each side's seconds in each turn
 
 
 def two_cores() -> list[str]:
@@ -23,6 +27,12 @@ def two_cores() -> list[str]:
     if len(cores) < 2:
         raise HarnessError("this needs two cores")
     return [str(core) for core in cores]
+
+
+def leaves(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [leaf for child in children for leaf in leaves(child)] or [pid]
 
 
 class Side:
@@ -35,6 +45,7 @@ class Side:
             [self.pipe(f"{kind}{rank}") for rank in range(ranks)] for kind in ("go", "done")
         )
         self.processes: list[subprocess.Popen[bytes]] = []
+        self.frozen: list[int] = []
 
     def pipe(self, name: str) -> int:
         os.mkfifo(self.folder / name)
@@ -51,11 +62,16 @@ class Side:
             **variables,
         }
         self.processes.append(self.stack.enter_context(subprocess.Popen(command, env=env)))
-        self.stack.callback(self.processes[-1].terminate)
+        # `unshare`, which holds test hosts, ignores SIGTERM.
+        self.stack.callback(self.processes[-1].kill if TESTHOSTS in command else self.processes[-1].terminate)
+        self.stack.callback(self.thaw)
 
     def preloading(self, build: Path) -> dict[str, str]:
         """The variables for a rank that its launcher gives no environment."""
-        return {"LD_PRELOAD": str(build / "libhvdshim.so"), "HVDSHIM_REPORT_FILE": str(self.folder / "report.json")}
+        return {
+            "LD_PRELOAD": str(build / "libhvdshim.so"),
+            "HVDSHIM_REPORT_FILE": str(self.folder / "report.json"),
+        }
 
     def read(self, pipe: int) -> list[str]:
         for _ in range(TIMEOUT):
@@ -65,7 +81,19 @@ class Side:
                 break
         raise HarnessError(f"{self.name}: a process has ended or hangs")
 
+    def freeze(self) -> None:
+        """Stops the ranks until their next turn. For those that keep a core busy while they wait."""
+        self.frozen = [leaf for process in self.processes for leaf in leaves(process.pid)]
+        for pid in self.frozen:
+            os.kill(pid, signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        while self.frozen:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.frozen.pop(), signal.SIGCONT)
+
     def take_turn(self, order: str = "go") -> tuple[list[float], str]:
+        self.thaw()
         for pipe in self.orders:
             os.write(pipe, f"{order}\n".encode())
         answers = [self.read(pipe) for pipe in self.results]
@@ -73,12 +101,16 @@ class Side:
 
     def end(self, did_the_work: Callable[[Any], bool] | None = None) -> None:
         """`did_the_work` judges the shim's report."""
+        self.thaw()
         for pipe in self.orders:
             os.write(pipe, b"\n")
         if any(process.wait(TIMEOUT) for process in self.processes):
             raise HarnessError(f"{self.name}: a process has failed")
-        if did_the_work and not did_the_work(report := json.loads((self.folder / "report.json").read_text())):
-            raise HarnessError(f"{self.name}: the shim did not do the work: {report}")
+        if did_the_work and not did_the_work(self.report()):
+            raise HarnessError(f"{self.name}: the shim did not do the work: {self.report()}")
+
+    def report(self) -> Any:
+        return json.loads((self.folder / "report.json").read_text())
 
 
 def serve(folder: Path, rank: object, answer: Callable[[str], str]) -> None:

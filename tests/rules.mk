@@ -105,11 +105,12 @@ test-programs:
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 NVCC= CC=aarch64-linux-gnu-gcc arm64-programs
 
 plain-programs: $(LIBTORCH_TESTS) $(GPU_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
-    all $(UNIT) $(FUZZERS) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps \
+    all $(UNIT) $(FUZZERS) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps $(BUILD)/bench/soak \
     $(BUILD)/tests/libuct_cuda.so $(BUILD)/tests/libwrong_clock.so \
     $(addprefix $(BUILD)/tests/openmpi4/,$(MPI_PROGRAMS) fortran) \
     $(addprefix $(BUILD)/tests/mpich/,$(MPI_PROGRAMS) fortran) \
-    $(if $(wildcard $(MPI5)/bin/mpirun),$(addprefix $(BUILD)/tests/openmpi5/,$(MPI_PROGRAMS)))
+    $(if $(wildcard $(MPI5)/bin/mpirun),$(addprefix $(BUILD)/tests/openmpi5/,$(MPI_PROGRAMS)) \
+        $(BUILD)/bench/counts-openmpi5)
 asan-programs: all $(UNIT) $(addprefix $(BUILD)/tests/openmpi4/,fuzz legal)
 tsan-programs: $(BUILD)/tests/test_engine
 arm64-programs: $(BUILD)/tests/kernel_main $(call objects,$(SHIM) $(INTERCEPT))

@@ -102,13 +102,14 @@ void hvd_mpi_types_setup(void)
 
 HvdEntry hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op)
 {
-    const MpiHandle ops[] = {hvd_mpi.sum, hvd_mpi.product, hvd_mpi.min, hvd_mpi.max};
+    const MpiHandle ops[HVD_OP_COUNT] = {hvd_mpi.sum,  hvd_mpi.product, hvd_mpi.min, hvd_mpi.max,
+                                         hvd_mpi.band, hvd_mpi.bor,     hvd_mpi.bxor};
     int i = 0, j = HVD_SUM;
     while (i < known_count && known[i].handle != hvd_mpi_given(type))
         i++;
-    while (j <= HVD_MAX && ops[j] != hvd_mpi_given(op))
+    while (j < HVD_OP_COUNT && ops[j] != hvd_mpi_given(op))
         j++;
     return (HvdEntry){.count = (uint64_t)count,
                       .type = (uint8_t)(i < known_count ? (int)known[i].type : HVD_OTHER_TYPE),
-                      .op = (uint8_t)(j <= HVD_MAX ? j : HVD_OTHER_OP)};
+                      .op = (uint8_t)(j < HVD_OP_COUNT ? j : HVD_OTHER_OP)};
 }

@@ -83,7 +83,10 @@ typedef int MpiAttributeCopy(MpiHandle comm, int key, void *state, void *in, voi
     X(sum, mpi_op_sum, 0x58000003)                  \
     X(product, mpi_op_prod, 0x58000004)             \
     X(min, mpi_op_min, 0x58000002)                  \
-    X(max, mpi_op_max, 0x58000001)
+    X(max, mpi_op_max, 0x58000001)                  \
+    X(band, mpi_op_band, 0x58000006)                \
+    X(bor, mpi_op_bor, 0x58000008)                  \
+    X(bxor, mpi_op_bxor, 0x5800000a)
 
 /* With Open MPI's value, and MPICH's. */
 #define HVD_MPI_CONSTANTS(X)                                              \

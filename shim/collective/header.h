@@ -27,7 +27,7 @@ static inline void hvd_header_add(HvdHeader *header, const HvdTensor *tensor)
         header->op = (uint8_t)tensor->op;
     }
     uint64_t key =
-        (header->key + (tensor->count << 8 | tensor->type << 2 | tensor->op) + 1) * 0x9e3779b97f4a7c15U;
+        (header->key + (tensor->count << 8 | tensor->type << 3 | tensor->op) + 1) * 0x9e3779b97f4a7c15U;
     header->key = key ^ key >> 29;
 }
 

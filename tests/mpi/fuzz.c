@@ -103,8 +103,8 @@ static void fill(Thread *thread, const Call *call)
 static Call draw_call(Thread *thread)
 {
     static const int limits[] = {4, 40, 40, 600, 600, 5000, 5000, 20000, 150000};
-    const MPI_Op ops[] = {MPI_SUM, MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BXOR};
-    static const int op_counts[] = {[SIGNED] = 5, [UNSIGNED] = 6, [REAL] = 5, [COMPLEX] = 3};
+    const MPI_Op ops[] = {MPI_SUM, MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_LOR};
+    static const int op_counts[] = {[SIGNED] = 8, [UNSIGNED] = 9, [REAL] = 5, [COMPLEX] = 3};
     uint64_t *script = &thread->script;
     int which = random_below(script, 2) ? 0 : random_below(script, COUNT_OF(types)), bytes = 0;
     Call call = {.type = types[which].type, .family = types[which].family};
@@ -134,7 +134,7 @@ static void reduce(Thread *thread, bool blocking)
         MPI_Allreduce(input, call->output, call->count, call->type, call->op, call->comm);
     else
         MPI_Iallreduce(input, call->output, call->count, call->type, call->op, call->comm, request);
-    ++*(call->count && call->op != MPI_BXOR ? &thread->routed : &thread->passed);
+    ++*(call->count && call->op != MPI_LOR ? &thread->routed : &thread->passed);
 }
 
 /* Any rank may wait for anything that it has posted: the others post it before they block on anything later.
