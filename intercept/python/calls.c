@@ -64,7 +64,7 @@ static double hvd_snapshot_interval(void)
     X(step_is_unsure) X(step_optimizer) X(type_named) X(gradients_scale) X(loss_weigh) X(norm_weigh) \
     X(replica_use_gpu) X(step_looks_sliced) X(gradients_name) X(draft_begin) X(draft_end) \
     X(interrupts_shelter) X(is_elastic) X(pause_enlist) X(pause_hold) X(pause_is_due) X(pause_is_wanted) \
-    X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval)
+    X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval) X(gradients_are_awaited)
 /* clang-format on */
 
 void *hvd_python_lookup(const char *name)

@@ -221,6 +221,9 @@ void hvd_gradients_scale(double before_sum, double after_sum);
 /* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. */
 int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type);
 
+/* Whether a slow network stands idle, so that offering a gradient at once is worth a copy of it. */
+int hvd_gradients_are_awaited(void);
+
 /* `table` has every gradient that was not offered, and zeros for none. It then has the count and type of each
  * that some rank has. Returns how many of them need memory from the adapter; a sparse one is left to it
  * altogether. `more` asks for another round, for what has arrived after its gradient was offered. */

@@ -97,6 +97,7 @@ _SIGNATURES = {
     "feed_pause": "- ii",
     "feed_plan": "n iiip",
     "gradients_agree": "i pi",
+    "gradients_are_awaited": "n ",
     "gradients_begin": "n ii",
     "gradients_finish": "n p",
     "gradients_name": "- isi",
