@@ -124,8 +124,6 @@ bool hvd_examine_python(HvdUses *uses, const HvdCommand *command);
 void hvd_find_linked_mpi(HvdLibrary *library, const char *path);
 /* What is installed, and with command->form what its script does. doctor_probe.py has the facts' names. */
 bool hvd_ask_python(HvdAnswer *answer, const HvdCommand *command);
-/* Why `distribute` would refuse that version of "torch", "tensorflow" or "keras", or NULL. */
-const char *hvd_why_too_old(const HvdAnswer *answer, const char *package);
 
 /* doctor_machine.c and doctor_verdicts.c */
 

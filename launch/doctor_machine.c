@@ -1,5 +1,6 @@
 /* `hvdshim doctor` without a command: what is installed here. */
 #include "launch/doctor.h"
+#include "shim/base/oldest.h"
 #include "shim/base/variable.h"
 
 #include <stdio.h>
@@ -101,7 +102,7 @@ static void list_packages(const HvdAnswer *python)
                                               {"mpi4py", "mpi4py"}, {"horovod", "Horovod"}};
     for (size_t i = 0; i < sizeof packages / sizeof *packages; i++) {
         const char *version = hvd_fact(python, packages[i][0]),
-                   *old = hvd_why_too_old(python, packages[i][0]);
+                   *old = hvd_why_too_old(packages[i][0], version);
         const char *backend = strcmp(packages[i][0], "keras") ? NULL : hvd_fact(python, "keras_backend");
         if (version && backend && !old)
             hvd_row(packages[i][1], version, "backend %s%s", backend,

@@ -92,7 +92,7 @@ static void heed_hvdshim(HvdCommand *command, const char *option, const char *va
     (void)second;
     if (hvd_matches(option, "n np num-proc"))
         hvd_variable_set("HVDSHIM_LAUNCH_NP", "%s", value);
-    else if (hvd_matches(option, "H hosts hostfile"))
+    else if (hvd_matches(option, "H hosts hostfile host-discovery-script"))
         command->is_placed = true;
     else if (!strcmp(option, "config"))
         hvd_take_job_file(command, value);

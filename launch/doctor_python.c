@@ -30,28 +30,6 @@ bool hvd_ask_python(HvdAnswer *answer, const HvdCommand *command)
     return !answer->failure[0];
 }
 
-const char *hvd_why_too_old(const HvdAnswer *answer, const char *package)
-{
-    /* As in the adapter's process.py and frameworks.py. */
-    static const struct {
-        const char *package;
-        long major, minor;
-        const char *why;
-    } oldest[] = {{"torch", 2, 1, "`distribute` needs PyTorch 2.1 or later"},
-                  {"tensorflow", 2, 16, "`distribute` needs TensorFlow 2.16 or later"},
-                  {"keras", 3, 8, "`distribute` needs Keras 3.8 or later"}};
-    const char *version = hvd_fact(answer, package);
-    for (size_t i = 0; version && i < sizeof oldest / sizeof *oldest; i++) {
-        char *end;
-        long major = strtol(version, &end, 10);
-        if (!strcmp(package, oldest[i].package) && *end == '.' &&
-            (major == oldest[i].major ? strtol(end + 1, NULL, 10) < oldest[i].minor
-                                      : major < oldest[i].major))
-            return oldest[i].why;
-    }
-    return NULL;
-}
-
 static void find_mpi(HvdLibrary *library, const HvdAnswer *answer)
 {
     static const char *const names[] = {"libmpi.so", "libmpi.so.12", "libmpi.so.40"};

@@ -1,5 +1,6 @@
 /* What the shim would do with each thing that a program uses, and what the user can do about it. */
 #include "launch/doctor.h"
+#include "shim/base/oldest.h"
 
 #include <string.h>
 
@@ -164,7 +165,7 @@ static void judge_libtorch(const Case *it)
 static const char *obstacle_to(const Case *it, const char *package)
 {
     return fact(it, "not_cpython") ? "`distribute` needs CPython"
-                                   : hvd_why_too_old(it->uses->script, package);
+                                   : hvd_why_too_old(package, hvd_fact(it->uses->script, package));
 }
 
 static void judge_torch(const Case *it)

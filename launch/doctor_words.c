@@ -1,6 +1,5 @@
 /* Follows a command through its launchers, wrappers and #! lines to the program. */
 #include "launch/doctor.h"
-#include "shim/base/variable.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -194,17 +194,6 @@ def test_mpirun_on_two_hosts(run, workplace, launcher):
         assert_same_model(run(0, OLDEST, "exact.py"), ranks, name)
 
 
-def test_gradients_leave_at_once_on_a_slow_link(run, workplace):
-    workplace.need_namespaces()
-    names = ("early", "hooked", "tied_frozen_unused", "aliased_gradients", "reentrant_checkpoints")
-    launcher = [TESTHOSTS, "--rate", "100mbit", 2, *mpirun(MPIRUN, "-H", "host1,host2", "-np", 2)]
-    ranks = workplace.train(launcher, "slow_link.py", *names, python=OLDEST)
-    assert "\nwith a hook: 0\n" in ranks.out
-    assert "without a hook: 0\n" not in ranks.out
-    for name in names:
-        assert_same_model(run(0, OLDEST, "slow_link.py", *names), ranks, name)
-
-
 def test_compression_between_hosts(run, workplace):
     workplace.need_namespaces()
     name = "single_precision"

@@ -10,7 +10,6 @@ from ranks import CURRENT, HVDSHIM, OLDEST, distribute, settings
 STOPS = {
     "ddp": "starts torch.distributed .* mode = accelerate",
     "fsdp": "starts torch.distributed",
-    "horovod": "uses Horovod",
     "mpi": "uses MPI is distributed already",
     "functional": "gradients that did not come from backward",
     "child": "trains in a child process",

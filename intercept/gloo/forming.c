@@ -26,8 +26,7 @@ static _Atomic size_t buffer_bytes; /* of all groups: each has an engine, for it
 void hvd_gloo_group_start(HvdGlooGroup *group)
 {
     if (hvd_seat.job.size) {
-        hvd_log(HVD_FATAL, "the program starts a Gloo process group, so it is distributed already; run it "
-                           "with mode = accelerate in [job]");
+        hvd_log(HVD_FATAL, HVD_DISTRIBUTED_ALREADY("starts a Gloo process group"));
         _exit(EXIT_FAILURE);
     }
     job = hvd_session_attend(group->identity, "Gloo");

@@ -107,7 +107,7 @@ static void leave_backward(const bool *trains)
     if (!threw || !*trains)
         return;
     hvd_replica_refuse(NULL);
-    hvd_exchange_abandon();
+    hvd_exchange_give_back();
 }
 
 static void warn_of_no_model(void)
@@ -120,13 +120,6 @@ static void warn_of_no_model(void)
     warned = true;
 }
 
-static _Noreturn void refuse_second_order(void)
-{
-    hvd_torch_refuse(
-        "the program keeps the graph of its parameters' gradients (create_graph), which cannot be "
-        "followed on a part of the batch");
-}
-
 HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108optionalIbEE"),
           const HvdVector *outputs, const HvdVector *given, int64_t retain, bool create,
           const HvdVector *inputs)
@@ -136,7 +129,7 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
         return;
     }
     if (create)
-        refuse_second_order();
+        hvd_torch_refuse("a libtorch program's backward() with create_graph cannot be followed");
     UNSEEN;
     HvdPass pass = describe(outputs);
     hvd_ok(hvd_step_backward(&pass));
@@ -181,7 +174,7 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
         trains |= known && (!create || known->role == HVD_PARAMETER);
     }
     if (trains && create && hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE)
-        refuse_second_order();
+        hvd_ok(hvd_refuse_second_order());
     trains &= !create && !hvd_policy.adasum;
     HvdPass pass = trains ? describe(outputs) : (HvdPass){.root = hvd_terms_root(loss_of(outputs))};
     if (trains) {

@@ -1,7 +1,6 @@
 /* Hands the gradients of a backward pass to the replica, as early as is safe. A gradient on its way is taken
  * from its parameter, so that autograd cannot add to it meanwhile. */
 #include "intercept/libtorch/internal.h"
-#include "shim/base/log.h"
 
 #include <stdlib.h>
 
@@ -153,7 +152,7 @@ static bool run_round(void)
 }
 
 /* What is still being summed stays allocated: other ranks may write to it. */
-void hvd_exchange_abandon(void)
+void hvd_exchange_give_back(void)
 {
     for (size_t i = 0; i < slot_count; i++) {
         if (slots[i].total) {
@@ -171,7 +170,7 @@ bool hvd_exchange_finish(void)
     uint64_t before = hvd_training.gradients;
     while (run_round())
         hvd_ok(hvd_gradients_begin((int64_t)slot_count, false));
-    hvd_exchange_abandon();
+    hvd_exchange_give_back();
     return hvd_training.gradients != before;
 }
 

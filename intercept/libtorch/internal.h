@@ -95,7 +95,7 @@ void hvd_buffers_average(double share, bool look_for_more);
 void hvd_exchange_begin(const HvdPass *pass, bool in_backward);
 /* Returns whether any rank had a gradient. */
 bool hvd_exchange_finish(void);
-void hvd_exchange_abandon(void);
+void hvd_exchange_give_back(void);
 void hvd_exchange_flush(void);
 
 /* Returns the sum of one gradient over the ranks, or NULL if none has it. */

@@ -1,6 +1,5 @@
 /* libtorch's optimizers: their parameters, the learning rate's factor, and Adasum. */
 #include "intercept/libtorch/internal.h"
-#include "shim/base/log.h"
 
 #include <stdlib.h>
 
@@ -122,16 +121,12 @@ static void combine_change(Tensor parameter, Tensor before)
 
 static void check_followed(const Optimizer *known)
 {
-    if (hvd_trainer.in_backward)
-        hvd_torch_refuse(
-            "an optimizer steps inside backward(), before the ranks have added up their gradients, "
-            "which cannot be followed");
-    if (hvd_training.passes)
-        return;
-    EACH_PARAMETER (parameter, known)
-        if (hvd_defined(*hvd_torch.gradient(*parameter)))
-            hvd_torch_refuse("an optimizer uses gradients that did not come from backward() or "
-                             "torch::autograd::grad(), which cannot be followed");
+    bool has_unseen = false;
+    if (!hvd_training.passes) {
+        EACH_PARAMETER (parameter, known)
+            has_unseen |= hvd_defined(*hvd_torch.gradient(*parameter)) != NULL;
+    }
+    hvd_ok(hvd_check_step(hvd_trainer.in_backward, has_unseen));
 }
 
 typedef Tensor *StepFunction(Tensor *loss, void *optimizer, HvdFunction *closure);

@@ -2,7 +2,7 @@
 #include "intercept/libtorch/api.h"
 #include "shim/base/digest.h"
 
-enum { PIECES = 67, PIECE_BYTES = 64 };
+enum { SAMPLE_BYTES = 4096 };
 
 HvdTorch hvd_torch;
 
@@ -147,7 +147,7 @@ HvdArray hvd_tensor_array(Tensor tensor)
                       types[type] | (on_gpu ? HVD_ON_GPU : 0)};
 }
 
-static uint64_t digest_pieces(uint64_t digest, Tensor tensor, size_t pieces)
+static uint64_t digest_of(uint64_t digest, Tensor tensor, size_t most)
 {
     if (!hvd_tensor_is_plain(tensor))
         return digest;
@@ -155,24 +155,17 @@ static uint64_t digest_pieces(uint64_t digest, Tensor tensor, size_t pieces)
                          : hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor)
                                                        : hvd_tensor_copy(tensor);
     HvdArray array = hvd_tensor_array(dense);
-    size_t bytes = hvd_array_bytes(&array);
-    if (!pieces || bytes <= pieces * PIECE_BYTES)
-        return hvd_digest(digest, array.data, bytes);
-    for (size_t i = 0; i < pieces; i++)
-        digest =
-            hvd_digest(digest, (char *)array.data + (bytes - PIECE_BYTES) / (pieces - 1) * i, PIECE_BYTES);
-    return digest;
+    return hvd_digest_sample(digest, array.data, hvd_array_bytes(&array), most);
 }
 
 uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor)
 {
-    return digest_pieces(digest, tensor, 0);
+    return digest_of(digest, tensor, 0);
 }
 
-/* From all over it: every sequence may begin alike, and every image have the same border. */
 uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor)
 {
-    return digest_pieces(digest, tensor, PIECES);
+    return digest_of(digest, tensor, SAMPLE_BYTES);
 }
 
 Tensor hvd_tensor_empty(Ints sizes, int type)

@@ -101,10 +101,10 @@ static bool divides_loss(Tensor number)
 }
 
 /* The quotient that one process would have, or NULL if that is the plain one. */
-static Tensor divide(Tensor number, double divisor)
+static Tensor divide(Tensor number, double divisor, bool is_number)
 {
     HVD_FINALLY(hvd_tensor_list_free) HvdVector slopes = slopes_of(number);
-    HvdDivisor division = {.rest = hvd_number(number), .divisor = divisor};
+    HvdDivisor division = {.is_number = is_number, .rest = hvd_number(number), .divisor = divisor};
     bool holds_total = false;
     for (size_t i = 0; i < term_count; i++) {
         const HvdTerm *term = &terms[i];
@@ -134,7 +134,7 @@ static Tensor by_scalar(Tensor number, const Scalar *divisor)
     if (!divides_loss(number))
         return NULL;
     UNSEEN;
-    return divide(number, hvd_scalar_value(divisor));
+    return divide(number, hvd_scalar_value(divisor), true);
 }
 
 static Tensor by_tensor(Tensor number, const Tensor *divisor)
@@ -143,7 +143,7 @@ static Tensor by_tensor(Tensor number, const Tensor *divisor)
         hvd_torch.requires_grad(*divisor))
         return NULL;
     UNSEEN;
-    return divide(number, hvd_number(*divisor));
+    return divide(number, hvd_number(*divisor), false);
 }
 
 #define DIVISIONS(function, name, in_place_name, Divisor, rule)                                       \

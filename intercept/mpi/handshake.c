@@ -52,8 +52,7 @@ static Answer exchange(int to, int from, int64_t deadline)
     if (!await(&receiving, deadline))
         return SILENT;
     if (theirs != mine) {
-        hvd_log(HVD_FATAL, "rank %d has another version of libhvdshim.so; install the same one on every host",
-                from);
+        hvd_log(HVD_FATAL, HVD_OTHER_VERSION, from);
         hvd_mpi_abort();
     }
     /* A send that cannot end is to a silent rank, which its successor reports. */

@@ -6,6 +6,7 @@
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 #include "shim/base/version.h"
+#include "shim/lifecycle/startup.h"
 #include "shim/observe/autotune.h"
 #include "shim/replica/seat.h"
 #include "shim/transport/mpi_wire.h"
@@ -17,7 +18,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-enum { EXIT_BAD_SETTINGS = 2, NOT_RAISED = -1 };
+enum { NOT_RAISED = -1 };
 
 HvdMpiJob hvd_mpi_job;
 
@@ -202,7 +203,7 @@ static void join_job(void)
     RankFacts *all = hvd_allocate((size_t)identity.size, sizeof *all), job = compare_notes(identity, all);
     if (!job.settings_valid) {
         hvd_mpi.Finalize();
-        exit(EXIT_BAD_SETTINGS);
+        exit(HVD_EXIT_BAD_SETTINGS);
     }
     share_settings();
     hvd_session_begin(identity);
@@ -245,9 +246,7 @@ static int start(int *argc, char ***argv, int required, int *provided)
         return start_real(argc, argv, required, provided);
 
     if (hvd_seat.job.size) {
-        hvd_log(
-            HVD_FATAL,
-            "the program starts MPI, so it is distributed already; run it with mode = accelerate in [job]");
+        hvd_log(HVD_FATAL, HVD_DISTRIBUTED_ALREADY("starts MPI"));
         _exit(EXIT_FAILURE);
     }
     const HvdConfig *config = &hvd_session.config;

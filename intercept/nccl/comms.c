@@ -1,6 +1,5 @@
 /* The records of communicators, and what they hold on the device. */
 #include "intercept/nccl/internal.h"
-#include "shim/base/log.h"
 
 static HvdComm *_Atomic comms;
 static _Atomic size_t buffer_bytes[HVD_MOST_DEVICES];

@@ -40,9 +40,7 @@ static bool begin(int rank, int size)
     if (hvd_nccl_inside || size < 1)
         return false;
     if (hvd_seat.job.size && size > 1)
-        hvd_nccl_stop(
-            "the program makes an NCCL communicator, so it is distributed already; run it with mode = "
-            "accelerate in [job]");
+        hvd_nccl_stop(HVD_DISTRIBUTED_ALREADY("makes an NCCL communicator"));
     if (hvd_seat.job.size)
         return false;
     hvd_session_attend((HvdIdentity){rank, size}, "NCCL");
@@ -73,7 +71,7 @@ static uint64_t key_of(const NcclId *id)
         result = REAL(symbol)(__VA_ARGS__);              \
     }                                                    \
     if (follows && result == NCCL_OK)                    \
-        hvd_group_expect(place, count, key);             \
+        hvd_nccl_expect(place, count, key);              \
     return result
 
 HVD_EXPORT NcclResult ncclCommInitRank(NcclComm *comm, int size, NcclId id, int rank)

@@ -44,7 +44,7 @@ static void welcome(bool created)
     free(comms);
 }
 
-void hvd_group_expect(NcclComm *place, int count, uint64_t key)
+void hvd_nccl_expect(NcclComm *place, int count, uint64_t key)
 {
     HVD_INSIDE_NCCL;
     for (int i = 0; i < count; i++) {

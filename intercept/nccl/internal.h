@@ -114,7 +114,7 @@ void hvd_nccl_greet(HvdComm **comms, size_t count);
 
 /* The communicator will be in `place` once the thread's group has ended, or is there now if none is open.
  * `key` is the same on its ranks, or 0 if they are not to be watched. */
-void hvd_group_expect(NcclComm *place, int count, uint64_t key);
+void hvd_nccl_expect(NcclComm *place, int count, uint64_t key);
 void *hvd_nccl_grow(void *array, size_t count, size_t item_bytes);
 
 /* ---- packing.c */

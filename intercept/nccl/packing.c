@@ -6,6 +6,7 @@
  */
 #include "intercept/nccl/internal.h"
 #include "shim/base/clock.h"
+#include "shim/kernel/kernel.h"
 
 #include <stdlib.h>
 
@@ -82,7 +83,7 @@ NcclResult hvd_packing_admit(HvdNcclCall *call)
     bool compresses = hvd_packing_compresses(call);
     if (!compresses && (is_first || call->piece.count > hvd_type_count(type, MOST_PACKED_BYTES)))
         return hvd_packing_pass(call, HVD_PASS_ALONE);
-    call->packed_type = compresses ? hvd_gpu_packed_type(type, facts->compression) : type;
+    call->packed_type = compresses ? hvd_compressed_type(type, facts->compression) : type;
     size_t room = hvd_gpu_room(call->piece.count, call->packed_type);
     if (call->piece.count > facts->capacity || room > facts->capacity - facts->reserved)
         return hvd_packing_pass(call, HVD_PASS_MEMORY);

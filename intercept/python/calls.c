@@ -4,6 +4,7 @@
 #include "shim/base/digest.h"
 #include "shim/base/launcher.h"
 #include "shim/base/log.h"
+#include "shim/base/oldest.h"
 #include "shim/base/slate.h"
 #include "shim/lifecycle/session.h"
 #include "shim/replica/files/files.h"
@@ -64,7 +65,9 @@ static double hvd_snapshot_interval(void)
     X(step_is_unsure) X(step_optimizer) X(type_named) X(gradients_scale) X(loss_weigh) X(norm_weigh) \
     X(replica_use_gpu) X(step_looks_sliced) X(gradients_name) X(draft_begin) X(draft_end) \
     X(interrupts_shelter) X(is_elastic) X(pause_enlist) X(pause_hold) X(pause_is_due) X(pause_is_wanted) \
-    X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval) X(gradients_are_awaited)
+    X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval) X(check_step) \
+    X(check_trained) X(digest_sample) X(refuse_distributed) X(refuse_second_order) X(replica_mean) \
+    X(why_too_old)
 /* clang-format on */
 
 void *hvd_python_lookup(const char *name)

@@ -23,7 +23,7 @@ extern const char hvd_adapter[] __attribute__((visibility("hidden"))),
 /* It runs in __main__, and leaves no name there. */
 static const char bootstrap[] =
     "(lambda words: (lambda sources: exec(compile(sources['boot'], '<hvdshim>/boot.py', 'exec'), "
-    "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d)}))"
+    "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d, %d)}))"
     "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR
     ", %td).decode().split('\\0'))";
 
@@ -64,7 +64,7 @@ static int on_audit(const char *event, void *arguments, void *context)
     started = true;
     char code[sizeof bootstrap + 128];
     snprintf(code, sizeof code, bootstrap, (uintptr_t)hvd_python_lookup, hvd_seat.job.size != 0,
-             hvd_seat.seed, hvd_seat.job.size ? hvd_seat.job.rank : !gives_hint, (uintptr_t)hvd_adapter,
+             hvd_seat.seed, hvd_seat.job.rank, gives_hint, (uintptr_t)hvd_adapter,
              hvd_adapter_end - hvd_adapter);
     int (*run)(const char *, void *) = dlsym(RTLD_DEFAULT, "PyRun_SimpleStringFlags");
     if ((!run || run(code, NULL) != 0) && hvd_seat.job.size) {

@@ -112,7 +112,7 @@ const char *hvd_describe_end(int status, char text[HVD_END_TEXT_MAX])
 int hvd_tally_conclude(const HvdRankTally *tally)
 {
     int status = tally->status;
-    if (!status || tally->is_interrupted || hvd_has_lost_reader())
+    if (tally->is_interrupted || hvd_has_lost_reader())
         return hvd_exit_code(status);
     char host[HVD_HOST_NAME_MAX + 8] = "", how[HVD_END_TEXT_MAX],
                                   lines[HVD_LAST_LINES * (HVD_LAST_LINE_MAX + 8)] = "";

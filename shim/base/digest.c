@@ -6,6 +6,7 @@
 
 /* Independent chains keep the multiplier busy. */
 enum { CHAINS = 8 };
+enum { PIECE_BYTES = 64 };
 
 uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes)
 {
@@ -26,6 +27,18 @@ uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes)
         digest = hvd_mix(digest, word);
     }
     return hvd_mix(digest, bytes);
+}
+
+uint64_t hvd_digest_sample(uint64_t digest, const void *data, size_t bytes, size_t most)
+{
+    size_t pieces =
+        most / PIECE_BYTES + 3; /* so their distance is no power of two, as a row's length may be */
+    if (!most || bytes <= pieces * PIECE_BYTES)
+        return hvd_digest(digest, data, bytes);
+    for (size_t i = 0; i < pieces; i++)
+        digest =
+            hvd_digest(digest, (const char *)data + (bytes - PIECE_BYTES) / (pieces - 1) * i, PIECE_BYTES);
+    return digest;
 }
 
 uint64_t hvd_draw(void)

@@ -13,6 +13,10 @@ static inline uint64_t hvd_mix(uint64_t digest, uint64_t value)
 
 uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes);
 
+/* Of about `most` bytes from all over it: every sequence may begin alike, and every image have the same
+ * border. 0 is all of it. */
+uint64_t hvd_digest_sample(uint64_t digest, const void *data, size_t bytes, size_t most);
+
 /* Another number in each call and each process. */
 uint64_t hvd_draw(void);
 

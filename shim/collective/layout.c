@@ -38,7 +38,8 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
         layout->slice_bytes = layout->member_count <= 8 ? 128 * KIB : 256 * KIB;
         layout->window = 2;
     } else {
-        layout->slice_bytes = teams == 2 ? MESSAGE_BYTES : MIN(teams * MESSAGE_BYTES, 1024 * KIB);
+        bool only_doubles = teams == 2 && config->engine_algorithm != HVD_ALGORITHM_RING;
+        layout->slice_bytes = only_doubles ? MESSAGE_BYTES : MIN(teams * MESSAGE_BYTES, 1024 * KIB);
         layout->window = layout->slice_bytes <= 256 * KIB ? HVD_WIDEST_WINDOW : 4;
     }
 
@@ -60,9 +61,6 @@ void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm)
 bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,
                      const int *hosts, const int *ids)
 {
-    static const HvdType compressed[] = {[HVD_COMPRESSION_NONE] = HVD_F32,
-                                         [HVD_COMPRESSION_FP16] = HVD_F16,
-                                         [HVD_COMPRESSION_BF16] = HVD_BF16};
     *layout = (HvdLayout){
         .kernels = hvd_kernels_select((HvdKernelChoice)config->engine_kernel),
         .ids = ids,
@@ -79,8 +77,9 @@ bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *con
     find_teams(layout, shares && (one_host || config->engine_hierarchical), rank, size, hosts);
     choose_sizes(layout, kind, config);
     /* Falling back from shared memory must not cost precision. */
-    layout->fp32_sums_as =
-        one_host && config->engine_shared_memory ? HVD_F32 : compressed[config->engine_compression];
+    layout->fp32_sums_as = one_host && config->engine_shared_memory
+                               ? HVD_F32
+                               : hvd_compressed_type(HVD_F32, config->engine_compression);
     return true;
 }
 

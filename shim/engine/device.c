@@ -6,6 +6,7 @@
  *   or, without NCCL                `-> pack -> to host -> the group's allreduce -> to device -> unpack */
 #include "shim/base/log.h"
 #include "shim/engine/device_internal.h"
+#include "shim/kernel/kernel.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
@@ -29,7 +30,7 @@ static HvdDeviceTensor as_real(HvdDeviceTensor tensor)
 /* The group compresses for itself, and only between hosts. */
 static HvdType packed_type(const HvdDevice *device, HvdType type)
 {
-    return device->comm ? hvd_gpu_packed_type(type, device->config->engine_compression) : type;
+    return device->comm ? hvd_compressed_type(type, device->config->engine_compression) : type;
 }
 
 static size_t fused_bytes(const HvdDevice *device)

@@ -22,12 +22,17 @@ enum { DEPARTED = 1, ABANDONED = 2 };
 
 static atomic_flag warned_of_memory = ATOMIC_FLAG_INIT, warned_of_sharing = ATOMIC_FLAG_INIT;
 
+static size_t pair_bytes(const HvdLayout *layout)
+{
+    return hvd_layout_is_pair(layout) ? HVD_PAIR_SHARED_BYTES : 0;
+}
+
 /* A segment holds flags for each member that has left, a pair's slots, and a board for each of the two
  * lanes. */
 static size_t board_offset(const HvdLayout *layout, size_t lane)
 {
-    return roundup((size_t)layout->member_count, PAGE) +
-           (hvd_layout_is_pair(layout) ? HVD_PAIR_SHARED_BYTES : 0) + lane * hvd_board_shared_bytes(layout);
+    return roundup((size_t)layout->member_count, PAGE) + pair_bytes(layout) +
+           lane * hvd_board_shared_bytes(layout);
 }
 
 static _Atomic uint8_t *departures(const HvdGroup *group)
@@ -38,7 +43,8 @@ static _Atomic uint8_t *departures(const HvdGroup *group)
 static bool reserve(HvdGroup *group)
 {
     HvdEngine *engine = group->engine;
-    size_t wanted = 2 * hvd_lane_footprint(&group->layout), before = atomic_load(&engine->reserved);
+    size_t wanted = 2 * hvd_lane_footprint(&group->layout) + pair_bytes(&group->layout) / 2,
+           before = atomic_load(&engine->reserved);
     while (before + wanted <= (size_t)engine->config->engine_memory_limit) {
         if (atomic_compare_exchange_weak(&engine->reserved, &before, before + wanted)) {
             group->reserved = wanted;

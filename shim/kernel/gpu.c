@@ -60,13 +60,6 @@ size_t hvd_gpu_room(size_t count, HvdType packed_type)
     return roundup(count * hvd_type_size(packed_type), HVD_UNIT_BYTES);
 }
 
-HvdType hvd_gpu_packed_type(HvdType type, long compression)
-{
-    return type != HVD_F32 || compression == HVD_COMPRESSION_NONE ? type
-           : compression == HVD_COMPRESSION_FP16                  ? HVD_F16
-                                                                  : HVD_BF16;
-}
-
 NcclType hvd_nccl_type(HvdType type)
 {
     static const NcclType types[HVD_TYPE_COUNT] = {

@@ -32,9 +32,6 @@ const HvdGpu *hvd_gpu_open(int ordinal);
 /* The room that a tensor takes in the buffer. */
 size_t hvd_gpu_room(size_t count, HvdType packed_type);
 
-/* What f32 travels as under a choice of [engine] compression. Other types stay. */
-HvdType hvd_gpu_packed_type(HvdType type, long compression);
-
 /* For a real type of 32 bits or more, a 16-bit float, or bytes. */
 NcclType hvd_nccl_type(HvdType type);
 

@@ -51,6 +51,14 @@ void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdR
 void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                                HvdMove move);
 
+/* What f32 travels as under a choice of [engine] compression. Other types stay. */
+static inline HvdType hvd_compressed_type(HvdType type, int64_t compression)
+{
+    if (type != HVD_F32 || compression == HVD_COMPRESSION_NONE)
+        return type;
+    return compression == HVD_COMPRESSION_FP16 ? HVD_F16 : HVD_BF16;
+}
+
 /* Between fp32 and a 16-bit float type, rounding to nearest even. */
 void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,
                        size_t count);

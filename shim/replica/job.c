@@ -163,8 +163,7 @@ static HvdStatus share_settings(HvdWire *wire)
                           : wire->ops->greet(wire, &mine, all, sizeof mine);
     for (int rank = 0; status == HVD_OK && rank < hvd_replica.size; rank++) {
         if (all[rank].protocol != HVD_PROTOCOL) {
-            hvd_log(HVD_FATAL,
-                    "rank %d has another version of libhvdshim.so; install the same one on every host", rank);
+            hvd_log(HVD_FATAL, HVD_OTHER_VERSION, rank);
             status = HVD_FAILED;
         }
     }
@@ -221,10 +220,10 @@ int hvd_replica_join(void)
     hvd_ledger_leave(&stub);
     if (in_view)
         hvd_files_leave();
-    if (hvd_replica_check(status) == 0 && hvd_survival_is_wanted())
-        hvd_survival_start(council, circle, numbers);
+    bool failed = hvd_replica_check(status) < 0 ||
+                  (hvd_survival_is_wanted() && hvd_survival_start(council, circle, numbers) < 0);
     free(numbers);
-    if (hvd_replica.failed || hvd_traffic_setup() < 0)
+    if (failed || hvd_traffic_setup() < 0)
         return -1;
     hvd_pause_enlist();
     if (hvd_replica.rank == 0)

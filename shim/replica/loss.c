@@ -94,9 +94,11 @@ int hvd_loss_divide(HvdDivisor *division)
         place->when_whole = MAX(place->when_whole, own);
         return 0;
     }
+    bool is_size = division->is_number && own >= 1 && own < 0x1p62 && own == (double)(int64_t)own &&
+                   hvd_is_slice_size((int64_t)own);
     HvdCall mine = {.kind = HVD_CALL_DIVISOR,
                     .digest = hvd_digest(0, &own, sizeof own),
-                    .values = {own, division->counts_slice != 0, division->rest}};
+                    .values = {own, division->counts_slice || is_size, division->rest}};
     if (hvd_roll_call(mine) < 0)
         return -1;
     bool counts_slice = true, same_rest = true;

@@ -70,13 +70,27 @@ uint64_t hvd_replica_seed(uint64_t shared);
 /* gpu.c. The stream that writes the arrays on a GPU that are given from now on, and that reads their sums. */
 int hvd_replica_use_gpu(int64_t index, void *stream);
 
+/* ---- What cannot be followed (refusals.c) */
+
+/* `deed` follows "the program", as in "uses Horovod". */
+int hvd_refuse_distributed(const char *deed);
+
+/* For gradients of a slice that are differentiated again. */
+int hvd_refuse_second_order(void);
+
+/* Before an optimizer's step. */
+int hvd_check_step(int64_t in_backward, int64_t has_unseen_gradients);
+
+/* For a tensor outside any model that is first optimized in a divided step. */
+int hvd_check_trained(int64_t rows);
+
 /* ---- Values outside the gradients (roll.c). All ranks make the same calls. */
 
 /* 1 if the digest is the same on all ranks. */
 int hvd_replica_agree(uint64_t digest);
 int hvd_replica_broadcast(void *data, int64_t bytes);
 int hvd_replica_sum(const HvdArray *array);
-/* Of f64 in host memory. */
+/* Of f64 in host memory. If no rank has weight, the values stay. */
 int hvd_replica_mean(const HvdArray *array, double weight);
 
 /* For a gather: the sum of all ranks' counts, and in *before that of the lower ranks'. Each then fills in its
@@ -188,6 +202,7 @@ int hvd_loss_weigh(HvdLoss *loss);
 typedef struct {
     uint64_t site;
     int64_t counts_slice; /* the divisor equals a size of the loss's input */
+    int64_t is_number;    /* it is no tensor, so it may be `len(x)` */
     double rest;          /* what has been added to the total */
     double divisor;
 
@@ -208,7 +223,7 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
  * rank's. */
 int64_t hvd_norm_weigh(int64_t *count);
 
-/* ---- Gradients (gradients.c, adasum.c). Tensors are numbered alike on all ranks. */
+/* ---- Gradients (gradients.c, names.c, gpu.c, adasum.c). Tensors are numbered alike on all ranks. */
 
 int hvd_gradients_begin(int64_t tensors, int64_t in_backward);
 
@@ -220,9 +235,6 @@ void hvd_gradients_scale(double before_sum, double after_sum);
 
 /* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. */
 int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type);
-
-/* Whether a slow network stands idle, so that offering a gradient at once is worth a copy of it. */
-int hvd_gradients_are_awaited(void);
 
 /* `table` has every gradient that was not offered, and zeros for none. It then has the count and type of each
  * that some rank has. Returns how many of them need memory from the adapter; a sparse one is left to it

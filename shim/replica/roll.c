@@ -193,17 +193,18 @@ int hvd_replica_sum(const HvdArray *array)
 
 int hvd_replica_mean(const HvdArray *array, double weight)
 {
-    double *values = array->data, total = 0;
-    for (int64_t i = 0; i < array->count; i++)
-        values[i] *= weight;
-    HvdCall mine = {
-        .kind = HVD_CALL_SUM, .count = (uint64_t)array->count, .type = HVD_F64, .values = {weight}};
-    if (hvd_roll_call(mine) < 0 || add_up(array) < 0)
-        return -1;
-    HVD_EACH_CALL (call)
-        total += call->values[0];
-    for (int64_t i = 0; total && i < array->count; i++)
-        values[i] /= total;
+    /* The weights are summed with the values, because a rank may be lost between two calls. */
+    double *values = array->data, *sums = hvd_allocate((size_t)array->count + 1, sizeof *sums);
+    if (!sums)
+        return hvd_replica_check(HVD_FAILED);
+    for (int64_t i = 0; weight && i < array->count; i++)
+        sums[i] = values[i] * weight;
+    sums[array->count] = weight;
+    if (hvd_replica_sum(&(HvdArray){sums, array->count + 1, HVD_F64}) < 0)
+        return -1; /* NOLINT(clang-analyzer-unix.Malloc): the wire may still write to it */
+    for (int64_t i = 0; sums[array->count] && i < array->count; i++)
+        values[i] = sums[i] / sums[array->count];
+    free(sums);
     return 0;
 }
 

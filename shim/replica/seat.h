@@ -15,6 +15,9 @@ typedef struct {
 
 extern HvdSeat hvd_seat;
 
+#define HVD_DISTRIBUTED_ALREADY(deed) \
+    "the program " deed ", so it is distributed already; run it with mode = accelerate in [job]"
+
 static inline bool hvd_seat_on_one_host(void)
 {
     return hvd_seat.host.size == hvd_seat.job.size;

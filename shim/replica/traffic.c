@@ -18,8 +18,6 @@ enum { EARLY_BYTES_IN_PLACE = 256 * 1024 };
 
 #define UNLISTED UINT64_MAX
 #define SLACK (10 * HVD_MILLISECOND)
-/* A pass that waits this long for the network at its end is limited by it. */
-#define LONG_WAIT (5 * HVD_MILLISECOND)
 
 static HvdResident resident; /* its size is 0 if it is not used */
 static HvdParcel *first, **last = &first;
@@ -27,8 +25,6 @@ static size_t listed;
 static _Atomic size_t undone;
 static _Atomic bool broken;
 static char *pack;
-static int64_t backward_ended;
-static bool is_network_slow;
 
 static bool map_arenas(const HvdSegmentOffer *offers)
 {
@@ -115,14 +111,8 @@ int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient, HvdTrack track
     return 0;
 }
 
-int hvd_gradients_are_awaited(void)
-{
-    return is_network_slow && !undone;
-}
-
 void hvd_traffic_use_slack(void)
 {
-    backward_ended = hvd_now();
     /* The others may never come, so the waiting proper is left to the engine. */
     for (int64_t last_work = hvd_now();
          resident.size && hvd_resident_ahead(&resident) && hvd_now() - last_work < SLACK;) {
@@ -186,7 +176,6 @@ static int barrier(void)
 int hvd_traffic_wait(void)
 {
     hvd_engine_work_until(hvd_replica.engine, all_done, NULL);
-    is_network_slow = !hvd_replica.on_one_host && hvd_now() - backward_ended > LONG_WAIT;
     if (!first)
         return hvd_replica_check(broken ? HVD_FAILED : HVD_OK);
     /* After the first barrier all have listed everything. After the second all pieces are summed. */

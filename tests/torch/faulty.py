@@ -31,13 +31,6 @@ def fsdp():
     train(fully_shard(model))
 
 
-def horovod():
-    os.mkdir("horovod")  # a stand-in: only its name matters
-    open("horovod/__init__.py", "w").close()
-    sys.path.insert(0, ".")
-    __import__("horovod")
-
-
 def mpi():
     __import__("mpi4py.MPI")
 

@@ -7,15 +7,12 @@ from typing import Any
 import torch
 
 from _hvdshim import backward, imports, loader, losses, model, norm, optimizer, randomness, rank, trainers
-from _hvdshim.native import refuse
+from _hvdshim.native import refuse_distributed
 from _hvdshim.state import originals, replace
 
 
 def refuse_process_group(*args: Any, **kwargs: Any) -> None:
-    refuse(
-        "the program starts torch.distributed (DDP, FSDP or the like), so it synchronises itself; run it "
-        "with mode = accelerate in [job], under its own launcher"
-    )
+    refuse_distributed("starts torch.distributed (DDP, FSDP or the like)")
 
 
 def compile_with_breaks(original: Any, *args: Any, **kwargs: Any) -> Any:

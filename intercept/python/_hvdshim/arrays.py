@@ -71,9 +71,9 @@ def average(arrays: list[Any]) -> list[Any]:
     """Each rank counts by its part of the batch."""
     sliced = job.batch.division == SLICED and c.policy.partition < RESEED
     weight = job.batch.count if sliced else float(has_weight())
-    flat = np.concatenate([[1.0], *(np.asarray(array, np.float64).ravel() for array in arrays)])
-    sums = add_up(flat * weight if weight else np.zeros_like(flat))
-    parts = np.split(sums[1:] / sums[0], np.cumsum([np.size(array) for array in arrays]))
+    flat = np.concatenate([[], *(np.asarray(array, np.float64).ravel() for array in arrays)])
+    ok(c.replica_mean(describe(flat), weight))
+    parts = np.split(flat, np.cumsum([np.size(array) for array in arrays]))
     return [part.reshape(np.shape(old)).astype(np.asarray(old).dtype) for part, old in zip(parts, arrays)]
 
 

@@ -25,6 +25,7 @@ from _hvdshim.native import (
     ok,
     ref,
     refuse,
+    refuse_second_order,
 )
 from _hvdshim.state import call_site, job, replace
 from _hvdshim.total import plain
@@ -201,11 +202,7 @@ def grad(
         and c.policy.partition == SLICE
         and (second_order or any(map(is_fast_weight, wanted)))
     ):
-        refuse(
-            "the program takes gradients for an inner step or a penalty, which may be meant for the batch"
-            " or for each sample, and so cannot be followed; with partition = alternate in [data] each "
-            "rank takes them on its own batch"
-        )
+        refuse_second_order()
     if not is_ours(outputs) or not any(trained) or second_order or c.policy.adasum:
         root = terms.root_of(outputs[0]) if len(outputs) == 1 else 1.0
         with in_backward(root):

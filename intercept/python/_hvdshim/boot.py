@@ -30,7 +30,7 @@ class Embedded:
         exec(compile(self.get_source(module.__name__), file, "exec"), vars(module))
 
 
-def start(sources: dict[str, str], lookup: int, seated: int, key: int, rank: int) -> None:
+def start(sources: dict[str, str], lookup: int, seated: int, key: int, rank: int, hints: int) -> None:
     sys.meta_path.insert(0, Embedded(sources))
     from _hvdshim import native
 
@@ -39,7 +39,7 @@ def start(sources: dict[str, str], lookup: int, seated: int, key: int, rank: int
         from _hvdshim import process
 
         process.start(key, rank)
-    elif not rank:
+    elif hints:
         from _hvdshim import hint
 
         hint.start()

@@ -7,10 +7,8 @@ import importlib
 from typing import Any, Callable
 
 from _hvdshim import rank
-from _hvdshim.native import c, refuse
+from _hvdshim.native import c, refuse, why_too_old
 from _hvdshim.state import replace, warn_once
-
-OLDEST_TENSORFLOW, OLDEST_KERAS = (2, 16), (3, 8)
 
 
 def forbid(owner: Any, names: str, why: str) -> None:
@@ -19,12 +17,12 @@ def forbid(owner: Any, names: str, why: str) -> None:
             replace(owner, name, lambda *_, **__: refuse(why))
 
 
-def attach(name: str, framework: Any, oldest: tuple[int, int], parts: str) -> str | None:
+def attach(name: str, framework: Any, parts: str) -> str | None:
     """Returns why it could not."""
     version = getattr(framework, "__version__", "0.0")
     rank.claim(f"{name} {version}")
-    if tuple(int(part) for part in version.split(".")[:2]) < oldest:
-        return f"distribute needs {name} {oldest[0]}.{oldest[1]} or later, and this is {version}"
+    if why := why_too_old(framework.__name__, version):
+        return why
     try:
         for part in parts.split():
             importlib.import_module(f"_hvdshim.{part}").install()
@@ -35,7 +33,7 @@ def attach(name: str, framework: Any, oldest: tuple[int, int], parts: str) -> st
 
 def adapt_tensorflow(tf: Any) -> None:
     parts = "tf_random tf_functions tf_data tf_tape tf_losses tf_strategies"
-    if why := attach("TensorFlow", tf, OLDEST_TENSORFLOW, parts):
+    if why := attach("TensorFlow", tf, parts):
         forbid(tf.GradientTape, "gradient", why)
 
 
@@ -44,7 +42,7 @@ def adapt_keras(keras: Any) -> None:
     if backend in ("tensorflow", "torch"):
         parts = "keras_layers keras_losses keras_metrics keras_optimizers keras_fit"
         parts += " keras_resume" if c.is_elastic() else ""
-        why = attach("Keras", keras, OLDEST_KERAS, parts)
+        why = attach("Keras", keras, parts)
     else:
         why = (
             f"distribute cannot train on Keras's {backend} backend; set KERAS_BACKEND to tensorflow or torch"

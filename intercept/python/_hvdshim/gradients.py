@@ -109,13 +109,8 @@ class Exchange:
         # Autograd's temporaries still refer to the newest gradient, so each goes when the next arrives.
         if self.waiting:
             self.offer(*self.waiting.pop())
-        if index >= len(self.parameters):
-            return
-        parameter = self.parameters[index]
-        self.waiting.append((index, stream_of(parameter)))
-        # A hook of the program's may still want to see it.
-        if c.gradients_are_awaited() and parameter.is_cpu and len(parameter._post_accumulate_grad_hooks) == 1:
-            self.offer(*self.waiting.pop())
+        if index < len(self.parameters):
+            self.waiting.append((index, stream_of(self.parameters[index])))
 
     def collect(self, table: array.array[int]) -> tuple[dict[int, Tensor], bool]:
         """Describes the gradients that were not offered. Also returns whether an offered one has got more."""

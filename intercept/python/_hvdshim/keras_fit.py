@@ -238,7 +238,7 @@ def run_whole(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def refuse_distribution(original: Any, distribution: Any) -> Any:
     if distribution is not None:
-        refuse_distributed("keras.distribution")
+        refuse_distributed("uses keras.distribution")
     return original(distribution)
 
 

@@ -81,13 +81,16 @@ class Loss(ctypes.Structure):
 
 
 class Divisor(ctypes.Structure):
-    _fields_ = _fields(site="u", counts_slice="i", rest="d", divisor="d", other_divisor="d")
+    _fields_ = _fields(site="u", counts_slice="i", is_number="i", rest="d", divisor="d", other_divisor="d")
 
 
 # The result, and then the arguments. Structures go by `ref`.
 _SIGNATURES = {
     "adasum": "n p",
+    "check_step": "n ii",
+    "check_trained": "n i",
     "digest": "u upu",
+    "digest_sample": "u upuu",
     "draft_begin": "n sp",
     "draft_end": "n ssnn",
     "feed_continues": "n iii",
@@ -97,7 +100,6 @@ _SIGNATURES = {
     "feed_pause": "- ii",
     "feed_plan": "n iiip",
     "gradients_agree": "i pi",
-    "gradients_are_awaited": "n ",
     "gradients_begin": "n ii",
     "gradients_finish": "n p",
     "gradients_name": "- isi",
@@ -121,9 +123,12 @@ _SIGNATURES = {
     "pause_note_checkpoint": "- ",
     "pause_program": "n ",
     "pause_refuse": "- ",
+    "refuse_distributed": "n s",
+    "refuse_second_order": "n ",
     "replica_agree": "n u",
     "replica_broadcast": "n pi",
     "replica_join": "n ",
+    "replica_mean": "n pd",
     "replica_refuse": "n s",
     "replica_seed": "u u",
     "replica_span": "i ip",
@@ -143,6 +148,7 @@ _SIGNATURES = {
     "step_looks_sliced": "n p",
     "step_optimizer": "d ui",
     "type_named": "n s",
+    "why_too_old": "s ss",
 }
 
 
@@ -186,8 +192,19 @@ def refuse(why: str) -> NoReturn:
     stop()
 
 
-def refuse_distributed(means: str) -> NoReturn:
-    refuse(f"the program uses {means}, so it is distributed already; run it with mode = accelerate in [job]")
+def refuse_distributed(deed: str) -> NoReturn:
+    c.refuse_distributed(deed.encode())
+    stop()
+
+
+def refuse_second_order() -> NoReturn:
+    c.refuse_second_order()
+    stop()
+
+
+def why_too_old(package: str, version: str) -> str | None:
+    why = c.why_too_old(package.encode(), version.encode())
+    return f"{why.decode()}, and this is {version}" if why else None
 
 
 def name_gradients(first: int, names: list[str]) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from _hvdshim import backward, model, parameters, rank, tensors
-from _hvdshim.native import c, ok, refuse
+from _hvdshim.native import c, ok
 from _hvdshim.randomness import streams
 from _hvdshim.state import eager, job, replace, transparent
 
@@ -86,30 +86,20 @@ def adasum(trained: list[Tensor]) -> Iterator[None]:
         weights.copy_(before + change)
 
 
-def check_followed(trained: list[Tensor]) -> None:
-    if not job.passes and any(parameter.grad is not None for parameter in trained):
-        refuse(
-            "an optimizer uses gradients that did not come from backward() or torch.autograd.grad(), "
-            "which cannot be followed"
-        )
-
-
 @eager
 def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
     if _stepping and job.is_here():
         return False
     rank.insist_on_main_thread()
-    if job.in_backward:
-        refuse(
-            "an optimizer steps inside backward(), before the ranks have added up their gradients, which "
-            "cannot be followed"
+    may_be_unseen = not (job.passes or has_closure or optimizer in _steps)
+    ok(
+        c.check_step(
+            job.in_backward, may_be_unseen and any(each.grad is not None for each in parameters_of(optimizer))
         )
+    )
     backward.flush()
     if optimizer not in _steps:
-        trained = parameters_of(optimizer)
-        if not has_closure:
-            check_followed(trained)
-        parameters.adopt(trained, loose=True)
+        parameters.adopt(parameters_of(optimizer), loose=True)
         _steps[optimizer] = itertools.count(equalise_state(optimizer))
     job.progress += 1
     model.note_step()

@@ -59,11 +59,8 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, st
             gpus.begin_use()
         if tensor.requires_grad and tensor.dtype not in tensors.TYPES:
             refuse(f"cannot add up gradients of type {tensor.dtype}")
-        if loose and job.divided and tensor.dim() and c.is_slice_size(len(tensor)):
-            refuse(
-                "the program optimizes a tensor with a row for each sample of the batch, which cannot be "
-                "told from a weight that all ranks share"
-            )
+        if loose and job.divided and tensor.dim():
+            ok(c.check_trained(len(tensor)))
     if not new:
         return
     equalise(list(new.values()))

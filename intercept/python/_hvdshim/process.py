@@ -10,9 +10,7 @@ import sys
 from typing import Any
 
 from _hvdshim import imports, randomness
-from _hvdshim.native import PATH_MAX, c, refuse, refuse_distributed
-
-OLDEST_TORCH = (2, 1)
+from _hvdshim.native import PATH_MAX, c, refuse, refuse_distributed, why_too_old
 
 
 def loadable(path: Any) -> Any:
@@ -59,7 +57,7 @@ def hide_warnings(warnings: Any) -> None:
 
 
 def refuse_horovod() -> None:
-    refuse_distributed("Horovod")
+    refuse_distributed("uses Horovod")
 
 
 def withhold_mpi() -> None:
@@ -70,9 +68,8 @@ def withhold_mpi() -> None:
 
 
 def adapt_torch(torch: Any) -> None:
-    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if version < OLDEST_TORCH:
-        refuse(f"distribute needs PyTorch 2.1 or later, and this is {torch.__version__}")
+    if why := why_too_old("torch", torch.__version__):
+        refuse(why)
     from _hvdshim import adapter
 
     adapter.install()

@@ -74,7 +74,7 @@ def digest(tensors: Iterable[Any], limit: int | None = None) -> int:
         if dense.is_cuda:
             dense = dense.view(-1)[: limit and limit // dense.element_size()].cpu()
         size = dense.numel() * dense.element_size()
-        total = c.digest(total, dense.data_ptr(), min(size, limit or size))
+        total = c.digest_sample(total, dense.data_ptr(), size, limit or 0)
     return total
 
 

@@ -118,7 +118,7 @@ def doubt_about(node: Any, effects: list[str]) -> str | None:
     if over_slice and "curve" in effects:
         return COUPLES
     if over_slice and kind_of(node) == "Sum":
-        return SUMS if power >= 0 and "count" not in effects and not c.policy.sums_losses else None
+        return SUMS if power >= 0 and "count" not in effects and c.policy.follows_losses else None
     return SCALES if power and not c.policy.sums_losses else None
 
 

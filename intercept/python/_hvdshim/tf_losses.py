@@ -124,7 +124,7 @@ def whole_divisor(line: int, divisor: Any, dtype: Any) -> Any:
 
     def settle(given: Any) -> list[float]:
         own = float(given)
-        asked = Divisor(line, own.is_integer() and c.is_slice_size(int(own)), 0, own, own)
+        asked = Divisor(line, False, True, 0, own, own)
         ok(c.loss_divide(ref(asked)))
         return [asked.divisor - own]
 

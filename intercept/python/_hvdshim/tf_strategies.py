@@ -16,7 +16,7 @@ HARMLESS = ("_DefaultDistributionStrategy", "OneDeviceStrategy")
 def create(original: Any, thing: Any, *args: Any, **kwargs: Any) -> None:
     name = type(thing).__name__.replace("CollectiveAllReduce", "MultiWorkerMirrored")
     if not name.startswith(HARMLESS):
-        refuse_distributed(f"tf.distribute's {name}")
+        refuse_distributed(f"uses tf.distribute's {name}")
     original(thing, *args, **kwargs)
 
 

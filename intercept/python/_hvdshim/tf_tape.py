@@ -9,16 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from _hvdshim import rank, tf_bridge, tf_gradients, tf_losses, variables
-from _hvdshim.native import SLICE, c, refuse
+from _hvdshim.native import SLICE, c, ok, refuse, refuse_second_order
 from _hvdshim.state import job, replace
 from _hvdshim.tf_gradients import Backward
 
 INNER_USERS = ("tensorflow.python.ops", "tensorflow.python.eager")  # custom gradients and Jacobians
-INNER_STEP = (
-    "the program takes gradients for an inner step, a penalty or a Jacobian, which may be meant for the batch"
-    " or for each sample, and so cannot be followed; with partition = alternate in [data] each rank takes "
-    "them on its own batch"
-)
 
 
 def variable_of(source: Any) -> Any:
@@ -35,11 +30,8 @@ def adopt(sources: list[Any]) -> bool:
     """Returns whether the ranks' values differed."""
     new = [source for source in sources if variables.is_new(variable_of(source))]
     for source in new if is_sliced() else ():
-        if isinstance(source, tf.Variable) and source.shape.rank and c.is_slice_size(source.shape[0] or 0):
-            refuse(
-                "the program optimizes a variable with a row for each sample of the batch, which cannot be "
-                "told from a weight that all ranks share"
-            )
+        if isinstance(source, tf.Variable) and source.shape.rank:
+            ok(c.check_trained(source.shape[0] or 0))
     with tf.init_scope():
         # One that was made in this trace has no value yet. Shared seeds will give it the same everywhere.
         ready = [variable for variable in map(variable_of, new) if variable.is_initialized()]
@@ -114,7 +106,7 @@ def keep_differentiable(own: Any, total: Any) -> Any:
     sliced = is_sliced()
 
     def backward(gradient: Any) -> Any:
-        return refuse(INNER_STEP) if sliced else gradient * stretch
+        return refuse_second_order() if sliced else gradient * stretch
 
     if own is None or total is None:
         return total
@@ -183,7 +175,7 @@ def jacobian(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **
         and tf_bridge.is_live()
         and any(variable_of(s) is not None for s in tf.nest.flatten(sources))
     ):
-        refuse(INNER_STEP)
+        refuse_second_order()
     return original(tape, target, sources, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from _hvdshim.native import Divisor, c, ok, ref
 from _hvdshim.state import call_site, eager, job, transparent
-from _hvdshim.terms import DIVIDED, is_slice_size
+from _hvdshim.terms import DIVIDED
 
 ADDING = {"add", "radd", "sub", "rsub", "neg"}
 SCALING = {"mul", "rmul", "clone", "float", "double", "mean", "sum"}
@@ -53,10 +53,9 @@ def is_scalar(value: Any) -> bool:
 
 def divide(total: Total, divisor: Any) -> Total:
     own, rest = float(divisor), total.value - total.part
-    is_size = not isinstance(divisor, Tensor) and (own in total.sizes or is_slice_size(own))
-    asked = Divisor(
-        call_site(within_line=True), is_size or own in total.terms, float(rest.detach()), own, own
-    )
+    is_number = not isinstance(divisor, Tensor)
+    counts = own in total.terms or (is_number and own in total.sizes)
+    asked = Divisor(call_site(within_line=True), counts, is_number, float(rest.detach()), own, own)
     if id(divisor) not in whole_counts:
         ok(c.loss_divide(ref(asked)))
     part, rest = total.part / asked.divisor, rest / asked.other_divisor
