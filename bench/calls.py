@@ -57,7 +57,7 @@ class Calls:
         return [
             compare_training(self.build, self.harness.runs, []),
             self.compare("One host", TWO_RANKS, ["1000x1024", f"1x{MIB}", "1x8", "pingpong", "churn"]),
-            self.compare("With mpi_threads = off", TWO_RANKS, ["pingpong"], threads_off),
+            self.compare("With mpi_threads = off", TWO_RANKS, [4, "pingpong"], threads_off),
             self.compare("Two hosts, link not limited", TWO_HOSTS, ["1000x1024", "1x8"]),
             self.compare("Two hosts of two ranks, 1 Gbit/s", SLOW_LINK, [16 * MIB]),
             self.compare("With compression = bf16", SLOW_LINK, [16 * MIB], bf16),
