@@ -76,7 +76,8 @@ static void meet(const Case *c)
 /* Each rank sums half into both buffers, so every value is read once and written once. */
 static void in_shared_memory(const Case *c)
 {
-    float *restrict a = (float *)(c->shared[0] + FLAG_BYTES), *restrict b = (float *)(c->shared[1] + FLAG_BYTES);
+    float *restrict a = (float *)(c->shared[0] + FLAG_BYTES);
+    float *restrict b = (float *)(c->shared[1] + FLAG_BYTES);
     int middle = c->count / 2 / LINE_FLOATS * LINE_FLOATS, end = rank ? c->count : middle;
     meet(c);
     for (int i = rank ? middle : 0; i < end; i++)
