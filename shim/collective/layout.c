@@ -27,7 +27,7 @@ static void find_teams(HvdLayout *layout, bool by_host, int rank, int size, cons
     }
 }
 
-static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config)
+static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, bool long_messages)
 {
     size_t teams = (size_t)layout->team_count;
     if (kind == HVD_LAYOUT_LEAN) {
@@ -37,13 +37,16 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
         /* Two slices in flight stay in the L2 cache. */
         layout->slice_bytes = layout->member_count <= 8 ? 128 * KIB : 256 * KIB;
         layout->window = 2;
+    } else if (teams == 2 && config->engine_algorithm != HVD_ALGORITHM_RING) {
+        /* A slice is one message. */
+        layout->slice_bytes = long_messages ? 256 * KIB : MESSAGE_BYTES;
+        layout->window = long_messages ? 2 : HVD_WIDEST_WINDOW;
     } else {
-        bool only_doubles = teams == 2 && config->engine_algorithm != HVD_ALGORITHM_RING;
-        layout->slice_bytes = only_doubles ? MESSAGE_BYTES : MIN(teams * MESSAGE_BYTES, 1024 * KIB);
+        layout->slice_bytes = MIN(teams * MESSAGE_BYTES, 1024 * KIB);
         layout->window = layout->slice_bytes <= 256 * KIB ? HVD_WIDEST_WINDOW : 4;
     }
 
-    layout->doubling_bytes = MIN(teams == 2 ? MESSAGE_BYTES : 16 * KIB, layout->slice_bytes);
+    layout->doubling_bytes = teams == 2 ? layout->slice_bytes : 16 * KIB;
     hvd_layout_choose_algorithm(layout, config->engine_algorithm);
 }
 
@@ -58,8 +61,8 @@ void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm)
         layout->ring_bytes = (size_t)layout->team_count * 16 * KIB;
 }
 
-bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,
-                     const int *hosts, const int *ids)
+bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, bool long_messages,
+                     int rank, int size, const int *hosts, const int *ids)
 {
     *layout = (HvdLayout){
         .kernels = hvd_kernels_select((HvdKernelChoice)config->engine_kernel),
@@ -75,7 +78,7 @@ bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *con
         one_host &= hosts[r] == hosts[0];
     bool shares = kind == HVD_LAYOUT_CONFIGURED && config->engine_shared_memory;
     find_teams(layout, shares && (one_host || config->engine_hierarchical), rank, size, hosts);
-    choose_sizes(layout, kind, config);
+    choose_sizes(layout, kind, config, long_messages);
     /* Falling back from shared memory must not cost precision. */
     layout->fp32_sums_as = one_host && config->engine_shared_memory
                                ? HVD_F32

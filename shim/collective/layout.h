@@ -28,8 +28,8 @@ typedef enum {
 } HvdLayoutKind;
 
 /* `hosts` has a number for each rank, equal for the ranks of one host. Returns false if memory ran out. */
-bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, int rank, int size,
-                     const int *hosts, const int *ids);
+bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, bool long_messages,
+                     int rank, int size, const int *hosts, const int *ids);
 /* Between two collectives. */
 void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm);
 void hvd_layout_destroy(HvdLayout *layout);

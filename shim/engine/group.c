@@ -107,8 +107,8 @@ static bool shared(const char *problem)
 
 static bool init_layout(HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind)
 {
-    return hvd_layout_init(layout, kind, group->engine->config, group->rank, group->size, group->hosts,
-                           group->ids);
+    return hvd_layout_init(layout, kind, group->engine->config, group->wire->likes_long_messages, group->rank,
+                           group->size, group->hosts, group->ids);
 }
 
 static HvdStatus greet(HvdGroup *group)

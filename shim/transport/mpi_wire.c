@@ -140,7 +140,7 @@ HvdWire *hvd_mpi_wire_create(MpiHandle comm, bool greet_blocking, const int *wor
     MpiWire *wire = hvd_allocate(1, sizeof *wire + (size_t)size * sizeof(Peer));
     if (!wire)
         return NULL;
-    *wire = (MpiWire){.base.ops = &ops,
+    *wire = (MpiWire){.base = {.ops = &ops, .likes_long_messages = hvd_mpi.is_mpich},
                       .comm = comm,
                       .greet_blocking = greet_blocking,
                       .size = size,

@@ -31,4 +31,5 @@ typedef struct {
 struct HvdWire {
     const HvdWireOps *ops;
     bool is_expected_to_fail; /* so the loss of a peer is not logged */
+    bool likes_long_messages; /* even short ones need a rendezvous; the same on all ranks */
 };
