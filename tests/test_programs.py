@@ -31,7 +31,8 @@ ALLREDUCE = BUILD / "bench/allreduce"
 )
 def test_legal(mpi, ranks, name, routed):
     outcome = mpi.run(ranks, *shim(), mpi.program("legal"), name, timeout=60)
-    assert outcome.report["routed"] == routed
+    has_ended = (mpi.major, name) == ("mpich", "inside_finalize")  # MPICH itself then gives the sums
+    assert outcome.report["routed"] == (0 if has_ended else routed)
     assert "hvdshim" not in outcome.err
 
 
@@ -154,7 +155,7 @@ def test_fortran_on_open_mpi(mpi4):
     assert (outcome.out.split(), outcome.err) == (["ok", "ok"], "")
 
 
-@pytest.mark.parametrize(("name", "routed"), [("free_while_pending", 1), ("inside_finalize", 2)])
+@pytest.mark.parametrize(("name", "routed"), [("free_while_pending", 1), ("inside_finalize", 0)])
 def test_life_cycles_on_mpich(mpich, name, routed):
     assert mpich.run(2, *shim(), mpich.program("legal"), name, timeout=60).report["routed"] == routed
 

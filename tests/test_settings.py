@@ -155,7 +155,7 @@ def test_library_needs_and_exports_little(sandbox):
     assert "MPI_Allreduce" in exported
     libc = sandbox.run("cc", "-print-file-name=libc.so.6").out.strip()
     known = re.findall(r"^\w+", sandbox.run("nm", "-D", "--format=just-symbols", libc).out, re.M)
-    mpi = "MPI_(Init(_thread)?|Query_thread|I?[Aa]llreduce(_c)?|Wait.*|Test.*|"
+    mpi = "MPI_(Init(_thread)?|Finalize|Query_thread|I?[Aa]llreduce(_c)?|Wait.*|Test.*|"
     mpi += "Request_get_status|Comm_(free|disconnect|idup))"
     nccl = r"nccl(AllReduce(Config)?|Group\w+|Comm(Init\w+|Split|Shrink|Destroy|Abort|WindowRegister))"
     cxx = r"_ZN(3c10|4c10d|2at|5torch|4gloo|St13random_device)\w+"

@@ -134,9 +134,10 @@ static void await_the_others(void)
         HVD_MPI(Test, &request, &done, hvd_mpi.no_status);
 }
 
-static int on_finalize(MpiHandle comm, int key, void *value, void *state)
+static int end(void)
 {
-    (void)comm, (void)key, (void)value, (void)state;
+    if (!hvd_mpi_job.hosts)
+        return HVD_MPI_SUCCESS;
     bool followed = hvd_mpi_job.follows;
     hvd_mpi_job.follows = false;
     hvd_session_end();
@@ -146,6 +147,23 @@ static int on_finalize(MpiHandle comm, int key, void *value, void *state)
     free(hvd_mpi_job.hosts);
     hvd_mpi_job.hosts = NULL;
     return hvd_mpi.Comm_free(&carrier);
+}
+
+static int on_finalize(MpiHandle comm, int key, void *value, void *state)
+{
+    (void)comm, (void)key, (void)value, (void)state;
+    return end();
+}
+
+HVD_DECLARE_REAL(MPI_Finalize);
+HVD_EXPORT int MPI_Finalize(void);
+
+/* By the time MPICH runs callbacks it is no longer safe for threads, so ours must have left it before. */
+int MPI_Finalize(void)
+{
+    if (hvd_mpi.is_mpich)
+        end();
+    return HVD_REAL(MPI_Finalize)();
 }
 
 static void choose_mode(const RankFacts *job, bool speaks)
