@@ -16,7 +16,7 @@ from harness import (
     LOCAL_MPI,
     MEASURE,
     MPIRUN,
-    ROOT,
+    TESTHOSTS,
     HarnessError,
     execute,
     format_seconds,
@@ -49,7 +49,7 @@ class Workload:
 
 
 def on_two_hosts(*options: str) -> list[str]:
-    return [str(ROOT / "scripts/testhosts"), *options, "2", MPIRUN, "--bind-to", "none", "-H", "host1,host2"]
+    return [TESTHOSTS, *options, "2", MPIRUN, "--bind-to", "none", "-H", "host1,host2"]
 
 
 WORKLOADS = {

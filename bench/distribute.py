@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 from pathlib import Path
 from typing import Any
@@ -99,11 +100,8 @@ def measure(model: str, place: Place, python: Path, build: Path, turns: int) -> 
             if not all(same_value(moved[name], moved[DDP], 1e-2) for name in names if name != BASELINE):
                 raise HarnessError(f"the weights differ from DDP's; they have moved by {moved}")
         for side in sides:
-            side.end()
-            if (SHIM in side.name or PRELOADED in side.name) and not did_the_work(
-                side.name, place, side.report()
-            ):
-                raise HarnessError(f"{side.name}: the shim did not do the work: {side.report()}")
+            has_shim = SHIM in side.name or PRELOADED in side.name
+            side.end(functools.partial(did_the_work, side.name, place) if has_shim else None)
     return times
 
 

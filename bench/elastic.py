@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from harness import ROOT, HarnessError, execute, format_seconds, positive, run_main
+from harness import ROOT, TESTHOSTS, HarnessError, execute, format_seconds, positive, run_main
 from turns import Side, compare, rounds, two_cores
 
 
@@ -20,7 +20,7 @@ def launcher(build: Path, hosts: bool, ranks: int) -> list[str]:
         return [*pinned, *command, "-np", str(ranks)]
     path = f"PATH={build}/tools/openmpi5/bin:{os.environ['PATH']}"
     # Test hosts share the cores, and each would bind its first rank to the same one.
-    inside = [str(ROOT / "scripts/testhosts"), "2", "env", path, "HVDSHIM_LAUNCH_BIND=off"]
+    inside = [TESTHOSTS, "2", "env", path, "HVDSHIM_LAUNCH_BIND=off"]
     return [*pinned, *inside, *command, "-H", f"host1:1,host2:{ranks - 1}"]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,9 @@ from distribute import BASELINE, SHIM, SLOWER
 from harness import format_bytes, run_main
 from matplotlib.figure import Figure
 from peers import LIMIT, PEERS, STOCK
-from turns import PRELOADED, Times
+from turns import PRELOADED, Times, quartiles
 
 OURS, OTHERS = "#d55e00", ["#000000", "#999999", "#0072b2", "#009e73", "#cc79a7"]
-
-
-def quartiles(top: list[float], bottom: list[float]) -> list[float]:
-    return statistics.quantiles([a / b for a, b in zip(top, bottom)], n=4)
 
 
 def draw_allreduce(axes: Any, results: dict[str, Times]) -> None:

@@ -127,8 +127,13 @@ def rounds(sides: list[Side], turns: int, warm_ups: int = 2) -> Iterator[tuple[b
     return ((turn >= 0, sides[:: -1 if turn % 2 else 1]) for turn in range(-warm_ups, turns))
 
 
+def quartiles(own: list[float], base: list[float]) -> list[float]:
+    """Of their ratios in the same turn."""
+    return statistics.quantiles([a / b for a, b in zip(own, base)], n=4)
+
+
 def compare(own: list[float], base: list[float], digits: int = 2) -> str:
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(own, base)], n=4)
+    low, middle, high = quartiles(own, base)
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
