@@ -71,6 +71,7 @@ class Side:
         return {
             "LD_PRELOAD": str(build / "libhvdshim.so"),
             "HVDSHIM_REPORT_FILE": str(self.folder / "report.json"),
+            "HVDSHIM_REPORT_TIMES": "off",  # calls then run as they do without a report
         }
 
     def read(self, pipe: int) -> list[str]:

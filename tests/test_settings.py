@@ -117,6 +117,13 @@ def test_watch_times_calls(mpi4):
     assert report["watched_microseconds"] > 0 == report["routed"]
 
 
+@pytest.mark.parametrize("times", ["on", "off"])
+def test_a_report_can_do_without_times(mpi4, times):
+    report = mpi4.run(2, *shim(report_times=times), mpi4.program("faulty"), "slow", "blocking", 1).report
+    assert report["routed"] > 0
+    assert bool(report["busy_microseconds"]) == bool(report["waited_microseconds"]) == (times == "on")
+
+
 def test_report_path_and_log(mpi4, sandbox):
     flags = shim(report_file="out/%j/r%r%%.json", log_level="info", log_timestamps="on")
     outcome = mpi4.run(2, *flags, mpi4.program("legal"), "basic", env={"LSB_JOBID": "77"})

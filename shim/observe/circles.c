@@ -50,7 +50,8 @@ void hvd_watch_plan(HvdWatchPlan plan)
 static bool wants_times(void)
 {
     const HvdConfig *config = hvd_watch.plan.config;
-    return hvd_watch.plan.timeline || config->report_file[0] || config->log_level <= HVD_INFO;
+    return hvd_watch.plan.timeline || (config->report_file[0] && config->report_times) ||
+           config->log_level <= HVD_INFO;
 }
 
 static bool has_duties(void)
