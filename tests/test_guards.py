@@ -10,7 +10,7 @@ from ranks import CURRENT, HVDSHIM, OLDEST, distribute, settings
 STOPS = {
     "ddp": "starts torch.distributed .* mode = accelerate",
     "fsdp": "starts torch.distributed",
-    "mpi": "uses MPI is distributed already",
+    "mpi": "uses MPI, so it is distributed already",
     "functional": "gradients that did not come from backward",
     "child": "trains in a child process",
     "step_in_backward": "steps inside backward",

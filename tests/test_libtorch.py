@@ -107,7 +107,7 @@ def test_ranks_that_differ_keep_one_model(workplace, trainer, case, values):
     [
         ("sum_by_hand", True, "set loss_reduction = sum"),
         ("draws_its_own_batches", True, "set partition = reseed"),
-        ("times_the_inverse_size", True, "or its inverse"),
+        ("times_the_inverse_size", True, "set loss_reduction = mean"),
         ("skips_short_batches", True, "trained on none"),
         ("weights_made_anew", True, "update weights in place"),
         ("faulty_constant_size", False, "first step on a slice"),

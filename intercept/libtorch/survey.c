@@ -36,13 +36,6 @@ static bool is_near(double a, double b)
     return a / b > 0.99 && a / b < 1.01;
 }
 
-static void warn_once(bool *warned, const char *text)
-{
-    if (!*warned)
-        hvd_replica_warn(text);
-    *warned = true;
-}
-
 /* A loss for each sample, added up, is a sum() by another name. */
 static bool is_sum_by_loop(const HvdTerm *term, Place *place)
 {
@@ -54,7 +47,6 @@ static bool is_sum_by_loop(const HvdTerm *term, Place *place)
 
 void hvd_survey_term(const HvdTerm *term, double weight)
 {
-    static bool of_sum, of_size;
     size_t at = 0, known = place_count < MOST_PLACES ? place_count : MOST_PLACES;
     while (at < known && places[at].site != term->loss.site)
         at++;
@@ -75,13 +67,7 @@ void hvd_survey_term(const HvdTerm *term, double weight)
     if (!is_wrong || !since || since == hvd_training.passes)
         return;
     if (term->is_bare || by_loop)
-        warn_once(&of_sum,
-                  "the loss holds a sum over the batch that is not divided by the batch's own size. It is "
-                  "weighted as a mean, and so counts for less than in one process; set loss_reduction = sum "
-                  "in [optimizer]");
+        hvd_doubt_loss(HVD_DOUBT_SUM);
     else
-        warn_once(
-            &of_size,
-            "a loss is multiplied by the batch's size or its inverse, which now counts one slice. Divide "
-            "a sum by it instead, or set loss_reduction = mean in [optimizer]");
+        hvd_doubt_loss(term->loss.is_sum ? HVD_DOUBT_DIVISOR : HVD_DOUBT_FACTOR);
 }

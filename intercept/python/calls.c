@@ -44,6 +44,11 @@ static void hvd_hint_at_distribute(void)
             hvd_launcher_find().job.size);
 }
 
+static const char *hvd_why_not_mpi(void)
+{
+    return HVD_DISTRIBUTED_ALREADY("uses MPI");
+}
+
 static int hvd_is_elastic(void)
 {
     return hvd_slate() != NULL;
@@ -67,7 +72,7 @@ static double hvd_snapshot_interval(void)
     X(interrupts_shelter) X(is_elastic) X(pause_enlist) X(pause_hold) X(pause_is_due) X(pause_is_wanted) \
     X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval) X(check_step) \
     X(check_trained) X(digest_sample) X(refuse_distributed) X(refuse_second_order) X(replica_mean) \
-    X(why_too_old)
+    X(why_too_old) X(doubt_loss) X(why_not_mpi)
 /* clang-format on */
 
 void *hvd_python_lookup(const char *name)

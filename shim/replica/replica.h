@@ -178,7 +178,7 @@ int hvd_step_flush(HvdPass *pass);
 /* An optimizer is about to take its step number `step`, from 0. Gives the factor for its learning rate. */
 double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step);
 
-/* ---- Losses and batch norm (loss.c, norm.c) */
+/* ---- Losses and batch norm (loss.c, doubts.c, norm.c) */
 
 typedef struct {
     int64_t is_sum, has_gradient, rows;
@@ -214,6 +214,17 @@ int hvd_loss_divide(HvdDivisor *division);
 
 /* In a backward pass: this much of the loss came from a combined one, and so is the same on every rank. */
 void hvd_loss_counted(double amount);
+
+typedef enum {
+    HVD_DOUBT_SUM,      /* a hand-written sum over the slice */
+    HVD_DOUBT_DIVISOR,  /* a total that is divided by the slice's size, unseen */
+    HVD_DOUBT_FACTOR,   /* another term that is scaled by that size */
+    HVD_DOUBT_COUPLING, /* a function of a sum or mean over the slice, and not a linear one */
+    HVD_DOUBT_COUNT
+} HvdDoubt;
+
+/* Warns, once for each kind, that the loss may not be what it is in one process. */
+void hvd_doubt_loss(int64_t doubt);
 
 /* Replace each rank's mean and biased variance of `count` values by those of all, and return how many that
  * is. */

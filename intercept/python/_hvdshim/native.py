@@ -15,6 +15,7 @@ SLICE, ALTERNATE, RESEED, OFF = range(4)
 BY_AUTO, BY_INDICES, BY_BATCH = range(3)
 REDUCES, OPENS, ADDS, CLOSES, LOCAL = range(5)
 DUE_SURVEY, DUE_WEIGHTS = 1, 2
+DOUBT_SUM, DOUBT_DIVISOR, DOUBT_FACTOR, DOUBT_COUPLING = range(4)
 ON_GPU = 64
 PATH_MAX = 4096
 
@@ -91,6 +92,7 @@ _SIGNATURES = {
     "check_trained": "n i",
     "digest": "u upu",
     "digest_sample": "u upuu",
+    "doubt_loss": "- i",
     "draft_begin": "n sp",
     "draft_end": "n ssnn",
     "feed_continues": "n iii",
@@ -148,6 +150,7 @@ _SIGNATURES = {
     "step_looks_sliced": "n p",
     "step_optimizer": "d ui",
     "type_named": "n s",
+    "why_not_mpi": "s ",
     "why_too_old": "s ss",
 }
 

@@ -62,9 +62,7 @@ def refuse_horovod() -> None:
 
 def withhold_mpi() -> None:
     # Not a stop, because Lightning imports it only to see whether it can.
-    raise ImportError(
-        "hvdshim: a program that uses MPI is distributed already; run it with mode = accelerate in [job]"
-    )
+    raise ImportError(f"hvdshim: {c.why_not_mpi().decode()}")
 
 
 def adapt_torch(torch: Any) -> None:

@@ -8,29 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from _hvdshim import parameters
-from _hvdshim.native import SLICE, c
-from _hvdshim.state import job, warn_once
+from _hvdshim.native import DOUBT_COUPLING, DOUBT_DIVISOR, DOUBT_FACTOR, DOUBT_SUM, SLICE, c
+from _hvdshim.state import job
 
 ROOT, TOTAL, DIVIDED = "hvdshim root", "hvdshim total", "hvdshim divided"  # keys in a node's metadata
 LINEAR = ("Add", "Sub", "Rsub", "Mul", "Neg", "Div", "Stack", "Clone", "Alias", "ToCopy")
 CURVED = ("Sqrt", "Log", "Log10", "Exp", "Pow")
-
-SUMS = (
-    "the loss has a hand-written term that seems to add up over the batch, and is taken for a mean; if it"
-    " is a sum, set loss_reduction = sum in [optimizer]"
-)
-DIVIDES = (
-    "a summed loss seems to be divided by the size of one slice; if so, set loss_reduction = mean in "
-    "[optimizer]"
-)
-SCALES = (
-    "a term of the loss is scaled by what seems to be len(x), which counts one slice, so it has another "
-    "weight than in one process; use the loader's batch_size there"
-)
-COUPLES = (
-    "the loss is a ratio or another function of a hand-written sum or mean over the batch, so each slice "
-    "has its own, and the model will differ from that of one process"
-)
 
 _when_whole: set[Any] = set()  # constants and shapes that do not come from the slice
 
@@ -110,21 +93,21 @@ def root_of(output: Any) -> float:
     return 1.0
 
 
-def doubt_about(node: Any, effects: list[str]) -> str | None:
+def doubt_about(node: Any, effects: list[str]) -> int | None:
     over_slice, power = runs_over_slice(node), effects.count("times size") - effects.count("by size")
     if TOTAL in node.metadata:
-        return DIVIDES if power < 0 else None
+        return DOUBT_DIVISOR if power < 0 else None
     power -= effects.count("rest by size")
     if over_slice and "curve" in effects:
-        return COUPLES
+        return DOUBT_COUPLING
     if over_slice and kind_of(node) == "Sum":
-        return SUMS if power >= 0 and "count" not in effects and c.policy.follows_losses else None
-    return SCALES if power and not c.policy.sums_losses else None
+        return DOUBT_SUM if power >= 0 and "count" not in effects and c.policy.follows_losses else None
+    return DOUBT_FACTOR if power and not c.policy.sums_losses else None
 
 
 def check(root: Any) -> None:
     """On a whole batch this only learns."""
     for node, effects in terms_of(root) if c.policy.partition == SLICE else ():
         doubt = doubt_about(node, effects)
-        if doubt and job.divided:
-            warn_once(doubt)
+        if doubt is not None and job.divided:
+            c.doubt_loss(doubt)

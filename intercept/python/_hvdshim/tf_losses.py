@@ -8,20 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from _hvdshim import tf_bridge, variables
-from _hvdshim.native import SLICE, Divisor, Loss, c, ok, ref
-from _hvdshim.state import call_site, job, replace, warn_once
+from _hvdshim.native import DOUBT_COUPLING, DOUBT_FACTOR, DOUBT_SUM, SLICE, Divisor, Loss, c, ok, ref
+from _hvdshim.state import call_site, job, replace
 from _hvdshim.tf_places import calling_line, places
 
 MOST_SUMS = 64  # a tape may never be asked for a gradient
-SUMS = (
-    "the loss seems to have a hand-written sum over the batch, and each slice has its own. That is right if "
-    "it is divided by len(x), or directly by another such sum. If it is divided by a constant, or not at "
-    "all, set loss_reduction = sum in [optimizer]. Otherwise put it in a keras.losses.Loss"
-)
-SCALES = (
-    "a term of the loss is divided by what seems to be len(x), which counts one slice; unless the term adds "
-    "up over the samples, use the batch's size there"
-)
 
 _constants: set[tuple[int, int, Any]] = set()  # divisors, each with its line and its whole batch
 _sums: list[Any] = []  # over this step's slice
@@ -62,14 +53,14 @@ def reduce_sum(original: Any, *args: Any, **kwargs: Any) -> Any:
         kind = _sums if place.has_slice(values) and not is_weight else _penalties
         kind[:] = [*kind[-MOST_SUMS:], own]
         if _sums or place.is_per_sample():
-            warn_once(SUMS)
+            c.doubt_loss(DOUBT_SUM)
     return own
 
 
 def norm(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     own = original(tensor, *args, **kwargs)
     if (line := line_of(tensor, own)) and places[line, "norm"].has_slice(tensor):
-        warn_once("the loss has a norm over the batch, so each slice has its own, and the model will differ")
+        c.doubt_loss(DOUBT_COUPLING)
     return own
 
 
@@ -140,7 +131,7 @@ def check_divisor(line: int, divisor: Any) -> None:
     if not job.divided and float(value).is_integer():
         _constants.add(seen[0])
     elif job.divided and value == job.batch.count and _constants.isdisjoint(seen):
-        warn_once(SCALES)
+        c.doubt_loss(DOUBT_FACTOR)
 
 
 def divide(original: Any, x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
