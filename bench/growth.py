@@ -85,7 +85,7 @@ def model(hosts: int, size: int) -> tuple[int, float]:
     rounds = int(math.log2(hosts))
     if size < hosts * 16 * KIB:
         return rounds, rounds * (LATENCY + size / RATE)
-    slice_bytes = min(hosts * 60 * KIB, MIB)
+    slice_bytes = min(hosts * 63 * KIB, MIB)
     slices, steps, window = math.ceil(size / slice_bytes), 2 * (hosts - 1), 8 if hosts == 4 else 4
     waiting = math.ceil(slices / window) * steps * LATENCY
     return rounds + slices * steps, rounds * LATENCY + waiting + steps / hosts * size / RATE

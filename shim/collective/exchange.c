@@ -29,11 +29,6 @@ void hvd_exchange_init(HvdExchange *exchange, const HvdLayout *layout, HvdWire *
     };
 }
 
-static bool carries_header(const HvdExchange *exchange)
-{
-    return exchange->shape.route == HVD_BY_DOUBLING;
-}
-
 static size_t bytes_of(const HvdExchange *exchange, size_t count)
 {
     return count * hvd_type_size(exchange->wire_type);
@@ -45,7 +40,7 @@ static char *landing(const HvdExchange *exchange)
     const HvdStep *step = &exchange->step;
     if (step->merge >= HVD_MERGE_KEEP)
         return exchange->inbox + bytes_of(exchange, (size_t)step->from * step->receive.count);
-    if (step->merge == HVD_MERGE_REPLACE && !carries_header(exchange))
+    if (step->merge == HVD_MERGE_REPLACE && !exchange->header)
         return exchange->data + bytes_of(exchange, step->receive.first);
     return exchange->inbox;
 }
@@ -55,7 +50,20 @@ static void post_step(HvdExchange *exchange)
     const HvdStep *step = &exchange->step;
     const int *leaders = exchange->layout->leaders;
     HvdWire *wire = exchange->wire;
-    size_t prefix = carries_header(exchange) ? HEADER : 0;
+    size_t prefix = exchange->header ? HEADER : 0;
+    /* The send comes first, so that between two ranks each one's request for a rendezvous is ahead of its
+     * answer to the other's. Otherwise one answer can queue behind the data, and the two take turns. */
+    if (step->to != HVD_NOBODY && (prefix || step->send.count)) {
+        char *message = exchange->data + bytes_of(exchange, step->send.first);
+        size_t bytes = bytes_of(exchange, step->send.count);
+        if (prefix) {
+            if (message != exchange->staging)
+                memcpy(exchange->staging, message, bytes);
+            message = memcpy(exchange->staging - prefix, exchange->header, prefix);
+        }
+        exchange->broken |= wire->ops->send(wire, leaders[step->to], exchange->channel, message,
+                                            prefix + bytes, &exchange->sending) != HVD_OK;
+    }
     if (step->from != HVD_NOBODY && (prefix || step->receive.count)) {
         /* With a header, take whatever a peer may send, so that a disagreement can be explained. */
         size_t capacity =
@@ -63,13 +71,6 @@ static void post_step(HvdExchange *exchange)
         exchange->broken |=
             wire->ops->receive(wire, leaders[step->from], exchange->channel, landing(exchange) - prefix,
                                capacity, &exchange->receiving) != HVD_OK;
-    }
-    if (step->to != HVD_NOBODY && (prefix || step->send.count)) {
-        char *message = exchange->data + bytes_of(exchange, step->send.first) - prefix;
-        memcpy(message, exchange->header, prefix);
-        exchange->broken |=
-            wire->ops->send(wire, leaders[step->to], exchange->channel, message,
-                            prefix + bytes_of(exchange, step->send.count), &exchange->sending) != HVD_OK;
     }
 }
 
@@ -79,8 +80,8 @@ static HvdStatus merge_step(HvdExchange *exchange)
     const HvdStep *step = &exchange->step;
     char *mine = exchange->data + bytes_of(exchange, step->receive.first), *theirs = landing(exchange);
     size_t bytes = bytes_of(exchange, step->receive.count);
-    if (carries_header(exchange) && hvd_header_merge(exchange->header, (const HvdHeader *)(theirs - HEADER),
-                                                     layout->ids[layout->leaders[step->from]]) != HVD_OK)
+    if (exchange->header && hvd_header_merge(exchange->header, (const HvdHeader *)(theirs - HEADER),
+                                             layout->ids[layout->leaders[step->from]]) != HVD_OK)
         return HVD_FAILED;
 
     HvdReduction reduction = {mine, NULL, exchange->sources, 2, step->receive.count};
@@ -127,8 +128,6 @@ void hvd_exchange_start(HvdExchange *exchange, HvdShape shape, char *data, HvdHe
     /* A rank's own values are rounded like those that it sends, so that all ranks end with the same bits. */
     if (exchange->wire_type != shape.type)
         hvd_kernel_narrow(layout->kernels, exchange->wire_type, exchange->staging, data, exchange->count);
-    else if (carries_header(exchange))
-        memcpy(exchange->staging, data, shape.bytes);
     else
         exchange->data = data;
 
@@ -151,8 +150,8 @@ HvdStatus hvd_exchange_progress(HvdExchange *exchange, bool *moved)
 {
     do {
         /* The send must end too, because merging may overwrite what it reads. */
-        if (exchange->broken || !ended(exchange, &exchange->receiving) ||
-            !ended(exchange, &exchange->sending))
+        if (exchange->broken || !ended(exchange, &exchange->sending) ||
+            !ended(exchange, &exchange->receiving))
             return HVD_PENDING;
         *moved = true;
         if (exchange->step.from != HVD_NOBODY && merge_step(exchange) != HVD_OK)
@@ -162,8 +161,6 @@ HvdStatus hvd_exchange_progress(HvdExchange *exchange, bool *moved)
     if (exchange->wire_type != exchange->shape.type)
         hvd_kernel_widen(exchange->layout->kernels, exchange->wire_type, exchange->result, exchange->data,
                          exchange->count);
-    else if (exchange->data != exchange->result)
-        memcpy(exchange->result, exchange->data, exchange->shape.bytes);
     return HVD_OK;
 }
 

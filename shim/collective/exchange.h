@@ -30,7 +30,7 @@ size_t hvd_exchange_footprint(const HvdLayout *layout);
 void hvd_exchange_init(HvdExchange *exchange, const HvdLayout *layout, HvdWire *wire, int channel,
                        char *memory);
 
-/* Reduces `data` in place. The header is merged too, if the slice goes by doubling. */
+/* Reduces `data` in place. A slice that goes by doubling may have a header, which is merged too. */
 void hvd_exchange_start(HvdExchange *exchange, HvdShape shape, char *data, HvdHeader *header);
 
 /* A failed transfer sets `broken` and stays pending. It may only be the effect of a disagreement that an

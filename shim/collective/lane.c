@@ -1,6 +1,7 @@
 #include "shim/collective/lane.h"
 #include "shim/base/log.h"
 
+#include <string.h>
 #include <sys/mman.h>
 
 enum { RELAY_BYTES = 1 << 20 };
@@ -64,12 +65,40 @@ void hvd_lane_use_pair(HvdLane *lane, char *shared)
                            .peer_id = layout->ids[layout->members[!layout->member_index]]};
 }
 
+static size_t seat(const HvdLane *lane, uint64_t number)
+{
+    return number & (lane->layout->window - 1);
+}
+
+/* One small tensor, on a rank that is alone on its host, has nothing to do on the board. The peers cannot
+ * tell that it was skipped. */
+static bool goes_straight(const HvdLayout *layout, const HvdTensor *tensor)
+{
+    size_t bytes = hvd_tensor_bytes(tensor);
+    return layout->member_count == 1 && !tensor->next_packed && bytes <= HVD_DOUBLING_BYTES &&
+           bytes < layout->ring_bytes;
+}
+
+static void launch_straight(HvdLane *lane, const HvdTensor *tensor)
+{
+    HvdShape shape = {(uint32_t)hvd_tensor_bytes(tensor), (uint8_t)tensor->type, (uint8_t)tensor->op,
+                      HVD_BY_DOUBLING};
+    if (tensor->output != tensor->input)
+        memcpy(tensor->output, tensor->input, shape.bytes);
+    lane->posted = lane->reduced = lane->launched = lane->opener;
+    lane->flights[seat(lane, lane->opener)].exchanging = true;
+    lane->straight = &lane->exchanges[seat(lane, lane->opener)];
+    hvd_exchange_start(lane->straight, shape, tensor->output, &lane->header);
+}
+
 void hvd_lane_start(HvdLane *lane, HvdTensor *tensors, const HvdHeader *header, const HvdOpening *guess)
 {
     lane->opener = lane->posted + 1;
     lane->cursor = (HvdCursor){tensors, 0};
     lane->header = *header;
     lane->guess = guess;
+    if (tensors && !guess && goes_straight(lane->layout, tensors))
+        launch_straight(lane, tensors);
     if (!lane->pair.shared)
         return;
     /* A larger tensor sends its header that way too, so that ranks that disagree on the size still meet. */
@@ -88,11 +117,6 @@ HvdOpening hvd_lane_opening(const HvdLayout *layout, HvdTensor *tensors)
         opening.shapes[opening.count] = slice.shape;
     }
     return opening;
-}
-
-static size_t seat(const HvdLane *lane, uint64_t number)
-{
-    return number & (lane->layout->window - 1);
 }
 
 static bool has_more(const HvdLane *lane)
@@ -145,13 +169,30 @@ static HvdStatus try_reduce(HvdLane *lane, bool *moved)
     return HVD_OK;
 }
 
+static HvdStatus report_broken(const HvdLane *lane, const HvdExchange *exchange)
+{
+    hvd_log(exchange->wire->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL,
+            "a transfer with rank %d failed; it has died, or the network has",
+            lane->layout->ids[hvd_exchange_awaited(exchange)]);
+    return HVD_FAILED;
+}
+
+/* A long message waits until the last has left. With two in a socket, TCP's pacing can halve the rate. */
+static bool may_launch(const HvdLane *lane, uint64_t number)
+{
+    const HvdExchange *last = &lane->exchanges[seat(lane, number - 1)];
+    bool is_behind = lane->layout->team_count == 2 && last->shape.route == HVD_BY_DOUBLING && last->sending;
+    return number <= lane->reduced && !is_behind && hvd_board_missing(&lane->board, number, HVD_REDUCED) < 0;
+}
+
 static HvdStatus try_exchange(HvdLane *lane, bool *moved)
 {
     uint64_t next = lane->launched + 1;
-    if (next <= lane->reduced && hvd_board_missing(&lane->board, next, HVD_REDUCED) < 0) {
+    if (may_launch(lane, next)) {
         HvdFlight *flight = &lane->flights[seat(lane, next)];
         hvd_exchange_start(&lane->exchanges[seat(lane, next)], flight->slice.shape,
-                           hvd_board_sum(&lane->board, next, &flight->slice), &flight->header);
+                           hvd_board_sum(&lane->board, next, &flight->slice),
+                           next == lane->opener ? &flight->header : NULL);
         flight->exchanging = *moved = true;
         lane->launched = next;
     }
@@ -165,10 +206,7 @@ static HvdStatus try_exchange(HvdLane *lane, bool *moved)
             flight->exchanging = false;
             hvd_board_publish(&lane->board, number, &flight->header);
         } else if (exchange->broken && number == lane->collected + 1) {
-            hvd_log(exchange->wire->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL,
-                    "a transfer with rank %d failed; it has died, or the network has",
-                    lane->layout->ids[hvd_exchange_awaited(exchange)]);
-            return HVD_FAILED;
+            return report_broken(lane, exchange);
         }
     }
     return HVD_OK;
@@ -232,8 +270,22 @@ __attribute__((noinline)) static HvdStatus advance_slices(HvdLane *lane, bool *m
     return lane->collected == lane->posted && !has_more(lane) ? HVD_OK : HVD_PENDING;
 }
 
+static HvdStatus advance_straight(HvdLane *lane, bool *moved)
+{
+    HvdStatus status = hvd_exchange_progress(lane->straight, moved);
+    if (status == HVD_PENDING && lane->straight->broken)
+        return report_broken(lane, lane->straight);
+    if (status == HVD_OK) {
+        lane->collected = lane->opener;
+        lane->straight = NULL;
+    }
+    return status;
+}
+
 HvdStatus hvd_lane_progress(HvdLane *lane, bool *moved)
 {
+    if (lane->straight)
+        return advance_straight(lane, moved);
     if (!lane->is_pairing)
         return advance_slices(lane, moved);
     HvdStatus status = hvd_pair_progress(&lane->pair, moved);

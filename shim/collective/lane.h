@@ -41,6 +41,7 @@ typedef struct {
     HvdCursor cursor;
     HvdHeader header; /* merged over all ranks once it has ended */
     const HvdOpening *guess;
+    HvdExchange *straight; /* if it bypasses the board */
     bool is_pairing;
 } HvdLane;
 

@@ -6,9 +6,9 @@
 
 #define KIB ((size_t)1024)
 
-/* Just under the 64 KiB up to which Open MPI's TCP transport sends without a rendezvous. On a full link, the
- * rendezvous would queue behind the data and leave gaps. */
-#define MESSAGE_BYTES (60 * KIB)
+/* Just under the 64 KiB up to which Open MPI's TCP transport sends without a rendezvous. In a ring on a
+ * full link, the rendezvous would queue behind the data and leave gaps. */
+#define MESSAGE_BYTES (63 * KIB)
 
 static void find_teams(HvdLayout *layout, bool by_host, int rank, int size, const int *hosts)
 {
@@ -38,15 +38,16 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
         layout->slice_bytes = layout->member_count <= 8 ? 128 * KIB : 256 * KIB;
         layout->window = 2;
     } else if (teams == 2 && config->engine_algorithm != HVD_ALGORITHM_RING) {
-        /* A slice is one message. */
-        layout->slice_bytes = long_messages ? 256 * KIB : MESSAGE_BYTES;
-        layout->window = long_messages ? 2 : HVD_WIDEST_WINDOW;
+        /* A slice is one message, long enough to pay for its rendezvous. */
+        layout->slice_bytes = 512 * KIB;
+        layout->window = 2;
+        layout->eager_bytes = long_messages ? 0 : MESSAGE_BYTES;
     } else {
         layout->slice_bytes = MIN(teams * MESSAGE_BYTES, 1024 * KIB);
         layout->window = layout->slice_bytes <= 256 * KIB ? HVD_WIDEST_WINDOW : 4;
     }
 
-    layout->doubling_bytes = teams == 2 ? layout->slice_bytes : 16 * KIB;
+    layout->doubling_bytes = teams == 2 ? layout->slice_bytes : HVD_DOUBLING_BYTES;
     hvd_layout_choose_algorithm(layout, config->engine_algorithm);
 }
 

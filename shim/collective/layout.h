@@ -13,13 +13,14 @@ typedef struct {
 
     /* The same on every rank. */
     size_t slice_bytes;
+    size_t eager_bytes;    /* if not 0, two messages of this size are faster than one longer one */
     unsigned window;       /* slices in flight; a power of two */
     size_t ring_bytes;     /* tensors from this size on take the ring */
     size_t doubling_bytes; /* other slices up to this size are exchanged whole */
     HvdType fp32_sums_as;  /* the type of an fp32 sum on the wire */
 } HvdLayout;
 
-enum { HVD_WIDEST_WINDOW = 8 };
+enum { HVD_WIDEST_WINDOW = 8, HVD_DOUBLING_BYTES = 16384 /* the least doubling_bytes */ };
 
 typedef enum {
     HVD_LAYOUT_CONFIGURED,

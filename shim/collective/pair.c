@@ -3,12 +3,13 @@
 #include <stdatomic.h>
 #include <sys/param.h>
 
-enum { CHUNK = HVD_PAIR_CHUNK_BYTES, SLOTS = 4, LINE_PAIR = 128, INLINE_BYTES = 32 };
+enum { CHUNK = HVD_PAIR_CHUNK_BYTES, SLOTS = 4, LINE = 64, LINE_PAIR = 128, INLINE_BYTES = 32 };
 
 typedef struct {
     HvdHeader header;
     char few[INLINE_BYTES]; /* these arrive in the same line as the header */
-    _Alignas(LINE_PAIR) char chunk[CHUNK];
+    uint8_t skew;           /* of the writer's input, within a line */
+    _Alignas(LINE_PAIR) char room[LINE_PAIR + CHUNK];
 } Slot;
 
 typedef struct {
@@ -32,9 +33,14 @@ static Slot *slot_of(const HvdPair *pair, uint64_t number, int writer)
     return &((Shared *)pair->shared)->slots[number % SLOTS ^ 2 * (uint64_t)writer].slot;
 }
 
-static char *data_of(Slot *slot, size_t bytes)
+/* The place of the tensor's bytes from `at` on. Vectors that straddle lines cost a tenth, so once the ranks
+ * have met, chunks are aligned like the first one's input. That moves them back, never forward, so a refill
+ * cannot overtake what it replaces. */
+static char *data_of(const HvdPair *pair, Slot *slot, size_t at)
 {
-    return bytes <= INLINE_BYTES ? slot->few : slot->chunk;
+    if (pair->bytes <= INLINE_BYTES)
+        return slot->few;
+    return slot->room + (at < 2 * (size_t)CHUNK ? LINE_PAIR : pair->skew);
 }
 
 static void publish(HvdPair *pair)
@@ -46,9 +52,11 @@ static void post(HvdPair *pair, size_t at)
 {
     Slot *slot = slot_of(pair, pair->posted + 1, pair->index);
     size_t bytes = MIN(pair->bytes - at, CHUNK);
-    pair->kernels->copy(data_of(slot, bytes), (const char *)pair->tensor->input + at, bytes);
-    if (!at)
+    pair->kernels->copy(data_of(pair, slot, at), (const char *)pair->tensor->input + at, bytes);
+    if (!at) {
         slot->header = *pair->header;
+        slot->skew = pair->skew;
+    }
     publish(pair);
 }
 
@@ -58,6 +66,7 @@ void hvd_pair_start(HvdPair *pair, const HvdTensor *tensor, size_t bytes, HvdHea
     pair->header = header;
     pair->bytes = bytes;
     pair->done = 0;
+    pair->skew = (uintptr_t)tensor->input % LINE;
     post(pair, 0);
     if (bytes > CHUNK)
         post(pair, CHUNK);
@@ -75,12 +84,12 @@ static void reduce_and_post(HvdPair *pair, Slot *slot)
     size_t bytes = MIN(pair->bytes - pair->done, CHUNK), next = pair->done + 2 * (size_t)CHUNK;
     const void *sources[2];
     sources[pair->index] = input + pair->done;
-    sources[!pair->index] = data_of(slot, bytes);
+    sources[!pair->index] = data_of(pair, slot, pair->done);
     HvdReduction reduction = {(char *)tensor->output + pair->done, NULL, sources, 2,
                               hvd_type_count(tensor->type, bytes)};
     if (next + CHUNK <= pair->bytes && hvd_kernel_moves_while_summing(tensor->type, tensor->op)) {
         hvd_kernel_sum_and_refill(pair->kernels, tensor->type, &reduction,
-                                  (HvdMove){slot->chunk, input + next});
+                                  (HvdMove){data_of(pair, slot, next), input + next});
         publish(pair);
     } else {
         hvd_kernel_reduce(pair->kernels, tensor->type, tensor->op, &reduction);
@@ -96,6 +105,8 @@ HvdStatus hvd_pair_progress(HvdPair *pair, bool *moved)
         Slot *slot = slot_of(pair, ++pair->reduced, !pair->index);
         if (!pair->done && hvd_header_merge(pair->header, &slot->header, pair->peer_id) != HVD_OK)
             return HVD_FAILED;
+        if (!pair->done && pair->index)
+            pair->skew = slot->skew;
         reduce_and_post(pair, slot);
         *moved = true;
         if (pair->done == pair->bytes)

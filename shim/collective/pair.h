@@ -25,6 +25,7 @@ typedef struct {
     const HvdTensor *tensor;
     HvdHeader *header;
     size_t bytes, done;
+    uint8_t skew;
 } HvdPair;
 
 /* Merges the header, and reduces `bytes` of the tensor: all, or none. */

@@ -8,7 +8,8 @@ enum { ALONE = HVD_TYPE_COUNT * HVD_OP_COUNT };
 static int kind_of(const HvdLayout *layout, const HvdTensor *tensor)
 {
     size_t bytes = hvd_tensor_bytes(tensor);
-    if (bytes >= layout->ring_bytes || bytes > layout->slice_bytes / 4)
+    if (bytes >= layout->ring_bytes ||
+        bytes > (layout->eager_bytes ? layout->eager_bytes : layout->slice_bytes / 4))
         return ALONE;
     return (int)(tensor->type * HVD_OP_COUNT + tensor->op);
 }
@@ -50,6 +51,8 @@ void hvd_slice_cut(const HvdLayout *layout, HvdCursor *cursor, bool opening, Hvd
         return;
     HvdCursor end = *cursor;
     size_t bytes = MIN(hvd_tensor_bytes(first) - end.offset, layout->slice_bytes);
+    if (bytes <= 2 * layout->eager_bytes)
+        bytes = MIN(bytes, layout->eager_bytes);
     advance(&end, bytes);
     bool packed = false;
     for (int kind = kind_of(layout, first); kind != ALONE && end.tensor; packed = true) {

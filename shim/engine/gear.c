@@ -20,9 +20,7 @@ void hvd_gear_destroy(HvdGear *gear)
 static HvdStatus swap_lanes(HvdGroup *group, HvdGear *gear, HvdLane *lane)
 {
     if (!gear->spare.memory &&
-        (!hvd_layout_init(&gear->flat_layout, HVD_LAYOUT_FLAT, group->engine->config,
-                          group->wire->likes_long_messages, group->rank, group->size, group->hosts,
-                          group->ids) ||
+        (!hvd_group_lay_out(group, &gear->flat_layout, HVD_LAYOUT_FLAT) ||
          hvd_lane_init(&gear->spare, &gear->flat_layout, NULL, group->wire, gear->first_channel) != HVD_OK))
         return HVD_FAILED;
     HvdLane other = gear->spare;

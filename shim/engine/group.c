@@ -105,7 +105,7 @@ static bool shared(const char *problem)
     return !problem;
 }
 
-static bool init_layout(HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind)
+bool hvd_group_lay_out(const HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind)
 {
     return hvd_layout_init(layout, kind, group->engine->config, group->wire->likes_long_messages, group->rank,
                            group->size, group->hosts, group->ids);
@@ -114,8 +114,8 @@ static bool init_layout(HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind)
 static HvdStatus greet(HvdGroup *group)
 {
     const HvdLayout *layout = &group->layout;
-    if (!init_layout(group, &group->layout, HVD_LAYOUT_CONFIGURED) ||
-        !init_layout(group, &group->lean_layout, HVD_LAYOUT_LEAN))
+    if (!hvd_group_lay_out(group, &group->layout, HVD_LAYOUT_CONFIGURED) ||
+        !hvd_group_lay_out(group, &group->lean_layout, HVD_LAYOUT_LEAN))
         return HVD_FAILED;
     group->card.pid = getpid();
     group->card.has_room = reserve(group);

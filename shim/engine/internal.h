@@ -111,6 +111,7 @@ struct HvdGroup {
 
 /* group.c */
 HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
+bool hvd_group_lay_out(const HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind);
 HvdStatus hvd_group_form(HvdGroup *group, bool *moved);
 void hvd_group_destroy(HvdGroup *group);
 void hvd_group_depart(HvdGroup *group);

@@ -47,7 +47,7 @@ static inline bool hvd_kernel_moves_while_summing(HvdType type, HvdOp op)
 void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                              const HvdMove moves[2]);
 
-/* The same into `out` alone, with one copy, which may overwrite a source. */
+/* The same into `out` alone, with one copy, which may overwrite a source that does not lie before it. */
 void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                                HvdMove move);
 

@@ -153,22 +153,31 @@ static void copy_bytes(void *to, const void *from, size_t bytes)
 SUM_AND_MOVE(f32_sum_and_move, float)
 SUM_AND_MOVE(f64_sum_and_move, double)
 
-#define SUM_AND_REFILL(name, Element)                                                           \
-    static void name(const HvdReduction *r, HvdMove move)                                       \
-    {                                                                                           \
-        typedef Element Many __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias)); \
-        const char *first = r->sources[0], *second = r->sources[1];                             \
-        char *out = r->out;                                                                     \
-        for (size_t line = 0, end = r->count * sizeof(Element); line < end; line += LINE) {     \
-            __builtin_prefetch(move.from + line + AHEAD);                                       \
-            _Pragma("GCC unroll 4") for (size_t part = 0; part < LINE; part += sizeof(Many))    \
-            {                                                                                   \
-                size_t at = line + part;                                                        \
-                Many total = *(const Many *)(first + at) + *(const Many *)(second + at);        \
-                *(Many *)(move.to + at) = *(const Many *)(move.from + at);                      \
-                *(Many *)(out + at) = total;                                                    \
-            }                                                                                   \
-        }                                                                                       \
+#define REFILL(Type)                                                             \
+    {                                                                            \
+        Type total = *(const Type *)(first + at) + *(const Type *)(second + at); \
+        *(Type *)(move.to + at) = *(const Type *)(move.from + at);               \
+        *(Type *)(out + at) = total;                                             \
+        at += sizeof(Type);                                                      \
+    }
+
+/* Single elements come first until `out` is aligned. */
+#define SUM_AND_REFILL(name, Element)                                                                     \
+    static void name(const HvdReduction *r, HvdMove move)                                                 \
+    {                                                                                                     \
+        typedef Element Many __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));           \
+        typedef Element One __attribute__((aligned(1), may_alias));                                       \
+        const char *first = r->sources[0], *second = r->sources[1];                                       \
+        char *out = r->out;                                                                               \
+        size_t at = 0, end = r->count * sizeof(Element);                                                  \
+        while (at + sizeof(One) <= -(uintptr_t)out % sizeof(Many))                                        \
+            REFILL(One)                                                                                   \
+        while (at + LINE <= end) {                                                                        \
+            __builtin_prefetch(move.from + at + AHEAD);                                                   \
+            _Pragma("GCC unroll 4") for (size_t part = 0; part < LINE; part += sizeof(Many)) REFILL(Many) \
+        }                                                                                                 \
+        while (at < end)                                                                                  \
+            REFILL(One)                                                                                   \
     }
 
 SUM_AND_REFILL(f32_sum_and_refill, float)

@@ -66,7 +66,12 @@ static HvdStatus wire_test(HvdWire *base, HvdTransfer *transfer)
 {
     (void)base;
     int done = 0;
-    if (hvd_mpi.Test(transfer, &done, hvd_mpi.no_status) != HVD_MPI_SUCCESS)
+    /* MPICH's test polls the network even for a request that has ended. These two do not. */
+    int error = hvd_mpi.is_mpich ? hvd_mpi.Request_get_status(*transfer, &done, hvd_mpi.no_status)
+                                 : hvd_mpi.Test(transfer, &done, hvd_mpi.no_status);
+    if (error == HVD_MPI_SUCCESS && done && hvd_mpi.is_mpich)
+        error = hvd_mpi.Wait(transfer, hvd_mpi.no_status);
+    if (error != HVD_MPI_SUCCESS)
         return HVD_FAILED;
     if (!done)
         return HVD_PENDING;

@@ -56,10 +56,10 @@ static void check_output(Rank *rank, int tensor, const float *values, size_t cou
 
 enum { BLOCKING, WAIT_AT_END, WAIT_AT_RANDOM, NEVER_HELP };
 
-/* Sizes on both sides of every limit: inline, whole, packed, doubling, ring and one slice. */
-static const size_t mixed_counts[] = {1,     8,     9,    500,    2048, 2049, 3,     8192,  8193,
-                                      4000,  4000,  4000, 4000,   4000, 4000, 15360, 15361, 77,
-                                      32768, 32769, 2,    300007, 5,    4096, 4097};
+/* Sizes on both sides of every limit: inline, whole, packed, doubling, ring, eager and one slice. */
+static const size_t mixed_counts[] = {1,     8,     9,     500,   2048, 2049,   3,     8192,  8193,
+                                      4000,  4000,  4000,  4000,  4000, 4000,   16128, 16129, 77,
+                                      32256, 32257, 32768, 32769, 2,    300007, 5,     4096,  4097};
 enum { MIXED = COUNT_OF(mixed_counts) };
 
 static void reduce_mixed(Rank *rank)
@@ -106,6 +106,7 @@ static void same_bits_however_batched(void **state)
         {"aaa", 0, 0},
         {"aaaaaaaaa", 0, 0},
         {"ab", 0, 0},
+        {"aab", 0, 0},
         {"abc", 0, 0},
         {"abab", 0, 0},
         {"abbcbc", 0, 0},
@@ -149,13 +150,38 @@ static void reduce_many_doubles(Rank *rank)
     }
 }
 
-static void two_ranks_sum_in_place_at_every_limit(void **state)
+/* Each rank's input and output lie differently within a cache line, also between two elements' places. */
+static void reduce_misaligned(Rank *rank)
+{
+    enum { COUNT = 25003, BYTES = COUNT * sizeof(float), ROOM = (BYTES / 64 + 3) * 64, UNTOUCHED = 0x5a };
+    uint64_t seed = (uint64_t)rank->rank;
+    char *inputs = aligned_alloc(64, ROOM), *outputs = aligned_alloc(64, ROOM);
+    for (int turn = 0; turn < 24; turn++) {
+        size_t step = turn % 3 ? sizeof(float) : 1, places = 64 / step;
+        char *input = inputs + step * (size_t)random_below(&seed, (int)places);
+        char *output = turn % 2 ? input : outputs + step * (size_t)random_below(&seed, (int)places);
+        float *values = make_input(rank, turn, COUNT);
+        output[BYTES] = UNTOUCHED;
+        HvdTensor tensor = sum_of(output, COUNT, HVD_F32);
+        tensor.input = memcpy(input, values, BYTES);
+        rank->mistakes += hvd_allreduce(rank->group, &tensor) != HVD_OK || output[BYTES] != UNTOUCHED;
+        memcpy(values, output, BYTES);
+        for (size_t i = 0; i < COUNT; i++)
+            rank->mistakes += values[i] != input_value(0, turn, i) + input_value(1, turn, i);
+        free(values);
+    }
+    free(outputs);
+    free(inputs);
+}
+
+static void two_ranks_sum_at_every_limit_and_alignment(void **state)
 {
     (void)state;
     for (int kernel = HVD_KERNEL_AVX512; kernel <= HVD_KERNEL_PORTABLE; kernel++) {
         cluster_init(&cluster, "aa");
         cluster.config.engine_kernel = kernel;
         run(reduce_many_doubles);
+        run(reduce_misaligned);
     }
 }
 
@@ -395,7 +421,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(same_bits_however_batched),
-        cmocka_unit_test(two_ranks_sum_in_place_at_every_limit),
+        cmocka_unit_test(two_ranks_sum_at_every_limit_and_alignment),
         cmocka_unit_test(cache_saves_messages_and_survives_wrong_guesses),
         cmocka_unit_test(threshold_bounds_a_collective),
         cmocka_unit_test(a_full_buffer_needs_no_timer),
