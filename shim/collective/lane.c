@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { RELAY_BYTES = 1 << 20 };
+enum { RELAY_BYTES = 1 << 20, LONG_BYTES = 1 << 16 };
 
 static unsigned exchange_count(const HvdLayout *layout)
 {
@@ -181,7 +181,8 @@ static HvdStatus report_broken(const HvdLane *lane, const HvdExchange *exchange)
 static bool may_launch(const HvdLane *lane, uint64_t number)
 {
     const HvdExchange *last = &lane->exchanges[seat(lane, number - 1)];
-    bool is_behind = lane->layout->team_count == 2 && last->shape.route == HVD_BY_DOUBLING && last->sending;
+    bool is_behind =
+        last->sending && last->shape.route == HVD_BY_DOUBLING && lane->layout->doubling_bytes >= LONG_BYTES;
     return number <= lane->reduced && !is_behind && hvd_board_missing(&lane->board, number, HVD_REDUCED) < 0;
 }
 

@@ -51,6 +51,16 @@ static void choose_sizes(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig 
     hvd_layout_choose_algorithm(layout, config->engine_algorithm);
 }
 
+/* A rendezvous waits until both progress threads have a core. Eager messages keep the link busy meanwhile. */
+void hvd_layout_stream(HvdLayout *layout)
+{
+    if (!layout->eager_bytes)
+        return;
+    layout->slice_bytes = layout->doubling_bytes = layout->eager_bytes;
+    layout->window = HVD_WIDEST_WINDOW;
+    layout->eager_bytes = 0;
+}
+
 void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm)
 {
     /* Between two teams, doubling moves no more bytes than the ring, in half the steps. */

@@ -31,6 +31,8 @@ typedef enum {
 /* `hosts` has a number for each rank, equal for the ranks of one host. Returns false if memory ran out. */
 bool hvd_layout_init(HvdLayout *layout, HvdLayoutKind kind, const HvdConfig *config, bool long_messages,
                      int rank, int size, const int *hosts, const int *ids);
+/* For a lane that runs behind the program's computation. It needs no more memory than before. */
+void hvd_layout_stream(HvdLayout *layout);
 /* Between two collectives. */
 void hvd_layout_choose_algorithm(HvdLayout *layout, int64_t algorithm);
 void hvd_layout_destroy(HvdLayout *layout);

@@ -5,6 +5,8 @@ HvdStatus hvd_gear_init(HvdGroup *group, HvdGear *gear, HvdLane *lane, const Hvd
                         int first_channel)
 {
     gear->layout = *layout;
+    if (gear == &group->fusion.gear)
+        hvd_layout_stream(&gear->layout);
     gear->first_channel = first_channel;
     gear->setting = hvd_order_setting(group->engine->config, 0);
     return hvd_lane_init(lane, &gear->layout, shared, group->wire, first_channel);
