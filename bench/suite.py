@@ -65,6 +65,12 @@ def section_of(title: str, results: list[Comparison]) -> Section:
     return title, [result.as_json() for result in results], "\n\n".join(result.table() for result in results)
 
 
+def ticks() -> tuple[int, int]:
+    """The cores' time so far: what the hypervisor took, and all of it."""
+    *others, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return stolen, stolen + sum(others)
+
+
 PARTS = {part.__name__: part for part in (Suite.allreduce, Suite.steps, Suite.calls, Suite.growth)}
 
 
@@ -79,10 +85,13 @@ def main() -> None:
     suite, output = Suite(args.build.resolve(), args.turns), args.build / "bench.json"
     sections = json.loads(output.read_text()).get("sections", {}) if args.only and output.exists() else {}
     for name in args.only or PARTS:
+        before = ticks()
         for title, measurements, table in PARTS[name](suite):
             sections[title] = measurements
             print(f"## {title}\n\n{table}\n", flush=True)
             write_json(output, sections=sections)
+        stolen, total = (now - then for now, then in zip(ticks(), before, strict=True))
+        print(f"During `{name}`, the hypervisor took {stolen / total:.1%} of the cores' time.\n", flush=True)
     print(f"Every measurement is in {output}.")
 
 
