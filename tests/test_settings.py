@@ -124,6 +124,13 @@ def test_a_report_can_do_without_times(mpi4, times):
     assert bool(report["busy_microseconds"]) == bool(report["waited_microseconds"]) == (times == "on")
 
 
+def test_a_rank_without_times_is_not_blamed(mpi4):
+    program = [mpi4.program("faulty"), "slow", "blocking", 1]
+    report = mpi4.run(1, *shim(), *program, ":", "-np", 1, *shim(report_times="off"), *program).report
+    assert report["waited_microseconds"][0] > 0
+    assert report["waited_microseconds"][1] is report["awaited_rank"] is None
+
+
 def test_report_path_and_log(mpi4, sandbox):
     flags = shim(report_file="out/%j/r%r%%.json", log_level="info", log_timestamps="on")
     outcome = mpi4.run(2, *flags, mpi4.program("legal"), "basic", env={"LSB_JOBID": "77"})

@@ -27,9 +27,11 @@ static bool *is_heard; /* since the last report */
 static int unheard;
 static bool was_hurried;
 
+/* A rank that reads no clock must not look like one that never waited. */
 static HvdTally own_tally(void)
 {
-    return (HvdTally){hvd_now() - hvd_watch.started, hvd_times.waited, hvd_watch.address};
+    int64_t elapsed = hvd_times.timed ? hvd_now() - hvd_watch.started : 0;
+    return (HvdTally){elapsed, hvd_times.waited, hvd_watch.address};
 }
 
 static void send_tally(void)
