@@ -43,7 +43,10 @@ static _Atomic uint8_t *departures(const HvdGroup *group)
 static bool reserve(HvdGroup *group)
 {
     HvdEngine *engine = group->engine;
-    size_t wanted = 2 * hvd_lane_footprint(&group->layout) + pair_bytes(&group->layout) / 2,
+    HvdLayout streamed = group->layout;
+    hvd_layout_stream(&streamed);
+    size_t wanted = hvd_lane_footprint(&group->layout) + hvd_lane_footprint(&streamed) +
+                    pair_bytes(&group->layout) / 2,
            before = atomic_load(&engine->reserved);
     while (before + wanted <= (size_t)engine->config->engine_memory_limit) {
         if (atomic_compare_exchange_weak(&engine->reserved, &before, before + wanted)) {
