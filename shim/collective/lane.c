@@ -97,7 +97,9 @@ void hvd_lane_start(HvdLane *lane, HvdTensor *tensors, const HvdHeader *header, 
     lane->cursor = (HvdCursor){tensors, 0};
     lane->header = *header;
     lane->guess = guess;
-    if (tensors && !guess && goes_straight(lane->layout, tensors))
+    if (!tensors)
+        return;
+    if (!guess && goes_straight(lane->layout, tensors))
         launch_straight(lane, tensors);
     if (!lane->pair.shared)
         return;
