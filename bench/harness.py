@@ -292,6 +292,7 @@ def positive(text: str) -> int:
 
 
 def run_main(main: Callable[[], None]) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped ranks would stay behind
     try:
         main()
     except (HarnessError, OSError) as error:
