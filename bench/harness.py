@@ -295,7 +295,7 @@ def run_main(main: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped ranks would stay behind
     try:
         main()
-    except (HarnessError, OSError) as error:
+    except (HarnessError, OSError, subprocess.TimeoutExpired) as error:
         sys.exit(f"{Path(sys.argv[0]).name}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -44,6 +44,12 @@ def test_life_cycles_under_asan(mpi4, name, routed):
     assert outcome.report["routed"] == routed
 
 
+def test_mpich_ends_over_tcp_on_a_busy_host(mpich):
+    command = [*shim(), "-x", "UCX_TLS=self,tcp", mpich.program("legal"), "end_on_a_busy_host"]
+    for _ in range(3):
+        assert mpich.run([1, 1], *command, timeout=30).report["routed"] == 1
+
+
 def test_what_passes_through(mpi):
     report = mpi.run(3, *shim(), mpi.program("legal"), "not_for_the_engine").report
     assert report["passed_through_by_reason"] == {"communicator": 1, "type": 2, "operation": 1, "empty": 1}

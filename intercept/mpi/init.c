@@ -13,6 +13,7 @@
 #include "shim/transport/mpi_world.h"
 #include "shim/transport/post.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -134,6 +135,17 @@ static void await_the_others(void)
         HVD_MPI(Test, &request, &done, hvd_mpi.no_status);
 }
 
+/* MPICH on UCX stops answering once its own connections have closed. A peer that is still polling for the
+ * barrier lets them close, and then waits for ever to close its own. No message can say that it has stopped.
+ */
+static void let_the_others_stop_polling(void)
+{
+    struct timespec rest = {0, 100 * HVD_MILLISECOND};
+    if (hvd_mpi.is_mpich && hvd_session.report.hosts > 1 && hvd_library_loaded("libucp.so"))
+        while (nanosleep(&rest, &rest) && errno == EINTR)
+            ;
+}
+
 static int end(void)
 {
     if (!hvd_mpi_job.hosts)
@@ -144,6 +156,8 @@ static int end(void)
     if (followed)
         await_the_others();
     hvd_watch_leave_mpi(hvd_mpi_job.circle);
+    if (followed)
+        let_the_others_stop_polling();
     free(hvd_mpi_job.hosts);
     hvd_mpi_job.hosts = NULL;
     return hvd_mpi.Comm_free(&carrier);

@@ -2,8 +2,11 @@
 #include "tests/mpi/check.h"
 
 #include <dirent.h>
+#include <signal.h>
 #include <string.h>
+#include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #ifdef OPEN_MPI
@@ -363,6 +366,25 @@ static void half_precision(void)
 #endif
 }
 
+static void doze(int signal)
+{
+    (void)signal;
+    nanosleep(&(struct timespec){0, 5000000}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 300}}, NULL);
+}
+
+/* Rank 1 ends first, but seldom runs, as on a busy host. */
+static void end_on_a_busy_host(void)
+{
+    count_ranks(MPI_COMM_WORLD, size);
+    if (rank == 1) {
+        sigaction(SIGALRM, &(struct sigaction){.sa_handler = doze, .sa_flags = SA_RESTART}, NULL);
+        raise(SIGALRM);
+    } else {
+        nanosleep(&(struct timespec){0, 300000000}, NULL);
+    }
+}
+
 #define CASE(name)  \
     {               \
 #name, name \
@@ -386,6 +408,7 @@ int main(int argc, char **argv)
         CASE(errors_come_from_mpi),
         CASE(spawn),
         CASE(inside_finalize),
+        CASE(end_on_a_busy_host),
         CASE(fork_a_worker),
         CASE(identity),
         CASE(last_rank_makes_progress),
