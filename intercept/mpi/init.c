@@ -24,7 +24,7 @@ enum { NOT_RAISED = -1 };
 HvdMpiJob hvd_mpi_job;
 
 static MpiHandle carrier;
-static bool settings_valid;
+static bool settings_valid, on_one_host;
 static int level_asked = NOT_RAISED; /* what the program is told, if MPI was started at a higher level */
 
 HVD_DECLARE_REAL(MPI_Init);
@@ -101,7 +101,7 @@ static void share_settings(void)
 
 static void start_watch(HvdIdentity identity, const RankFacts *all, bool has_threads)
 {
-    bool on_one_host = true;
+    on_one_host = true;
     for (int rank = 0; rank < identity.size; rank++)
         on_one_host &= !hvd_mpi_job.hosts[rank];
     hvd_mpi_types_setup();
@@ -141,7 +141,7 @@ static void await_the_others(void)
 static void let_the_others_stop_polling(void)
 {
     struct timespec rest = {0, 100 * HVD_MILLISECOND};
-    if (hvd_mpi.is_mpich && hvd_session.report.hosts > 1 && hvd_library_loaded("libucp.so"))
+    if (hvd_mpi.is_mpich && !on_one_host && hvd_library_loaded("libucp.so"))
         while (nanosleep(&rest, &rest) && errno == EINTR)
             ;
 }
