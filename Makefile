@@ -36,13 +36,13 @@ $(BUILD)/hvdshim: $(call objects,$(CONFIG) $(LAUNCH))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
 $(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py
 
-# The Python adapter, as "name\0source\0" for each module.
-ADAPTER = $(sort $(wildcard intercept/python/_hvdshim/*.py))
+# The Python adapter, as "path\0source\0" for each module.
+ADAPTER = $(sort $(wildcard intercept/python/_hvdshim/*.py intercept/python/_hvdshim/*/*.py))
 $(BUILD)/obj/intercept/python/start.o: $(BUILD)/obj/adapter.bin
 $(BUILD)/obj/intercept/python/start.o: PRODUCT += -Wa,-I$(BUILD)/obj
-$(BUILD)/obj/adapter.bin: $(ADAPTER) intercept/python/_hvdshim
+$(BUILD)/obj/adapter.bin: $(ADAPTER) $(sort $(dir $(ADAPTER)))
 	@mkdir -p $(@D)
-	for file in $(ADAPTER); do printf '%s\0' "$$(basename $$file .py)" && cat $$file && printf '\0' || exit; done >$@
+	for file in $(ADAPTER); do printf '%s\0' "$${file#*/_hvdshim/}" && cat $$file && printf '\0' || exit; done >$@
 
 # The CUDA kernels: machine code for each generation from sm_70 on, and PTX for those that are yet to come.
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))

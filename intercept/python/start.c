@@ -22,7 +22,7 @@ extern const char hvd_adapter[] __attribute__((visibility("hidden"))),
 
 /* It runs in __main__, and leaves no name there. */
 static const char bootstrap[] =
-    "(lambda words: (lambda sources: exec(compile(sources['boot'], '<hvdshim>/boot.py', 'exec'), "
+    "(lambda words: (lambda sources: exec(compile(sources['boot.py'], '<hvdshim>/boot.py', 'exec'), "
     "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d, %d)}))"
     "(dict(zip(words[::2], words[1::2]))))(__import__('ctypes').string_at(%" PRIuPTR
     ", %td).decode().split('\\0'))";

@@ -15,13 +15,7 @@ enum { QUICK_SPINS = 64 };
 /* A peer this late is loading or saving, and the core is better left to its helpers. */
 #define SLEEP_AFTER (10 * HVD_MILLISECOND)
 
-typedef struct {
-    int spins;
-    int64_t since;
-} Patience;
-
-/* Returns the time, or 0 while the wait is too young for that to matter. */
-static int64_t idle(const HvdEngine *engine, Patience *patience)
+int64_t hvd_engine_idle(const HvdEngine *engine, HvdPatience *patience)
 {
     if (patience->spins < QUICK_SPINS) {
         patience->spins++;
@@ -121,7 +115,7 @@ void hvd_engine_poll(HvdEngine *engine)
 /* Drives until `finished`, or until no tensor is left if `while_busy`. Returns whether it finished. */
 static bool help(HvdEngine *engine, bool while_busy, bool (*finished)(void *context), void *context)
 {
-    Patience patience = {0};
+    HvdPatience patience = {0};
     bool done = false;
     int64_t due = 0;
     atomic_fetch_add(&engine->helpers, 1);
@@ -129,9 +123,9 @@ static bool help(HvdEngine *engine, bool while_busy, bool (*finished)(void *cont
         size_t undone = atomic_load(&engine->undone);
         bool moved = hvd_progress_drive(engine, true, &due);
         if (moved)
-            patience = (Patience){0};
+            patience = (HvdPatience){0};
         /* Asking can be as slow as a step, so ask when a tensor has ended or there is nothing else to do. */
-        if (atomic_load(&engine->undone) != undone || (!moved && idle(engine, &patience)) || !while_busy)
+        if (atomic_load(&engine->undone) != undone || (!moved && hvd_engine_idle(engine, &patience)) || !while_busy)
             done = finished(context);
     }
     atomic_fetch_sub(&engine->helpers, 1);
@@ -199,7 +193,7 @@ static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
     hvd_header_add(&header, tensor);
     tensor->next_packed = NULL;
     hvd_lane_start(&group->blocking, tensor, &header, NULL);
-    Patience patience = {0};
+    HvdPatience patience = {0};
     HvdStall stall = {0};
     for (;;) {
         bool moved = false;
@@ -214,11 +208,11 @@ static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
             return status;
         if (moved) {
             hvd_ledger_pulse(group->ledger, HVD_BLOCKING);
-            patience = (Patience){0};
+            patience = (HvdPatience){0};
             stall.since = 0;
             continue;
         }
-        int64_t now = idle(engine, &patience);
+        int64_t now = hvd_engine_idle(engine, &patience);
         /* The peer that we wait for may itself be waiting for something that we posted. */
         if (now && hvd_engine_busy(engine))
             hvd_engine_poll(engine);

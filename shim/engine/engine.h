@@ -1,4 +1,4 @@
-/* The engine: all that an interceptor needs in order to run allreduces. It knows no framework's handles. */
+/* The engine: all that an interceptor needs in order to run collectives. It knows no framework's handles. */
 #pragma once
 
 #include "config/config.h"
@@ -91,6 +91,12 @@ HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor);
 /* Never waits for a peer. `tensor->done` is called even if the caller never comes back, because a thread of
  * the engine makes progress. So the wire must be safe to use from that thread. */
 HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor);
+
+/* These block, and are ordered with hvd_allreduce. `all` holds every rank's block, in rank order, and `counts`
+ * their elements, which may be 0. `own` may be this rank's block in `all`. The caller must make sure that the
+ * ranks agree on the counts and the type. */
+HvdStatus hvd_allgather(HvdGroup *group, const void *own, void *all, const int64_t *counts, HvdType type);
+HvdStatus hvd_reduce_scatter(HvdGroup *group, const void *all, void *own, const int64_t *counts, HvdType type);
 
 /* Whether some posted tensor is not done. */
 bool hvd_engine_busy(HvdEngine *engine);

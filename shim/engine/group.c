@@ -16,7 +16,7 @@ enum {
     PAGE = 4096,
 };
 
-_Static_assert(VOTE_CHANNEL < (int)HVD_WIRE_CHANNELS, "the lanes fit the wire's channels");
+_Static_assert(VOTE_CHANNEL < (int)HVD_BLOCKS_CHANNEL, "the lanes fit the wire's channels");
 
 enum { DEPARTED = 1, ABANDONED = 2 };
 
@@ -242,6 +242,8 @@ bool hvd_group_peer_gone(const HvdGroup *group, int rank)
 
 void hvd_group_destroy(HvdGroup *group)
 {
+    free(group->blocks);
+    hvd_segment_detach(&group->blocks_segment);
     hvd_cache_destroy(&group->fusion.cache);
     hvd_lane_destroy(&group->fusion.lane);
     hvd_lane_destroy(&group->blocking);

@@ -1,6 +1,7 @@
 /* What the files of the engine share. */
 #pragma once
 
+#include "shim/collective/blocks.h"
 #include "shim/collective/lane.h"
 #include "shim/engine/cache.h"
 #include "shim/engine/tuning.h"
@@ -104,10 +105,22 @@ struct HvdGroup {
     HvdLane blocking;
     HvdGear gear;
     HvdFusion fusion;
+    HvdBlocks *blocks; /* once they are needed */
+    HvdSegment blocks_segment;
 
     HvdGroup *next, **link, *next_active, *next_closed;
     bool is_active, closing;
 };
+
+enum { HVD_BLOCKS_CHANNEL = HVD_WIRE_CHANNELS - 1 };
+
+typedef struct {
+    int spins;
+    int64_t since;
+} HvdPatience;
+
+/* engine.c. One turn of a wait. Returns the time, or 0 while the wait is too young for that to matter. */
+int64_t hvd_engine_idle(const HvdEngine *engine, HvdPatience *patience);
 
 /* group.c */
 HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
@@ -139,6 +152,7 @@ static inline uint16_t hvd_group_order(const HvdGroup *group)
 
 /* stall.c. Call while `lane` (NULL for the greeting) does not move. */
 HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now);
+HvdStatus hvd_stall_check_blocks(HvdGroup *group, HvdStall *stall, int64_t now);
 
 /* progress.c. Advances every active group once. Returns whether any moved, and sets *due to the time before
  * which none can, or to 0. */

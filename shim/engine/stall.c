@@ -47,14 +47,35 @@ int hvd_group_absentee(const HvdGroup *group)
     return -1;
 }
 
-HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
+static bool is_due(HvdStall *stall, int64_t now)
 {
     if (!stall->since)
         *stall = (HvdStall){.since = now, .next_check = now + CHECK_INTERVAL};
     if (now < stall->next_check)
-        return HVD_OK;
+        return false;
     stall->next_check = now + CHECK_INTERVAL;
+    return true;
+}
 
+HvdStatus hvd_stall_check_blocks(HvdGroup *group, HvdStall *stall, int64_t now)
+{
+    if (!is_due(stall, now))
+        return HVD_OK;
+    int rank = hvd_blocks_awaited(group->blocks);
+    const char *text = "an allgather or a reduce-scatter has waited for another rank";
+    if (group->ledger)
+        group->ledger->columns[HVD_BLOCKING].awaited = rank < 0 ? -1 : group->ids[rank];
+    if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_blocks_awaited(group->blocks) == rank)
+        return give_up(group, HVD_CAUSE_GONE, text, ", which has exited");
+    if (group->timeout && now - stall->since >= group->timeout)
+        return give_up(group, HVD_CAUSE_TIMEOUT, text, "");
+    return hvd_group_check(group);
+}
+
+HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
+{
+    if (!is_due(stall, now))
+        return HVD_OK;
     if (hvd_group_check(group) != HVD_OK)
         return HVD_FAILED;
     int64_t waited = now - stall->since;

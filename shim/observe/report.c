@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { SCHEMA = 1 };
+enum { SCHEMA = 1, MOST_GATHERS = 10 };
 
 static const struct {
     const char *name, *words;
@@ -56,12 +56,47 @@ static uint64_t passed_total(const HvdReport *report)
     return total;
 }
 
-static void put_string(FILE *out, const char *name, const char *text)
+static void put_quoted(FILE *out, const char *text)
 {
-    fprintf(out, "  \"%s\": \"", name);
+    fputc('"', out);
     for (const unsigned char *c = (const unsigned char *)text; *c; c++)
         fprintf(out, *c < ' ' || *c > '~' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
-    fputs("\",\n", out);
+    fputc('"', out);
+}
+
+static void put_string(FILE *out, const char *name, const char *text)
+{
+    fprintf(out, "  \"%s\": ", name);
+    put_quoted(out, text);
+    fputs(",\n", out);
+}
+
+static bool gathers_more(const HvdSite *a, const HvdSite *b)
+{
+    return a->bytes > b->bytes || (a->bytes == b->bytes && a < b);
+}
+
+const HvdSite *hvd_report_next_gather(const HvdTraining *training, const HvdSite *above)
+{
+    const HvdSite *found = NULL;
+    for (size_t i = 0; i < training->site_count; i++) {
+        const HvdSite *site = &training->sites[i];
+        if (site->bytes && (!above || gathers_more(above, site)) && (!found || gathers_more(site, found)))
+            found = site;
+    }
+    return found;
+}
+
+static void put_gathers(FILE *out, const HvdTraining *training)
+{
+    const HvdSite *site = NULL;
+    fputs("  \"gathers\": [", out);
+    for (int i = 0; i < MOST_GATHERS && (site = hvd_report_next_gather(training, site)); i++) {
+        fputs(i ? ",\n    {\"line\": " : "\n    {\"line\": ", out);
+        put_quoted(out, site->line);
+        fprintf(out, ", \"count\": %" PRIu64 ", \"bytes\": %" PRIu64 "}", site->gathers, site->bytes);
+    }
+    fputs("],\n", out);
 }
 
 /* Integers only: the program's locale would put a comma in a fraction. */
@@ -110,6 +145,9 @@ static void put_report(FILE *out, const void *context)
         put_number(out, "gradients_zero_copy", report->training->zero_copy);
         put_number(out, "gradients_nccl", report->training->by_nccl);
         put_number(out, "gradients_staged", report->training->staged);
+        put_number(out, "work", report->training->work);
+        put_number(out, "divided_work", report->training->divided_work);
+        put_gathers(out, report->training);
     }
     put_times(report, out);
     put_number(out, "watched_microseconds", (uint64_t)(report->watched_time / HVD_MICROSECOND));
@@ -151,11 +189,22 @@ static void log_times(const HvdReport *report)
                 awaited, tallies[awaited].address.host, percent_waited(&tallies[awaited]));
 }
 
+static void log_training(const HvdTraining *training, int ranks)
+{
+    const HvdSite *site = hvd_report_next_gather(training, NULL);
+    hvd_log(HVD_INFO, "divided %" PRIu64 " of %" PRIu64 " backward passes among %d ranks",
+            training->divided_passes, training->passes, ranks);
+    if (training->work)
+        hvd_log(HVD_INFO, "%.0f%% of the layers' work was divided",
+                100 * (double)training->divided_work / (double)training->work);
+    if (site)
+        hvd_log(HVD_INFO, "%s gathered the most: %.4g MB", site->line, (double)site->bytes / 1e6);
+}
+
 void hvd_report_log(const HvdReport *report)
 {
     if (report->training)
-        hvd_log(HVD_INFO, "divided %" PRIu64 " of %" PRIu64 " backward passes among %d ranks",
-                report->training->divided_passes, report->training->passes, report->ranks);
+        log_training(report->training, report->ranks);
     else
         hvd_log(HVD_INFO, "routed %" PRIu64 " allreduces in %" PRIu64 " collectives; passed through %" PRIu64,
                 report->routed.tensors, report->routed.collectives, passed_total(report));

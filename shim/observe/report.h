@@ -26,6 +26,15 @@ typedef enum {
     HVD_PASS_COUNT
 } HvdPassReason;
 
+enum { HVD_LINE_BYTES = 232 };
+
+/* A line of the program that has made collectives. */
+typedef struct {
+    char line[HVD_LINE_BYTES]; /* "train.py:12" */
+    uint64_t digest;           /* the same on all ranks */
+    uint64_t gathers, bytes;
+} HvdSite;
+
 /* What rank 0 did in `distribute`. */
 typedef struct {
     uint64_t passes, divided_passes; /* backward passes */
@@ -34,7 +43,13 @@ typedef struct {
     uint64_t overlapped;             /* those sent off before their backward pass ended */
     uint64_t by_nccl, staged;        /* those on a GPU */
     HvdTotals unseen;                /* routed, and not in the engine's count */
+    uint64_t work, divided_work;     /* values that layers with weights have computed */
+    const HvdSite *sites;
+    size_t site_count;
 } HvdTraining;
+
+/* The site that has gathered the most bytes, or with `above` the next one after that. NULL at the end. */
+const HvdSite *hvd_report_next_gather(const HvdTraining *training, const HvdSite *above);
 
 typedef struct {
     int ranks, hosts; /* 0 hosts: not known */

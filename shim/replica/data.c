@@ -197,6 +197,18 @@ void hvd_feeds_credit(void)
     fresh_count = 0;
 }
 
+/* Why most of a program with sharded tensors has run whole, or NULL if it has not. */
+static const char *why_not_sharded(void)
+{
+    const HvdTraining *done = &hvd_training;
+    const HvdSite *site = hvd_report_next_gather(done, NULL);
+    if (done->work ? 2 * done->divided_work >= done->work : 2 * done->divided_passes >= done->passes)
+        return NULL;
+    if (site)
+        snprintf(obstacle, sizeof obstacle, "%s gathers the batch, and what follows runs whole", site->line);
+    return *obstacle ? obstacle : "no batch comes from a data loader, or enters a module as a tensor";
+}
+
 void hvd_feeds_advise(void)
 {
     static bool advised;
@@ -205,7 +217,10 @@ void hvd_feeds_advise(void)
         return;
     if (hvd_slate() && hvd_training.passes <= 1) /* it may have resumed at its end */
         return;
-    if (!hvd_training.passes)
+    if (hvd_replica.has_shards) {
+        if (!(why = why_not_sharded()))
+            return;
+    } else if (!hvd_training.passes)
         why = "the program has run no backward pass";
     else if (hvd_ranks_own_data() && hvd_replica.step.uniform && hvd_training.passes > 1)
         why = hvd_policy.partition == HVD_PARTITION_RESEED
@@ -220,6 +235,7 @@ void hvd_feeds_advise(void)
                         : "no batch comes from a data loader; if the program draws its own at random, set "
                           "partition = reseed in [data]";
     advised = true;
-    hvd_log(HVD_WARNING, "every rank does %s the work, so none is gained: %s",
-            hvd_training.divided_passes && !hvd_ranks_own_data() ? "nearly all" : "all", why);
+    bool some = (hvd_training.divided_passes || hvd_training.divided_work) && !hvd_ranks_own_data();
+    hvd_log(HVD_WARNING, "every rank does %s the work, so %s is gained: %s", some ? "most of" : "all",
+            some ? "little" : "none", why);
 }

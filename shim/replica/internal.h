@@ -15,6 +15,10 @@ typedef enum {
     HVD_CALL_LOSS,
     HVD_CALL_DIVISOR,
     HVD_CALL_NORM,
+    HVD_CALL_ALLREDUCE,
+    HVD_CALL_ALLGATHER,
+    HVD_CALL_REDUCE_SCATTER,
+    HVD_CALL_READING,
     HVD_CALL_BACKWARD,
     HVD_CALL_GRADIENTS,
     HVD_CALL_EXIT,
@@ -25,6 +29,7 @@ typedef enum {
 typedef struct {
     uint64_t kind;
     uint64_t data_digest, hyperparameters_digest, gpu_collectives; /* filled in by the roll call */
+    uint64_t line; /* likewise: the digest of its site, or of none */
     uint64_t count, type;                                          /* of the sum that follows, if one does */
     uint64_t digest, weights_digest, site;
     double values[3];
@@ -38,8 +43,10 @@ typedef struct {
     HvdTrack purpose; /* of the blocking sums from now on */
     int rank, size;   /* as started; hvd_policy has those among the survivors */
     bool on_one_host, failed, abandoned;
+    bool has_shards; /* the adapter gives the program sharded tensors */
     bool is_gathering; /* a rank that is lost now leaves a gap in the result */
     HvdCall *calls;
+    int64_t site; /* of the roll calls from now on */
     uint64_t data_digest, hyperparameters_digest;
 
     HvdBatch share; /* of a full batch; its size is 0 until one is sliced */
@@ -82,7 +89,14 @@ static inline bool hvd_step_is_active(void)
 __attribute__((format(printf, 1, 2))) int hvd_replica_fail(const char *format, ...);
 int hvd_replica_check(HvdStatus status);
 
-/* roll.c */
+/* sites.c. 0 is a site that is not known. */
+HvdSite *hvd_site(int64_t number);
+
+/* readings.c. After hvd_roll_gather: whether some rank has only read a value, and so is yet to come. */
+bool hvd_readings_listen(void);
+
+/* roll.c. Gathering fills hvd_replica.calls. A roll call also fails if they differ. */
+int hvd_roll_gather(HvdCall call);
 int hvd_roll_call(HvdCall call);
 bool hvd_roll_agrees(void);
 int hvd_roll_sum(HvdCallKind kind, const HvdArray *array);

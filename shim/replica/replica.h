@@ -97,6 +97,45 @@ int hvd_replica_mean(const HvdArray *array, double weight);
  * own part of a zeroed buffer, and sums it as bytes. */
 int64_t hvd_replica_span(int64_t count, int64_t *before);
 
+/* ---- Lockstep (sites.c, readings.c) */
+
+/* Numbers a line of the program, such as "train.py:12", from 1. */
+int64_t hvd_site_open(const char *line);
+
+/* The line that the ranks must all be at in their next exchanges. */
+void hvd_site_enter(int64_t number);
+
+/* A rank may call these two where others do not. The first replaces a time by rank 0's. The second returns 1
+ * if all ranks read a tensor here and their digests differ; the adapter must then broadcast it. */
+int hvd_readings_clock(int64_t *value, int64_t site);
+int hvd_readings_differ(uint64_t digest, int64_t bytes, int64_t site);
+
+/* ---- Sharded tensors (shards.c)
+ *
+ * The program sees the whole batch, and each rank holds some of its rows. Any other tensor is replicated: all
+ * ranks hold its value, and their gradients for it add up to the true one. */
+
+/* How many ranks share a new tensor. It takes a lost one into account, also in hvd_policy. */
+int64_t hvd_shards_ranks(void);
+
+/* After a signal the ranks are at different points, and each must evaluate alone. */
+int hvd_shards_are_interrupted(void);
+
+int hvd_shards_allreduce(const HvdArray *array, int64_t site);
+
+/* Both work in place. `all` has a block for each of `ranks`, of `counts` elements, and this one's is number
+ * `rank`. For an allgather on a GPU, the other blocks must hold zeros. */
+int hvd_shards_allgather(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank, int64_t site);
+int hvd_shards_reduce_scatter(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank,
+                              int64_t site);
+
+/* This rank's part of a replicated tensor's gradient. The parts add up to 1. */
+double hvd_shards_seed(void);
+
+/* This rank has `count` of a batch's samples. `digest`, unless it is 0, must be the same on all ranks. */
+void hvd_shards_note_batch(int64_t size, int64_t count, uint64_t digest);
+void hvd_shards_note_work(int64_t all, int64_t divided);
+
 /* ---- Batches (data.c). A feed is one loader, read from one place in the program. */
 
 typedef enum { HVD_WHOLE, HVD_SLICED, HVD_ALTERNATED } HvdDivision;
@@ -165,6 +204,11 @@ typedef struct {
 } HvdPass;
 
 int hvd_step_backward(HvdPass *pass);
+
+/* The same with sharded tensors. The adapter sets `divided`. `root` is then the factor for the true gradient
+ * that the pass begins with, and the adapter applies hvd_shards_seed itself. A pass that does not
+ * accumulate its gradients gets no role. */
+int hvd_step_backward_sharded(HvdPass *pass, int64_t accumulates);
 
 /* Ends the pass, and replaces pass->loss by the whole batch's. */
 int hvd_step_backward_end(HvdPass *pass);

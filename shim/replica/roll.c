@@ -15,6 +15,10 @@ static const char *const activities[] = {
     [HVD_CALL_LOSS] = "computes a loss",
     [HVD_CALL_DIVISOR] = "divides a summed loss",
     [HVD_CALL_NORM] = "is in batch norm",
+    [HVD_CALL_ALLREDUCE] = "adds up over the batch",
+    [HVD_CALL_ALLGATHER] = "gathers a tensor",
+    [HVD_CALL_REDUCE_SCATTER] = "adds up the gradient of a gathered tensor",
+    [HVD_CALL_READING] = "reads the clock or a tensor",
     [HVD_CALL_BACKWARD] = "begins a backward pass",
     [HVD_CALL_GRADIENTS] = "ends a backward pass",
     [HVD_CALL_EXIT] = "has reached the end of the program",
@@ -48,7 +52,7 @@ static HvdTrack track_of(uint64_t kind)
     return tracks[kind];
 }
 
-static int gather(HvdCall call)
+int hvd_roll_gather(HvdCall call)
 {
     if (hvd_replica_join() < 0)
         return -1;
@@ -56,12 +60,30 @@ static int gather(HvdCall call)
     hvd_replica.purpose = track_of(call.kind);
     hvd_replica.is_gathering &=
         call.kind == HVD_CALL_SPAN || call.kind == HVD_CALL_SUM || call.kind == HVD_CALL_AGREE;
+    call.line = hvd_site(hvd_replica.site)->digest;
     call.gpu_collectives = hvd_gpu_collectives();
     call.data_digest = hvd_replica.data_digest;
     call.hyperparameters_digest = hvd_replica.hyperparameters_digest;
     memset(hvd_replica.calls, 0, bytes);
     hvd_replica.calls[hvd_replica.rank] = call;
     return hvd_replica_allreduce(hvd_replica.calls, bytes / sizeof(uint64_t), HVD_U64, HVD_SUM);
+}
+
+/* Every rank finds the same pair to differ, so they can still tell each other where they are. */
+static int report_parting(const HvdCall *first, const HvdCall *call, int rank)
+{
+    char places[2][HVD_LINE_BYTES + sizeof " at "] = {0};
+    const char *line = hvd_site(hvd_replica.site)->line;
+    if (*line && (!hvd_replica.rank || hvd_replica.rank == rank))
+        snprintf(places[hvd_replica.rank != 0], sizeof *places, " at %s", line);
+    hvd_replica_allreduce(places, sizeof places, HVD_U8, HVD_SUM);
+    return hvd_replica_fail(
+        "the ranks have gone different ways after %" PRIu64 " backward passes: rank 0 %s%s, and rank %d %s%s%s. "
+        "Before that, the program has decided by something that differs between them, such as %s",
+        hvd_training.passes, activities[first->kind], places[0], rank, activities[call->kind],
+        call->kind == first->kind && call->line == first->line ? " of another size" : "", places[1],
+        hvd_replica.has_shards ? "HVDSHIM_RANK, the process, the host, a file or the network"
+                          : "the clock, a random draw or one slice's data");
 }
 
 static int compare(const HvdCall *first, const HvdCall *call, int rank)
@@ -76,13 +98,9 @@ static int compare(const HvdCall *first, const HvdCall *call, int rank)
         return hvd_replica_fail("rank 0 has ended while rank %d still trains, so what it has saved lacks the "
                                 "last steps. Give rank 0 the most batches, or take them from a data loader",
                                 rank);
-    if (call->kind != first->kind || call->count != first->count || call->type != first->type)
-        return hvd_replica_fail("the ranks have gone different ways after %" PRIu64
-                                " backward passes: rank 0 %s, and rank %d %s%s. The "
-                                "program must decide alike on all of them, so not by the clock, a random "
-                                "draw or one slice's data",
-                                passes, activities[first->kind], rank, activities[call->kind],
-                                call->kind == first->kind ? " of another size" : "");
+    if (call->kind != first->kind || call->count != first->count || call->type != first->type ||
+        call->line != first->line)
+        return report_parting(first, call, rank);
     if (call->data_digest != first->data_digest)
         return hvd_replica_fail(
             "ranks 0 and %d were given different batches after %" PRIu64
@@ -115,7 +133,11 @@ static int compare_all(void)
 
 int hvd_roll_call(HvdCall call)
 {
-    return gather(call) < 0 ? -1 : compare_all();
+    do {
+        if (hvd_roll_gather(call) < 0)
+            return -1;
+    } while (hvd_readings_listen());
+    return compare_all();
 }
 
 bool hvd_roll_agrees(void)
@@ -170,6 +192,7 @@ static int serve(HvdCall call)
 int hvd_roll_exit(uint64_t weights_digest)
 {
     HvdCall mine = {.kind = HVD_CALL_EXIT, .weights_digest = weights_digest, .site = hvd_training.passes};
+    hvd_site_enter(0);
     for (;;) {
         if (hvd_roll_call(mine) < 0)
             return -1;

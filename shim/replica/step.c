@@ -146,13 +146,12 @@ static void compare_samples(void)
     }
 }
 
-static int call_roll(HvdPass *pass, bool accumulates)
+/* The roll call before a pass. Returns how many ranks contribute. */
+static double meet(HvdPass *pass)
 {
-    const HvdConfig *config = hvd_replica.config;
     if (hvd_replica_join() < 0 || (!hvd_replica.rank && hvd_pause_is_due()))
         return -1;
     bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
-    pass->divided = hvd_replica.step.forwarded ? hvd_replica.step.any_divided : hvd_step_is_divided();
     HvdCall mine = {.kind = HVD_CALL_BACKWARD,
                     .digest = pass->model_digest,
                     .weights_digest = pass->weights_digest,
@@ -165,13 +164,25 @@ static int call_roll(HvdPass *pass, bool accumulates)
     if (!hvd_roll_agrees())
         return hvd_replica_fail(
             "the ranks train different sets of parameters; the program must build the same model on each");
+    compare_samples();
+    return weigh(pass);
+}
+
+static int call_roll(HvdPass *pass, bool accumulates)
+{
+    const HvdConfig *config = hvd_replica.config;
+    if (hvd_replica_join() < 0)
+        return -1;
+    pass->divided = hvd_replica.step.forwarded ? hvd_replica.step.any_divided : hvd_step_is_divided();
+    double active = meet(pass);
+    if (active < 0)
+        return -1;
+    bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
     if (!pass->from_scalar && pass->divided && slicing &&
         config->optimizer_loss_reduction == HVD_REDUCTION_AUTO)
         return hvd_replica_fail(
             "the program starts backward from a tensor and a gradient of its own. Set loss_reduction in "
             "[optimizer]: to mean if it divides that gradient by the batch's size, else to sum");
-    compare_samples();
-    double active = weigh(pass);
     double weight = slicing && hvd_policy.sums_losses && pass->divided ? 1 : pass->share;
     double op = config->optimizer_op == HVD_COMBINE_SUM ? active : 1;
     pass->root = weight;
@@ -192,10 +203,8 @@ static int call_roll(HvdPass *pass, bool accumulates)
     return 0;
 }
 
-int hvd_step_backward(HvdPass *pass)
+static void choose_role(HvdPass *pass)
 {
-    if (call_roll(pass, true) < 0)
-        return -1;
     int64_t per_step = hvd_replica.config->optimizer_backward_passes_per_step;
     if (hvd_policy.adasum)
         pass->role = HVD_PASS_LOCAL;
@@ -207,6 +216,29 @@ int hvd_step_backward(HvdPass *pass)
                                                   : HVD_PASS_CLOSES;
     open_passes = pass->role == HVD_PASS_OPENS || pass->role == HVD_PASS_ADDS ? open_passes + 1 : 0;
     hvd_replica.step.counted = 0;
+}
+
+int hvd_step_backward(HvdPass *pass)
+{
+    if (call_roll(pass, true) < 0)
+        return -1;
+    choose_role(pass);
+    return 0;
+}
+
+int hvd_step_backward_sharded(HvdPass *pass, int64_t accumulates)
+{
+    const HvdConfig *config = hvd_replica.config;
+    hvd_replica.has_shards = true;
+    double active = meet(pass);
+    if (active < 0)
+        return -1;
+    pass->root = pass->before_sum = pass->after_sum = 1;
+    if (config->optimizer_op == HVD_COMBINE_SUM)
+        *(accumulates && hvd_policy.defers_sums ? &pass->root : &pass->after_sum) = active;
+    predivide(pass);
+    if (accumulates)
+        choose_role(pass);
     return 0;
 }
 

@@ -216,7 +216,12 @@ void hvd_survival_end_pass(void)
         hvd_slate()->is_resilient = is_armed = true;
         hvd_slate_ring();
     }
-    if (hvd_policy.size != survivors) {
+    hvd_survival_take_places();
+}
+
+void hvd_survival_take_places(void)
+{
+    if (council && hvd_policy.size != survivors) {
         hvd_policy.rank = own_place;
         hvd_policy.size = survivors;
         hvd_feeds_slice_anew();

@@ -20,3 +20,6 @@ int hvd_survival_reduce(const HvdArray *table, size_t count, HvdOp op);
 
 /* Between two passes, where the survivors can slice anew. */
 void hvd_survival_end_pass(void);
+
+/* Numbers the survivors anew in hvd_policy. */
+void hvd_survival_take_places(void);

@@ -30,7 +30,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Message *unmatched;
 static char cards[CLUSTER_MOST * 64];
 static _Atomic int greetings, attach_failures, segment_count;
-static void *segments[CLUSTER_MOST];
+static void *segments[2 * CLUSTER_MOST];
 
 const char *hvd_segment_offer(HvdSegmentOffer *offer, size_t size)
 {

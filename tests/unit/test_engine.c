@@ -417,6 +417,65 @@ static void counts_beyond_32_bits(void **state)
 }
 #endif
 
+/* Empty, short, and longer than several chunks. */
+static int64_t block_count(int rank, int call)
+{
+    static const int64_t counts[] = {5, 0, 70001, 1, 16, 40000, 0};
+    return counts[(rank + call * call) % (int)COUNT_OF(counts)];
+}
+
+static void exchange_blocks(Rank *rank)
+{
+    for (int call = 0; call < 5; call++) {
+        int64_t counts[CLUSTER_MOST], total = 0, first = 0;
+        for (int r = 0; r < rank->size; r++) {
+            first = r == rank->rank ? total : first;
+            total += counts[r] = block_count(r, call);
+        }
+        int64_t *all = malloc((size_t)(total + 1) * sizeof *all), count = counts[rank->rank];
+        int64_t *own = call % 2 ? all + first : malloc((size_t)(count + 1) * sizeof *own);
+        for (int64_t i = 0; i < total; i++)
+            all[i] = i << 10 | 1 << rank->rank;
+        rank->mistakes += hvd_reduce_scatter(rank->group, all, own, counts, HVD_I64) != HVD_OK;
+        rank->mistakes += hvd_allgather(rank->group, own, all, counts, HVD_I64) != HVD_OK;
+        for (int64_t i = 0; i < total; i++)
+            rank->mistakes += all[i] != (i << 10) * rank->size + (1 << rank->size) - 1;
+        if (call % 2 == 0)
+            free(own);
+        free(all);
+    }
+}
+
+static void uneven_blocks_are_gathered_and_summed(void **state)
+{
+    (void)state;
+    static const char *const hosts[] = {"a", "aa", "aaaaa", "ab", "aab", "abab", "abbcbc", "abcde"};
+    for (size_t c = 0; c < 2 * COUNT_OF(hosts); c++) {
+        cluster_init(&cluster, hosts[c / 2]);
+        cluster.config.engine_hierarchical = c % 2;
+        run(exchange_blocks);
+    }
+}
+
+enum { BLOCK_BYTES = 1 << 20 };
+
+static void gather_mebibytes(Rank *rank)
+{
+    const int64_t counts[] = {BLOCK_BYTES, BLOCK_BYTES, BLOCK_BYTES, BLOCK_BYTES};
+    char *all = calloc(COUNT_OF(counts), BLOCK_BYTES);
+    rank->mistakes +=
+        hvd_allgather(rank->group, all + (size_t)rank->rank * BLOCK_BYTES, all, counts, HVD_U8) != HVD_OK;
+    free(all);
+}
+
+static void blocks_reach_each_host_once(void **state)
+{
+    (void)state;
+    cluster_init(&cluster, "abab");
+    run(gather_mebibytes);
+    assert_in_range(cluster.message_bytes, 4 * BLOCK_BYTES, 4 * BLOCK_BYTES + 4096);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -430,6 +489,8 @@ int main(void)
         cmocka_unit_test(all_fall_back_together),
         cmocka_unit_test(posting_and_closing_wait_for_nobody),
         cmocka_unit_test(disagreement_fails_and_writes_nothing),
+        cmocka_unit_test(uneven_blocks_are_gathered_and_summed),
+        cmocka_unit_test(blocks_reach_each_host_once),
 #ifndef __SANITIZE_THREAD__
         cmocka_unit_test(counts_beyond_32_bits),
 #endif

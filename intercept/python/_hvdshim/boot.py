@@ -13,20 +13,25 @@ class Embedded:
     def __init__(self, sources: dict[str, str]) -> None:
         self.sources = sources
 
+    def file_of(self, name: str) -> str | None:
+        package, *inner = name.split(".")
+        files = ("/".join(inner) + ".py", "/".join([*inner, "__init__.py"])) if package == PACKAGE else ()
+        return next((file for file in files if file in self.sources), None)
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, _, module = name.partition(".")
-        if package != PACKAGE or (module and module not in self.sources):
+        file = self.file_of(name)
+        if file is None:
             return None
-        return ModuleSpec(name, self, is_package=not module)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=file.endswith("__init__.py"))  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def get_source(self, name: str) -> str:
-        return self.sources[name.partition(".")[2] or "__init__"]
+        return self.sources[self.file_of(name) or name]
 
     def exec_module(self, module: ModuleType) -> None:
-        file = f"<hvdshim>/{module.__name__.rpartition('.')[2]}.py"
+        file = f"<hvdshim>/{self.file_of(module.__name__)}"
         exec(compile(self.get_source(module.__name__), file, "exec"), vars(module))
 
 
