@@ -37,7 +37,7 @@ $(BUILD)/hvdshim: $(call objects,$(CONFIG) $(LAUNCH))
 $(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py
 
 # The Python adapter, as "path\0source\0" for each module.
-ADAPTER = $(sort $(wildcard intercept/python/_hvdshim/*.py intercept/python/_hvdshim/*/*.py))
+ADAPTER = $(sort $(shell find intercept/python/_hvdshim -name "*.py"))
 $(BUILD)/obj/intercept/python/start.o: $(BUILD)/obj/adapter.bin
 $(BUILD)/obj/intercept/python/start.o: PRODUCT += -Wa,-I$(BUILD)/obj
 $(BUILD)/obj/adapter.bin: $(ADAPTER) $(sort $(dir $(ADAPTER)))

@@ -72,7 +72,7 @@ static double hvd_snapshot_interval(void)
     X(interrupts_shelter) X(is_elastic) X(pause_enlist) X(pause_hold) X(pause_is_due) X(pause_is_wanted) \
     X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval) X(check_step) \
     X(check_trained) X(digest_sample) X(refuse_distributed) X(refuse_second_order) X(replica_mean) \
-    X(why_too_old) X(doubt_loss) X(why_not_mpi) X(readings_clock) X(readings_differ) X(site_open) \
+    X(why_too_old) X(doubt_loss) X(why_not_mpi) X(readings_clock) X(readings_differ) X(site_open) X(replica_note) \
     X(site_enter) X(shards_ranks) X(shards_are_interrupted) X(shards_allreduce) X(shards_allgather) \
     X(shards_reduce_scatter) X(shards_seed) X(shards_note_batch) X(shards_note_work) X(step_backward_sharded)
 /* clang-format on */

@@ -121,6 +121,12 @@ void hvd_replica_warn(const char *text)
     hvd_log(hvd_replica.rank ? HVD_DEBUG : HVD_WARNING, "%s", text);
 }
 
+void hvd_replica_note(const char *text)
+{
+    if (!hvd_replica.rank)
+        hvd_log(HVD_DEBUG, "%s", text);
+}
+
 static HvdWire *connect_ranks(int *hosts)
 {
     const HvdConfig *config = hvd_replica.config;

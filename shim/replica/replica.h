@@ -64,6 +64,9 @@ int hvd_replica_refuse(const char *why);
 /* Printed by rank 0 alone. */
 void hvd_replica_warn(const char *text);
 
+/* The same at level debug. */
+void hvd_replica_note(const char *text);
+
 /* The next seed of this rank's own stream. `shared` stands for the state of the common one. */
 uint64_t hvd_replica_seed(uint64_t shared);
 

@@ -1,4 +1,4 @@
-"""torch.autograd.backward and grad: weights the loss, and returns with the gradients of the whole batch."""
+"""A backward pass through the reducer, and torch.autograd's functions where each rank has plain batches."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _hvdshim import buffers, gpus, gradients, model, parameters, survey, tensors, terms
+from _hvdshim import buffers, gpus, gradients, model, parameters, survey, tensors
 from _hvdshim.gradients import Exchange
 from _hvdshim.losses import stays_on_gpu
 from _hvdshim.native import (
@@ -28,10 +28,9 @@ from _hvdshim.native import (
     refuse_second_order,
 )
 from _hvdshim.state import call_site, job, replace
-from _hvdshim.total import plain
 
 unseen_parameters: list[Any] = []  # weak references to what optimizers have been given
-_recent: list[Tensor] = []  # the parameters of the last pass
+recent: list[Tensor] = []  # the parameters of the last pass
 _abandoned: list[Exchange] = []  # the library may still write to their gradients
 
 
@@ -41,10 +40,10 @@ def as_list(value: Any) -> list[Any]:
 
 def digest_weights() -> int:
     """Older parameters are left out, because the garbage collector may have taken them on some ranks."""
-    return tensors.digest(_recent)
+    return tensors.digest(recent)
 
 
-def describe(outputs: list[Any], given: list[Any]) -> Pass:
+def join() -> None:
     if not job.is_here():
         refuse("the program runs backward in another thread than the main one, which cannot be followed")
     ok(c.replica_join())
@@ -52,13 +51,20 @@ def describe(outputs: list[Any], given: list[Any]) -> Pass:
         (tensor for reference in unseen_parameters if (tensor := reference()) is not None), loose=True
     )
     unseen_parameters.clear()
-    due = c.step_due()
-    if due & DUE_SURVEY:
-        survey.run(outputs)
-    plan = Pass(
-        call_site(), parameters.shapes_digest, digest_weights() if due & DUE_WEIGHTS else 0, job.sample_digest
-    )
+
+
+def describe() -> Pass:
+    weights_digest = digest_weights() if c.step_due() & DUE_WEIGHTS else 0
+    plan = Pass(call_site(), parameters.shapes_digest, weights_digest, job.sample_digest)
     job.sample_digest = 0
+    return plan
+
+
+def describe_plain(outputs: list[Any], given: list[Any]) -> Pass:
+    join()
+    if c.step_due() & DUE_SURVEY:
+        survey.run(outputs)
+    plan = describe()
     plan.from_scalar = all(gradient is None or gradient.numel() == 1 for gradient in given)
     plan.loss = float(outputs[0].detach()) if is_loss(outputs) and not stays_on_gpu(outputs[0]) else 0
     return plan
@@ -79,7 +85,7 @@ def weighted(outputs: list[Any], given: list[Any], factor: float) -> list[Any]:
 
 
 def unpack(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
-    outputs = [plain(output) for output in as_list(outputs)]
+    outputs = as_list(outputs)
     return outputs, [None] * len(outputs) if given is None else as_list(given)
 
 
@@ -94,10 +100,9 @@ def is_ours(outputs: list[Any]) -> bool:
 
 
 @contextlib.contextmanager
-def in_backward(root: float) -> Iterator[None]:
+def in_backward() -> Iterator[None]:
     outermost = job.is_here() and not job.in_backward
-    if outermost:
-        job.in_backward, job.root = True, root
+    job.in_backward |= outermost
     try:
         with gpus.in_this_thread():
             yield
@@ -129,24 +134,20 @@ def carry_over(factor: float) -> None:
 
 def finish(exchange: Exchange) -> None:
     exchange.finish()
-    _recent[:] = [exchange.parameters[index] for index in sorted(set(exchange.summed))] or _recent
+    recent[:] = [exchange.parameters[index] for index in sorted(set(exchange.summed))] or recent
 
 
-def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-    outputs, given = unpack(tensors, kwargs.pop("grad_variables", grad_tensors))
-    if not is_ours(outputs):
-        original(outputs, given, *args, **kwargs)
-        return
-    plan = describe(outputs, given)
-    ok(c.step_backward(ref(plan)))
+@contextlib.contextmanager
+def exchanging(plan: Pass) -> Iterator[None]:
+    """Around autograd's pass. The gradients are whole afterwards, unless the pass's role defers that."""
     if plan.role == OPENS:
         carry_over(plan.carry)
     exchange = Exchange(plan, True, plan.role == REDUCES) if plan.role in (REDUCES, CLOSES) else None
-    job.set_divided(plan.divided)
     try:
         gradients.current[:] = [exchange] if exchange else []
-        with in_backward(plan.root):
-            original(outputs, weighted(outputs, given, plan.root), *args, **kwargs)
+        job.is_reducing = True
+        with in_backward():
+            yield
         if exchange:
             finish(exchange)
     except BaseException:
@@ -156,9 +157,22 @@ def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, 
             _abandoned.append(exchange)
         raise
     finally:
+        job.is_reducing = False
         gradients.current.clear()
+
+
+def backward(original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+    outputs, given = unpack(tensors, kwargs.pop("grad_variables", grad_tensors))
+    if not is_ours(outputs):
+        original(outputs, given, *args, **kwargs)
+        return
+    plan = describe_plain(outputs, given)
+    ok(c.step_backward(ref(plan)))
+    job.set_divided(plan.divided)
+    with exchanging(plan):
+        original(outputs, weighted(outputs, given, plan.root), *args, **kwargs)
     if plan.role == LOCAL:
-        _recent[:] = [
+        recent[:] = [
             tensor
             for known in parameters.references
             if (tensor := known()) is not None and tensor.grad is not None
@@ -204,20 +218,19 @@ def grad(
     ):
         refuse_second_order()
     if not is_ours(outputs) or not any(trained) or second_order or c.policy.adasum:
-        root = terms.root_of(outputs[0]) if len(outputs) == 1 else 1.0
-        with in_backward(root):
-            return original(outputs, inputs, weighted(outputs, given, root), *args, **kwargs)
+        with in_backward():
+            return original(outputs, inputs, given, *args, **kwargs)
     parameters.adopt(tensor for tensor, is_trained in zip(wanted, trained) if is_trained)
-    plan = describe(outputs, given)
+    plan = describe_plain(outputs, given)
     ok(c.step_derive(ref(plan)))
-    with in_backward(plan.root):
+    with in_backward():
         found = original(outputs, inputs, weighted(outputs, given, plan.root), *args, **kwargs)
     own = list(found.values()) if isinstance(found, Mapping) else found
     summed = [
         add_up_returned(gradient, tensor, plan) if is_trained else gradient
         for gradient, tensor, is_trained in zip(own, wanted, trained)
     ]
-    _recent[:] = [tensor for tensor, is_trained in zip(wanted, trained) if is_trained]
+    recent[:] = [tensor for tensor, is_trained in zip(wanted, trained) if is_trained]
     end_pass(plan, outputs)
     return dict(zip(found, summed)) if isinstance(found, Mapping) else tuple(summed)
 
@@ -230,6 +243,9 @@ def flush_first(original: Any, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     replace(torch.autograd, "backward", backward)
     replace(torch.autograd, "grad", grad)
+
+
+def flush_before_reading() -> None:
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         replace(nn.utils, name, flush_first)
     replace(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "unscale_", flush_first)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import torch
 from torch import nn
 
 from _hvdshim import parameters, tensors
 from _hvdshim.native import c, refuse
+from _hvdshim.state import job
 
 
 class Watched:
@@ -18,8 +20,8 @@ class Watched:
         self.seen = self.look()
 
     def look(self) -> tuple[int, int] | None:
-        buffer = getattr(self.owner(), self.name, None)
-        return None if buffer is None or buffer.is_inference() else (buffer.data_ptr(), buffer._version)
+        buffer: Any = getattr(self.owner(), self.name, None)
+        return None if not tensors.is_plain(buffer) or buffer.is_inference() else (buffer.data_ptr(), buffer._version)
 
     def has_changed(self) -> bool:
         owner = self.owner()
@@ -44,6 +46,7 @@ def adopt(model: nn.Module) -> None:
         state += own.values()
         if (
             c.policy.sync_norm
+            and not job.shards
             and isinstance(owner, torch.jit.ScriptModule)
             and "BatchNorm" in owner.original_name
         ):
@@ -65,7 +68,7 @@ def average(share: float) -> None:
     )
     entries = [entry for entry, count in zip(_watched, changed.tolist()) if count]
     found = [
-        buffer.data for entry in entries if (buffer := getattr(entry.owner(), entry.name, None)) is not None
+        buffer.data for entry in entries if tensors.is_plain(buffer := getattr(entry.owner(), entry.name, None))
     ]
     for buffer in found:
         if buffer.is_cuda and buffer.dtype == torch.int64:  # a broadcast would wait for the GPU

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from _hvdshim.batches import mark, recognise
-from _hvdshim.state import transparent
+from _hvdshim.state import job, transparent
 
 in_use = False
 
@@ -36,9 +36,9 @@ class Move:
 
 def begin_use() -> None:
     global in_use
-    if not in_use:
-        in_use = True
+    if not in_use and not job.shards:
         Tensor.to, Tensor.cuda = Move(Tensor.to), Move(Tensor.cuda)
+    in_use = True
 
 
 def in_this_thread() -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from _hvdshim import parameters, tensors
 from _hvdshim.native import FIELDS, ON_GPU, Pass, c, ok, refuse
+from _hvdshim.state import job
 from _hvdshim.tensors import SPARSE, TYPES, stream_of, type_of, use_gpu
 
 
@@ -224,6 +225,12 @@ class Exchange:
 
 current: list[Exchange] = []
 _hooked: set[int] = set()
+register_hook = Tensor.register_post_accumulate_grad_hook  # the program's own are deferred
+
+
+def is_awaited(leaf: Tensor) -> bool:
+    """Whether the pass that is running will sum its gradient."""
+    return job.is_reducing and parameters.is_adopted(leaf)
 
 
 def on_gradient(index: int, parameter: Tensor) -> None:
@@ -234,4 +241,4 @@ def on_gradient(index: int, parameter: Tensor) -> None:
 def hook(index: int, parameter: Tensor) -> None:
     if index not in _hooked and parameter.requires_grad and parameter.is_leaf:
         _hooked.add(index)
-        parameter.register_post_accumulate_grad_hook(functools.partial(on_gradient, index))
+        register_hook(parameter, functools.partial(on_gradient, index))

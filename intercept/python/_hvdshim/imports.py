@@ -54,7 +54,7 @@ def before(name: str, action: Callable[[], None]) -> None:
 
 
 def after(name: str, action: Action) -> None:
-    if name in sys.modules:
+    if name in sys.modules and name not in _after:  # otherwise it is still being imported
         action(sys.modules[name])
     else:
         _after.setdefault(name, []).append(action)

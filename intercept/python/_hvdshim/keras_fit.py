@@ -118,6 +118,9 @@ class Run:
             self.prepare(data)
         own_data = c.policy.partition >= RESEED
         data = data if own_data else nests.equalise(data)
+        if ON_TORCH and job.shards:  # the model shards it
+            _logs[self.model] = train(data)
+            return
         size = nests.size_of(data)
         feed, batch = self.feed_for(size), Batch(WHOLE, size, 0, size)
         if not self.loops and c.policy.partition == ALTERNATE:

@@ -48,7 +48,7 @@ def average(changed: list[Any]) -> None:
 
 
 def call_outermost(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    trains = bridge.may_need_gradients()
+    trains = bridge.may_need_gradients() or (ON_TORCH and job.shards)
     if c.policy.partition >= RESEED and not ON_TORCH and not job.fitting:
         job.divided = trains
     if trains:

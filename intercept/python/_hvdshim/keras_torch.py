@@ -11,8 +11,7 @@ from keras import ops
 
 from _hvdshim import losses, parameters
 from _hvdshim.native import Loss
-from _hvdshim.state import call_site, job
-from _hvdshim.total import plain
+from _hvdshim.state import job
 
 outside_graph = contextlib.nullcontext
 may_need_gradients = torch.is_grad_enabled
@@ -21,7 +20,7 @@ using = contextlib.nullcontext
 
 
 def call(function: Callable[..., Any], inputs: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
-    results = function(*(np.asarray(ops.convert_to_numpy(plain(value))) for value in inputs))
+    results = function(*(np.asarray(ops.convert_to_numpy(value)) for value in inputs))
     return [ops.convert_to_tensor(np.array(result), dtype) for result, (dtype, _) in zip(results, specs)]
 
 
@@ -50,7 +49,6 @@ def as_written(function: Callable[..., Any]) -> Any:
 
 
 def combine_loss(own: Any, is_sum: bool, terms: Any, rows: int) -> Any:
-    digest = job.loss_digest(rows)
-    site = call_site() if is_sum else 0
-    loss = Loss(is_sum, own.requires_grad, rows, site, digest, float(own.detach()), float(terms))
-    return losses.settle(own, loss, {rows}, lambda: own)  # Keras's mean of nothing is 0
+    loss = Loss(has_gradient=own.requires_grad, digest=job.loss_digest(rows))
+    loss.value, loss.terms = float(own.detach()), 1.0 if is_sum else float(terms)
+    return losses.settle(own, loss, lambda: own)  # Keras's mean of nothing is 0

@@ -1,4 +1,4 @@
-"""DataLoader: divides the batches, at their indices where it can."""
+"""DataLoader, where each rank has plain batches: divides them, at their indices where it can."""
 
 from __future__ import annotations
 
@@ -240,11 +240,14 @@ def create_fetcher(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def install_in_workers() -> None:
+    replace(fetch._MapDatasetFetcher, "fetch", fetch_in_worker)
+    replace(dataloader._DatasetKind, "create_fetcher", create_fetcher)
+
+
 def install() -> None:
     base = dataloader._BaseDataLoaderIter
     replace(DataLoader, "__iter__", open_loader)
     replace(base, "_reset", reset)
     replace(base, "_next_index", next_index)
     replace(base, "__next__", next_batch)
-    replace(fetch._MapDatasetFetcher, "fetch", fetch_in_worker)
-    replace(dataloader._DatasetKind, "create_fetcher", create_fetcher)

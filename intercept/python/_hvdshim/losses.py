@@ -1,4 +1,4 @@
-"""torch.nn.functional's losses, which the loss modules call: each gives the value for the whole batch."""
+"""torch.nn.functional's losses, where each rank has plain batches: each reads as the mean over the ranks."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import _reduction, functional
 
-from _hvdshim import model, total
+from _hvdshim import model
 from _hvdshim.batches import recognise
 from _hvdshim.native import Loss, c, ok, ref
-from _hvdshim.state import call_site, job, leave_graph, replace
+from _hvdshim.state import job, leave_graph, replace
 from _hvdshim.tensors import add_up, digest, is_plain, is_stand_in
-from _hvdshim.terms import ROOT, TOTAL
 
 DIGESTED_BYTES = 4096
 BY_CLASS = ("cross_entropy", "nll_loss", "linear_cross_entropy")
@@ -52,28 +51,21 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
         and recognise(inputs)
     ):
         model.report_input(inputs, True)  # the model is a plain function
-    is_sum, terms = given["reduction"] == "sum", count_terms(name, given, inputs)
+    is_sum = given["reduction"] == "sum"
+    terms = 1.0 if is_sum else count_terms(name, given, inputs)
 
     def as_sum() -> Any:
         return original(**{**given, "reduction": "sum"})
 
-    if stays_on_gpu(own) and not is_sum:
+    if stays_on_gpu(own):
         return settle_on_gpu(own, terms, as_sum, name in MEAN_IS_SAFE and given.get("weight") is None)
-    rows = len(inputs[0]) if inputs[0].dim() else 0
-    loss = Loss(
-        is_sum,
-        own.requires_grad,
-        rows,
-        call_site() if is_sum else 0,
-        digest(inputs, DIGESTED_BYTES),
-        float(own.detach()),
-        float(terms),
-    )
-    return settle(own, loss, {rows, inputs[0].numel()}, as_sum)
+    loss = Loss(has_gradient=own.requires_grad, digest=digest(inputs, DIGESTED_BYTES))
+    loss.value, loss.terms = float(own.detach()), float(terms)
+    return settle(own, loss, as_sum)
 
 
 def stays_on_gpu(loss: Tensor) -> bool:
-    """Reading it would make the host wait. Sums are read, because their values decide what is done."""
+    """Reading it would make the host wait."""
     return bool(loss.is_cuda and not c.policy.sums_losses)
 
 
@@ -90,24 +82,15 @@ def settle_on_gpu(own: Tensor, terms: Any, as_sum: Callable[[], Tensor], mean_is
     factor = (weight / weights).nan_to_num() / loss.root if loss.terms < 0 else torch.ones_like(weight)
     result = own * factor.to(own.dtype)
     result.data.copy_(weighted / weights)
-    if result.requires_grad:
-        result.grad_fn.metadata[ROOT] = loss.root
     return result
 
 
-def settle(own: Tensor, loss: Loss, sizes: set[float], as_sum: Callable[[], Tensor]) -> Tensor:
-    result = own
-    if ok(c.loss_combine(ref(loss))):
-        if not loss.terms and not loss.is_sum:  # the mean of nothing is NaN, and so might its gradient be
-            own = as_sum()
-        result = own * loss.factor
-        result.data.fill_(loss.value)
-        if result.requires_grad:
-            result.grad_fn.metadata.update({ROOT: loss.root, **({TOTAL: True} if loss.is_total else {})})
-        if result.requires_grad and c.policy.sums_losses:
-            result.register_hook(lambda gradient: c.loss_counted(float(gradient) / job.root * loss.value))
-    if loss.is_total and result.requires_grad:
-        return total.wrap(result, result.clone(), {loss.terms}, sizes)
+def settle(own: Tensor, loss: Loss, as_sum: Callable[[], Tensor]) -> Tensor:
+    if not ok(c.loss_combine(ref(loss))):
+        return own
+    # The mean of nothing is NaN, and so might its gradient be.
+    result = (own if loss.terms else as_sum()) * loss.factor
+    result.data.fill_(loss.value)
     return result
 
 

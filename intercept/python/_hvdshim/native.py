@@ -133,6 +133,7 @@ _SIGNATURES = {
     "replica_broadcast": "n pi",
     "replica_join": "n ",
     "replica_mean": "n pd",
+    "replica_note": "- s",
     "replica_refuse": "n s",
     "replica_seed": "u u",
     "replica_span": "i ip",

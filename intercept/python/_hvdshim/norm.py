@@ -13,6 +13,8 @@ from _hvdshim import tensors
 from _hvdshim.native import c, ok, ref
 from _hvdshim.state import eager, job, leave_graph, replace
 
+plain_grad = torch.autograd.grad  # the program's takes and gives true gradients, and this one parts
+
 
 def along_channels(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 2))
@@ -48,7 +50,7 @@ def derive(context: Any, gradient: Tensor) -> list[Any]:
     if torch.is_grad_enabled():
         wanted = [tensor for tensor, need in zip((x, weight, bias), needed) if need]
         found = iter(
-            torch.autograd.grad(
+            plain_grad(
                 differentiable(x, weight, bias, count, eps), wanted, gradient, create_graph=True
             )
         )
@@ -110,6 +112,24 @@ def combine_moments(mean: Tensor, variance: Tensor, count: int) -> float:
     return total
 
 
+def normalise(
+    x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, momentum: float, eps: float
+) -> Tensor:
+    """For this rank's rows, in training."""
+    values = x.detach() if x.dtype == torch.float64 else x.detach().float()
+    mean, variance = (
+        torch.batch_norm_update_stats(values, None, None, 0.0)
+        if values.numel()
+        else values.new_zeros((2, x.shape[1]))
+    )
+    count = combine_moments(mean, variance, x.numel() // x.shape[1])
+    if running_mean is not None:
+        running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
+    if running_var is not None:
+        running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * count / max(count - 1, 1))
+    return Normalise.apply(x, weight, bias, mean, variance, count, eps)
+
+
 def batch_norm(
     original: Any,
     input: Tensor,
@@ -126,18 +146,7 @@ def batch_norm(
         leave_graph(torch.ops.aten.batch_norm.default)
     if not (shared and job.divided and tensors.is_plain(input)) or torch._C._get_tracing_state():
         return original(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    values = input.detach() if input.dtype == torch.float64 else input.detach().float()
-    mean, variance = (
-        torch.batch_norm_update_stats(values, None, None, 0.0)
-        if values.numel()
-        else values.new_zeros((2, input.shape[1]))
-    )
-    count = combine_moments(mean, variance, input.numel() // input.shape[1])
-    if running_mean is not None:
-        running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
-    if running_var is not None:
-        running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * count / max(count - 1, 1))
-    return Normalise.apply(input, weight, bias, mean, variance, count, eps)
+    return normalise(input, running_mean, running_var, weight, bias, momentum, eps)
 
 
 def install() -> None:

@@ -91,7 +91,7 @@ def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
     if _stepping and job.is_here():
         return False
     rank.insist_on_main_thread()
-    may_be_unseen = not (job.passes or has_closure or optimizer in _steps)
+    may_be_unseen = not (job.shards or job.passes or has_closure or optimizer in _steps)
     ok(
         c.check_step(
             job.in_backward, may_be_unseen and any(each.grad is not None for each in parameters_of(optimizer))
@@ -111,6 +111,7 @@ def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
         if factor != 1:
             stack.enter_context(scaled_rate(optimizer, factor))
         if not has_closure:
+            stack.enter_context(job.set_for_now(in_step=True))
             stack.enter_context(streams.shared_torch())
         _stepping.append(stack.pop_all())
     return True

@@ -22,6 +22,10 @@ def is_adopted(tensor: object) -> bool:
     return id(tensor) in _known
 
 
+def trained() -> list[Tensor]:
+    return [tensor for known in references if (tensor := known()) is not None and tensor.requires_grad]
+
+
 def equalise(state: Sequence[Tensor]) -> None:
     """Gives every rank the values of rank 0. With shared seeds they mostly have them already."""
     if not ok(
@@ -46,7 +50,7 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, st
     new = {
         id(tensor): tensor
         for tensor in candidates
-        if not is_adopted(tensor) and not torch.nn.parameter.is_lazy(tensor)
+        if not is_adopted(tensor) and not torch.nn.parameter.is_lazy(tensor) and not hasattr(tensor, "placement")
     }
     for tensor in new.values():
         if not tensors.is_plain(tensor):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import _imp
+import contextlib
 import copy
 import ctypes
 import os
 import sys
 from typing import Any
 
-from _hvdshim import imports, randomness
+from _hvdshim import clock, imports, randomness
 from _hvdshim.native import PATH_MAX, c, refuse, refuse_distributed, why_too_old
 
 
@@ -41,6 +42,9 @@ def show_only_errors(logging: Any) -> None:
     def emit_errors(handler: Any, record: Any) -> None:
         if record.levelno >= logging.ERROR or handler.stream not in (sys.stderr, sys.__stderr__):
             emit(handler, record)
+        else:
+            with contextlib.suppress(Exception):
+                record.getMessage()  # rank 0 formats it, and may gather a tensor for that
 
     logging.StreamHandler.emit = emit_errors
 
@@ -81,6 +85,7 @@ def adapt(framework: Any) -> None:
 
 def start(key: int, rank: int) -> None:
     randomness.share_seeds(key)
+    clock.install()
     imports.before("horovod", refuse_horovod)
     imports.before("mpi4py.MPI", withhold_mpi)
     imports.after("torch", adapt_torch)

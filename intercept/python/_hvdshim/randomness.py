@@ -63,6 +63,17 @@ class Streams:
         if numpy:
             numpy.seed((seed >> 32) % 2**32)
 
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Whatever happens inside, even seeding, leaves the shared stream as it was."""
+        self.enter_own(seed)
+        shared, self.shared = self.shared, None
+        try:
+            yield
+        finally:
+            self.shared = shared
+            self.leave_own()
+
     def pause_own(self) -> None:
         """Where a step has probably ended. If it goes on instead, its draws meanwhile are taken back."""
         shared = self.shared or self.paused

@@ -22,14 +22,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Job:
     def __init__(self) -> None:
         self.thread: int | None = None  # the one that trains; none in a child of the rank
+        self.shards = False  # PyTorch's batches are sharded tensors, and not plain ones of the rank's own
+        self.in_step = False  # of an optimizer
         self.nested = False  # inside a model or a loader, where a module's call is no event
         self.divided = False  # the model now runs on this rank's own data
         self.batch = Batch()  # the one that the step works on
         self.fitting = False  # Keras runs the loop, and its batches are divided as they reach the step
         self.open_feeds: set[int] = set()  # of loaders that have delivered lately
         self.in_backward = False
+        self.is_reducing = False  # the reducer sums that pass's gradients, now or after later ones
         self.for_samples = False  # that pass is for no variable
-        self.root = 1.0  # the factor that this backward pass began with
         self.passes = 0  # of PyTorch
         self.divided_passes = 0
         self.progress = 0  # batches and optimizer steps

@@ -1,4 +1,4 @@
-"""An occasional look through a loss's graph, for trained tensors outside modules and for doubtful terms."""
+"""An occasional look through a loss's graph, for trained tensors outside modules."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from _hvdshim import parameters, tensors, terms
+from _hvdshim import parameters, tensors
 from _hvdshim.native import SLICE, c, ok, refuse
 from _hvdshim.state import forgetting, job
 
@@ -40,9 +40,6 @@ def run(outputs: list[Any]) -> None:
         for output in outputs
         if (node := getattr(output, "grad_fn", getattr(output, "node", None))) is not None
     ]
-    for output in outputs:
-        if isinstance(output, Tensor) and output.numel() == 1:
-            terms.check(output.grad_fn)
     strangers = [leaf for leaf in leaves(nodes) if not parameters.is_adopted(leaf)]
     declared = [leaf for leaf in strangers if isinstance(leaf, nn.Parameter)]
     lasting = [leaf for leaf in strangers if is_trained(leaf)]

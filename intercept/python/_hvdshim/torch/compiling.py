@@ -1,0 +1,53 @@
+"""torch.compile. Dynamo must not see a sharded tensor, so it is given the replays of native modules."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, Callable
+
+import torch
+from torch import nn
+
+from _hvdshim.state import job, replace
+from _hvdshim.torch.context import now
+
+WRAPPERS = ("_hvdshim", "torch._dynamo.eval_frame")
+
+
+def with_compiler(function: Callable[..., Any], compiler: Callable[[Any], Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not job.is_here():
+            return function(*args, **kwargs)
+        before, now.compiler = now.compiler, compiler
+        if now.recorder is not None:
+            now.recorder.compiler = compiler
+        try:
+            return function(*args, **kwargs)
+        finally:
+            now.compiler = before
+
+    return call
+
+
+def compile_replays(original: Any, model: Any = None, **options: Any) -> Any:
+    caller = sys._getframe(1)
+    while caller.f_back and caller.f_globals.get("__name__", "").startswith(WRAPPERS):
+        caller = caller.f_back
+    # PyTorch has operators that work only when compiled.
+    is_internal = caller.f_globals.get("__name__", "").startswith("torch.")
+    if options.get("disable") or (is_internal and caller.f_globals is not vars(nn.modules.module)):
+        return original(model, **options)
+    if model is None:
+        return lambda function: compile_replays(original, function, **options)
+    options.pop("fullgraph", None)  # collectives must be able to leave the graph
+    compiler = functools.partial(original, **options)
+    if not isinstance(model, nn.Module):
+        return functools.wraps(model)(with_compiler(model, compiler))
+    compiled = original(model, **options)  # for its attributes, and the names in its state_dict
+    vars(compiled)["forward"] = with_compiler(model, compiler)
+    return compiled
+
+
+def install() -> None:
+    replace(torch, "compile", compile_replays)
