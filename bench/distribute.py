@@ -76,9 +76,7 @@ def start(side: Side, model: str, place: Place, python: Path, build: Path) -> No
 
 def did_the_work(name: str, place: Place, report: Any) -> bool:
     if name.startswith(SHIM):
-        return bool(
-            report["divided_passes"] == report["backward_passes"] - 1 and report["hosts"] == place.hosts
-        )
+        return bool(report["divided_work"] > 0.95 * report["work"] and report["hosts"] == place.hosts)
     return routed_all(report)
 
 

@@ -23,7 +23,7 @@ PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
 .PHONY: demo bench bench-libtorch bench-keras bench-gpu bench-observe bench-autotune \
-    bench-launch bench-elastic
+    bench-launch bench-elastic bench-sharded
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -52,6 +52,12 @@ bench-libtorch bench-observe bench-elastic: bench-%:
 	@$(INSTALL_TORCH)
 	@$(MAKE) --no-print-directory -s all
 	@$(PYTHON) bench/$*.py --build $(BUILD) $(ARGS)
+
+bench-sharded:
+	@scripts/install-packages bench
+	@scripts/install-venv $(TORCH_VENV) tests/torch/requirements.txt
+	@$(MAKE) --no-print-directory -s all
+	@$(TORCH_VENV)/bin/python bench/sharded.py --build $(BUILD) $(ARGS)
 
 bench-launch: all
 	@scripts/install-packages demo

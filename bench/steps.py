@@ -48,7 +48,75 @@ def transformer(count: int) -> tuple[nn.Module, Tensor, Tensor]:
     return model, torch.randint(1000, (count, 32)), torch.randint(1000, (count, 32))
 
 
-MODELS = {"mlp": (mlp, 256), "deep": (deep, 256), "transformer": (transformer, 16)}
+class Basic(nn.Module):
+    """A block of ResNet-18."""
+
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = after // before
+        self.first, self.second = normed(before, after, 3, stride), normed(after, after, 3, 1)
+        self.shortcut = normed(before, after, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.second(self.first(x).relu_())
+        out += self.shortcut(x)
+        return out.relu_()
+
+
+def normed(before: int, after: int, size: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after))
+
+
+def resnet18(count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """11.2M parameters, on images of 64 x 64."""
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = [normed(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)]
+    model = nn.Sequential(*stem, *map(Basic, widths, widths[1:]), *head)
+    return model, torch.randn(count, 3, 64, 64), torch.randint(10, (count,))
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens).logits
+
+
+def gpt2(count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """Transformers' own, with its default cache: 4 layers and 3.4M parameters, on 32 tokens."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(
+        vocab_size=1000,
+        n_positions=32,
+        n_embd=256,
+        n_layer=4,
+        n_head=4,
+        bos_token_id=0,
+        eos_token_id=0,
+        **drops,
+    )
+    return Logits(GPT2LMHeadModel(config)), torch.randint(1000, (count, 32)), torch.randint(1000, (count, 32))
+
+
+def tiny(count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """2,762 parameters, so that a step is all overhead."""
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+    return model, torch.randn(count, 32), torch.randint(10, (count,))
+
+
+MODELS = {
+    "mlp": (mlp, 256),
+    "deep": (deep, 256),
+    "transformer": (transformer, 16),
+    "resnet18": (resnet18, 32),
+    "gpt2": (gpt2, 16),
+    "tiny": (tiny, 64),
+}
 
 
 def synchronise(

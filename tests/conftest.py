@@ -16,7 +16,19 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the frameworks are installed 
 
 
 # Two files run at once. Those with time limits go first, beside each other, and then the longest.
-EARLY = ["stalls", "elastic", "care", "failures", "hosts", "distribute", "keras", "gpu", "guards", "resume"]
+EARLY = [
+    "stalls",
+    "elastic",
+    "care",
+    "failures",
+    "hosts",
+    "distribute",
+    "sharded",
+    "keras",
+    "gpu",
+    "guards",
+    "resume",
+]
 EARLY += ["continue", "libtorch", "ray", "unit", "checkpoints", "gloo"]
 
 

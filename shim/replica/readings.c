@@ -16,16 +16,17 @@ static struct {
 } times[MOST_TIMES];
 static size_t count;
 
-static void drop(size_t oldest)
+static void drop(size_t at)
 {
-    memmove(times, times + oldest, (count -= oldest) * sizeof *times);
+    memmove(times + at, times + at + 1, (--count - at) * sizeof *times);
 }
 
 bool hvd_readings_listen(void)
 {
     const HvdCall *first = hvd_replica.calls;
     if (first->kind == HVD_CALL_READING && !first->count && hvd_replica.rank) {
-        drop(count == MOST_TIMES);
+        if (count == MOST_TIMES)
+            drop(0);
         times[count].line = first->line;
         times[count++].value = (int64_t)first->digest;
     }
@@ -59,7 +60,7 @@ static bool take(uint64_t line, int64_t *value)
     for (size_t at = 0; at < count; at++) {
         if (times[at].line == line) {
             *value = times[at].value;
-            drop(at + 1);
+            drop(at);
             return true;
         }
     }

@@ -35,7 +35,8 @@ class Counted(layers.Layer):
 
     def call(self, x, training=False):
         if training and ON_TORCH:
-            self.count(len(x))
+            split = x.placement.split if hasattr(x, "placement") else None  # of the shim's tensor
+            self.count(len(x) * split.own // split.total if split else len(x))
         elif training:
             import tensorflow as tf
 

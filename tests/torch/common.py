@@ -1,5 +1,6 @@
 """What the test scripts share. They are one-process programs; only `record` knows that there may be ranks."""
 
+import contextlib
 import json
 import os
 import sys
@@ -21,8 +22,28 @@ class Counted(nn.Module):
 
     def forward(self, x):
         if torch.is_grad_enabled():
-            Counted.rows += len(x)
+            Counted.rows += own_rows(x)
         return x
+
+
+def own_rows(x):
+    """A script cannot tell, so this looks inside the shim's tensor."""
+    placement = getattr(x, "placement", None)
+    return len(x) * placement.split.own // placement.split.total if placement else len(x)
+
+
+@contextlib.contextmanager
+def activations():
+    """The sizes of the tensors that this process computes and keeps for backward. That needs no look inside."""
+    sizes = []
+
+    def note(tensor):
+        is_weight = tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+        sizes.append(0 if is_weight and tensor.requires_grad else tensor.numel())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
 
 
 def data(count=480, features=10, classes=4):

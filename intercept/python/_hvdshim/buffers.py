@@ -21,7 +21,11 @@ class Watched:
 
     def look(self) -> tuple[int, int] | None:
         buffer: Any = getattr(self.owner(), self.name, None)
-        return None if not tensors.is_plain(buffer) or buffer.is_inference() else (buffer.data_ptr(), buffer._version)
+        return (
+            None
+            if not tensors.is_plain(buffer) or buffer.is_inference()
+            else (buffer.data_ptr(), buffer._version)
+        )
 
     def has_changed(self) -> bool:
         owner = self.owner()
@@ -68,7 +72,9 @@ def average(share: float) -> None:
     )
     entries = [entry for entry, count in zip(_watched, changed.tolist()) if count]
     found = [
-        buffer.data for entry in entries if tensors.is_plain(buffer := getattr(entry.owner(), entry.name, None))
+        buffer.data
+        for entry in entries
+        if tensors.is_plain(buffer := getattr(entry.owner(), entry.name, None))
     ]
     for buffer in found:
         if buffer.is_cuda and buffer.dtype == torch.int64:  # a broadcast would wait for the GPU

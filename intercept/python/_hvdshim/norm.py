@@ -50,9 +50,7 @@ def derive(context: Any, gradient: Tensor) -> list[Any]:
     if torch.is_grad_enabled():
         wanted = [tensor for tensor, need in zip((x, weight, bias), needed) if need]
         found = iter(
-            plain_grad(
-                differentiable(x, weight, bias, count, eps), wanted, gradient, create_graph=True
-            )
+            plain_grad(differentiable(x, weight, bias, count, eps), wanted, gradient, create_graph=True)
         )
         return [next(found) if need else None for need in needed]
     # PyTorch's kernel for fixed statistics gives the direct term, and the two sums for the others.

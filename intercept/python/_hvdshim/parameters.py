@@ -50,7 +50,9 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, st
     new = {
         id(tensor): tensor
         for tensor in candidates
-        if not is_adopted(tensor) and not torch.nn.parameter.is_lazy(tensor) and not hasattr(tensor, "placement")
+        if not is_adopted(tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
+        and not hasattr(tensor, "placement")
     }
     for tensor in new.values():
         if not tensors.is_plain(tensor):

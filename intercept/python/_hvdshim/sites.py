@@ -15,7 +15,9 @@ _is_skipped: dict[str, bool] = {}
 
 def is_framework(file: str) -> bool:
     torch = sys.modules.get("torch")
-    return file.startswith((OWN_FILES, "<frozen", "<replay>", *(f"{path}/" for path in getattr(torch, "__path__", ()))))
+    return file.startswith(
+        (OWN_FILES, "<frozen", "<replay>", *(f"{path}/" for path in getattr(torch, "__path__", ())))
+    )
 
 
 def calling_frame() -> FrameType:

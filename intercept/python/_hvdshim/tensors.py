@@ -30,7 +30,11 @@ SAMPLE_BYTES = 1 << 16
 def is_stand_in(tensor: Tensor) -> bool:
     """Tracing and vmap pass tensors around that have no memory of their own."""
     dispatched = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return bool(dispatched or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    return bool(
+        dispatched
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._is_functional_tensor(tensor)
+    )
 
 
 def is_plain(value: object) -> bool:

@@ -107,7 +107,7 @@ def begin_pass(accumulates: bool) -> Pass:
 def end_pass(plan: Pass) -> None:
     lockstep.settle_buffers()
     ok(c.step_backward_end(ref(plan)))
-    now.divided = False
+    now.divided = now.has_batch = False
     job.passes += 1
 
 
@@ -127,16 +127,28 @@ def backward(
         original(outputs, given, retain_graph, create_graph, inputs=inputs, **kwargs)
         return
     if inputs is not None:
-        listed = inputs.values() if isinstance(inputs, Mapping) else [inputs] if isinstance(inputs, Tensor) else inputs
+        listed = (
+            inputs.values()
+            if isinstance(inputs, Mapping)
+            else [inputs]
+            if isinstance(inputs, Tensor)
+            else inputs
+        )
         inputs = [target for tensor in listed for target in hooks.targets_of(tensor)]
-    run = functools.partial(original, retain_graph=retain_graph, create_graph=create_graph, inputs=inputs, **kwargs)
+    run = functools.partial(
+        original, retain_graph=retain_graph, create_graph=create_graph, inputs=inputs, **kwargs
+    )
     if job.in_backward:  # of a reentrant checkpoint, for one
         roots, parts = seeds(outputs, given, 1)
         sum_on_arrival([leaf for leaf in leaves_of(roots) if not gradients.is_awaited(leaf)])
         run(roots, parts)
         return
     passes.join()
-    leaves = list(leaves_of([mirror(each) if type(each) is Sharded and each.mirrored else plain(each) for each in outputs]))
+    leaves = list(
+        leaves_of(
+            [mirror(each) if type(each) is Sharded and each.mirrored else plain(each) for each in outputs]
+        )
+    )
     parameters.adopt(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
     plan = begin_pass(not create_graph)
     roots, parts = seeds(outputs, given, plan.root)
@@ -197,10 +209,19 @@ def derive_each(original: Any, outputs: list[Any], wanted: list[Any], given: Any
     return [None if column[0] is None else torch.stack(column) for column in zip(*rounds)]
 
 
-GRAD_OPTIONS = ("retain_graph", "create_graph", "only_inputs", "allow_unused", "is_grads_batched", "materialize_grads")
+GRAD_OPTIONS = (
+    "retain_graph",
+    "create_graph",
+    "only_inputs",
+    "allow_unused",
+    "is_grads_batched",
+    "materialize_grads",
+)
 
 
-def grad(original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+def grad(
+    original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     forbid_replay("it takes a gradient")
     if not is_ours(as_list(outputs)) or job.nested:
         return original(outputs, inputs, grad_outputs, *args, **kwargs)

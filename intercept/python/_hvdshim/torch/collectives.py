@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import math
 import pickle
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from _hvdshim import gpus, sites, tensors
 from _hvdshim.native import ON_GPU, Array, c, ok, ref, refuse
 from _hvdshim.state import job
 from _hvdshim.torch.context import now, primitive
-from _hvdshim.torch.placement import Placement, cut, empty_whole, global_shape
+from _hvdshim.torch.placement import Placement, cut, empty_whole
 
 BYTE = tensors.TYPES[torch.uint8]
 
@@ -59,8 +59,8 @@ def sizes_of_blocks(shape: Sequence[int], placement: Placement) -> tuple[int, li
     return math.prod(shape[:dim]) * outer, [count * unit for count in split.counts]
 
 
-def allgather(rows: Tensor, placement: Placement, site: int) -> Tensor:
-    whole, rank = empty_whole(rows, placement, rows.device), placement.split.rank
+def allgather(rows: Tensor, placement: Placement, site: int, depth: int | None) -> Tensor:
+    whole, rank = empty_whole(rows, placement, depth, rows.device), placement.split.rank
     lines, runs = sizes_of_blocks(whole.shape, placement)
     is_direct = lines == 1 and whole.is_contiguous()
     flat = whole.view(-1) if is_direct else rows.new_empty(whole.numel())
@@ -125,11 +125,12 @@ class Mean(Function):
 
 class Gather(Function):
     @staticmethod
-    def forward(context: Any, rows: Tensor, placement: Placement, site: int, known: Any) -> Tensor:
-        """`known` is empty, or holds the result."""
+    def forward(
+        context: Any, rows: Tensor, placement: Placement, site: int, make: Callable[[], Tensor]
+    ) -> Tensor:
         context.set_materialize_grads(False)
         context.placement, context.site = placement, site
-        return (known[0] if known else allgather(rows, placement, site)).detach()
+        return make().detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Any, ...]:
@@ -146,7 +147,11 @@ class ReduceScatter(Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Any, ...]:
-        return None if gradient is None else gather(gradient, context.placement, context.site), None, None
+        return (
+            None if gradient is None else gather(gradient, context.placement, context.site, None),
+            None,
+            None,
+        )
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -166,18 +171,17 @@ def mean(total: Tensor, count: Any, site: int) -> Tensor:
 
 
 @primitive
-def gather(rows: Tensor, placement: Placement, site: int) -> Tensor:
+def gather(rows: Tensor, placement: Placement, site: int, depth: int | None) -> Tensor:
     """The copy stands for the tensor itself, so it keeps its place in autograd whatever the current mode."""
     if not rows.requires_grad and not torch.is_inference_mode_enabled():
-        return allgather(rows, placement, site)
+        return allgather(rows, placement, site, depth)
     with torch.inference_mode(False), torch.enable_grad():
-        return Gather.apply(rows, placement, site, ())
+        return Gather.apply(rows, placement, site, lambda: allgather(rows, placement, site, depth))
 
 
 def attach(rows: Tensor, placement: Placement, whole: Tensor) -> Tensor:
     """An alias of `whole`, whose gradient goes to `rows`."""
-    assert whole.shape == global_shape(rows, placement)
-    return Gather.apply(rows, placement, sites.site(), [whole])
+    return Gather.apply(rows, placement, sites.site(), lambda: whole)
 
 
 def gather_numbers(number: int) -> list[int]:
@@ -185,7 +189,11 @@ def gather_numbers(number: int) -> list[int]:
     numbers[c.policy.rank] = number
     table = array.array("q", numbers)
     begin()
-    ok(c.shards_allreduce(ref(Array(table.buffer_info()[0], len(table), tensors.TYPES[torch.int64])), sites.site()))
+    ok(
+        c.shards_allreduce(
+            ref(Array(table.buffer_info()[0], len(table), tensors.TYPES[torch.int64])), sites.site()
+        )
+    )
     return list(table)
 
 
@@ -194,5 +202,12 @@ def gather_objects(value: Any) -> list[Any]:
     counts = gather_numbers(len(data))
     joined, first = bytearray(sum(counts)), sum(counts[: c.policy.rank])
     joined[first : first + len(data)] = data
-    exchange(c.shards_allgather, torch.frombuffer(joined, dtype=torch.uint8), BYTE, counts, c.policy.rank, sites.site())
+    exchange(
+        c.shards_allgather,
+        torch.frombuffer(joined, dtype=torch.uint8),
+        BYTE,
+        counts,
+        c.policy.rank,
+        sites.site(),
+    )
     return [pickle.loads(joined[sum(counts[:rank]) :][:count]) for rank, count in enumerate(counts)]

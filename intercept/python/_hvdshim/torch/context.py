@@ -22,6 +22,7 @@ class Context:
         self.compiler: Callable[[Any], Any] | None = None  # inside what the program has compiled
         self.seed = 0.0  # in a backward pass: this rank's part of a replicated tensor's gradient
         self.divided = False  # the ranks have combined their rows since the last pass
+        self.has_batch = False  # the next pass has been given one
         self.has_sharded = False  # some batch has been divided
         self.work = self.divided_work = 0  # not yet reported
 

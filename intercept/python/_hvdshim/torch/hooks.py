@@ -136,7 +136,10 @@ class ModuleHook(BackwardHook):
         hooked, indices = super()._apply_on_tensors(function, plain)
         if indices is None:
             return args, None
-        values = [value if placement is None else wrap(value, placement) for value, placement in zip(hooked, placements)]
+        values = [
+            value if placement is None else wrap(value, placement)
+            for value, placement in zip(hooked, placements)
+        ]
         return tuple(values) if type(args) is tuple else type(args)(*values), indices
 
 
@@ -149,7 +152,10 @@ def refuse_old_hook(*args: Any, **kwargs: Any) -> None:
 
 def install() -> None:
     Tensor.register_hook = register_hook
-    for name, function in (("retain_grad", retain_grad), ("register_post_accumulate_grad_hook", register_after_accumulation)):
+    for name, function in (
+        ("retain_grad", retain_grad),
+        ("register_post_accumulate_grad_hook", register_after_accumulation),
+    ):
         replace(Tensor, name, function)
     nn.modules.module.BackwardHook = torch.utils.hooks.BackwardHook = ModuleHook
     replace(nn.Module, "register_backward_hook", refuse_old_hook)

@@ -154,7 +154,9 @@ def join_tensor(rows: Tensor, size: int, own: int, stacked: bool) -> Sharded:
     shapes = collectives.gather_objects((tuple(rows.shape), own))
     dims = range(rows.dim()) if c.policy.batch_dim < 0 else [c.policy.batch_dim]
     for dim in sorted(dims, key=lambda dim: any(shape[dim] != count for shape, count in shapes)):
-        if len({shape[:dim] + shape[dim + 1 :] for shape, _ in shapes}) == 1 and all(shape[dim] for shape, _ in shapes):
+        if len({shape[:dim] + shape[dim + 1 :] for shape, _ in shapes}) == 1 and all(
+            shape[dim] for shape, _ in shapes
+        ):
             return wrap(rows, Placement(dim, 1, split_into([shape[dim] for shape, _ in shapes])))
     raise Unjoinable
 
@@ -189,7 +191,7 @@ def deliver_part(part: Part, iterator: Any, feed: Feed) -> Any:
         return deliver_whole(load_whole(iterator, indices), len(indices))
     if job.is_here():
         kinds = [(str(each.dtype), each.shape) for each in tensors.tensors_in(data)]
-        c.shards_note_batch(len(indices), own, hash((feed.digest, digest_indices(indices), *kinds)) % 2**64)
+        lockstep.note_batch(len(indices), own, hash((feed.digest, digest_indices(indices), *kinds)) % 2**64)
         job.sample_digest = part.sample_digest or job.sample_digest
     return data
 
@@ -215,13 +217,15 @@ def deliver_whole(data: Any, size: int) -> Any:
     if not is_followed():
         return data
     data, split = equalise(data), even(size)
-    c.shards_note_batch(size, size if split is None else size // split.total * split.own, 0)
+    lockstep.note_batch(size, size if split is None else size // split.total * split.own, 0)
 
     def take(tensor: Tensor) -> Tensor:
         dims = [dim for dim, length in enumerate(tensor.shape[:2]) if length == size]
         if split is None or not dims or type(tensor) is not Tensor or not tensors.is_plain(tensor):
             return tensor
-        return shard(tensor, Placement(c.policy.batch_dim if c.policy.batch_dim in dims else dims[0], 1, split))
+        return shard(
+            tensor, Placement(c.policy.batch_dim if c.policy.batch_dim in dims else dims[0], 1, split)
+        )
 
     return map_tensors(take, data) if type(data) in (Tensor, tuple, list, dict) else data
 

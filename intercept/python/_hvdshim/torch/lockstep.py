@@ -14,6 +14,7 @@ from torch import Tensor
 from _hvdshim import buffers, clock, gpus, sites, tensors
 from _hvdshim.native import SLICE, c, ok, refuse
 from _hvdshim.state import job, replace
+from _hvdshim.torch.context import now
 
 READS = "item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__"
 INPUTS_COMPARED = 3  # from the start
@@ -35,7 +36,9 @@ def digest_machine() -> int:
     """Math libraries choose their kernels by the processor."""
     lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     model = [line for line in lines if line.startswith(("model name", "flags", "CPU part"))]
-    text = repr((model, platform.machine(), torch.__version__, torch.backends.cpu.get_cpu_capability())).encode()
+    text = repr(
+        (model, platform.machine(), torch.__version__, torch.backends.cpu.get_cpu_capability())
+    ).encode()
     return int(c.digest(0, text, len(text)))
 
 
@@ -46,7 +49,9 @@ def meet() -> None:
     has_met = True
     ok(c.replica_join())
     if c.policy.partition != SLICE or c.policy.adasum:
-        refuse("the ranks' settings differ in partition in [data], or in op in [optimizer]; give all the same")
+        refuse(
+            "the ranks' settings differ in partition in [data], or in op in [optimizer]; give all the same"
+        )
     if equalise_threads() | (not ok(c.replica_agree(digest_machine()))):
         expect_other_rounding()
 
@@ -63,10 +68,21 @@ def may_shard() -> bool:
     return not c.shards_are_interrupted() or torch.is_grad_enabled()
 
 
+def note_batch(size: int, own: int, digest: int) -> None:
+    now.has_batch = True
+    c.shards_note_batch(size, own, digest)
+
+
 def note_input(given: Any, rows: int, own: int) -> None:
     """A replicated batch has been sharded."""
-    c.shards_note_batch(rows, own, 0)
-    if job.passes < INPUTS_COMPARED and not job.sample_digest and type(given[0]) is Tensor and given[0].is_cpu:
+    if not now.has_batch:
+        note_batch(rows, own, 0)
+    if (
+        job.passes < INPUTS_COMPARED
+        and not job.sample_digest
+        and type(given[0]) is Tensor
+        and given[0].is_cpu
+    ):
         job.sample_digest = tensors.digest(given[:1], tensors.SAMPLE_BYTES)
 
 
@@ -101,7 +117,11 @@ class Read:
         if tensor is None:
             return self.original
         is_ours = sys._getframe(1).f_code.co_filename.startswith(sites.OWN_FILES)
-        return self.original.__get__(tensor, owner) if is_ours else functools.partial(read, self.original, tensor)
+        return (
+            self.original.__get__(tensor, owner)
+            if is_ours
+            else functools.partial(read, self.original, tensor)
+        )
 
 
 def settle_buffers() -> None:

@@ -29,7 +29,8 @@ def adopt(module: nn.Module) -> None:
     trains = torch.is_grad_enabled()
     with torch.inference_mode(False):
         parameters.adopt(
-            (each for each in module.parameters() if each.is_leaf and (trains or tensors.is_plain(each))), names=names
+            (each for each in module.parameters() if each.is_leaf and (trains or tensors.is_plain(each))),
+            names=names,
         )
         buffers.adopt(module)
     _adopted[id(module)] = forgetting(_adopted, module)
@@ -42,7 +43,11 @@ def rows_of(value: Any) -> int:
         return 0
     # Inside a model, most tensors without rows are positions, masks and weights.
     rows = len(value)
-    return rows if not now.rows or (rows == now.rows and (value.dim() > 1 or not value.is_floating_point())) else 0
+    return (
+        rows
+        if not now.rows or (rows == now.rows and (value.dim() > 1 or not value.is_floating_point()))
+        else 0
+    )
 
 
 def shard_inputs(args: Any, kwargs: Any) -> tuple[Any, Any, int]:
@@ -105,7 +110,9 @@ def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def is_traced(args: Any) -> bool:
     is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
-    is_fake = any(isinstance(each, Tensor) and type(each) is not Sharded and tensors.is_stand_in(each) for each in args)
+    is_fake = any(
+        isinstance(each, Tensor) and type(each) is not Sharded and tensors.is_stand_in(each) for each in args
+    )
     return bool(is_transformed or is_fake or torch._C._get_tracing_state())
 
 
@@ -128,12 +135,24 @@ def enter_outermost(module: nn.Module, args: Any, kwargs: Any) -> Any:
 @transparent
 def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Hooks would end up in the program's pickles."""
-    if job.nested or job.thread != threading.get_ident() or not (self._parameters or self._modules or self._buffers):
+    if (
+        job.nested
+        or job.thread != threading.get_ident()
+        or not (self._parameters or self._modules or self._buffers)
+    ):
         return _call(self, *args, **kwargs)
     return enter(self, args, kwargs) if now.in_module else enter_outermost(self, args, kwargs)
 
 
-def encode(original: Any, encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+def encode(
+    original: Any,
+    encoder: Any,
+    src: Any,
+    mask: Any = None,
+    src_key_padding_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Its fast path for evaluation writes zeros where the input is padded, and takes only plain tensors."""
     given = (src, mask, src_key_padding_mask, *args)
     if src_key_padding_mask is None or encoder.training or torch.is_grad_enabled() or not job.is_here():

@@ -70,14 +70,21 @@ def is_thin(length: int, split: Split) -> bool:
     return length // split.total * split.least == 1
 
 
-def empty_whole(rows: Tensor, placement: Placement, device: Any) -> Tensor:
-    """A tensor of the global shape, whose dimensions lie in memory in the order of one process's."""
+def empty_whole(rows: Tensor, placement: Placement, depth: int | None, device: Any) -> Tensor:
+    """A tensor of the global shape, whose dimensions lie in memory in the order of one process's. For a thin
+    one, `depth` says how many lie outside the batch's."""
     shape, strides, dim = global_shape(rows, placement), rows.stride(), placement.dim
     is_moved = is_thin(shape[dim], placement.split)
     order = sorted(
-        (at for at, length in enumerate(shape) if length > 1 and strides[at] and not (is_moved and at == dim)),
+        (
+            at
+            for at, length in enumerate(shape)
+            if length > 1 and strides[at] and not (is_moved and at == dim)
+        ),
         key=lambda at: -strides[at],
     )
+    if is_moved and depth is not None:
+        order.insert(depth, dim)
     for at in range(len(shape)):
         if at not in order:
             order.insert(at, at)

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from _hvdshim import sites
 from _hvdshim.native import refuse
-from _hvdshim.torch import collectives
+from _hvdshim.torch import collectives, strides
 from _hvdshim.torch.context import forbid_replay, unrecorded
-from _hvdshim.torch.placement import Placement, cut, empty_whole, global_shape
+from _hvdshim.torch.placement import Placement, cut, empty_whole, global_shape, is_thin
 
 Rule = Callable[[Any, Any, Any], Any]
 
@@ -72,11 +72,12 @@ def each_tensor(value: Any) -> Iterator[Any]:
 
 
 class Sharded(Tensor):
-    __slots__ = ("global_shape", "mirrored", "placement", "rows", "source", "whole")
+    __slots__ = ("depth", "global_shape", "mirrored", "placement", "rows", "source", "whole")
 
     rows: Tensor  # of a tensor that was mirrored from the start, `whole` itself
     placement: Placement
     global_shape: tuple[int, ...]
+    depth: int | None  # of a thin tensor that is no view: see strides.py
     source: Source | None
     mirrored: list[int]  # shared with its views. Empty, or the mirror's version when it was made.
     whole: Any  # the mirror, once it has been needed
@@ -177,8 +178,10 @@ class Sharded(Tensor):
     mT = property(lambda self: self.transpose(-1, -2))
 
 
-for _name in ("dtype device layout itemsize is_cpu is_cuda is_meta is_mps is_xla is_xpu is_sparse "
-              "is_sparse_csr is_nested is_quantized is_mkldnn").split():
+for _name in (
+    "dtype device layout itemsize is_cpu is_cuda is_meta is_mps is_xla is_xpu is_sparse "
+    "is_sparse_csr is_nested is_quantized is_mkldnn"
+).split():
     setattr(Sharded, _name, property(operator.attrgetter(f"rows.{_name}")))
 
 _make = Tensor._make_wrapper_subclass
@@ -192,7 +195,7 @@ def wrap(rows: Tensor, placement: Placement, shape: tuple[int, ...] | None = Non
     shape = shape or global_shape(rows, placement)
     tensor: Sharded = _make(Sharded, shape, dtype=rows.dtype, device=rows.device)
     tensor.rows, tensor.placement, tensor.global_shape = rows, placement, shape
-    tensor.source = tensor.whole = None
+    tensor.source = tensor.whole = tensor.depth = None
     tensor.mirrored = []
     return tensor
 
@@ -224,7 +227,7 @@ def mirror(tensor: Any, gathered: Tensor | None = None) -> Tensor:
     forbid_replay("takes an alias of a gathered tensor")
     rows = tensor.rows
     if tensor.source is None:
-        tensor.whole = collectives.gather(rows, tensor.placement, sites.site()) if gathered is None else gathered
+        tensor.whole = gather(tensor) if gathered is None else gathered
         tensor.mirrored.append(tensor.whole._version)
         return tensor.whole
     parent = mirror(tensor.source.parent)
@@ -245,7 +248,7 @@ def whole(tensor: Any) -> Any:
         return tensor
     if tensor.mirrored or tensor.whole is not None:
         return mirror(tensor)
-    return collectives.gather(tensor.rows, tensor.placement, sites.site())
+    return gather(tensor)
 
 
 def fit(tensor: Tensor, placement: Placement) -> Tensor:
@@ -262,7 +265,48 @@ def meta(tensor: Sharded) -> Tensor:
         return torch.empty_strided(tensor.whole.shape, tensor.whole.stride(), device="meta")
     if tensor.source is not None:
         return tensor.source.apply(meta(tensor.source.parent))
-    return empty_whole(tensor.rows, tensor.placement, "meta")
+    return empty_whole(tensor.rows, tensor.placement, tensor.depth, "meta")
+
+
+def has_single_rows(tensor: Sharded) -> bool:
+    return is_thin(tensor.global_shape[tensor.placement.dim], tensor.placement.split)
+
+
+@unrecorded
+def depth_of(tensor: Sharded) -> int | None:
+    return strides.depth_of(meta(tensor), tensor.placement.dim) if has_single_rows(tensor) else None
+
+
+def gather(tensor: Sharded) -> Tensor:
+    return collectives.gather(tensor.rows, tensor.placement, sites.site(), depth_of(tensor))
+
+
+@unrecorded
+def find_depths(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    given, results = list(each_tensor((args, kwargs))), list(each_tensor(result))
+    made = [each for each in results if type(each) is Sharded and each.source is None and not each.mirrored]
+    made = [each for each in made if has_single_rows(each) and not any(each is other for other in given)]
+    if not made:
+        return
+    strides_of = {id(each): (meta(each) if type(each) is Sharded else each).stride() for each in given}
+
+    def describe(tensor: Tensor) -> Any:
+        return tensor.shape, strides_of[id(tensor)], tensor.dtype
+
+    def without_data(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, strides_of[id(tensor)], dtype=tensor.dtype, device="meta")
+
+    found = strides.results_without_data(
+        repr((function, map_tensors(describe, (args, kwargs)))),
+        lambda: list(
+            each_tensor(function(*map_tensors(without_data, args), **map_tensors(without_data, kwargs)))
+        ),
+    )
+    for at, tensor in enumerate(results):
+        if any(tensor is each for each in made) and (found or given[0].shape == tensor.shape):
+            tensor.depth = strides.depth_of(
+                found[at] if found else without_data(given[0]), tensor.placement.dim
+            )
 
 
 def is_alias(result: Any, tensor: Tensor) -> bool:
@@ -284,6 +328,8 @@ def on_whole(function: Any, args: Any, kwargs: Any) -> Any:
             taken[id(tensor)] = tensor, value, None if value is tensor.whole else value._version
         return taken[id(tensor)][1]
 
+    if "_norm" in getattr(function, "__name__", ""):  # these change running statistics, and not their version
+        map_tensors(mirror, (args[1:], kwargs))
     whole_args = map_tensors(take, args)
     result = function(*whole_args, **map_tensors(take, kwargs))
     is_stale = False
@@ -325,7 +371,9 @@ def on_mirrored(rule: Rule, function: Any, args: Any, kwargs: Any) -> Any:
         return result
     if result is parts[0]:
         return first
-    if function not in VIEWS or not any(type(each) is Sharded and each.source for each in each_tensor(result)):
+    if function not in VIEWS or not any(
+        type(each) is Sharded and each.source for each in each_tensor(result)
+    ):
         return result
     placements = (each.placement for each in each_tensor(result))
     return map_tensors(lambda view: shard(view, next(placements)), function(first.whole, *args[1:], **kwargs))
@@ -348,8 +396,12 @@ def dispatch(function: Any, args: Any, kwargs: Any) -> Any:
                 return rule(function, args, kwargs)
         elif args and (not kwargs or kwargs.get("out") is None):
             if has_mirrored(args) or (kwargs and has_mirrored(kwargs.values())):
-                return on_mirrored(rule, function, args, kwargs)
-            return rule(function, args, kwargs)
+                result = on_mirrored(rule, function, args, kwargs)
+            else:
+                result = rule(function, args, kwargs)
+            if type(result) is not Sharded or (result.source is None and has_single_rows(result)):
+                find_depths(function, args, kwargs, result)
+            return result
     except Miss:
         pass
     return on_whole(function, args, kwargs)

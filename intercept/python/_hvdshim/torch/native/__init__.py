@@ -21,7 +21,7 @@ from _hvdshim.torch.context import now
 from _hvdshim.torch.native.guards import CONSTANTS, Guards, Unguardable
 from _hvdshim.torch.native.plan import Plan
 from _hvdshim.torch.native.recorder import Recorder
-from _hvdshim.torch.sharded import Sharded
+from _hvdshim.torch.sharded import Sharded, depth_of
 
 MOST_KEYS, MOST_PLANS = 256, 16
 MOST_REFUSALS = 3  # the first calls may fill caches
@@ -58,7 +58,7 @@ def describe(value: Any, inputs: list[Tensor]) -> Any:
         plain = value if kind is Tensor else value.whole if value.mirrored else value.rows
         if plain is None or vars(value) or plain.layout != torch.strided or plain.is_nested:
             raise NoKey("an argument is not a plain dense tensor")
-        kept = None if kind is Tensor else (value.placement, plain is value.whole, value.source is None)
+        kept = None if kind is Tensor else (value.placement, plain is value.whole, depth_of(value))
         return plain.shape, plain.stride(), plain.dtype, plain.device, plain.requires_grad, kept
     if kind in CONSTANTS:
         return kind, repr(value) if kind is float else value
@@ -76,7 +76,9 @@ def modes() -> tuple[Any, ...]:
 
 def autocast_types() -> tuple[Any, ...]:
     if hasattr(torch, "get_autocast_dtype"):
-        return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
+        return tuple(
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+        )
     return (
         torch.is_autocast_cpu_enabled() and torch.get_autocast_cpu_dtype(),
         torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype(),
@@ -105,7 +107,9 @@ def record(history: History, key: Any, inputs: list[Tensor], module: nn.Module, 
         c.replica_note(f"{type(module).__name__} is not native: {why}".encode(errors="replace"))
         history.refusals += 1
         return result
-    c.replica_note(f"{type(module).__name__} is native, in {len(recorder.steps)} operations".encode(errors="replace"))
+    c.replica_note(
+        f"{type(module).__name__} is native, in {len(recorder.steps)} operations".encode(errors="replace")
+    )
     history.refusals = 0
     history.plans[key] = [plan, *history.plans.pop(key, [])[:1]]  # training and evaluation may share a key
     if len(history.plans) > MOST_PLANS:

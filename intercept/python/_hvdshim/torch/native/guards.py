@@ -31,8 +31,26 @@ STATELESS = (
     *(types.ClassMethodDescriptorType, type(collections.namedtuple("Row", "field").field), torch.finfo),  # type: ignore[attr-defined]
 )
 CONTAINERS = (list, dict, set, collections.deque)
-TRANSPARENT = {object, tuple, frozenset, str, int, collections.OrderedDict, types.SimpleNamespace, *CONTAINERS}
-HARMLESS_TYPES_IN = ("builtins", "collections", "itertools", "functools", "operator", "typing", "types", "torch")
+TRANSPARENT = {
+    object,
+    tuple,
+    frozenset,
+    str,
+    int,
+    collections.OrderedDict,
+    types.SimpleNamespace,
+    *CONTAINERS,
+}
+HARMLESS_TYPES_IN = (
+    "builtins",
+    "collections",
+    "itertools",
+    "functools",
+    "operator",
+    "typing",
+    "types",
+    "torch",
+)
 COMPUTING_NAMES = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 

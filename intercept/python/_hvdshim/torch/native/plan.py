@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from _hvdshim import parameters
+from _hvdshim.state import job
 from _hvdshim.torch.context import now
 from _hvdshim.torch.native.guards import CONSTANTS, Guards, Unguardable
 from _hvdshim.torch.native.recorder import Recorder, Slot, Step, name_of, plain_of
@@ -34,7 +35,10 @@ class Writer:
 
     def __init__(self, outside: dict[Slot, Tensor]) -> None:
         self.outside = outside
-        self.scope: dict[str, Any] = {"__name__": __name__, **{f"t{slot.number}": tensor for slot, tensor in outside.items()}}
+        self.scope: dict[str, Any] = {
+            "__name__": __name__,
+            **{f"t{slot.number}": tensor for slot, tensor in outside.items()},
+        }
 
     def name(self, value: Any) -> str:
         name = f"k{len(self.scope)}"
@@ -50,7 +54,9 @@ class Writer:
         if kind is slice:
             return f"slice{self.spell((value.start, value.stop, value.step), is_ours)}"
         if kind is dict:
-            return "{" + "".join(f"{key!r}: {self.spell(item, is_ours)}, " for key, item in value.items()) + "}"
+            return (
+                "{" + "".join(f"{key!r}: {self.spell(item, is_ours)}, " for key, item in value.items()) + "}"
+            )
         if kind is tuple or kind is list:
             items = "".join(f"{self.spell(item, is_ours)}, " for item in value)
             return f"({items})" if kind is tuple else f"[{items}]"
@@ -67,7 +73,11 @@ class Writer:
         return "_" if result is None else f"t{result.number}"
 
     def statement(self, step: Step, wraps: Callable[[Any], Any]) -> str:
-        function, name, is_ours = step.function, name_of(step.function), hasattr(step.function, "is_primitive")
+        function, name, is_ours = (
+            step.function,
+            name_of(step.function),
+            hasattr(step.function, "is_primitive"),
+        )
         words = [self.spell(value, is_ours) for value in step.args]
         words += [f"{key}={self.spell(value, is_ours)}" for key, value in step.kwargs.items()]
         if function.__name__ == "__get__":
@@ -122,9 +132,17 @@ class Plan:
         devices = [step.args[1] for step in steps if step.function is own]
         is_joined = devices and not self.draws_shared
         if is_joined:
-            steps = [Step(step.args[0], *step.args[2:], step.result) if step.function is own else step for step in steps]
+            steps = [
+                Step(step.args[0], *step.args[2:], step.result) if step.function is own else step
+                for step in steps
+            ]
         compiled = self.compiler(Writer(outside).function(inputs, steps, self.results, torch._dynamo.disable))
-        return (lambda *given: own(compiled, devices[0], given, {})) if is_joined else compiled
+
+        def run(*given: Tensor) -> Any:
+            with job.set_for_now(nested=True):  # graphs are modules too
+                return own(compiled, devices[0], given, {}) if is_joined else compiled(*given)
+
+        return run
 
     def builder(self, value: Any, recorder: Recorder) -> Builder:
         """For a function that makes the call's result anew."""
@@ -151,13 +169,17 @@ class Plan:
         self.results.append(recorder.slot_of(plain_of(tensor)))
         if type(tensor) is not Sharded:
             return lambda _, results, made: results[at]
-        placement, shape, is_mirrored = tensor.placement, tensor.global_shape, bool(tensor.mirrored)
+        placement, shape, depth = tensor.placement, tensor.global_shape, tensor.depth
+        is_mirrored = bool(tensor.mirrored)
         parent = tensor.source and self.tensor_builder(tensor.source.parent, recorder)
         way = tensor.source and tensor.source[1:]
 
         def build(inputs: Any, results: Any, made: dict[int, Sharded]) -> Sharded:
             if key not in made:
-                made[key] = shard(results[at], placement) if is_mirrored else wrap(results[at], placement, shape)
+                made[key] = (
+                    shard(results[at], placement) if is_mirrored else wrap(results[at], placement, shape)
+                )
+                made[key].depth = depth
                 if parent:
                     as_view(made[key], Source(parent(inputs, results, made), *way))
             return made[key]

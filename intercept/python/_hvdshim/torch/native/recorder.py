@@ -18,7 +18,14 @@ from _hvdshim.torch.context import now
 from _hvdshim.torch.sharded import Sharded, dispatch, each_tensor, map_tensors
 
 # Their code only passes a call on to the function mode.
-FORWARDING = ("/torch/overrides.py", "/torch/nn/functional.py", "/torch/_tensor.py", "/torch/functional.py", "/torch/_jit_internal.py", "/torch/_VF.py")
+FORWARDING = (
+    "/torch/overrides.py",
+    "/torch/nn/functional.py",
+    "/torch/_tensor.py",
+    "/torch/functional.py",
+    "/torch/_jit_internal.py",
+    "/torch/_VF.py",
+)
 # What a plan's key and guards settle about a tensor.
 METADATA = set(
     """shape size dim ndim ndimension numel nelement __len__ dtype device layout requires_grad is_cuda is_cpu
@@ -62,7 +69,9 @@ def is_pure(function: Any) -> bool:
         return True  # the guards show what it has changed
     module = getattr(owner, "__name__", None) if isinstance(owner, types.ModuleType) else function.__module__
     package = str(module).partition(".")[0]
-    return package in ("math", "_operator") or (package in ("builtins", "torch") and function.__name__ in PURE)
+    return package in ("math", "_operator") or (
+        package in ("builtins", "torch") and function.__name__ in PURE
+    )
 
 
 class Operators(TorchDispatchMode):
@@ -80,7 +89,9 @@ class Operators(TorchDispatchMode):
                 recorder.refuse("it calls an operator from C++")
             elif not recorder.in_primitive and self.follows_data(operator, args):
                 recorder.refuse("it reads a tensor's values")
-            is_draw = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
+            is_draw = (
+                torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
+            )
             recorder.draws_shared |= is_draw and not recorder.in_primitive
             return operator(*args, **(kwargs or {}))
         finally:

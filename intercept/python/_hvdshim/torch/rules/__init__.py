@@ -10,5 +10,14 @@ import importlib
 
 
 def install() -> None:
-    for name in ("pointwise", "describing", "views", "indexing", "reductions", "products", "layers", "losses"):
+    for name in (
+        "pointwise",
+        "describing",
+        "views",
+        "indexing",
+        "reductions",
+        "products",
+        "layers",
+        "losses",
+    ):
         importlib.import_module(f"{__name__}.{name}")

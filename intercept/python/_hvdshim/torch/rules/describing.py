@@ -10,7 +10,10 @@ from _hvdshim.torch.rules.table import NAMES, first, need, rule
 from _hvdshim.torch.sharded import Sharded, holder_of, map_tensors, meta, mirror
 
 
-@rule("is_floating_point is_complex is_signed is_inference T.element_size T.get_device T.is_pinned", describes=True)
+@rule(
+    "is_floating_point is_complex is_signed is_inference T.element_size T.get_device T.is_pinned",
+    describes=True,
+)
 @rule("T.new_zeros T.new_ones T.new_full T.new_empty T.new_tensor T.new T.record_stream", describes=True)
 def by_type(function: Any, args: Any, kwargs: Any) -> Any:
     need(not any(type(value) is Sharded for value in (*args[1:], *kwargs.values())))
@@ -42,7 +45,9 @@ def detach_in_place(function: Any, args: Any, kwargs: Any) -> Any:
     return x
 
 
-@rule("T.numpy T.__array__ T.__dlpack__ T.data_ptr T.untyped_storage T.storage T.share_memory_", describes=True)
+@rule(
+    "T.numpy T.__array__ T.__dlpack__ T.data_ptr T.untyped_storage T.storage T.share_memory_", describes=True
+)
 @rule("T.set_ T.apply_ T.as_subclass T.as_strided torch.as_strided", describes=True)
 def hand_out(function: Any, args: Any, kwargs: Any) -> Any:
     """Whoever gets the memory may keep it, and write to it unseen."""

@@ -7,12 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from _hvdshim import sites
 from _hvdshim.torch import collectives
 from _hvdshim.torch.context import forbid_replay
 from _hvdshim.torch.placement import Placement, split_into
-from _hvdshim.torch.rules.table import NAMES, at_dim, broadcast, dimension, first, integer, leader, need, rule
+from _hvdshim.torch.rules.table import (
+    NAMES,
+    at_dim,
+    broadcast,
+    dimension,
+    divided_along,
+    first,
+    integer,
+    leader,
+    need,
+    rule,
+)
 from _hvdshim.torch.rules.views import view_of
-from _hvdshim.torch.sharded import Sharded, fit, whole, wrap
+from _hvdshim.torch.sharded import WRITES, Sharded, fit, whole, wrap
 
 ALL = slice(None)
 INDEX_TYPES = (torch.int64, torch.int32)
@@ -30,7 +42,9 @@ def local_key(x: Sharded, given: Any) -> tuple[tuple[Any, ...], Placement, bool]
     lists = 0
     for at, item in enumerate(key):
         if type(item) is slice:
-            key[at] = slice(*(end if end is None else integer(end) for end in (item.start, item.stop, item.step)))
+            key[at] = slice(
+                *(end if end is None else integer(end) for end in (item.start, item.stop, item.step))
+            )
         elif is_list_of_indices(item):
             lists += 1
         elif item is not None and item is not ...:
@@ -42,7 +56,10 @@ def local_key(x: Sharded, given: Any) -> tuple[tuple[Any, ...], Placement, bool]
     need(len(gaps) <= 1 and missing >= 0)
     gap = gaps[0] if gaps else len(key)
     key[gap : gap + 1] = [ALL] * missing
-    at, length = [at for at, item in enumerate(key) if item is not None][x.placement.dim], x.global_shape[x.placement.dim]
+    at, length = (
+        [at for at, item in enumerate(key) if item is not None][x.placement.dim],
+        x.global_shape[x.placement.dim],
+    )
     need(type(key[at]) is slice and key[at].indices(length) == (0, length, 1))
     key[at] = ALL
     return tuple(key), at_dim(x.placement, sum(type(item) is not int for item in key[:at])), not lists
@@ -74,7 +91,9 @@ def get_item(function: Any, args: Any, kwargs: Any) -> Any:
     if type(x) is not Sharded and type(key) is Sharded and key.dtype in INDEX_TYPES:  # a table
         return wrap(x[key.rows], key.placement)
     key, placement, is_view = local_key(first(args), key)
-    return view_of(x.rows[key], placement, function, (x, key), {}) if is_view else wrap(x.rows[key], placement)
+    return (
+        view_of(x.rows[key], placement, function, (x, key), {}) if is_view else wrap(x.rows[key], placement)
+    )
 
 
 @rule("T.__setitem__")
@@ -97,14 +116,35 @@ def index_select(function: Any, args: Any, kwargs: Any) -> Any:
     x, dim, index = args[0], dimension(args[1], args[0].dim()), args[2]
     if type(x) is Sharded and x.placement.dim != dim:
         return wrap(function(x.rows, dim, whole(index)), x.placement)
-    need(type(index) is Sharded and index.dim() == 1)
-    return wrap(function(whole(x), dim, index.rows), at_dim(index.placement, dim))
+    # Each rank takes some of the indices, as of the edges of a graph.
+    need(index.dim() == 1 and x.layout == torch.strided)
+    placement = divided_along(index, 0)
+    return wrap(function(whole(x), dim, fit(index, placement)), at_dim(placement, dim))
+
+
+def add_into_replicated(function: Any, args: Any, kwargs: Any) -> Any:
+    """Rows are added to places in a replicated tensor, as messages are to the nodes of a graph."""
+    need(len(args) == 4 and not kwargs and type(args[3]) is Sharded and type(args[0]) is not Sharded)
+    target, dim, index, source = args
+    placement, name = source.placement, NAMES[function].rstrip("_")
+    need(dimension(dim, target.dim()) == placement.dim and target.dtype in (torch.float32, torch.float64))
+    need(index.shape == (source.shape if name == "scatter_add" else (source.shape[placement.dim],)))
+    own = fit(index, placement if name == "scatter_add" else at_dim(placement, 0))
+    part = getattr(torch.zeros_like(target), f"{name}_")(dim, own, source.rows)
+    total = collectives.allreduce(part, sites.site())
+    return target.add_(total) if function in WRITES else target + total
+
+
+rule("index_add index_add_")(add_into_replicated)
 
 
 @rule("gather scatter scatter_ scatter_add scatter_add_")
 def by_index(function: Any, args: Any, kwargs: Any) -> Any:
     """Each element stays in its row."""
     need(len(args) >= 3 or "index" in kwargs)
+    if "add" in NAMES[function] and type(args[0]) is not Sharded and len(args) == 4:
+        if type(args[3]) is Sharded and dimension(args[1], args[0].dim()) == args[3].placement.dim:
+            return add_into_replicated(function, args, kwargs)
     given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     x = first(args) if NAMES[function].endswith("_") else leader(given)
     dim, count = x.placement.dim, len(x.global_shape)

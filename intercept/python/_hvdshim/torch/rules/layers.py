@@ -13,7 +13,19 @@ from _hvdshim.torch import collectives
 from _hvdshim.torch.context import primitive
 from _hvdshim.torch.placement import Placement
 from _hvdshim.torch.rules.pointwise import dropping
-from _hvdshim.torch.rules.table import NAMES, argument, at_dim, broadcast, divided_along, first, functions, leader, need, replicated, rule
+from _hvdshim.torch.rules.table import (
+    NAMES,
+    argument,
+    at_dim,
+    broadcast,
+    divided_along,
+    first,
+    functions,
+    leader,
+    need,
+    replicated,
+    rule,
+)
 from _hvdshim.torch.sharded import RULES, Sharded, fit, map_tensors, whole, wrap
 
 
@@ -111,7 +123,9 @@ def batch_norm(function: Any, args: Any, kwargs: Any) -> Any:
     placement = x.placement if x.placement.dim != 1 else divided_along(x, 0)
     rows = fit(x, placement)
     if kwargs["training"] and c.policy.sync_norm:
-        return wrap(synchronised_norm(rows, state, kwargs["momentum"], kwargs["eps"], sites.site()), placement)
+        return wrap(
+            synchronised_norm(rows, state, kwargs["momentum"], kwargs["eps"], sites.site()), placement
+        )
     return wrap(function(rows, *args[1:], **kwargs), placement)
 
 
@@ -120,7 +134,9 @@ def attention(function: Any, args: Any, kwargs: Any) -> Any:
     need(len(args) >= 3 and args[0].dim() >= 3 and all(tensor.dim() == args[0].dim() for tensor in args[:3]))
     query = args[0]
     need(query.dim() > 3 or not kwargs.get("enable_gqa"))
-    need(all(tensor.dim() <= query.dim() for tensor in (*args, *kwargs.values()) if isinstance(tensor, Tensor)))
+    need(
+        all(tensor.dim() <= query.dim() for tensor in (*args, *kwargs.values()) if isinstance(tensor, Tensor))
+    )
     placement = divided_along(query, 0)
     parts = [broadcast(value, placement, query.dim(), len(query)) for value in args]
     options = {key: broadcast(value, placement, query.dim(), len(query)) for key, value in kwargs.items()}
@@ -168,5 +184,3 @@ def recurrent_cell(function: Any, args: Any, kwargs: Any) -> Any:
     inputs = map_tensors(lambda tensor: fit(tensor, placement), args[:2])
     result = function(*inputs, *map_tensors(whole, args[2:]))
     return map_tensors(lambda rows: wrap(rows, placement), result)
-
-

@@ -41,13 +41,17 @@ def reduce(
 
 
 @rule("F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.kl_div F.poisson_nll_loss F.soft_margin_loss")
-@rule("F.binary_cross_entropy F.binary_cross_entropy_with_logits F.margin_ranking_loss F.hinge_embedding_loss")
+@rule(
+    "F.binary_cross_entropy F.binary_cross_entropy_with_logits F.margin_ranking_loss F.hinge_embedding_loss"
+)
 def by_element(function: Any, args: Any, kwargs: Any) -> Any:
     x, name, (how, options) = leader(args), NAMES[function], take_reduction(kwargs)
     need(all(tensor.shape == x.shape for tensor in args) and x.numel() and not x.rows.is_complex())
     need(name.startswith("binary") or options.get("weight") is None)
     dim = x.placement.dim
-    options = {key: broadcast(value, x.placement, x.dim() - dim, x.shape[dim]) for key, value in options.items()}
+    options = {
+        key: broadcast(value, x.placement, x.dim() - dim, x.shape[dim]) for key, value in options.items()
+    }
     parts = [fit(tensor, x.placement) for tensor in args]
     if how == "batchmean" and name == "kl_div":
         return reduce(function, parts, options, "sum", x.placement, int) / len(x)

@@ -114,7 +114,9 @@ def fill_like(function: Any, args: Any, kwargs: Any) -> Any:
 def with_own_stream(function: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """The seed comes from the shared stream, so whatever saves and restores that also repeats these draws."""
     seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) + c.policy.rank
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
     state = generator.get_state()
     generator.manual_seed(seed)
     try:
@@ -126,7 +128,9 @@ def with_own_stream(function: Any, device: torch.device, args: Any, kwargs: Any)
 def dropping(probability: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Calls a function with dropout in it."""
     need(not (probability and SAME_DRAWS))
-    return with_own_stream(function, args[0].device, args, kwargs) if probability else function(*args, **kwargs)
+    return (
+        with_own_stream(function, args[0].device, args, kwargs) if probability else function(*args, **kwargs)
+    )
 
 
 @rule("F.dropout F.alpha_dropout F.dropout1d F.dropout2d F.dropout3d F.feature_alpha_dropout torch.dropout")

@@ -22,7 +22,9 @@ def contract(function: Any, a: Sharded, b: Tensor) -> Tensor:
 
 @rule("matmul T.__matmul__ mm bmm")
 def matmul(function: Any, args: Any, kwargs: Any) -> Any:
-    need(len(args) == 2 and all(isinstance(value, Tensor) and value.layout == torch.strided for value in args))
+    need(
+        len(args) == 2 and all(isinstance(value, Tensor) and value.layout == torch.strided for value in args)
+    )
     a, b = args
     need(a.dim() >= 2 and b.dim() >= 1)
     x = leader(args)
@@ -47,7 +49,9 @@ def add_product(function: Any, args: Any, kwargs: Any) -> Any:
     bias, a, b = args
     need(b.layout == torch.strided and (a.dim() == 2 or len(a) == len(b)))
     bias = broadcast(bias, a.placement, a.dim(), len(a))
-    return wrap(function(bias, a.rows, whole(b) if a.dim() == 2 else fit(b, a.placement), **kwargs), a.placement)
+    return wrap(
+        function(bias, a.rows, whole(b) if a.dim() == 2 else fit(b, a.placement), **kwargs), a.placement
+    )
 
 
 def spell_out(equation: str, operands: Any) -> tuple[list[str], str]:
@@ -74,7 +78,9 @@ def einsum(function: Any, args: Any, kwargs: Any) -> Any:
     need(len(operands) > 1)  # with one, the result may be a view
     length = x.global_shape[x.placement.dim]
     parts = [
-        broadcast(tensor, x.placement, len(term) - term.index(label), length) if label in term else whole(tensor)
+        broadcast(tensor, x.placement, len(term) - term.index(label), length)
+        if label in term
+        else whole(tensor)
         for term, tensor in zip(terms, operands)
     ]
     return wrap(function(args[0], *parts), at_dim(x.placement, result.index(label)))

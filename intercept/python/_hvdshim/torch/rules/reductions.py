@@ -12,7 +12,17 @@ from _hvdshim import sites, tensors
 from _hvdshim.torch import collectives
 from _hvdshim.torch.placement import Placement, split_into
 from _hvdshim.torch.rules.pointwise import pointwise
-from _hvdshim.torch.rules.table import NAMES, argument, at_dim, broadcast, dimension, first, functions, need, rule
+from _hvdshim.torch.rules.table import (
+    NAMES,
+    argument,
+    at_dim,
+    broadcast,
+    dimension,
+    first,
+    functions,
+    need,
+    rule,
+)
 from _hvdshim.torch.sharded import RULES, Miss, Sharded, map_tensors, wrap
 
 EVERY = object()
@@ -22,7 +32,11 @@ HALVES = (torch.float16, torch.bfloat16)
 ALONG = {
     function: where
     for names, where in {
-        "sum nansum mean prod var std var_mean std_mean max min amax amin argmax argmin any all": (1, "dim", EVERY),
+        "sum nansum mean prod var std var_mean std_mean max min amax amin argmax argmin any all": (
+            1,
+            "dim",
+            EVERY,
+        ),
         "logsumexp count_nonzero median": (1, "dim", EVERY),
         "norm linalg.vector_norm linalg.norm": (2, "dim", EVERY),
         "softmax log_softmax F.softmax F.log_softmax F.softmin cumsum cumprod logcumsumexp": (1, "dim", None),
@@ -81,7 +95,7 @@ def in_two_stages(name: str, x: Sharded, dims: list[int], keepdim: bool) -> Tens
     for dim in () if name.startswith("am") else dims[1:]:
         part = getattr(part, name)(dim, True)
     placement = Placement(x.placement.dim, 1, split_into([1] * len(x.placement.split.counts)))
-    result = getattr(collectives.gather(part, placement, sites.site()), name)(placement.dim, True)
+    result = getattr(collectives.gather(part, placement, sites.site(), None), name)(placement.dim, True)
     return result if keepdim else result.squeeze(tuple(dims))
 
 

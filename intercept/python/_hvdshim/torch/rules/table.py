@@ -12,7 +12,13 @@ from torch.nn import functional
 from _hvdshim.torch.placement import Placement, even
 from _hvdshim.torch.sharded import DESCRIBING, RULES, VIEWS, WRITES, Miss, Rule, Sharded, fit, whole
 
-OWNERS = {"": (Tensor, torch), "T": (Tensor,), "torch": (torch,), "F": (functional,), "linalg": (torch.linalg,)}
+OWNERS = {
+    "": (Tensor, torch),
+    "T": (Tensor,),
+    "torch": (torch,),
+    "F": (functional,),
+    "linalg": (torch.linalg,),
+}
 IN_PLACE_OPERATORS = {"add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor"}
 
 NAMES: dict[Any, str] = {}

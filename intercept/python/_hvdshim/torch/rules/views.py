@@ -130,14 +130,23 @@ def as_other_type(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 # Where `dim` stands, and its default.
-PARTS = {"split": (2, 0), "split_with_sizes": (2, 0), "chunk": (2, 0), "unbind": (1, 0), "narrow": (1, None), "select": (1, None)}
+PARTS = {
+    "split": (2, 0),
+    "split_with_sizes": (2, 0),
+    "chunk": (2, 0),
+    "unbind": (1, 0),
+    "narrow": (1, None),
+    "select": (1, None),
+}
 
 
 @rule(" ".join(PARTS), views=True)
 def parts(function: Any, args: Any, kwargs: Any) -> Any:
     x, (at, default) = first(args), PARTS[NAMES[function]]
     dim, placement = dimension(argument(args, kwargs, at, "dim", default), len(x.global_shape)), x.placement
-    need("axis" not in kwargs and not any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values())))
+    need(
+        "axis" not in kwargs and not any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
+    )
     if dim == placement.dim:  # it may take apart what `cat` has joined
         chunks = integer(argument(args, kwargs, 1, "chunks")) if NAMES[function] == "chunk" else 0
         need(chunks > 0 and placement.outer % chunks == 0)
@@ -163,7 +172,9 @@ def join(function: Any, args: Any, kwargs: Any) -> Any:
     joined = [tensor for tensor in args[0] if stacks or tensor.shape != (0,)]
     need(all(tensor.dim() == count and tensor.shape[dim] == x.global_shape[dim] for tensor in joined))
     need(all(tensor.layout == torch.strided for tensor in joined))
-    rows = function([fit(each, x.placement) if stacks or each.shape != (0,) else each for each in args[0]], along)
+    rows = function(
+        [fit(each, x.placement) if stacks or each.shape != (0,) else each for each in args[0]], along
+    )
     if stacks:
         return wrap(rows, at_dim(x.placement, dim + (along <= dim)))
     return wrap(rows, Placement(dim, outer * len(joined) if along == dim else outer, split))
