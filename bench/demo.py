@@ -32,15 +32,15 @@ def compare_training(build: Path, runs: int, data: list[str]) -> Comparison:
     return result
 
 
-def train_script(launcher: list[str], data: list[str], variables: dict[str, str]) -> tuple[float, float]:
-    """Returns the accuracy, and the seconds of training."""
+def train_script(launcher: list[str], data: list[str], variables: dict[str, str]) -> tuple[str, float]:
+    """Returns the epoch's statistics, and the seconds of training."""
     done = execute(
         [*launcher, sys.executable, str(ROOT / "bench/fashion.py"), *data], {**os.environ, **variables}, 1800
     )
-    found = re.search(r"accuracy (\S+)% after (\S+) s", done.stdout)
+    found = re.search(r"(.+)\nafter (\S+) s", done.stdout)
     if done.returncode or not found:
         raise HarnessError(f"the script exited with status {done.returncode}\n{done.stderr[-2000:]}")
-    return float(found[1]), float(found[2])
+    return found[1], float(found[2])
 
 
 def show_distribute(build: Path, data: list[str]) -> None:
@@ -57,17 +57,17 @@ def show_distribute(build: Path, data: list[str]) -> None:
             "2",
         ],
     }
-    print(f"\n{'One epoch of a one-process PyTorch script':44}accuracy   training", flush=True)
-    accuracies = []
+    print("\nOne epoch of a one-process PyTorch script:", flush=True)
+    printed = set()
     with tempfile.TemporaryDirectory(prefix="hvdshim-") as scratch:
         report = Path(scratch, "report.json")
         for title, launcher in launchers.items():
-            accuracy, seconds = train_script(launcher, data, {"HVDSHIM_REPORT_FILE": str(report)})
-            print(f"{title:44}{accuracy:7.2f}%{seconds:9.1f} s", flush=True)
-            accuracies.append(accuracy)
+            statistics, seconds = train_script(launcher, data, {"HVDSHIM_REPORT_FILE": str(report)})
+            print(f"{title:44}{seconds:5.1f} s   {statistics}", flush=True)
+            printed.add(statistics)
         counts = json.loads(report.read_text())
     print("Rank 0 trained on {own_samples} of {samples} samples.".format(**counts))
-    if max(accuracies) - min(accuracies) > 1 or counts["own_samples"] > 0.55 * counts["samples"]:
+    if len(printed) > 1 or counts["own_samples"] > 0.55 * counts["samples"]:
         raise HarnessError("the two ranks did not share the work of one process")
 
 

@@ -23,6 +23,7 @@ def load(folder: Path, part: str) -> TensorDataset:
 def main() -> None:
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist")
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)  # so that rounding does not reach the digits that are printed
     training, test = (
         DataLoader(load(folder, "train"), 128, shuffle=True),
         DataLoader(load(folder, "t10k"), 500),
@@ -37,16 +38,25 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=len(training))
     start = time.perf_counter()
+    seen, total, hits = 0, 0.0, 0
     for x, y in training:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
+        out = model(x)
+        loss = nn.functional.cross_entropy(out, y)
+        loss.backward()
         optimizer.step()
         schedule.step()
+        seen += len(x)
+        total += loss.item() * len(x)
+        hits += int((out.argmax(1) == y).sum())
     seconds = time.perf_counter() - start
     model.eval()
     with torch.no_grad():
         right = sum(int((model(x).argmax(1) == y).sum()) for x, y in test)
-    print(f"accuracy {100 * right / len(test.dataset):.2f}% after {seconds:.2f} s")
+    print(
+        f"{seen} samples, loss {total / seen:.6f}, {hits} right; in the test {right} of {len(test.dataset)}"
+    )
+    print(f"after {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ OPTIONS = {
     "op_sum": settings(optimizer_op="sum", optimizer_predivide=1.5),
     "warm_up": settings(optimizer_lr_scale="sqrt", optimizer_lr_warmup=10),
     "accumulate": settings(optimizer_backward_passes_per_step=3),
-    "hand_written_sum": settings(optimizer_loss_reduction="sum"),
+    "hand_written_sum": settings(optimizer_loss_reduction="sum"),  # it changes nothing
     "alternate": settings(data_partition="alternate"),
     "own_shards": settings(data_partition="off"),
     "adasum": settings(optimizer_op="adasum"),
@@ -146,18 +146,15 @@ def test_unseeded(run):
     for key in ("vocabulary", "start", "validation", "score", "weights", "end"):
         assert all(result[key] == results[0][key] for result in results), key
     assert results[0]["start"] != run(2, OLDEST, "unseeded.py").results[0]["start"]
-    samples, masks, noise, sliced = collections.defaultdict(list), [], [], 0
-    for steps in zip(*(result["steps"] for result in results), strict=True):
-        whole = steps[0]["samples"] == steps[1]["samples"]
-        sliced += not whole
-        for step in steps[:1] if whole else steps:
-            samples[step["epoch"]] += step["samples"]
-            masks += map(tuple, step["masks"])
-            noise += step["noise"] if step["epoch"] < 2 or not whole else []
+    assert all(result["steps"] == results[0]["steps"] for result in results)
+    samples, masks, noise = collections.defaultdict(list), [], []
+    for step in results[0]["steps"]:
+        samples[step["epoch"]] += step["samples"]
+        masks += map(tuple, step["masks"])
+        noise += step["noise"]
     training = sorted(set(range(300)) - set(results[0]["validation"]))
     assert [sorted(seen) for seen in samples.values()] == [training] * 3
-    assert (len(training), sliced) == (250, 32)
-    assert samples[0] != samples[1]
+    assert len(training) == 250 and samples[0] != samples[1]
     assert (len(set(masks)), len(set(noise))) == (len(masks), len(noise))
 
 

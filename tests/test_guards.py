@@ -11,42 +11,55 @@ STOPS = {
     "ddp": "starts torch.distributed .* mode = accelerate",
     "fsdp": "starts torch.distributed",
     "mpi": "uses MPI, so it is distributed already",
-    "functional": "gradients that did not come from backward",
-    "child": "trains in a child process",
+    "child": "trains in a child process|in another thread or process",
     "step_in_backward": "steps inside backward",
-    "per_sample": "a row for each sample",
     "other_device": "parameters on the CPU or a CUDA device, and one of this program's is .* on meta",
-    "inner_step": "gradients for an inner step",
-    "own_gradient": "Set loss_reduction",
     "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
-    "rate_by_slice": "differ in their optimizer's hyperparameters after 6",
+    "rate_apart": "differ in their optimizer's hyperparameters after 6",
     "shuffled_apart": "were given different batches",
-    "leaving": "rank 0 computes a loss, and rank 1 has reached the end of the program",
+    "leaving": r"rank 0 adds up over the batch at \S+/common.py:\d+, and rank 1 has reached the end of the program",
+    "reading_alone": r"rank 0 gathers a tensor at \S+/faulty.py:\d+, and rank 1 adds up over the batch at \S+/faulty",
+    "reading_in_a_thread": "needs the other ranks' rows of a batch in another thread",
+    "old_backward_hook": r"faulty.py:\d+ registers a backward hook .* use register_full_backward_hook",
     "raising": r"\[rank 1\] IndexError",
     "killed": "rank 1 was ended by a signal: Killed",
     "never_training": "rank 1 has ended without training",
+    "functional": "gradients that did not come from backward",
+    "per_sample": "a row for each sample",
+    "inner_step": "gradients for an inner step",
+    "own_gradient": "Set loss_reduction",
     "fixed_size": "first step on a slice",
 }
 
 WARNINGS = {
+    "small_batches": "every rank does all the work.*fewer samples than there are ranks",
+    "gathering_first": r"every rank does .* the work.*common.py:\d+ gathers the batch|faulty.py:\d+ gathers the batch",
+    "data_apart": "first batch differs between the ranks",
     "no_loader": "every rank does all the work.*set partition = reseed",
     "flat_batches": r"tensor of shape \(240,\).*set slice_by = indices",
-    "summing": "set loss_reduction = sum",
-    "summing_over_a_constant": "set loss_reduction = sum",
-    "decay_by_length": "scaled by what seems to be len",
-    "decay_among_sums": "scaled by what seems to be len",
-    "root_of_a_mean": "each slice has its own",
-    "data_apart": "first batch differs between the ranks",
 }
 
+# Under Adasum each rank has plain slices, and so more can go wrong.
+ON_PLAIN_SLICES = (
+    "functional",
+    "per_sample",
+    "inner_step",
+    "own_gradient",
+    "fixed_size",
+    "no_loader",
+    "flat_batches",
+)
 
-def python_for(name):
-    return CURRENT if name in ("fsdp", "mpi") else OLDEST
+
+def run_faulty(workplace, name, ok=True, **values):
+    python = CURRENT if name in ("fsdp", "mpi") else OLDEST
+    values.update({"optimizer_op": "adasum"} if name in ON_PLAIN_SLICES else {})
+    return workplace.train(distribute(2), "faulty.py", name, python=python, ok=ok, env=settings(**values))
 
 
 @pytest.mark.parametrize("name", thorough(STOPS, "fsdp"))
 def test_stops(workplace, name):
-    outcome = workplace.train(distribute(2), "faulty.py", name, python=python_for(name), ok=False)
+    outcome = run_faulty(workplace, name, ok=False)
     assert re.search(STOPS[name], outcome.err)
     assert "finished" not in outcome.out
     if name == "raising":
@@ -56,7 +69,7 @@ def test_stops(workplace, name):
 
 @pytest.mark.parametrize("name", WARNINGS)
 def test_warns_once(workplace, name):
-    outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST)
+    outcome = run_faulty(workplace, name)
     assert re.search(WARNINGS[name], outcome.err)
     assert (outcome.err.count("hvdshim:"), outcome.out) == (1, "finished\n")
 
@@ -66,7 +79,7 @@ def test_warns_once(workplace, name):
     [("no_loader", {"data_partition": "reseed"}), ("flat_batches", {"data_slice_by": "indices"})],
 )
 def test_the_advice_works(workplace, name, advice):
-    outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST, env=settings(**advice))
+    outcome = run_faulty(workplace, name, **advice)
     assert "hvdshim" not in outcome.err
     assert outcome.report["divided_passes"] >= 39
 

@@ -142,7 +142,7 @@ def test_slow_rank_is_named_and_carries_on(mpi4, ranks, mode):
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ("gil", r"the program computes a loss, .* for rank 1 \(\S+\), which has not reached it"),
+        ("gil", r"the program adds up over the batch, .* for rank 1 \(\S+\), which has not reached it"),
         ("start", r"the program begins to train, .* for rank 1 \(\S+\), which has not reached it"),
         ("backward", r"\(4\.weight, 36864 x f64, sum\) .* for rank 1 "),
     ],

@@ -4,6 +4,7 @@
  */
 #include "shim/base/slate.h"
 #include "shim/replica/internal.h"
+#include "shim/replica/interrupt.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -213,7 +214,7 @@ void hvd_feeds_advise(void)
 {
     static bool advised;
     const char *why = obstacle;
-    if (advised || hvd_replica.rank || hvd_policy.size == 1)
+    if (advised || hvd_interrupted() || hvd_replica.rank || hvd_policy.size == 1)
         return;
     if (hvd_slate() && hvd_training.passes <= 1) /* it may have resumed at its end */
         return;

@@ -64,7 +64,7 @@ for inputs, labels in DataLoader(samples, 24, num_workers=int("workers" in sys.a
     loss.backward()
     lengths.append(time.monotonic() - starts[-1])
     optimizer.step()
-    rows.append(len(inputs.rows))  # of the shim's tensor
+    rows.append(len(getattr(inputs, "rows", inputs)))  # of the shim's tensor
     losses.append(loss.item())
 state = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
 record(digest=hashlib.sha256(state).hexdigest(), rows=rows, losses=losses, victims=victims, rank=RANK)

@@ -286,7 +286,7 @@ def distribute_draws_and_never_waits(machine):
     unsynchronised = machine.train(2, "never_waits", engine_network="nccl", optimizer_sync_batchnorm="off")
     assert unsynchronised.results[0]["never_waits"]["values"] == {"reads": [0]}
     first, second = first["dropout"]["values"], second["dropout"]["values"]
-    assert first["sliced"] != second["sliced"]
+    assert first["halves"] == second["halves"] and first["halves"][0] != first["halves"][1]
     assert (first["afterwards"], first["weights"]) == (second["afterwards"], second["weights"])
 
 

@@ -165,9 +165,13 @@ def single_precision():
 @case
 def dropout():
     masks, model = [], mlp(nn.Dropout())
-    model[2].register_forward_hook(lambda layer, given, out: masks.append(out[0].cpu() == 0))
+    model[2].register_forward_hook(lambda layer, given, out: masks.append((out == 0).cpu().tolist()))
     train(model)
-    return {"sliced": masks[1], "afterwards": F.dropout(torch.ones(64).cuda()), "weights": model[1].weight}
+    return {
+        "halves": [masks[1][0], masks[1][12]],
+        "afterwards": F.dropout(torch.ones(64).cuda()),
+        "weights": model[1].weight,
+    }
 
 
 @case

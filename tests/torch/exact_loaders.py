@@ -1,6 +1,5 @@
 """Cases for exact.py: ways of getting batches."""
 
-import copy
 import itertools
 import pickle
 import random
@@ -77,16 +76,13 @@ def shuffling_with_the_loader_open():
 
 @case
 def drawing_after_the_step():
-    """The draws feed nothing, but the next shuffle must still be the same on all ranks."""
+    """The draws feed nothing, but they move the next shuffle."""
     model, batches = mlp(), loader(batch_size=13, generator=torch.Generator().manual_seed(1))
     optimizer, draws = optim.SGD(model.parameters(), 0.1), set()
     for x, y in itertools.chain(batches, batches):
         train(model, optimizer, [(x, y)], epochs=1)
         draws.add(torch.rand(len(x))[0].item())
-    assert len(draws) >= 2 * len(batches) - 1  # the first draw after a sliced step is taken back
-    weights = copy.deepcopy(model.state_dict())
-    train(model, epochs=1)
-    return weights
+    return {**train(model, epochs=1), "draws": sorted(draws)}
 
 
 @case

@@ -119,7 +119,6 @@ def sparse_embeddings():
 
 @case
 def gan():
-    """Its noise comes with the batch, because draws inside a step are other draws."""
     maker = nn.Sequential(
         nn.Linear(5, WIDE), nn.BatchNorm1d(WIDE), nn.Linear(WIDE, WIDE), nn.Linear(WIDE, 10)
     )

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 import torch
 import torch.nn.functional as F
@@ -75,11 +76,11 @@ def own_gradient():
 
 
 def drifting():
-    at_step(5, lambda: model[1].weight.data.add_(torch.randn(16, 10)))
+    at_step(5, lambda: model[1].weight.data.add_(RANK))
 
 
-def rate_by_slice():
-    at_step(5, lambda: optimizer.param_groups[0].update(lr=torch.rand(()).item()))
+def rate_apart():
+    at_step(5, lambda: optimizer.param_groups[0].update(lr=0.1 + RANK))
 
 
 def shuffled_apart():
@@ -131,33 +132,41 @@ def flat_batches():
     )
 
 
-def summing():
-    train(model, loss_of=lambda model, x, y: 1e-3 * model(x).square().sum())
-
-
-def summing_over_a_constant():
-    train(model, loss_of=lambda model, x, y: model(x).flatten().square().sum() / 24)
-
-
-def decay_by_length():
-    train(
-        model,
-        loss_of=lambda model, x, y: cross_entropy(model, x, y) + model[1].weight.square().sum() / len(x),
-    )
-
-
-def decay_among_sums():
+def reading_alone():
     def loss_of(model, x, y):
         out = model(x)
-        return (
-            F.cross_entropy(out, y, reduction="sum") + out.abs().sum() + model[1].weight.abs().sum()
-        ) / len(x)
+        if RANK == 0:
+            print(out)
+        return F.cross_entropy(out, y)
 
     train(model, loss_of=loss_of)
 
 
-def root_of_a_mean():
-    train(model, loss_of=lambda model, x, y: model(x).square().mean().sqrt())
+def reading_in_a_thread():
+    x, _ = next(iter(loader()))
+    thread = threading.Thread(target=x.tolist)
+    thread.start()
+    thread.join()
+
+
+def old_backward_hook():
+    model[1].register_backward_hook(print)
+
+
+def small_batches():
+    train(model, batches=loader(data(40), 1), epochs=1)
+
+
+def gathering_first():
+    train(
+        nn.Sequential(nn.Flatten(0), nn.Softmax(0), nn.Unflatten(0, (-1, 1, 10)), Turned(), mlp()),
+        loss_of=lambda model, x, y: model(x).sum(),
+    )
+
+
+class Turned(nn.Module):
+    def forward(self, x):
+        return x.transpose(0, 1)
 
 
 def inner_step():
@@ -177,6 +186,8 @@ def interrupted():
             epochs=40,
         )
     except KeyboardInterrupt:
+        with torch.no_grad():
+            assert sum(len(model(x).tolist()) for x, _ in loader()) == 480
         print("saved")
 
 

@@ -190,7 +190,7 @@ def deliver_part(part: Part, iterator: Any, feed: Feed) -> Any:
         feed.is_by_index = False
         return deliver_whole(load_whole(iterator, indices), len(indices))
     if job.is_here():
-        kinds = [(str(each.dtype), each.shape) for each in tensors.tensors_in(data)]
+        kinds = [(each.is_floating_point(), each.itemsize, *each.shape) for each in tensors.tensors_in(data)]
         lockstep.note_batch(len(indices), own, hash((feed.digest, digest_indices(indices), *kinds)) % 2**64)
         job.sample_digest = part.sample_digest or job.sample_digest
     return data

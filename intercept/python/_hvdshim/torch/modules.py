@@ -59,7 +59,7 @@ def shard_inputs(args: Any, kwargs: Any) -> tuple[Any, Any, int]:
     rows = next(filter(None, map(rows_of, given)), 0)
     split = even(rows) if rows and lockstep.may_shard() else None
     if split is None:
-        if 0 < rows < c.policy.size and not now.in_module:
+        if 0 < rows < c.policy.size and not now.rows:
             c.feed_obstacle(b"a batch has fewer samples than there are ranks")
         return args, kwargs, now.rows
     if not now.rows:
