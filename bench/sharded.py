@@ -64,7 +64,7 @@ def measure_memory(build: Path) -> str:
     (loss, alone, _), (shared_loss, most, ranks) = found
     if ranks != MEMORY_RANKS or not same_value(loss, shared_loss, 1e-4):
         raise HarnessError(f"the ranks did not do the work of one process: {found}")
-    return f"Peak memory: {alone >> 10} MiB alone, and {most >> 10} MiB on the largest of {ranks} ranks, or {most / alone:.2f}."
+    return f"Peak memory: {alone >> 10} MiB alone, {most >> 10} MiB on {ranks} ranks ({most / alone:.2f})."
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ STOPS = {
     "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
     "rate_apart": "differ in their optimizer's hyperparameters after 6",
     "shuffled_apart": "were given different batches",
-    "leaving": r"rank 0 adds up over the batch at \S+/common.py:\d+, and rank 1 has reached the end of the program",
-    "reading_alone": r"rank 0 gathers a tensor at \S+/faulty.py:\d+, and rank 1 adds up over the batch at \S+/faulty",
+    "leaving": r"rank 0 adds up over the batch at \S+/common.py:\d+, and rank 1 has reached the end",
+    "reading_alone": r"rank 0 gathers a tensor at \S+/faulty.py:\d+, and rank 1 adds up .* at \S+/faulty",
     "reading_in_a_thread": "needs the other ranks' rows of a batch in another thread",
     "old_backward_hook": r"faulty.py:\d+ registers a backward hook .* use register_full_backward_hook",
     "raising": r"\[rank 1\] IndexError",
@@ -33,7 +33,7 @@ STOPS = {
 
 WARNINGS = {
     "small_batches": "every rank does all the work.*fewer samples than there are ranks",
-    "gathering_first": r"every rank does .* the work.*common.py:\d+ gathers the batch|faulty.py:\d+ gathers the batch",
+    "gathering_first": r"every rank does .* the work.*faulty.py:\d+ gathers the batch",
     "data_apart": "first batch differs between the ranks",
     "no_loader": "every rank does all the work.*set partition = reseed",
     "flat_batches": r"tensor of shape \(240,\).*set slice_by = indices",

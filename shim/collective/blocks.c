@@ -194,8 +194,8 @@ static bool begin_step(HvdBlocks *blocks)
     int received = blocks->call.reduces ? layout->team_index : from;
     size_t out = offsets[sent + 1] - offsets[sent], in = offsets[received + 1] - offsets[received];
     char *landing = blocks->call.reduces ? inbox(blocks, from) : row(blocks, 0) + offsets[from];
-    return (!out || wire->ops->send(wire, layout->leaders[to], blocks->channel, row(blocks, 0) + offsets[sent],
-                                    out, &blocks->sending) == HVD_OK) &&
+    return (!out || wire->ops->send(wire, layout->leaders[to], blocks->channel,
+                                    row(blocks, 0) + offsets[sent], out, &blocks->sending) == HVD_OK) &&
            (!in || wire->ops->receive(wire, layout->leaders[from], blocks->channel, landing, in,
                                       &blocks->receiving) == HVD_OK);
 }

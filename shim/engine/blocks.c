@@ -6,8 +6,8 @@
 
 static HvdStatus reduce_bytes(HvdGroup *group, void *data, size_t bytes, HvdOp op)
 {
-    return hvd_allreduce(group,
-                         &(HvdTensor){.input = data, .output = data, .count = bytes, .type = HVD_U8, .op = op});
+    return hvd_allreduce(
+        group, &(HvdTensor){.input = data, .output = data, .count = bytes, .type = HVD_U8, .op = op});
 }
 
 /* `offers` has room for each team's. */

@@ -125,7 +125,8 @@ static bool help(HvdEngine *engine, bool while_busy, bool (*finished)(void *cont
         if (moved)
             patience = (HvdPatience){0};
         /* Asking can be as slow as a step, so ask when a tensor has ended or there is nothing else to do. */
-        if (atomic_load(&engine->undone) != undone || (!moved && hvd_engine_idle(engine, &patience)) || !while_busy)
+        if (atomic_load(&engine->undone) != undone || (!moved && hvd_engine_idle(engine, &patience)) ||
+            !while_busy)
             done = finished(context);
     }
     atomic_fetch_sub(&engine->helpers, 1);

@@ -92,11 +92,12 @@ HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor);
  * the engine makes progress. So the wire must be safe to use from that thread. */
 HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor);
 
-/* These block, and are ordered with hvd_allreduce. `all` holds every rank's block, in rank order, and `counts`
- * their elements, which may be 0. `own` may be this rank's block in `all`. The caller must make sure that the
- * ranks agree on the counts and the type. */
+/* These block, and are ordered with hvd_allreduce. `all` holds every rank's block, in rank order, and
+ * `counts` their elements, which may be 0. `own` may be this rank's block in `all`. The caller must make sure
+ * that the ranks agree on the counts and the type. */
 HvdStatus hvd_allgather(HvdGroup *group, const void *own, void *all, const int64_t *counts, HvdType type);
-HvdStatus hvd_reduce_scatter(HvdGroup *group, const void *all, void *own, const int64_t *counts, HvdType type);
+HvdStatus hvd_reduce_scatter(HvdGroup *group, const void *all, void *own, const int64_t *counts,
+                             HvdType type);
 
 /* Whether some posted tensor is not done. */
 bool hvd_engine_busy(HvdEngine *engine);

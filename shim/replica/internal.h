@@ -29,8 +29,8 @@ typedef enum {
 typedef struct {
     uint64_t kind;
     uint64_t data_digest, hyperparameters_digest, gpu_collectives; /* filled in by the roll call */
-    uint64_t line; /* likewise: the digest of its site, or of none */
-    uint64_t count, type;                                          /* of the sum that follows, if one does */
+    uint64_t line;        /* likewise: the digest of its site, or of none */
+    uint64_t count, type; /* of the sum that follows, if one does */
     uint64_t digest, weights_digest, site;
     double values[3];
 } HvdCall;
@@ -43,7 +43,7 @@ typedef struct {
     HvdTrack purpose; /* of the blocking sums from now on */
     int rank, size;   /* as started; hvd_policy has those among the survivors */
     bool on_one_host, failed, abandoned;
-    bool has_shards; /* the adapter gives the program sharded tensors */
+    bool has_shards;   /* the adapter gives the program sharded tensors */
     bool is_gathering; /* a rank that is lost now leaves a gap in the result */
     HvdCall *calls;
     int64_t site; /* of the roll calls from now on */

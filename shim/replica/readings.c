@@ -47,7 +47,8 @@ static int announce(uint64_t value, int64_t bytes, int64_t site)
 {
     int64_t before = hvd_replica.site;
     hvd_replica.site = site;
-    int result = hvd_roll_gather((HvdCall){.kind = HVD_CALL_READING, .count = (uint64_t)bytes, .digest = value});
+    int result =
+        hvd_roll_gather((HvdCall){.kind = HVD_CALL_READING, .count = (uint64_t)bytes, .digest = value});
     hvd_replica.site = before;
     if (result < 0)
         return -1;
@@ -83,8 +84,9 @@ int hvd_readings_differ(uint64_t digest, int64_t bytes, int64_t site)
         const HvdCall *first = hvd_replica.calls;
         bool all_here = true;
         for (const HvdCall *call = first; call < first + hvd_replica.size; call++)
-            all_here &= call->kind == HVD_CALL_NONE ||
-                        (call->kind == first->kind && call->line == first->line && call->count == first->count);
+            all_here &=
+                call->kind == HVD_CALL_NONE ||
+                (call->kind == first->kind && call->line == first->line && call->count == first->count);
         if (all_here)
             return !hvd_roll_agrees();
         may_come &= first->line != hvd_site(site)->digest || first->count != (uint64_t)bytes;

@@ -128,7 +128,8 @@ int hvd_shards_allreduce(const HvdArray *array, int64_t site);
 
 /* Both work in place. `all` has a block for each of `ranks`, of `counts` elements, and this one's is number
  * `rank`. For an allgather on a GPU, the other blocks must hold zeros. */
-int hvd_shards_allgather(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank, int64_t site);
+int hvd_shards_allgather(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank,
+                         int64_t site);
 int hvd_shards_reduce_scatter(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank,
                               int64_t site);
 

@@ -78,12 +78,13 @@ static int report_parting(const HvdCall *first, const HvdCall *call, int rank)
         snprintf(places[hvd_replica.rank != 0], sizeof *places, " at %s", line);
     hvd_replica_allreduce(places, sizeof places, HVD_U8, HVD_SUM);
     return hvd_replica_fail(
-        "the ranks have gone different ways after %" PRIu64 " backward passes: rank 0 %s%s, and rank %d %s%s%s. "
+        "the ranks have gone different ways after %" PRIu64
+        " backward passes: rank 0 %s%s, and rank %d %s%s%s. "
         "Before that, the program has decided by something that differs between them, such as %s",
         hvd_training.passes, activities[first->kind], places[0], rank, activities[call->kind],
         call->kind == first->kind && call->line == first->line ? " of another size" : "", places[1],
         hvd_replica.has_shards ? "HVDSHIM_RANK, the process, the host, a file or the network"
-                          : "the clock, a random draw or one slice's data");
+                               : "the clock, a random draw or one slice's data");
 }
 
 static int compare(const HvdCall *first, const HvdCall *call, int rank)

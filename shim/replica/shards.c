@@ -20,8 +20,9 @@ static int run_as_sum(HvdCallKind kind, const HvdArray *all, int64_t ranks)
     if (hvd_roll_sum(kind, all) < 0)
         return -1;
     if (ranks != hvd_replica.size - hvd_survival_losses())
-        return hvd_replica_fail("the other ranks cannot go on: %s gathers a tensor of which a lost rank had rows",
-                                hvd_site(hvd_replica.site)->line);
+        return hvd_replica_fail(
+            "the other ranks cannot go on: %s gathers a tensor of which a lost rank had rows",
+            hvd_site(hvd_replica.site)->line);
     return 0;
 }
 
@@ -37,8 +38,9 @@ static int run(HvdCallKind kind, const HvdArray *all, const int64_t *counts, int
     if (!hvd_roll_agrees())
         return hvd_replica_fail("the ranks have gone different ways: they gather different tensors at %s",
                                 hvd_site(hvd_replica.site)->line);
-    HvdStub stub = hvd_ledger_enter(
-        hvd_replica.ledger, (HvdEntry){mine.count, type, HVD_SUM, hvd_replica.purpose, 0}, HVD_PHASE_ALLREDUCE);
+    HvdStub stub =
+        hvd_ledger_enter(hvd_replica.ledger, (HvdEntry){mine.count, type, HVD_SUM, hvd_replica.purpose, 0},
+                         HVD_PHASE_ALLREDUCE);
     HvdStatus status = kind == HVD_CALL_ALLGATHER
                            ? hvd_allgather(hvd_replica.group, own, all->data, counts, type)
                            : hvd_reduce_scatter(hvd_replica.group, all->data, own, counts, type);
@@ -54,7 +56,8 @@ static size_t bytes_before(const HvdArray *all, const int64_t *counts, int64_t r
     return (size_t)count * hvd_type_size(hvd_array_type(all));
 }
 
-int hvd_shards_allgather(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank, int64_t site)
+int hvd_shards_allgather(const HvdArray *all, const int64_t *counts, int64_t ranks, int64_t rank,
+                         int64_t site)
 {
     char *own = (char *)all->data + bytes_before(all, counts, rank);
     size_t bytes = hvd_array_bytes(all), end = bytes_before(all, counts, rank + 1);

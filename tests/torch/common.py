@@ -34,7 +34,7 @@ def own_rows(x):
 
 @contextlib.contextmanager
 def activations():
-    """The sizes of the tensors that this process computes and keeps for backward. That needs no look inside."""
+    """The sizes of the tensors that this process computes and keeps for backward."""
     sizes = []
 
     def note(tensor):

@@ -11,14 +11,15 @@ import unittest
 import warnings
 
 import torch
+from common import record
+
 from _hvdshim.torch import lockstep
 from _hvdshim.torch.placement import Placement, cut, even
 from _hvdshim.torch.rules.table import NAMES
 from _hvdshim.torch.sharded import Sharded, each_tensor, map_tensors, shard, whole, wrap
-from common import record
 
 sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase))  # only a base class
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 RULED = {name.replace("linalg_", "") for name in NAMES.values()}
 # Their results are not determined, or are read from memory outside the tensor.
@@ -31,7 +32,7 @@ def divide(tensor, dim, is_mirrored):
 
 
 def compute(operator, sample, place, is_differentiable):
-    """Results, inputs afterwards, and gradients. `place` may shard each input, which it gets with its number."""
+    """Results, inputs afterwards, and gradients. `place` gets each input and its number, and may shard it."""
     leaves, numbers = [], itertools.count()
 
     def prepare(tensor):

@@ -1,4 +1,4 @@
-"""Runs the scripts in scripts/ in one process each rank, because importing PyTorch takes longer than they do."""
+"""Runs scripts from scripts/ one after another, because importing PyTorch takes longer than they do."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""Scripts that look across the batch. They must print the numbers of one process, and end with its weights."""
+"""Scripts that look across the batch. They must give the numbers and the weights of one process."""
 
 import random
 import sys

@@ -71,11 +71,8 @@ def average(share: float) -> None:
         torch.tensor([entry.has_changed() for entry in _watched], dtype=torch.int64, device="cpu")
     )
     entries = [entry for entry, count in zip(_watched, changed.tolist()) if count]
-    found = [
-        buffer.data
-        for entry in entries
-        if tensors.is_plain(buffer := getattr(entry.owner(), entry.name, None))
-    ]
+    current: list[Any] = [getattr(entry.owner(), entry.name, None) for entry in entries]
+    found = [buffer.data for buffer in current if tensors.is_plain(buffer)]
     for buffer in found:
         if buffer.is_cuda and buffer.dtype == torch.int64:  # a broadcast would wait for the GPU
             buffer.copy_(tensors.add_up(buffer * (c.policy.rank == 0)))

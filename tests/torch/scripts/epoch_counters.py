@@ -19,6 +19,5 @@ for x, y in DataLoader(data, batch_size=16):
     total += loss.item() * len(x)
     right += (out.argmax(1) == y).sum().item()
     seen += len(x)
-print(
-    f"seen {seen}/{len(data)}  loss {total / len(data):.4f}  accuracy {right / len(data):.3f}  norm {net.weight.norm():.9f}"
-)
+print(f"seen {seen}/{len(data)}  loss {total / len(data):.4f}  accuracy {right / len(data):.3f}")
+print(f"norm {net.weight.norm():.9f}")

@@ -1,6 +1,7 @@
 """PyTorch Geometric's batches. The argument is `same` for graphs of one size, or `mixed`."""
 
 import sys
+
 import torch
 
 if not hasattr(torch.jit, "script"):  # PyG 2.8 still calls what PyTorch 2.16 has dropped

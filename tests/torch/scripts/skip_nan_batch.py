@@ -1,8 +1,7 @@
 """A batch is skipped when its loss is NaN."""
 
 import torch
-import torch.nn.functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
 torch.set_default_dtype(torch.float64)

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer with label smoothing, and its count of tokens."""
 
 import tempfile
+
 import torch
 import transformers as T
 

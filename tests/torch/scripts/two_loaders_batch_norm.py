@@ -10,7 +10,7 @@ x, y = torch.randn(48, 4), torch.randint(0, 3, (48,))
 net = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3))
 opt = torch.optim.SGD(net.parameters(), 0.5)
 other = DataLoader(torch.randn(48, 4), 8)
-for epoch in range(2):
+for _ in range(2):
     for (a, b), extra in zip(DataLoader(TensorDataset(x, y), 8), other):
         loss = F.cross_entropy(net(a), b) + F.mse_loss(net(extra / 2), extra[:, :3])
         opt.zero_grad()

@@ -1,4 +1,4 @@
-"""Code that runs past __torch_function__: the program's own autograd functions, checkpoints and transforms."""
+"""What gets past __torch_function__: the program's own autograd functions, checkpoints and transforms."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Call:
     def __init__(self, kind: Any, args: Any, placements: Any) -> None:
         self.kind, self.args, self.inputs = kind, args, placements
         self.state, self.site = (now.in_module, now.rows), sites.site()
-        self.outputs: list[Any] = []
+        self.outputs: tuple[Any, ...] = ()
         self.restorers: list[Callable[[Any], Any]] = []
 
 

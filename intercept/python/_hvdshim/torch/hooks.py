@@ -81,12 +81,13 @@ def retain_grad(original: Any, tensor: Tensor) -> None:
         original(target)
     if has_rows or target.is_leaf or hasattr(target, "keeps_gradient"):
         return
-    target.keeps_gradient, reference, earlier = True, weakref.ref(target), []
+    target.keeps_gradient, reference, is_first = True, weakref.ref(target), True
 
     def keep(gradient: Tensor) -> None:
+        nonlocal is_first
         if (kept := reference()) is not None:
-            kept.grad = gradient.clone() if not earlier or kept.grad is None else kept.grad + gradient
-            earlier[:] = [True]
+            kept.grad = gradient.clone() if is_first or kept.grad is None else kept.grad + gradient
+            is_first = False
 
     register_hook(target, keep)
 
@@ -145,8 +146,8 @@ class ModuleHook(BackwardHook):
 
 def refuse_old_hook(*args: Any, **kwargs: Any) -> None:
     refuse(
-        f"{sites.line()} registers a backward hook on a module's last operation, which would see one rank's part "
-        "of the gradient; use register_full_backward_hook"
+        f"{sites.line()} registers a backward hook on a module's last operation, which would see one rank's "
+        "part of the gradient; use register_full_backward_hook"
     )
 
 

@@ -25,7 +25,7 @@ _set_num_threads = torch.set_num_threads
 
 
 def equalise_threads() -> bool:
-    """Sums round by the number of threads. Shares are equal, so the rank with the fewest sets the pace anyway."""
+    """Sums round by the number of threads. The rank with the fewest would set the pace anyway."""
     counts = tensors.gather(torch.tensor([torch.get_num_threads()], device="cpu")).tolist()
     if min(counts) != torch.get_num_threads():
         _set_num_threads(min(counts))

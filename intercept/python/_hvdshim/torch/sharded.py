@@ -112,7 +112,7 @@ class Sharded(Tensor):
         return self.global_shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(mirror(self))
+        return iter(mirror(self).unbind())
 
     def __repr__(self) -> str:
         return repr(whole(self))
@@ -135,6 +135,14 @@ class Sharded(Tensor):
         if holder is not self.whole:
             holder.is_shard = True  # its gradient is not to be summed
         return self
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(holder_of(self).requires_grad)
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
 
     @property
     def grad(self) -> Any:
@@ -169,7 +177,6 @@ class Sharded(Tensor):
 
     ndim = property(dim)
     ndimension, nelement = dim, numel
-    requires_grad = property(lambda self: bool(holder_of(self).requires_grad), requires_grad_)
     is_leaf = property(lambda self: holder_of(self).is_leaf)
     grad_fn = property(lambda self: holder_of(self).grad_fn)
     _version = property(lambda self: holder_of(self)._version)
@@ -178,10 +185,9 @@ class Sharded(Tensor):
     mT = property(lambda self: self.transpose(-1, -2))
 
 
-for _name in (
-    "dtype device layout itemsize is_cpu is_cuda is_meta is_mps is_xla is_xpu is_sparse "
-    "is_sparse_csr is_nested is_quantized is_mkldnn"
-).split():
+OF_THE_ROWS = """dtype device layout itemsize is_cpu is_cuda is_meta is_mps is_xla is_xpu is_sparse
+    is_sparse_csr is_nested is_quantized is_mkldnn"""
+for _name in OF_THE_ROWS.split():
     setattr(Sharded, _name, property(operator.attrgetter(f"rows.{_name}")))
 
 _make = Tensor._make_wrapper_subclass
@@ -204,7 +210,7 @@ def shard(replicated: Tensor, placement: Placement) -> Sharded:
     """The same tensor, for rules to run on its rows."""
     tensor = wrap(replicated, placement, tuple(replicated.shape))
     tensor.whole, tensor.mirrored = replicated, [-1]
-    tensor.__dict__ = replicated.__dict__
+    tensor.__dict__ = replicated.__dict__  # type: ignore[misc]
     return tensor
 
 

@@ -1,7 +1,7 @@
 """Where one process would have the batch's dimension in memory.
 
-That decides whether `reshape` copies, and in which order `randn_like` draws. A rank can read it from its rows,
-unless some rank has a single one. Then the operation is tried on tensors without data.
+That decides whether `reshape` copies, and in which order `randn_like` draws. A rank can read it from its
+rows, unless some rank has a single one. Then the operation is tried on tensors without data.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """All Python state that some code could read, and a quick test that it is still the same objects.
 
 Code reaches state through its module, its globals and its closures, and from there by the names that it
-contains. Where it computes names, all attributes count. An object that keeps its state in C cannot be guarded.
+contains. Where it computes names, all attributes count. State that an object keeps in C cannot be guarded.
 """
 
 from __future__ import annotations

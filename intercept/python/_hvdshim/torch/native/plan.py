@@ -133,7 +133,7 @@ class Plan:
         is_joined = devices and not self.draws_shared
         if is_joined:
             steps = [
-                Step(step.args[0], *step.args[2:], step.result) if step.function is own else step
+                Step(step.args[0], step.args[2], step.args[3], step.result) if step.function is own else step
                 for step in steps
             ]
         compiled = self.compiler(Writer(outside).function(inputs, steps, self.results, torch._dynamo.disable))
@@ -172,7 +172,7 @@ class Plan:
         placement, shape, depth = tensor.placement, tensor.global_shape, tensor.depth
         is_mirrored = bool(tensor.mirrored)
         parent = tensor.source and self.tensor_builder(tensor.source.parent, recorder)
-        way = tensor.source and tensor.source[1:]
+        way = tensor.source[1:] if tensor.source else ()
 
         def build(inputs: Any, results: Any, made: dict[int, Sharded]) -> Sharded:
             if key not in made:

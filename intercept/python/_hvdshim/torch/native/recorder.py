@@ -27,20 +27,20 @@ FORWARDING = (
     "/torch/_VF.py",
 )
 # What a plan's key and guards settle about a tensor.
-METADATA = set(
-    """shape size dim ndim ndimension numel nelement __len__ dtype device layout requires_grad is_cuda is_cpu
-    is_meta is_nested is_sparse is_sparse_csr is_quantized is_mkldnn is_floating_point is_complex element_size
-    itemsize stride is_contiguous __hash__ type""".split()
-)
+METADATA = """
+    shape size dim ndim ndimension numel nelement __len__ dtype device layout requires_grad is_cuda is_cpu
+    is_meta is_nested is_sparse is_sparse_csr is_quantized is_mkldnn is_floating_point is_complex
+    element_size itemsize stride is_contiguous __hash__ type
+"""
 ASKED_BY_RULES = {"data_ptr", "_version", "is_leaf", "retains_grad", "_backward_hooks"}
 # These change nothing, and read only their arguments or what a plan's key holds.
-PURE = set(
-    """abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min next pow repr
-    round setattr sorted sum vars is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled
-    is_autocast_cpu_enabled _is_any_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype _is_tracing
-    _get_tracing_state _has_torch_function _has_torch_function_unary _has_torch_function_variadic
-    _log_api_usage_once""".split()
-)
+PURE = """
+    abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min next pow repr
+    round setattr sorted sum vars is_grad_enabled is_inference_mode_enabled get_default_dtype
+    is_autocast_enabled is_autocast_cpu_enabled _is_any_autocast_enabled get_autocast_dtype
+    get_autocast_gpu_dtype _is_tracing _get_tracing_state _has_torch_function _has_torch_function_unary
+    _has_torch_function_variadic _log_api_usage_once
+"""
 PURE_OWNERS = (str, int, float, tuple, list, dict, set, frozenset, slice, range, collections.deque)
 SHAPED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -70,7 +70,7 @@ def is_pure(function: Any) -> bool:
     module = getattr(owner, "__name__", None) if isinstance(owner, types.ModuleType) else function.__module__
     package = str(module).partition(".")[0]
     return package in ("math", "_operator") or (
-        package in ("builtins", "torch") and function.__name__ in PURE
+        package in ("builtins", "torch") and function.__name__ in PURE.split()
     )
 
 
@@ -207,7 +207,7 @@ class Recorder(TorchFunctionMode):
     def add_step(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         name, made = name_of(function), list(each_tensor(result))
         if not made and name != "__setitem__":
-            if name not in METADATA and not (self.in_rules and name in ASKED_BY_RULES):
+            if name not in METADATA.split() and not (self.in_rules and name in ASKED_BY_RULES):
                 self.refuse(f"it asks a tensor for {name}")
             return
         given = map_tensors(self.slot_of, (tuple(args), dict(kwargs)))
@@ -219,7 +219,7 @@ class Recorder(TorchFunctionMode):
             elif name in ("requires_grad_", "grad") or (is_new_leaf and torch.is_grad_enabled()):
                 self.refuse("it makes a leaf, or reads a gradient")
         self.draws_shared |= name == "draw_whole"
-        self.steps.append(Step(function, *given, map_tensors(self.new_slot, result)))
+        self.steps.append(Step(function, given[0], given[1], map_tensors(self.new_slot, result)))
 
 
 def plain_of(tensor: Any) -> Tensor:

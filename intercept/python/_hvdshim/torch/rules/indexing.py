@@ -142,9 +142,9 @@ rule("index_add index_add_")(add_into_replicated)
 def by_index(function: Any, args: Any, kwargs: Any) -> Any:
     """Each element stays in its row."""
     need(len(args) >= 3 or "index" in kwargs)
-    if "add" in NAMES[function] and type(args[0]) is not Sharded and len(args) == 4:
-        if type(args[3]) is Sharded and dimension(args[1], args[0].dim()) == args[3].placement.dim:
-            return add_into_replicated(function, args, kwargs)
+    adds_rows = "add" in NAMES[function] and len(args) == 4 and type(args[3]) is Sharded
+    if adds_rows and dimension(args[1], args[0].dim()) == args[3].placement.dim:
+        return add_into_replicated(function, args, kwargs)
     given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     x = first(args) if NAMES[function].endswith("_") else leader(given)
     dim, count = x.placement.dim, len(x.global_shape)

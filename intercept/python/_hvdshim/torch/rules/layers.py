@@ -111,7 +111,8 @@ def paired_samples(function: Any, args: Any, kwargs: Any) -> Any:
 def synchronised_norm(rows: Tensor, state: Any, momentum: float, eps: float, site: int) -> Tensor:
     collectives.begin(rows)
     c.site_enter(site)
-    return norm.normalise(rows, *state, momentum, eps)
+    running_mean, running_var, weight, bias = state
+    return norm.normalise(rows, running_mean, running_var, weight, bias, momentum, eps)
 
 
 @rule("F.batch_norm")

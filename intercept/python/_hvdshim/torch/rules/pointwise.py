@@ -14,23 +14,29 @@ from _hvdshim.torch.placement import Placement, cut, is_thin
 from _hvdshim.torch.rules.table import NAMES, argument, at_dim, broadcast, first, leader, need, rule
 from _hvdshim.torch.sharded import WRITES, Miss, Sharded, meta, wrap
 
-WITH_IN_PLACE_FORM = """abs absolute acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and
-    bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min clip copysign cos cosh deg2rad digamma
-    div divide eq erf erfc erfinv exp exp2 expm1 floor floor_divide fmod frac ge greater greater_equal gt hypot
-    le lerp less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit lt
-    masked_fill mul multiply nan_to_num ne neg negative not_equal pow rad2deg reciprocal relu remainder round
-    rsqrt sgn sigmoid sign sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc xlogy""".split()
-OTHERS = """clone complex fmax fmin isclose isfinite isinf isnan isneginf isposinf logaddexp maximum minimum polar
-    rsub signbit fill_ zero_ copy_"""
-OPERATORS = "add sub mul div truediv floordiv mod pow and or xor".split()
-ACTIVATIONS = """relu relu_ relu6 elu elu_ selu celu gelu silu mish leaky_relu leaky_relu_ softplus softsign
-    softshrink hardshrink tanhshrink hardtanh hardtanh_ hardswish hardsigmoid logsigmoid threshold""".split()
+WITH_IN_PLACE_FORM = """
+    abs absolute acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_not
+    bitwise_or bitwise_xor ceil clamp clamp_max clamp_min clip copysign cos cosh deg2rad digamma div divide
+    eq erf erfc erfinv exp exp2 expm1 floor floor_divide fmod frac ge greater greater_equal gt hypot le lerp
+    less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit lt
+    masked_fill mul multiply nan_to_num ne neg negative not_equal pow rad2deg reciprocal relu remainder
+    round rsqrt sgn sigmoid sign sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc xlogy
+"""
+OTHERS = """
+    clone complex fmax fmin isclose isfinite isinf isnan isneginf isposinf logaddexp maximum minimum polar
+    rsub signbit fill_ zero_ copy_
+"""
+OPERATORS = "add sub mul div truediv floordiv mod pow and or xor"
+ACTIVATIONS = """
+    relu relu_ relu6 elu elu_ selu celu gelu silu mish leaky_relu leaky_relu_ softplus softsign softshrink
+    hardshrink tanhshrink hardtanh hardtanh_ hardswish hardsigmoid logsigmoid threshold
+"""
 
 
-@rule(" ".join(f"{name} {name}_" for name in WITH_IN_PLACE_FORM))
-@rule(" ".join(f"T.__{name}__ T.__r{name}__ T.__i{name}__" for name in OPERATORS))
+@rule(" ".join(f"{name} {name}_" for name in WITH_IN_PLACE_FORM.split()))
+@rule(" ".join(f"T.__{name}__ T.__r{name}__ T.__i{name}__" for name in OPERATORS.split()))
 @rule("T.__neg__ T.__abs__ T.__invert__ T.__eq__ T.__ne__ T.__lt__ T.__le__ T.__gt__ T.__ge__")
-@rule(" ".join(f"F.{name}" for name in ACTIVATIONS))
+@rule(" ".join(f"F.{name}" for name in ACTIVATIONS.split()))
 @rule(OTHERS)
 def pointwise(function: Any, args: Any, kwargs: Any) -> Any:
     x = args[0]
