@@ -112,7 +112,7 @@ class Sharded(Tensor):
         return self.global_shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(mirror(self).unbind())
+        return iter(list(mirror(self)))
 
     def __repr__(self) -> str:
         return repr(whole(self))
