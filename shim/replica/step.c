@@ -1,5 +1,6 @@
 /* A training step: which batch it runs on, and the weight of its gradients. */
 #include "shim/replica/internal.h"
+#include "shim/replica/interrupt.h"
 #include "shim/replica/pause.h"
 #include "shim/replica/survival.h"
 
@@ -151,6 +152,8 @@ static double meet(HvdPass *pass)
 {
     if (hvd_replica_join() < 0 || (!hvd_replica.rank && hvd_pause_is_due()))
         return -1;
+    if (!hvd_training.passes) /* the program may have set its handlers since the ranks met */
+        hvd_interrupts_watch();
     bool slicing = hvd_policy.partition == HVD_PARTITION_SLICE;
     HvdCall mine = {.kind = HVD_CALL_BACKWARD,
                     .digest = pass->model_digest,

@@ -145,6 +145,29 @@ def functions_of_the_scripts_own():
     return fit(with_layer(layer, weight=nn.Parameter(torch.randn(9, 9) / 3)))
 
 
+class Compiled(torch.autograd.Function):
+    """Like an extension, `from_dlpack` of a capsule reads the tensor's memory in C++."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return read_memory(x).sin()
+
+    @staticmethod
+    def backward(context, gradient):
+        return read_memory(gradient.contiguous()) * read_memory(*context.saved_tensors).cos()
+
+
+def read_memory(tensor):
+    is_guarded = hasattr(torch._C, "_set_storage_access_error_msg")
+    return torch.from_dlpack(torch._C._to_dlpack(tensor.detach())) if is_guarded else tensor
+
+
+@case
+def function_with_compiled_code():
+    return fit(with_layer(lambda _, x: Compiled.apply(x)))
+
+
 def checkpointed(is_reentrant):
     first, middle, last = model = nn.ModuleList(
         [nn.Linear(6, 6), mlp(nn.BatchNorm1d(9), nn.Dropout(0.2), outputs=6), mlp()]

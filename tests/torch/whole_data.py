@@ -6,6 +6,7 @@ import itertools
 import logging
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -52,6 +53,20 @@ def loading_in_another_thread():
     waiting, reading = queue.Queue(), iter(DataLoader(Named(), 11, num_workers=1))
     threading.Thread(target=lambda: [*map(waiting.put, reading), waiting.put(None)]).start()
     return read_named(mlp(), iter(waiting.get, None))
+
+
+@case
+def reading_in_other_threads():
+    model, waiting = mlp(), queue.Queue()
+    with ThreadPoolExecutor(1) as pool:
+        for x, y in loader():
+            waiting.put({"labels": y})
+            say(
+                pool.submit(
+                    lambda out: out.softmax(1).sum(0) + waiting.get()["labels"].sum(), model(x)
+                ).result()
+            )
+    return model
 
 
 @case

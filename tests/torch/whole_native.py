@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import pickle
 import random
 import types
 import weakref
@@ -132,8 +133,11 @@ def native_with_views_for_results():
 
 @case
 def native_and_then_dropped():
-    weight = weakref.ref(fit(mlp())[0].weight)
+    model = mlp()
+    model.trainer = types.SimpleNamespace(model=model)
+    weight = weakref.ref(fit(model)[0].weight)
     model = fit(mlp())
+    say(str(b"hvdshim" in pickle.dumps(model)))
     gc.collect()
     say(str(weight()))
     return model

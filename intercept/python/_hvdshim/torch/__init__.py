@@ -9,7 +9,17 @@ from __future__ import annotations
 
 
 def install() -> None:
-    from _hvdshim.torch import backward, compiling, functions, hooks, loader, lockstep, modules, rules
+    from _hvdshim.torch import (
+        backward,
+        compiling,
+        functions,
+        hooks,
+        loader,
+        lockstep,
+        modules,
+        rules,
+        threads,
+    )
 
-    for part in (rules, lockstep, loader, modules, backward, hooks, functions, compiling):
+    for part in (rules, lockstep, loader, modules, backward, hooks, functions, compiling, threads):
         part.install()

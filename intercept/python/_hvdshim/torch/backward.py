@@ -34,6 +34,11 @@ def is_ours(outputs: list[Any]) -> bool:
     )
 
 
+def is_local() -> bool:
+    """A data set's or a transform's own gradients need no other rank."""
+    return job.nested and job.is_here()
+
+
 def seeds(outputs: list[Any], given: Any, factor: float) -> tuple[list[Any], list[Any]]:
     """The plain tensors that a pass starts from, and this rank's parts of their gradients."""
     roots, parts, share = [], [], c.shards_seed() * factor
@@ -123,7 +128,7 @@ def backward(
 ) -> None:
     outputs, given = as_list(tensors), grad_tensors if grad_variables is None else grad_variables
     forbid_replay("it runs backward")
-    if not is_ours(outputs):
+    if not is_ours(outputs) or is_local():
         original(outputs, given, retain_graph, create_graph, inputs=inputs, **kwargs)
         return
     if inputs is not None:
@@ -223,7 +228,7 @@ def grad(
     original: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     forbid_replay("it takes a gradient")
-    if not is_ours(as_list(outputs)) or job.nested:
+    if not is_ours(as_list(outputs)) or is_local():
         return original(outputs, inputs, grad_outputs, *args, **kwargs)
     if not job.is_here():
         refuse("the program takes gradients in another thread than the main one, which cannot be followed")

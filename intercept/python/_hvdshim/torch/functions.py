@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from typing import Any, Callable, Iterator
 
 import torch
@@ -16,7 +17,7 @@ from _hvdshim import imports, sites, tensors
 from _hvdshim.state import job, replace, transparent
 from _hvdshim.torch.context import forbid_replay, now
 from _hvdshim.torch.hooks import to_part, to_true, unwrap
-from _hvdshim.torch.sharded import Sharded, each_tensor, map_tensors, mirror, shard, wrap
+from _hvdshim.torch.sharded import NO_MEMORY, Sharded, each_tensor, map_tensors, mirror, shard, wrap
 
 # Their functions are linear in the gradient, and are given plain tensors.
 KNOWN = ("_hvdshim", "torch._", "torch.nn.modules._functions", "torch.utils.checkpoint")
@@ -47,7 +48,8 @@ class Context:
     """What the program's function takes for autograd's. Its own attributes stay here."""
 
     def __init__(self, real: Any) -> None:
-        self.real, self.restorers, self.materializes = real, [], True  # type: ignore[var-annotated]
+        self.real = real
+        self.restorers: list[Any] = []
         self.needs_input_grad = real.needs_input_grad[1:]
 
     def __getattr__(self, name: str) -> Any:
@@ -70,6 +72,24 @@ class Context:
         self.real.mark_non_differentiable(*(unwrap(tensor)[0] for tensor in results))
 
 
+_need_memory: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def with_memory(kind: Any, half: str, context: Context | None, args: Any) -> Any:
+    """Runs a half of a function. One that hands its tensors to a C++ extension gets them whole."""
+    function = getattr(kind, half) if context is None else functools.partial(getattr(kind, half), context)
+    if kind not in _need_memory:
+        try:
+            return function(*args)
+        except RuntimeError as error:
+            if NO_MEMORY not in str(error) or kind is torch.utils.checkpoint.CheckpointFunction:
+                raise
+            _need_memory.add(kind)
+    if context is not None:
+        context.restorers = [lambda plain, then=then: mirror(then(plain)) for then in context.restorers]
+    return function(*map(mirror, args))
+
+
 class Call:
     def __init__(self, kind: Any, args: Any, placements: Any) -> None:
         self.kind, self.args, self.inputs = kind, args, placements
@@ -87,9 +107,9 @@ class Bridge(Function):
         context = Context(real)
         with as_before(call.state):
             if kind.setup_context is Function.setup_context:
-                result = kind.forward(context, *args)
+                result = with_memory(kind, "forward", context, args)
             else:
-                result = kind.forward(*args)
+                result = with_memory(kind, "forward", None, args)
                 kind.setup_context(context, args, result)
         results = result if isinstance(result, tuple) else (result,)
         outputs, call.outputs = zip(*map(unwrap, results)) if results else ((), ())
@@ -102,10 +122,10 @@ class Bridge(Function):
         call, context = real.call, real.context
         given = [to_true(part, placement, call.site) for part, placement in zip(parts, call.outputs)]
         context.real, context.needs_input_grad = real, real.needs_input_grad[1:]
-        derive = call.kind.backward if call.kind.vjp is Function.vjp else call.kind.vjp
+        half = "backward" if call.kind.vjp is Function.vjp else "vjp"
         try:
             with as_before(call.state):
-                found = derive(context, *given)
+                found = with_memory(call.kind, half, context, given)
         finally:
             context.real = None
         found = found if isinstance(found, tuple) else (found,)
@@ -117,8 +137,9 @@ class Bridge(Function):
 def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward of the program's own may be non-linear, so this serves replicated tensors too."""
     is_known = kind.__module__.startswith(KNOWN) and kind is not torch.utils.checkpoint.CheckpointFunction
+    is_known = is_known and not any(type(each) is Sharded for each in args)
     if is_known or job.nested or not job.is_here() or is_transformed(args):
-        return _apply.__get__(None, kind)(*args, **kwargs)
+        return _apply.__get__(None, kind)(*map(mirror, args), **kwargs)
     forbid_replay("it has an autograd function")
     if kwargs or kind.setup_context is not Function.setup_context:
         skipped = (None,) * (kind.setup_context is Function.setup_context)

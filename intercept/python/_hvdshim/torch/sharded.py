@@ -18,8 +18,9 @@ from torch import Tensor
 
 from _hvdshim import sites
 from _hvdshim.native import refuse
+from _hvdshim.state import job
 from _hvdshim.torch import collectives, strides
-from _hvdshim.torch.context import forbid_replay, unrecorded
+from _hvdshim.torch.context import forbid_replay, now, unrecorded
 from _hvdshim.torch.placement import Placement, cut, empty_whole, global_shape, is_thin
 
 Rule = Callable[[Any, Any, Any], Any]
@@ -28,6 +29,11 @@ RULES: dict[Any, Rule] = {}
 VIEWS: set[Any] = set()  # functions with a rule whose result may be an alias of their first argument
 WRITES: set[Any] = set()  # and those that change it
 DESCRIBING: dict[Any, Rule] = {}  # rules that need no values, and so serve mirrored tensors too
+
+NO_MEMORY = (
+    "hvdshim: C++ code wants the memory of a batch that is divided among the ranks; call it from an "
+    "autograd.Function, or register it as a PyTorch operator"
+)
 
 
 class Miss(Exception):
@@ -91,7 +97,7 @@ class Sharded(Tensor):
         """Reached by what skips __torch_function__, such as torch.tensor(x) and C++ extensions."""
         forbid_replay("calls an operator from C++")
         sharded = [tensor for tensor in each_tensor((args, kwargs)) if type(tensor) is Sharded]
-        if function is not torch.ops.aten.detach.default and any(map(collectives.is_tracked, sharded)):
+        if function is not torch.ops.aten.detach.default and any(map(may_lose_gradient, sharded)):
             refuse(f"{sites.line()} passes a batch to {function} from C++, where its gradient would be lost")
         return map_tensors(whole, on_whole(function, args, kwargs or {}))
 
@@ -191,6 +197,12 @@ for _name in OF_THE_ROWS.split():
     setattr(Sharded, _name, property(operator.attrgetter(f"rows.{_name}")))
 
 _make = Tensor._make_wrapper_subclass
+_forbid_memory = getattr(torch._C, "_set_storage_access_error_msg", None)  # in newer versions
+
+
+def may_lose_gradient(tensor: Sharded) -> bool:
+    """An autograd function in C++ runs with gradients off. One in Python is followed."""
+    return tensor.requires_grad and (torch.is_grad_enabled() or not now.recomputed)
 
 
 def data_of(tensor: Tensor) -> Tensor:
@@ -203,6 +215,8 @@ def wrap(rows: Tensor, placement: Placement, shape: tuple[int, ...] | None = Non
     tensor.rows, tensor.placement, tensor.global_shape = rows, placement, shape
     tensor.source = tensor.whole = tensor.depth = None
     tensor.mirrored = []
+    if _forbid_memory is not None:
+        _forbid_memory(tensor, NO_MEMORY)
     return tensor
 
 
@@ -356,6 +370,8 @@ def on_whole(function: Any, args: Any, kwargs: Any) -> Any:
 
 def on_mirrored(rule: Rule, function: Any, args: Any, kwargs: Any) -> Any:
     """Rules see only tensors with rows, so those of mirrored ones are cut for the call."""
+    if now.alone or not job.is_here():  # no other rank would have the rest of the result
+        raise Miss
     first = args[0]
     is_first = type(first) is Sharded and bool(first.mirrored)
     if is_first and (function in WRITES or kwargs.get("inplace")):

@@ -10,15 +10,16 @@ so the ranks need not agree on when to use one.
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable
+import weakref
+from typing import Any, Callable, cast
 
 import torch
 from torch import Tensor, nn
 
 from _hvdshim.native import c
-from _hvdshim.state import forgetting, job
+from _hvdshim.state import job
 from _hvdshim.torch.context import now
-from _hvdshim.torch.native.guards import CONSTANTS, Guards, Unguardable
+from _hvdshim.torch.native.guards import CONSTANTS, Carrier, Guards, Unguardable
 from _hvdshim.torch.native.plan import Plan
 from _hvdshim.torch.native.recorder import Recorder
 from _hvdshim.torch.sharded import Sharded, depth_of
@@ -37,7 +38,7 @@ class History:
     """Of one module."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = forgetting(_histories, module)
+        self.module = weakref.ref(module)
         self.seen: set[Any] = set()
         self.plans: dict[Any, list[Plan]] = {}
         self.guards: Guards | None = None  # from the latest recording
@@ -45,7 +46,12 @@ class History:
         self.refusals = 0  # in a row
 
 
-_histories: dict[int, History] = {}
+def history_of(module: nn.Module) -> History:
+    carrier = module._non_persistent_buffers_set
+    if type(carrier) is not Carrier or carrier.history.module() is not module:
+        carrier = vars(module)["_non_persistent_buffers_set"] = Carrier(carrier)
+        carrier.history = History(module)
+    return cast(History, carrier.history)
 
 
 def describe(value: Any, inputs: list[Tensor]) -> Any:
@@ -118,7 +124,7 @@ def record(history: History, key: Any, inputs: list[Tensor], module: nn.Module, 
 
 
 def call(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    history = _histories.get(id(module)) or _histories.setdefault(id(module), History(module))
+    history = history_of(module)
     if now.recomputed or (history.refusals >= MOST_REFUSALS and not history.plans):
         return original(module, *args, **kwargs)
     inputs: list[Tensor] = []

@@ -14,7 +14,7 @@ import operator
 import sys
 import types
 import weakref
-from typing import Any, Iterable
+from typing import Any, Iterable, Set
 
 import torch
 from torch import Tensor, nn
@@ -60,6 +60,16 @@ content_of = operator.attrgetter("cell_contents")
 
 class Unguardable(Exception):
     pass
+
+
+class Carrier(Set[str]):
+    """Takes the place of a set that every module has. Guards may lead back to their module, so only the module
+    can hold them without a leak. A new attribute would end up in its pickles and copies."""
+
+    history: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return set, (list(self),)
 
 
 @functools.lru_cache(4096)
@@ -137,12 +147,10 @@ class Guards:
             _, global_names, imported = names_in(code)
             self.watch_names(scope, global_names)
             self.waiting += [self.imported(name) for name in imported]
-        self.visit(module)
+        self.waiting.append(module)
         visited: dict[int, Any] = {}
         while self.waiting:
             value = self.waiting.pop()
-            if value is module:
-                raise Unguardable("a plan would keep it alive")
             if type(value) not in CONSTANTS and id(value) not in visited:
                 visited[id(value)] = value
                 self.visit(value)
@@ -193,7 +201,7 @@ class Guards:
             self.waiting += [value.func, value.args, value.keywords]
         elif kind is weakref.ref:
             self.waiting.append(value())
-        elif not issubclass(kind, STATELESS) and not self.is_numpy_constant(value):
+        elif not issubclass(kind, (Carrier, *STATELESS)) and not self.is_numpy_constant(value):
             self.visit_instance(value)
 
     @staticmethod
