@@ -150,7 +150,11 @@ def reading_in_a_thread():
 
 
 def old_backward_hook():
-    model[1].register_backward_hook(print)
+    nn.modules.module.register_module_backward_hook(print)
+
+
+def hook_on_a_node():
+    model(data().tensors[0]).grad_fn.register_hook(print)
 
 
 def small_batches():

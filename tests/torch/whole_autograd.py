@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from common import case
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from whole_common import fit, loader, mlp, say, with_layer
 
@@ -35,6 +36,32 @@ def hooks_on_modules():
     model[2].register_full_backward_hook(lambda layer, by_input, by_output: say(*by_input, *by_output))
     model[1].register_full_backward_pre_hook(lambda layer, by_output: (by_output[0] / by_output[0].std(),))
     return fit(model)
+
+
+@case
+def hooks_of_the_older_kind():
+    model = mlp()
+    model[1].register_backward_hook(
+        lambda layer, by_input, by_output: say(*by_output) or (by_input[0].relu(),)
+    )
+    return fit(model)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@case
+def memory_taken_over():
+    model = mlp()
+    for x, _ in loader():
+        shift = torch.zeros(x.shape, requires_grad=True)
+        shift.data = (x + 1).clamp(0, 1) - x
+        say(shift, (x * 2).as_subclass(Marked).sum(0), str(type(x) == torch.Tensor))  # noqa: E721
+        with forward_ad.dual_level():
+            out = model(x + forward_ad.make_dual(shift.detach(), torch.ones(x.shape)))
+            say(forward_ad.unpack_dual((out * x[:, :3]).sum(0)).tangent)
+    return model
 
 
 @case

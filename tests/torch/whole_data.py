@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 import queue
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,6 +47,62 @@ def read_named(model, batches):
 @case
 def samples_with_names():
     return read_named(mlp(), DataLoader(Named(), 11, shuffle=True))
+
+
+class Cursor(Named):
+    at = 0
+
+    def __getitem__(self, _):
+        self.at += 1
+        return super().__getitem__(self.at % 37)
+
+
+@case
+def data_set_with_a_cursor():
+    samples = Cursor()
+    model = read_named(mlp(), DataLoader(samples, 11))
+    say(samples.at)
+    return model
+
+
+class Drawing(Named):
+    def __init__(self):
+        self.torch, self.others = (
+            torch.Generator().manual_seed(1),
+            [np.random.RandomState(1), random.Random(1)],
+        )
+
+    def __getitem__(self, _):
+        own = [torch.rand((), generator=self.torch).item(), self.others[0].rand(), self.others[1].random()]
+        return torch.tensor([*own, GENERATOR.random()])
+
+
+GENERATOR = np.random.default_rng(1)
+
+
+@case
+def data_set_with_generators():
+    batches = DataLoader(Drawing(), 6)
+    say(len(torch.cat([*batches, *batches]).unique()))
+    return mlp()
+
+
+class Faulty(Named):
+    def __getitem__(self, index):
+        if index == 13:
+            raise OSError("unreadable")
+        return 0.5 if index == 23 else index
+
+
+@case
+def samples_that_fail_or_differ_in_type():
+    reading = iter(DataLoader(Faulty(), 6, drop_last=True))
+    for _ in range(6):
+        try:
+            say(next(reading))
+        except OSError as error:
+            say(str(error))
+    return mlp()
 
 
 @case

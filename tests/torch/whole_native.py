@@ -1,5 +1,6 @@
 """Cases for whole.py: modules that are replayed, and those that must not be."""
 
+import copy
 import gc
 import itertools
 import math
@@ -172,6 +173,22 @@ def never_with_a_shape_from_values():
 
     model = with_layer(scale, weights=torch.rand(9))
     return fit(model, between=lambda: model[1].weights.uniform_())
+
+
+@case
+def never_with_indices_from_values():
+    model = with_layer(lambda _, x: x / (1 + len(torch.where(x[:, 0].flip(0) > 0)[0])))
+    with torch.inference_mode():
+        say(*(model(x) for x, _ in loader(size=3)))
+    cuts = torch.tensor([1])
+    other = with_layer(lambda _, x: x * torch.tensor_split(x, cuts, 1)[0].shape[1])
+    return fit(other, between=lambda: cuts.add_(1))
+
+
+@case
+def native_in_a_copy_of_a_compiled_model():
+    model = torch.compile(mlp(), backend="eager")
+    return nn.ModuleList([fit(copy.deepcopy(model)), model])
 
 
 @case

@@ -28,10 +28,10 @@ def is_installed(file: str) -> bool:
 
 
 @functools.lru_cache(None)
-def only_waits_or_displays(file: str) -> bool:
-    """These read the clock often, and for timeouts, log records and progress bars of their own rank."""
+def keeps_own_time(file: str) -> bool:
+    """These read the clock often, and for timeouts and log records of their own rank."""
     is_standard = file.startswith(STANDARD_LIBRARY) and not is_installed(file)
-    return is_standard or sites.is_framework(file) or "/tqdm/" in file
+    return is_standard or sites.is_framework(file)
 
 
 def is_shared() -> bool:
@@ -39,7 +39,7 @@ def is_shared() -> bool:
     if have_met is None or job.nested or job.in_backward or not job.is_here():
         return False
     file = (sys._getframe(1).f_back or sys._getframe(1)).f_code.co_filename
-    return not only_waits_or_displays(file) and have_met(not is_installed(file))
+    return not keeps_own_time(file) and have_met(not is_installed(file))
 
 
 def of_rank_0(nanoseconds: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
+from _hvdshim import imports
 from _hvdshim.state import job, replace
 from _hvdshim.torch.context import now
 
@@ -42,12 +43,22 @@ def compile_replays(original: Any, model: Any = None, **options: Any) -> Any:
         return lambda function: compile_replays(original, function, **options)
     options.pop("fullgraph", None)  # collectives must be able to leave the graph
     compiler = functools.partial(original, **options)
-    if not isinstance(model, nn.Module):
-        return functools.wraps(model)(with_compiler(model, compiler))
-    compiled = original(model, **options)  # for its attributes, and the names in its state_dict
-    vars(compiled)["forward"] = with_compiler(model, compiler)
-    return compiled
+    return (
+        compiler(model)
+        if isinstance(model, nn.Module)
+        else functools.wraps(model)(with_compiler(model, compiler))
+    )
+
+
+def initialize(original: Any, compiled: Any) -> None:
+    """Of what torch.compile returns for a module, and of its copies."""
+    original(compiled)
+    if not job.nested and type(compiled.dynamo_ctx).__name__ == "OptimizeContext":
+        vars(compiled)["forward"] = with_compiler(compiled._orig_mod, compiled.dynamo_ctx)
 
 
 def install() -> None:
     replace(torch, "compile", compile_replays)
+    imports.after(
+        "torch._dynamo", lambda dynamo: replace(dynamo.eval_frame.OptimizedModule, "_initialize", initialize)
+    )

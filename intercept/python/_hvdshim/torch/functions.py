@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import weakref
 from typing import Any, Callable, Iterator
 
@@ -17,7 +18,16 @@ from _hvdshim import imports, sites, tensors
 from _hvdshim.state import job, replace, transparent
 from _hvdshim.torch.context import forbid_replay, now
 from _hvdshim.torch.hooks import to_part, to_true, unwrap
-from _hvdshim.torch.sharded import NO_MEMORY, Sharded, each_tensor, map_tensors, mirror, shard, wrap
+from _hvdshim.torch.sharded import (
+    NO_MEMORY,
+    REFUSES_MEMORY,
+    Sharded,
+    each_tensor,
+    map_tensors,
+    mirror,
+    shard,
+    wrap,
+)
 
 # Their functions are linear in the gradient, and are given plain tensors.
 KNOWN = ("_hvdshim", "torch._", "torch.nn.modules._functions", "torch.utils.checkpoint")
@@ -75,12 +85,34 @@ class Context:
 _need_memory: weakref.WeakSet[type] = weakref.WeakSet()
 
 
+def stop_extension(frame: Any, event: str, function: Any) -> None:
+    is_bound = event == "c_call" and type(function.__self__).__name__.startswith(("PyCapsule", "pybind11"))
+    if is_bound and str(function.__module__).partition(".")[0] not in ("torch", "None"):
+        raise RuntimeError(NO_MEMORY)
+
+
+@contextlib.contextmanager
+def stopping_extensions(kind: Any) -> Iterator[None]:
+    """Where a tensor cannot refuse its memory, an extension would crash. So it is stopped before the call."""
+    is_needed = not REFUSES_MEMORY and kind is not torch.utils.checkpoint.CheckpointFunction
+    before = sys.getprofile()
+    if not is_needed or not (before is None or callable(before)):
+        yield
+        return
+    sys.setprofile(stop_extension)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+
+
 def with_memory(kind: Any, half: str, context: Context | None, args: Any) -> Any:
     """Runs a half of a function. One that hands its tensors to a C++ extension gets them whole."""
     function = getattr(kind, half) if context is None else functools.partial(getattr(kind, half), context)
     if kind not in _need_memory:
         try:
-            return function(*args)
+            with stopping_extensions(kind):
+                return function(*args)
         except RuntimeError as error:
             if NO_MEMORY not in str(error) or kind is torch.utils.checkpoint.CheckpointFunction:
                 raise
@@ -200,6 +232,14 @@ def new_parameter(original: Any, kind: type, data: Any = None, *args: Any, **kwa
     return original(kind, mirror(data), *args, **kwargs)
 
 
+def take_over_memory() -> None:
+    """These give a tensor's memory to another without asking __torch_function__."""
+    data, as_subclass, make_subclass = Tensor.data, Tensor.as_subclass, Tensor._make_subclass
+    Tensor.data = property(data.__get__, lambda tensor, value: data.__set__(tensor, mirror(value)))
+    Tensor.as_subclass = lambda tensor, *args, **kwargs: as_subclass(mirror(tensor), *args, **kwargs)
+    Tensor._make_subclass = staticmethod(lambda *args, **kwargs: make_subclass(*map(mirror, args), **kwargs))
+
+
 def replace_all(owner: Any, names: str, function: Callable[..., Any]) -> None:
     for name in filter(functools.partial(hasattr, owner), names.split()):
         replace(owner, name, function)
@@ -207,6 +247,8 @@ def replace_all(owner: Any, names: str, function: Callable[..., Any]) -> None:
 
 def install() -> None:
     Function.apply = classmethod(apply)
+    take_over_memory()
+    replace_all(getattr(torch._C, "ScriptFunction", None), "__call__", run_whole)
     replace(torch.utils.checkpoint, "checkpoint", checkpoint)
     replace_all(torch, "as_tensor asarray", as_tensor)
     replace(nn.Parameter, "__new__", new_parameter)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import weakref
 from typing import Any, Callable
 
@@ -144,10 +145,17 @@ class ModuleHook(BackwardHook):
         return tuple(values) if type(args) is tuple else type(args)(*values), indices
 
 
+def register_old_hook(original: Any, module: nn.Module, hook: Any) -> Any:
+    """A module with such a hook runs whole, so all its gradients are replicated."""
+    return original(
+        module, functools.partial(ModuleHook.convert, hook, [itertools.repeat(None)] * 2, sites.site())
+    )
+
+
 def refuse_old_hook(*args: Any, **kwargs: Any) -> None:
     refuse(
-        f"{sites.line()} registers a backward hook on a module's last operation, which would see one rank's "
-        "part of the gradient; use register_full_backward_hook"
+        f"{sites.line()} registers a backward hook on every module's last operation, which would see one "
+        "rank's part of the gradient; use register_module_full_backward_hook"
     )
 
 
@@ -159,5 +167,5 @@ def install() -> None:
     ):
         replace(Tensor, name, function)
     nn.modules.module.BackwardHook = torch.utils.hooks.BackwardHook = ModuleHook
-    replace(nn.Module, "register_backward_hook", refuse_old_hook)
+    replace(nn.Module, "register_backward_hook", register_old_hook)
     replace(nn.modules.module, "register_module_backward_hook", refuse_old_hook)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import gc
 import io
 import itertools
-import types
+import os
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,36 +19,37 @@ from torch.utils.data._utils import collate, fetch, pin_memory
 from _hvdshim import tensors
 from _hvdshim.loader import digest_indices
 from _hvdshim.native import BY_AUTO, BY_INDICES, c, ok
-from _hvdshim.randomness import streams
 from _hvdshim.state import forgetting, job, replace
-from _hvdshim.torch import collectives, lockstep
+from _hvdshim.torch import collectives, datasets, lockstep
 from _hvdshim.torch.context import SAME_DRAWS, now
 from _hvdshim.torch.placement import Placement, even, split_into
-from _hvdshim.torch.sharded import Sharded, map_tensors, mirror, shard, wrap
+from _hvdshim.torch.sharded import Sharded, map_tensors, shard, wrap
 
-SEARCH_DEPTH = 8
-NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.FrameType, set, frozenset, Tensor)
+_batch_numbers = itertools.count(int(os.environ.get("HVDSHIM_RESTARTS", 0)) << 40)
 
 
 class Assignment(NamedTuple):
     """What a rank's fetcher gets in place of a batch's indices."""
 
     indices: Any  # of the whole batch
-    first: int
-    length: int
+    own: slice
     ranks: int
     seed: int
-    is_compared: bool  # all ranks load the first sample too
+    loads_all: bool
 
 
 class Part:
     """This rank's samples, collated. It is no container, so that nothing on its way takes it apart."""
 
-    def __init__(self, data: Any, assignment: Assignment, sample_digest: int) -> None:
-        self.data, self.assignment, self.sample_digest = data, assignment, sample_digest
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.data: Any = None  # if loading has failed
+        self.is_stateless = False  # loading all samples has not changed the data set
+        self.sample_digest = 0
 
     def pin_memory(self) -> Part:
-        return Part(pin_memory.pin_memory(self.data), self.assignment, self.sample_digest)
+        self.data = pin_memory.pin_memory(self.data)
+        return self
 
 
 class Unjoinable(Exception):
@@ -60,7 +61,8 @@ class Feed:
 
     def __init__(self, loader: Any) -> None:
         self.loader = forgetting(_feeds, loader)
-        self.is_new = True
+        # A data set may count, or keep a cursor. All ranks load all samples until it is seen not to.
+        self.is_stateless = False
         self.stacks = loader.collate_fn is collate.default_collate
         by = c.policy.slice_by
         self.is_by_index = (
@@ -73,23 +75,11 @@ class Feed:
         self.digest, dataset = 0, loader.dataset
         while isinstance(dataset, Subset):
             self.digest, dataset = hash((self.digest, digest_indices(dataset.indices))), dataset.dataset
-        mirror_all_in(loader.dataset)
+        if now.has_sharded:
+            datasets.mirror_all_in(loader.dataset)
 
 
 _feeds: dict[int, Feed] = {}
-
-
-def mirror_all_in(dataset: Any) -> None:
-    """A data set may be made of earlier batches or features, of which a rank must be able to load any row."""
-    level, seen = [dataset], {id(dataset)}
-    for _ in range(SEARCH_DEPTH if now.has_sharded else 0):
-        found = {id(value): value for value in filter(gc.is_tracked, gc.get_referents(*level))}
-        level = [value for key, value in found.items() if key not in seen]
-        seen.update(found)
-        for value in level:
-            if type(value) is Sharded:
-                mirror(value)
-        level = [value for value in level if not issubclass(type(value), NOT_SEARCHED)]
 
 
 def is_followed() -> bool:
@@ -121,28 +111,37 @@ def next_index(original: Any, iterator: Any) -> Any:
     split = even(len(indices))
     if split is None:
         return indices
-    inner, is_new, feed.is_new = len(indices) // split.total, feed.is_new, False
-    seed = c.replica_seed((torch.initial_seed() + digest_indices(indices)) % 2**64)
-    return Assignment(indices, split.first * inner, split.own * inner, c.policy.size, seed, is_new)
+    inner = len(indices) // split.total
+    own = slice(split.first * inner, (split.first + split.own) * inner)
+    seed = hash((torch.initial_seed(), next(_batch_numbers), c.policy.rank if feed.is_stateless else -1))
+    return Assignment(indices, own, c.policy.size, seed % 2**63, not feed.is_stateless)
+
+
+def fetch_all(original: Any, fetcher: Any, part: Part) -> None:
+    held = datasets.holdings(fetcher.dataset)
+    before = datasets.state_of(held)
+    samples = original(fetch._MapDatasetFetcher(fetcher.dataset, True, list, False), part.assignment.indices)
+    part.is_stateless = datasets.state_of(held) == before
+    part.sample_digest = tensors.digest(tensors.tensors_in(samples), tensors.SAMPLE_BYTES)
+    part.data = fetcher.collate_fn(samples[part.assignment.own])
 
 
 def fetch_own(original: Any, fetcher: Any, assignment: Any) -> Any:
     if type(assignment) is not Assignment:
         return original(fetcher, assignment)
-    own, digest = assignment.indices[assignment.first : assignment.first + assignment.length], 0
-    was_alone, now.alone = now.alone, True
-    try:
-        if type(fetcher.dataset) is TensorDataset:  # it draws nothing, and switching streams would show
-            data = original(fetcher, own)
+    if not hasattr(fetcher, "generators"):
+        fetcher.generators = datasets.generators_in(datasets.holdings(fetcher.dataset))
+    part, was_alone, now.alone = Part(assignment), now.alone, True
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, now, "alone", was_alone)
+        if type(fetcher.dataset) is not TensorDataset:  # it draws nothing, and switching streams would show
+            stack.enter_context(datasets.seeded(fetcher.generators, assignment.seed))
+        stack.enter_context(contextlib.suppress(Exception))  # all ranks then load the batch, and meet it too
+        if assignment.loads_all:
+            fetch_all(original, fetcher, part)
         else:
-            with streams.seeded(assignment.seed):
-                data = original(fetcher, own)
-        if assignment.is_compared:
-            with streams.seeded(0):
-                digest = tensors.digest(tensors.tensors_in(original(fetcher, assignment.indices[:1])))
-    finally:
-        now.alone = was_alone
-    return Part(data, assignment, digest)
+            part.data = original(fetcher, assignment.indices[assignment.own])
+    return part
 
 
 def join_tensor(rows: Tensor, size: int, own: int, stacked: bool) -> Sharded:
@@ -180,20 +179,31 @@ def join(data: Any, size: int, own: int, stacked: bool, is_field: bool = False) 
     return getattr(type(data), "_make", type(data))([join(item, size, own, stacked, True) for item in data])
 
 
+def is_joinable(part: Part, feed: Feed) -> bool:
+    """Python numbers may be collated to other types on another rank."""
+    found = list(tensors.tensors_in(part.data))
+    kinds = [
+        (each.is_floating_point(), each.itemsize, *(each.shape[1:] if feed.stacks else ())) for each in found
+    ]
+    agrees = not job.is_here() or ok(c.replica_agree(hash((part.data is None, *kinds)) % 2**64))
+    # A rank may have been lost since the batch was read ahead.
+    return bool(agrees and part.data is not None and part.assignment.ranks == c.shards_ranks())
+
+
 def deliver_part(part: Part, iterator: Any, feed: Feed) -> Any:
-    indices, own = part.assignment.indices, part.assignment.length
-    try:
-        if part.assignment.ranks != c.shards_ranks():  # it was read ahead, and a rank has been lost since
-            return deliver_whole(load_whole(iterator, indices), len(indices))
-        data = join(part.data, len(indices), own, feed.stacks)
-    except Unjoinable:
-        feed.is_by_index = False
-        return deliver_whole(load_whole(iterator, indices), len(indices))
-    if job.is_here():
-        kinds = [(each.is_floating_point(), each.itemsize, *each.shape) for each in tensors.tensors_in(data)]
-        lockstep.note_batch(len(indices), own, hash((feed.digest, digest_indices(indices), *kinds)) % 2**64)
-        job.sample_digest = part.sample_digest or job.sample_digest
-    return data
+    indices, own = part.assignment.indices, part.assignment.own.stop - part.assignment.own.start
+    feed.is_stateless |= part.is_stateless
+    if is_joinable(part, feed):
+        try:
+            data = join(part.data, len(indices), own, feed.stacks)
+        except Unjoinable:
+            feed.is_by_index = False
+        else:
+            if job.is_here():
+                lockstep.note_batch(len(indices), own, hash((feed.digest, digest_indices(indices))) % 2**64)
+                job.sample_digest = part.sample_digest or job.sample_digest
+            return data
+    return deliver_whole(load_whole(iterator, indices), len(indices))
 
 
 def load_whole(iterator: Any, indices: Any) -> Any:

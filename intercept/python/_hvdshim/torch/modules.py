@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 from _hvdshim import buffers, parameters, tensors
@@ -15,6 +16,7 @@ from _hvdshim.native import c
 from _hvdshim.state import forgetting, job, replace, transparent
 from _hvdshim.torch import lockstep, native
 from _hvdshim.torch.context import forbid_replay, now, unrecorded
+from _hvdshim.torch.functions import run_whole
 from _hvdshim.torch.placement import Placement, even
 from _hvdshim.torch.sharded import Sharded, map_tensors, shard, whole
 
@@ -120,6 +122,9 @@ def enter_outermost(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if is_traced(args):
         with job.set_for_now(nested=True):
             return _call(module, *args, **kwargs)
+    # A mode of the program's own may count the operations, and tangents cannot pass a collective.
+    if torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+        return run_whole(_call, module, *args, **kwargs)
     lockstep.meet()
     if id(module) not in _adopted and not job.in_backward and lockstep.may_shard():
         adopt(module)
@@ -135,6 +140,8 @@ def enter_outermost(module: nn.Module, args: Any, kwargs: Any) -> Any:
 @transparent
 def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Hooks would end up in the program's pickles."""
+    if self._backward_hooks and not self._is_full_backward_hook and not job.nested:
+        return run_whole(_call, self, *args, **kwargs)  # the hook sits on its last operation
     if (
         job.nested
         or job.thread != threading.get_ident()

@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from _hvdshim import sites
 from _hvdshim.native import refuse
@@ -77,7 +78,31 @@ def each_tensor(value: Any) -> Iterator[Any]:
             yield from each_tensor(item)
 
 
-class Sharded(Tensor):
+class LikeTensor(type(Tensor)):  # type: ignore[misc]
+    """A program may test `type(x) == torch.Tensor`."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Tensor
+
+    __hash__ = type.__hash__
+
+
+class Node:
+    """In place of autograd's, whose hooks would see one rank's rows."""
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("register_hook", "register_prehook"):
+            refuse(f"{sites.line()} registers a hook on a batch's grad_fn; register it on the tensor instead")
+        return getattr(self.node, name)
+
+    def __repr__(self) -> str:
+        return repr(self.node)
+
+
+class Sharded(Tensor, metaclass=LikeTensor):
     __slots__ = ("depth", "global_shape", "mirrored", "placement", "rows", "source", "whole")
 
     rows: Tensor  # of a tensor that was mirrored from the start, `whole` itself
@@ -184,7 +209,7 @@ class Sharded(Tensor):
     ndim = property(dim)
     ndimension, nelement = dim, numel
     is_leaf = property(lambda self: holder_of(self).is_leaf)
-    grad_fn = property(lambda self: holder_of(self).grad_fn)
+    grad_fn = property(lambda self: holder_of(self).grad_fn and Node(holder_of(self).grad_fn))
     _version = property(lambda self: holder_of(self)._version)
     nbytes = property(lambda self: self.numel() * self.rows.element_size())
     T = property(lambda self: self.permute(*reversed(range(self.ndim))))
@@ -197,7 +222,8 @@ for _name in OF_THE_ROWS.split():
     setattr(Sharded, _name, property(operator.attrgetter(f"rows.{_name}")))
 
 _make = Tensor._make_wrapper_subclass
-_forbid_memory = getattr(torch._C, "_set_storage_access_error_msg", None)  # in newer versions
+_forbid_memory = getattr(torch._C, "_set_storage_access_error_msg", None)
+REFUSES_MEMORY = _forbid_memory is not None
 
 
 def may_lose_gradient(tensor: Sharded) -> bool:
@@ -416,7 +442,8 @@ def dispatch(function: Any, args: Any, kwargs: Any) -> Any:
             rule = DESCRIBING.get(function)
             if rule is not None and args:
                 return rule(function, args, kwargs)
-        elif args and (not kwargs or kwargs.get("out") is None):
+        # The collectives carry no tangents.
+        elif args and (not kwargs or kwargs.get("out") is None) and forward_ad._current_level < 0:
             if has_mirrored(args) or (kwargs and has_mirrored(kwargs.values())):
                 result = on_mirrored(rule, function, args, kwargs)
             else:

@@ -1,4 +1,4 @@
-"""Only the main thread can reach the other ranks, so it gathers what it hands to another thread or process."""
+"""Only the main thread can reach the other ranks, so it gathers what it hands to a thread or a process."""
 
 from __future__ import annotations
 

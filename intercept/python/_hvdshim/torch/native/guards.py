@@ -63,8 +63,8 @@ class Unguardable(Exception):
 
 
 class Carrier(Set[str]):
-    """Takes the place of a set that every module has. Guards may lead back to their module, so only the module
-    can hold them without a leak. A new attribute would end up in its pickles and copies."""
+    """Takes the place of a set that every module has. Guards may lead back to their module, so only the
+    module can hold them without a leak. A new attribute would end up in its pickles."""
 
     history: Any
 
@@ -210,7 +210,7 @@ class Guards:
         return numpy is not None and issubclass(type(value), (numpy.number, numpy.bool_, numpy.ufunc))
 
     def visit_tensor(self, tensor: Tensor) -> None:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_nested:
+        if (type(tensor) is not Tensor and type(tensor) is not nn.Parameter) or tensor.is_nested:
             raise Unguardable("it reaches another batch, or a subclass of Tensor")
         self.tensors.append(tensor)
         if vars(tensor) or self.computes_names:

@@ -8,7 +8,8 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
-from _hvdshim import parameters
+from _hvdshim import parameters, sites
+from _hvdshim.native import refuse
 from _hvdshim.state import job
 from _hvdshim.torch.context import now
 from _hvdshim.torch.native.guards import CONSTANTS, Guards, Unguardable
@@ -28,6 +29,10 @@ def slots_in(value: Any) -> Iterator[Slot]:
     elif isinstance(value, (tuple, list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from slots_in(item)
+
+
+def reshaped(name: str) -> None:
+    refuse(f"the shape that {name} gives depends on the data, which the model called at {sites.line()} hides")
 
 
 class Writer:
@@ -96,9 +101,13 @@ class Writer:
         """It drops each tensor after its last use, as the module's own code would."""
         needed, lines = {*results, *self.outside}, []
         for step in reversed(steps):
-            ending = sorted(set(slots_in(step[1:])) - needed)
+            ending = sorted(set(slots_in(step[1:4])) - needed)
             needed.update(ending)
             lines += [f"del t{slot.number}" for slot in ending]
+            for slot, shape in zip(slots_in(step.result), step.shapes or ()):
+                lines.append(
+                    f"if t{slot.number}.shape != {shape}: {self.name(reshaped)}({name_of(step.function)!r})"
+                )
             lines.append(self.statement(step, wraps))
         head = f"def replay({', '.join(f't{number}' for number in range(inputs))}):"
         source = "\n    ".join([head, *reversed(lines), f"return {self.spell(tuple(results), False)}"])

@@ -42,6 +42,7 @@ PURE = """
     _has_torch_function_variadic _log_api_usage_once
 """
 PURE_OWNERS = (str, int, float, tuple, list, dict, set, frozenset, slice, range, collections.deque)
+READING_INDICES = ("tensor_split", "pack_padded", "pad_packed")  # without an operator that says so
 SHAPED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -56,6 +57,7 @@ class Step(NamedTuple):
     args: Any  # with slots in place of tensors
     kwargs: Any
     result: Any
+    shapes: Any = None  # of its results, if it takes indices or a mask
 
 
 def name_of(function: Any) -> str:
@@ -74,6 +76,13 @@ def is_pure(function: Any) -> bool:
     )
 
 
+def is_composite(operator: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return operator.namespace == "aten" and bool(
+        torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    )
+
+
 class Operators(TorchDispatchMode):
     """Sees what a function does below, and the operators that no function accounts for."""
 
@@ -89,6 +98,10 @@ class Operators(TorchDispatchMode):
                 recorder.refuse("it calls an operator from C++")
             elif not recorder.in_primitive and self.follows_data(operator, args):
                 recorder.refuse("it reads a tensor's values")
+            # In inference mode, a composite operator comes here before it has been taken apart.
+            if torch.is_inference_mode_enabled() and is_composite(operator):
+                with self:
+                    return operator.decompose(*args, **(kwargs or {}))
             is_draw = (
                 torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
             )
@@ -101,7 +114,7 @@ class Operators(TorchDispatchMode):
     def follows_data(operator: Any, args: Any) -> bool:
         if operator is torch.ops.aten.index.Tensor:
             return any(index.dtype in (torch.bool, torch.uint8) for index in each_tensor(args[1]))
-        is_known = operator.namespace in ("aten", "prim") and "pack_padded" not in operator.name()
+        is_known = operator.namespace in ("aten", "prim")
         return not is_known or not SHAPED_BY_DATA.isdisjoint(operator.tags)
 
 
@@ -158,7 +171,7 @@ class Recorder(TorchFunctionMode):
         self.unexplained = None
         if self.depth:
             return function(*args, **(kwargs or {}))
-        if Sharded not in types:
+        if not any(kind is Sharded for kind in types):
             return self.record(function, args, kwargs or {})
         self.in_rules += 1
         try:
@@ -219,7 +232,11 @@ class Recorder(TorchFunctionMode):
             elif name in ("requires_grad_", "grad") or (is_new_leaf and torch.is_grad_enabled()):
                 self.refuse("it makes a leaf, or reads a gradient")
         self.draws_shared |= name == "draw_whole"
-        self.steps.append(Step(function, given[0], given[1], map_tensors(self.new_slot, result)))
+        indexes = any(not each.is_floating_point() for each in each_tensor((args[1:], kwargs)))
+        if indexes and any(word in name for word in READING_INDICES):
+            self.refuse("it reads a tensor's values")
+        shapes = [tuple(tensor.shape) for tensor in made] if indexes else None
+        self.steps.append(Step(function, given[0], given[1], map_tensors(self.new_slot, result), shapes))
 
 
 def plain_of(tensor: Any) -> Tensor:

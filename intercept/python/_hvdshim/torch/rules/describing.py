@@ -48,7 +48,7 @@ def detach_in_place(function: Any, args: Any, kwargs: Any) -> Any:
 @rule(
     "T.numpy T.__array__ T.__dlpack__ T.data_ptr T.untyped_storage T.storage T.share_memory_", describes=True
 )
-@rule("T.set_ T.apply_ T.as_subclass T.as_strided torch.as_strided", describes=True)
+@rule("T.set_ T.apply_ T.as_strided torch.as_strided", describes=True)
 def hand_out(function: Any, args: Any, kwargs: Any) -> Any:
     """Whoever gets the memory may keep it, and write to it unseen."""
     result = function(*map_tensors(mirror, args), **map_tensors(mirror, kwargs))
