@@ -66,6 +66,8 @@ def data_set_with_a_cursor():
 
 
 class Drawing(Named):
+    shared = np.random.default_rng(2)
+
     def __init__(self):
         self.torch, self.others = (
             torch.Generator().manual_seed(1),
@@ -74,7 +76,7 @@ class Drawing(Named):
 
     def __getitem__(self, _):
         own = [torch.rand((), generator=self.torch).item(), self.others[0].rand(), self.others[1].random()]
-        return torch.tensor([*own, GENERATOR.random()])
+        return torch.tensor([*own, self.shared.random(), GENERATOR.random()])
 
 
 GENERATOR = np.random.default_rng(1)

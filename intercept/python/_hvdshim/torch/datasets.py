@@ -51,8 +51,18 @@ def parts_of(value: Any) -> list[Any]:
         return used_by(value)
     if type(value) is types.MethodType:
         return [value.__self__, value.__func__]
-    methods = [getattr(type(value), name, None) for name in ("__getitem__", "__getitems__", "__call__")]
-    return [*getattr(value, "__dict__", {}).values(), *filter(None, methods)]
+    return [*getattr(value, "__dict__", {}).values(), *used_of_class(type(value))]
+
+
+def used_of_class(kind: type) -> list[Any]:
+    """The methods that loading calls, and the class attributes that they name."""
+    names, found = ["__getitem__", "__getitems__", "__call__"], []
+    for name in names:
+        for value in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
+            found.append(value)
+            if type(value) is types.FunctionType:
+                names += [used for used in value.__code__.co_names if used not in names]
+    return found
 
 
 def holdings(dataset: Any) -> list[Any]:
