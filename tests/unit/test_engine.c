@@ -452,7 +452,7 @@ static void uneven_blocks_are_gathered_and_summed(void **state)
     static const char *const hosts[] = {"a", "aa", "aaaaa", "ab", "aab", "abab", "abbcbc", "abcde"};
     for (size_t c = 0; c < 2 * COUNT_OF(hosts); c++) {
         cluster_init(&cluster, hosts[c / 2]);
-        cluster.config.engine_hierarchical = c % 2;
+        cluster.config.engine_hierarchical = c % 2 == 1;
         run(exchange_blocks);
     }
 }
