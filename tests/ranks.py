@@ -67,10 +67,10 @@ class Workplace(Sandbox):
         options["env"] = {"KERAS_BACKEND": backend, **options.get("env", {})}
         return self.collect([*launcher, installed(python), SCRIPTS / script, *arguments], **options)
 
-    def collect(self, command, **options):
+    def collect(self, command, timeout=TIMEOUT, **options):
         for old in (self.folder / "results").iterdir():
             old.unlink()
-        outcome = self.run(*command, timeout=TIMEOUT, **options)
+        outcome = self.run(*command, timeout=timeout, **options)
         outcome.results = [
             json.loads(path.read_text()) for path in sorted((self.folder / "results").iterdir())
         ]

@@ -17,7 +17,7 @@ STOPS = {
     "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
     "rate_apart": "differ in their optimizer's hyperparameters after 6",
     "shuffled_apart": "were given different batches",
-    "leaving": r"rank 0 adds up over the batch at \S+/common.py:\d+, and rank 1 has reached the end",
+    "leaving": r"rank 0 compares .* at \S+/common.py:\d+, and rank 1 has reached the end",
     "reading_alone": r"rank 0 gathers a tensor at \S+/faulty.py:\d+, and rank 1 adds up .* at \S+/faulty",
     "reading_in_a_thread": "needs the other ranks' rows of a batch in another thread",
     "old_backward_hook": r"faulty.py:\d+ registers a backward hook .* use register_module_full_backward",

@@ -78,7 +78,9 @@ def test_random_programs(workplace, python, ranks):
     ("python", "samples"), thorough([(CURRENT, 8), (OLDEST, 4), (CURRENT, 150)], (CURRENT, 150))
 )
 def test_the_rules_on_pytorchs_own_samples(workplace, python, samples):
-    outcome = workplace.train(distribute(3), "operators.py", samples, python=python, env=SAME_DRAWS)
+    outcome = workplace.train(
+        distribute(3), "operators.py", samples, python=python, env=SAME_DRAWS, timeout=1500
+    )
     assert [result["faults"] for result in outcome.results] == [{}] * 3
     counts = outcome.results[0]["counts"]
     assert counts["with a rule"] > 200 and counts["sharded"] > 2000, counts

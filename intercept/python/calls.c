@@ -63,7 +63,7 @@ static double hvd_snapshot_interval(void)
 #define CALLS(X) \
     X(adasum) X(digest) X(feed_continues) X(feed_deliver) X(feed_obstacle) X(feed_open) X(feed_pause) \
     X(feed_plan) X(gradients_agree) X(gradients_begin) X(gradients_finish) X(gradients_offer) \
-    X(hint_at_distribute) X(is_slice_size) X(loadable) X(loss_combine) X(loss_counted) X(loss_divide) \
+    X(hint_at_distribute) X(is_slice_size) X(loadable) X(loss_combine) X(loss_divide) \
     X(norm_moments) X(policy) X(replica_agree) X(replica_broadcast) X(replica_join) X(replica_refuse) \
     X(replica_seed) X(replica_span) X(replica_sum) X(replica_warn) X(session_claim) X(session_resign) \
     X(step_backward) X(step_backward_end) X(step_derive) X(step_due) X(step_flush) X(step_forward) \

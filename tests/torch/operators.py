@@ -18,7 +18,8 @@ from _hvdshim.torch.placement import Placement, cut, even
 from _hvdshim.torch.rules.table import NAMES
 from _hvdshim.torch.sharded import Sharded, each_tensor, map_tensors, shard, whole, wrap
 
-sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase))  # only a base class
+# PyTorch's samples import this package, but do not use it.
+sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase, ACCEPT=False))
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 RULED = {name.replace("linalg_", "") for name in NAMES.values()}

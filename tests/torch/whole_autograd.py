@@ -262,4 +262,8 @@ def aliases():
         same = copy.reshape(copy.shape)
         same.add_(1)
         say(copy, x)
+        other = x + 1
+        column = other[:, 0]
+        other.data = x * 3
+        say(column[0], other)
     return mlp()

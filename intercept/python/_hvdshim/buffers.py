@@ -83,7 +83,7 @@ def average(share: float) -> None:
         alike = [buffer for buffer in floats if buffer.is_cuda == on_gpu]
         # The shares fall short of 1 if a rank has just been lost.
         parts = [*(buffer.flatten().double() for buffer in alike), alike[0].new_ones(1, dtype=torch.float64)]
-        sums = tensors.add_up(torch.cat(parts) * share)
+        sums = tensors.add_up(torch.cat(parts) * share if share else torch.zeros_like(torch.cat(parts)))
         means = torch.where(sums[-1] > 0, sums[:-1] / sums[-1], torch.cat(parts[:-1]))
         for buffer, mean in zip(alike, means.split([buffer.numel() for buffer in alike])):
             buffer.copy_(mean.view(buffer.shape))

@@ -113,7 +113,6 @@ _SIGNATURES = {
     "is_slice_size": "n i",
     "loadable": "s sp",
     "loss_combine": "n p",
-    "loss_counted": "- d",
     "loss_divide": "n p",
     "loss_weigh": "n p",
     "norm_moments": "d ppi",

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, dataloader
 from torch.utils.data._utils import collate, fetch, pin_memory
 
-from _hvdshim import tensors
+from _hvdshim import sites, tensors
 from _hvdshim.loader import digest_indices
 from _hvdshim.native import BY_AUTO, BY_INDICES, c, ok
 from _hvdshim.state import forgetting, job, replace
@@ -250,6 +250,7 @@ def next_batch(original: Any, iterator: Any) -> Any:
             data = original(iterator)
         finally:
             job.nested = before
+        c.site_enter(sites.site())
     else:
         data = original(iterator)
     return deliver_part(data, iterator, feed) if type(data) is Part else deliver_whole(data, size)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from _hvdshim import buffers, parameters, tensors
+from _hvdshim import buffers, parameters, sites, tensors
 from _hvdshim.native import c
 from _hvdshim.state import forgetting, job, replace, transparent
 from _hvdshim.torch import lockstep, native
@@ -29,6 +29,7 @@ def adopt(module: nn.Module) -> None:
     """Gives all ranks rank 0's weights, before their rows are first combined."""
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     trains = torch.is_grad_enabled()
+    c.site_enter(sites.site())
     with torch.inference_mode(False):
         parameters.adopt(
             (each for each in module.parameters() if each.is_leaf and (trains or tensors.is_plain(each))),

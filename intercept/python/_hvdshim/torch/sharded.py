@@ -120,7 +120,7 @@ class Sharded(Tensor, metaclass=LikeTensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached by what skips __torch_function__, such as torch.tensor(x) and C++ extensions."""
-        forbid_replay("calls an operator from C++")
+        forbid_replay("it calls an operator from C++")
         sharded = [tensor for tensor in each_tensor((args, kwargs)) if type(tensor) is Sharded]
         if function is not torch.ops.aten.detach.default and any(map(may_lose_gradient, sharded)):
             refuse(f"{sites.line()} passes a batch to {function} from C++, where its gradient would be lost")
@@ -194,7 +194,7 @@ class Sharded(Tensor, metaclass=LikeTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        forbid_replay("replaces a tensor's data")
+        forbid_replay("it replaces a tensor's data")
         holder = holder_of(self)
         if holder is self.whole:
             holder.data = mirror(value)
@@ -270,13 +270,16 @@ def mirror(tensor: Any, gathered: Tensor | None = None) -> Tensor:
         return tensor
     if tensor.whole is not None:
         return tensor.whole
-    forbid_replay("takes an alias of a gathered tensor")
+    forbid_replay("it takes an alias of a gathered tensor")
     rows = tensor.rows
-    if tensor.source is None:
+    # A parent that has been given other data has left the family.
+    if tensor.source is None or tensor.source.parent.mirrored is not tensor.mirrored:
         tensor.whole = gather(tensor) if gathered is None else gathered
         tensor.mirrored.append(tensor.whole._version)
         return tensor.whole
     parent = mirror(tensor.source.parent)
+    if tensor.source.parent.placement.dim < 0:
+        refuse(f"{sites.line()} uses a view of a batch that has since been reshaped in place; use a copy")
     with torch.inference_mode(False), torch.set_grad_enabled(rows.requires_grad):
         view = tensor.source.apply(parent)
         tensor.whole = collectives.attach(rows, tensor.placement, view) if is_watched(rows) else view
@@ -386,7 +389,7 @@ def on_whole(function: Any, args: Any, kwargs: Any) -> Any:
         elif version is not None and version != value._version:
             tensor.rows.copy_(cut(value, tensor.placement))
         if is_reshaped and tensor.whole is value:
-            forbid_replay("changes a shape in place")
+            forbid_replay("it changes a shape in place")
             tensor.global_shape = tuple(value.shape)
             tensor.placement = Placement(-1, *tensor.placement[1:])  # no rule applies to it any more
         result = tensor if result is value else result

@@ -76,7 +76,7 @@ def is_mask_of_rows(key: Any, x: Tensor) -> bool:
 
 
 def select_by_mask(x: Tensor, mask: Sharded) -> Tensor:
-    forbid_replay("selects by a mask")
+    forbid_replay("it selects by a mask")
     rows = fit(x, mask.placement)[mask.rows]
     counts = collectives.gather_numbers(len(rows))
     need(min(counts))
