@@ -4,6 +4,7 @@ Operators that have a rule get many samples, and the others a few, for the gathe
 """
 
 import collections
+import importlib.util
 import itertools
 import sys
 import types
@@ -20,6 +21,8 @@ from _hvdshim.torch.sharded import Sharded, each_tensor, map_tensors, shard, who
 
 # PyTorch's samples import this package, but do not use it.
 sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase, ACCEPT=False))
+if importlib.util.find_spec("packaging") is None:  # PyTorch 2.1 makes do with the one in setuptools
+    sys.modules["packaging"] = importlib.import_module("pkg_resources").packaging
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 RULED = {name.replace("linalg_", "") for name in NAMES.values()}
