@@ -67,6 +67,9 @@ COMPILED = ("compiled_model", "compiled_step")
 @pytest.mark.thorough
 def test_own_precision(run, name):
     alone, ranks = (run(count, CURRENT, "inexact.py", *ROUNDED, *COMPILED) for count in (0, 2))
+    if name == "autocast_fp16":  # a rank's part of a gradient may fit where the whole overflows
+        (own,), *scales = (result[name]["values"].pop("scale") for result in (*alone.results, *ranks.results))
+        assert scales in ([[own]] * 2, [[2 * own]] * 2)
     assert_same_model(alone, ranks, name, 0.03 if "16" in name else 1e-4)
     if name == "autocast_bf16":  # and no further from one process than that is from full precision
         results = alone.results[0]
