@@ -149,11 +149,7 @@ def backward(
         run(roots, parts)
         return
     passes.join()
-    leaves = list(
-        leaves_of(
-            [mirror(each) if type(each) is Sharded and each.mirrored else plain(each) for each in outputs]
-        )
-    )
+    leaves = list(leaves_of([hooks.unwrap(each)[0] for each in outputs]))
     parameters.adopt(leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
     plan = begin_pass(not create_graph)
     roots, parts = seeds(outputs, given, plan.root)
@@ -168,10 +164,6 @@ def backward(
                 run(roots, parts)
     end_pass(plan)
     hooks.run_deferred()
-
-
-def plain(tensor: Any) -> Any:
-    return tensor.rows if type(tensor) is Sharded else tensor
 
 
 def true_gradient(tensor: Any, found: list[tuple[Any, Any]], site: int) -> Any:
