@@ -64,6 +64,7 @@ $(BUILD)/obj/no-cuda/pack.fatbin:
 $(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions -fno-strict-aliasing
 # A square root is then one instruction, and needs no libm.
 $(BUILD)/obj/intercept/libtorch/norm.o $(BUILD)/obj/shim/engine/search.o: PRODUCT += -O2 -fno-math-errno
+$(BUILD)/obj/launch/verify/%.o: PRODUCT += -O2 -fno-math-errno
 
 AVX2 = -mavx2 -mf16c
 AVX512 = -mavx512f -mavx512bw -mavx512dq -mavx512vl

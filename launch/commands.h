@@ -13,6 +13,7 @@ int hvd_usage(FILE *out, int status);
 int hvd_command_config(int argc, char **argv);
 int hvd_command_doctor(int argc, char **argv);
 int hvd_command_run(char **argv);
+int hvd_command_verify(char **argv);
 
 /* What `run` starts this program as. With the variable set, any other arguments are a host and a command. */
 #define HVD_PROBE_COMMAND "_probe"

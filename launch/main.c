@@ -10,6 +10,7 @@ int hvd_usage(FILE *out, int status)
 {
     fputs(
         "usage: hvdshim distribute [FLAGS] COMMAND...   train a one-process program on several ranks\n"
+        "       hvdshim verify [FLAGS] COMMAND...       compare its first steps on the ranks and alone\n"
         "       hvdshim run [FLAGS] COMMAND...          start the ranks, in the configured mode\n"
         "       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
         "       hvdshim config --reference       describe every setting\n"
@@ -21,6 +22,7 @@ int hvd_usage(FILE *out, int status)
         "  -H a:4,b:4               hosts and their slots; if not given, Slurm's, LSF's or this host\n"
         "  --hostfile FILE          the same from a file, with lines such as \"a slots=4\"\n"
         "  --config FILE            the job's settings\n"
+        "  --steps N                how many backward passes verify compares; 10 if not given\n"
         "  -p PORT, -i KEY          for ssh\n"
         "  --network-interface IF   the network between the hosts\n"
         "  --tag-output             show the output of every rank, behind its number\n"
@@ -50,6 +52,8 @@ static int dispatch(int argc, char **argv)
         return hvd_command_shell(argc - 1, argv + 1);
     if (!strcmp(argv[1], "run") || !strcmp(argv[1], "distribute"))
         return hvd_command_run(argv + 1);
+    if (!strcmp(argv[1], "verify"))
+        return hvd_command_verify(argv + 1);
     if (!strcmp(argv[1], "config"))
         return hvd_command_config(argc - 1, argv + 1);
     if (!strcmp(argv[1], "doctor"))

@@ -72,7 +72,10 @@ class Sandbox:
             name: value for name, value in os.environ.items() if not name.startswith(("HVDSHIM_", "HOROVOD_"))
         }
         self.env.update(
-            LOCAL_MPI, XDG_CONFIG_HOME=str(folder / "user"), _HVDSHIM_SYSTEM_CONFIG=str(folder / "etc.ini")
+            LOCAL_MPI,
+            XDG_CONFIG_HOME=str(folder / "user"),
+            _HVDSHIM_SYSTEM_CONFIG=str(folder / "etc.ini"),
+            HVDSHIM_LOG_SUMMARY="off",  # so that any message of the shim's is one to look at
         )
 
     def write(self, name, text):

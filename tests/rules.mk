@@ -56,6 +56,11 @@ $(BUILD)/tests/%/trainer: $(wildcard tests/libtorch/*.cpp tests/libtorch/*.hpp)
 	@mkdir -p $(@D)
 	scripts/libtorch-c++ $(TOOLS)/$*/bin/python -Wall -Wextra $(WERROR) -O0 -s -o $@ tests/libtorch/trainer.cpp
 
+VERIFY_TESTS = $(if $(wildcard $(TOOLS)/torch21/bin/python),$(BUILD)/tests/verify/with_libtorch)
+$(BUILD)/tests/verify/with_libtorch: tests/verify/with_libtorch.cpp
+	@mkdir -p $(@D)
+	scripts/libtorch-c++ $(TOOLS)/torch21/bin/python -Wall -Wextra $(WERROR) -O0 -s -o $@ $<
+
 $(BUILD)/tests/libodd_torch.so: tests/libtorch/odd_torch.c
 	@mkdir -p $(@D)
 	$(CC) -shared -fPIC -o $@ $<
@@ -104,6 +109,7 @@ test-programs:
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/tsan SANITIZE=-fsanitize=thread tsan-programs
 	@$(MAKE) WERROR=-Werror BUILD=$(BUILD)/arm64 NVCC= CC=aarch64-linux-gnu-gcc arm64-programs
 
+plain-programs: $(VERIFY_TESTS)
 plain-programs: $(LIBTORCH_TESTS) $(GPU_TESTS) $(BUILD)/tests/libodd_torch.so $(BUILD)/tests/static_torch \
     all $(UNIT) $(FUZZERS) $(BUILD)/bench/train $(BUILD)/bench/allreduce $(BUILD)/bench/steps $(BUILD)/bench/soak \
     $(BUILD)/tests/libuct_cuda.so $(BUILD)/tests/libwrong_clock.so \

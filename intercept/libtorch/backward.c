@@ -153,6 +153,7 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
     if (exchanges && !hvd_exchange_finish() && pass.divided && !hvd_trainer.has_stepped)
         warn_of_no_model();
     end_pass(&pass, outputs);
+    hvd_torch_record(NULL, NULL);
 }
 
 static HvdKnown *shared_input(const HvdVector *inputs, size_t index)
@@ -202,5 +203,6 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
         known->trained = true;
     }
     end_pass(&pass, outputs);
+    hvd_torch_record(inputs, found);
     return found;
 }

@@ -101,6 +101,11 @@ void hvd_exchange_flush(void);
 /* Returns the sum of one gradient over the ranks, or NULL if none has it. */
 Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter);
 
+/* ---- verify.c */
+
+/* After a backward pass, for `hvdshim verify`. grad() gives its inputs and results, and backward() NULL. */
+void hvd_torch_record(const HvdVector *inputs, const HvdVector *found);
+
 /* ---- loader.c */
 
 /* torch::data::FullDataLoaderOptions */

@@ -10,6 +10,7 @@
 #include "shim/replica/files/files.h"
 #include "shim/replica/interrupt.h"
 #include "shim/replica/pause.h"
+#include "shim/replica/recorder.h"
 #include "shim/replica/replica.h"
 
 #include <fcntl.h>
@@ -61,6 +62,7 @@ static double hvd_snapshot_interval(void)
 
 /* clang-format off */
 #define CALLS(X) \
+    X(recorder_is_on) X(recorder_begin) X(recorder_add) X(recorder_end) \
     X(adasum) X(digest) X(feed_continues) X(feed_deliver) X(feed_obstacle) X(feed_open) X(feed_pause) \
     X(feed_plan) X(gradients_agree) X(gradients_begin) X(gradients_finish) X(gradients_offer) \
     X(hint_at_distribute) X(is_slice_size) X(loadable) X(loss_combine) X(loss_divide) \

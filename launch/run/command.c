@@ -17,8 +17,13 @@
 #include <unistd.h>
 
 /* The settings travel as variables: the file may be a pipe, or missing on another host. */
-static bool pass_settings(HvdConfig *config, const char *job_file)
+bool hvd_job_configure(HvdJob *job, const char *job_file)
 {
+    HvdConfig *config = &job->config;
+    if (hvd_variable("_HVDSHIM_JOURNAL")) {
+        hvd_log(HVD_FATAL, "this is a rank of a job already, and cannot start another");
+        return false;
+    }
     if (!hvd_config_load(config, &(HvdConfigRequest){.job_file = job_file, .complain = hvd_flags_complain}))
         return false;
     hvd_log_configure((HvdLogLevel)config->log_level, config->log_timestamps, -1);
@@ -95,19 +100,31 @@ int hvd_job_run(HvdJob *job)
     return needs_none ? hvd_supervise(job, NULL) : run_starter(job);
 }
 
+int hvd_job_conclude(int status)
+{
+    if (status == hvd_exit_code(SIGINT)) { /* only so does a shell leave its loop */
+        sigset_t interrupt;
+        sigemptyset(&interrupt);
+        sigaddset(&interrupt, SIGINT);
+        sigprocmask(SIG_UNBLOCK, &interrupt, NULL);
+        raise(SIGINT);
+    }
+    return status;
+}
+
 int hvd_command_run(char **argv)
 {
     static HvdJob job;
     HvdFlags flags = {0};
     bool distribute = !strcmp(argv[0], "distribute");
     job.command = hvd_flags_read(argv + 1, distribute ? "hvdshim distribute" : "hvdshim run", &flags);
-    if (hvd_variable("_HVDSHIM_JOURNAL")) {
-        hvd_log(HVD_FATAL, "this is a rank of a job already, and cannot start another");
+    if (flags.steps) {
+        hvd_log(HVD_FATAL, "--steps is a flag of `hvdshim verify`");
         return HVD_EXIT_USAGE;
     }
     if (distribute)
         hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
-    if (!pass_settings(&job.config, flags.job_file))
+    if (!hvd_job_configure(&job, flags.job_file))
         return HVD_EXIT_USAGE;
     bool is_elastic = hvd_config_is_elastic(&job.config);
     if (hvd_placement_is_given(&job.config, flags.places)) {
@@ -128,13 +145,5 @@ int hvd_command_run(char **argv)
         hvd_log(HVD_WARNING,
                 "resume_args has no effect, unless on_failure in [elastic] is restart or continue");
     hvd_elastic_forget();
-    int status = is_elastic ? hvd_elastic_run(&job) : hvd_job_run(&job);
-    if (status == hvd_exit_code(SIGINT)) { /* only so does a shell leave its loop */
-        sigset_t interrupt;
-        sigemptyset(&interrupt);
-        sigaddset(&interrupt, SIGINT);
-        sigprocmask(SIG_UNBLOCK, &interrupt, NULL);
-        raise(SIGINT);
-    }
-    return status;
+    return hvd_job_conclude(is_elastic ? hvd_elastic_run(&job) : hvd_job_run(&job));
 }

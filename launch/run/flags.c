@@ -19,6 +19,7 @@ typedef enum {
     RANGE, /* two times in seconds */
     APPENDED,
     JOB_FILE,
+    STEPS,
     TCP,
     IGNORED,
     REFUSED,
@@ -39,6 +40,7 @@ static const Flag flags[] = {
     {"H hosts", "HVDSHIM_LAUNCH_HOSTS", NULL, PLACING},
     {"hostfile", "HVDSHIM_LAUNCH_HOSTFILE", NULL, PLACING},
     {"config", NULL, NULL, JOB_FILE},
+    {"steps", NULL, NULL, STEPS},
     {"remote-shell", "HVDSHIM_LAUNCH_REMOTE_SHELL", NULL, PLAIN},
     {"p ssh-port", "HVDSHIM_LAUNCH_SSH_PORT", NULL, PLAIN},
     {"i ssh-identity-file", "HVDSHIM_LAUNCH_SSH_IDENTITY", NULL, PATH},
@@ -194,6 +196,9 @@ static void apply(const Flag *flag, const char *name, const char *value, HvdFlag
         return;
     case JOB_FILE:
         result->job_file = value;
+        return;
+    case STEPS:
+        result->steps = value;
         return;
     case TCP:
         set("OMPI_MCA_pml", "ob1");

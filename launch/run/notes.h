@@ -2,6 +2,8 @@
  * standard error and its forwarding of signals. */
 #pragma once
 
+#include "shim/base/launcher.h"
+
 #include <limits.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -55,8 +57,8 @@ typedef struct {
 enum { HVD_CARRIERS = 6 };
 extern const HvdCarrier hvd_carriers[HVD_CARRIERS];
 
-/* The first ends the ranks. The second lets the stewards go whose ranks have ended well. */
-enum { HVD_SIGNAL_STOP = SIGPWR, HVD_SIGNAL_RELEASE = SIGXCPU };
+/* Lets the stewards go whose ranks have ended well. HVD_SIGNAL_STOP ends the ranks. */
+enum { HVD_SIGNAL_RELEASE = SIGXCPU };
 
 /* In an elastic job: stop where the program can resume; end at once, as it has; the launcher is still there.
  */

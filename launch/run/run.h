@@ -26,10 +26,14 @@ typedef struct {
 
 /* command.c. Runs a job whose ranks have been placed, and returns its exit status. */
 int hvd_job_run(HvdJob *job);
+/* Reads the settings, and turns them into variables for the ranks. Says why if it fails. */
+bool hvd_job_configure(HvdJob *job, const char *job_file);
+/* Ends this process as its job has ended, if that was by Ctrl-C. Otherwise returns `status`. */
+int hvd_job_conclude(int status);
 
 /* flags.c. Each flag becomes a variable. */
 typedef struct {
-    const char *job_file;
+    const char *job_file, *steps;
     bool places; /* they name ranks or hosts */
 } HvdFlags;
 

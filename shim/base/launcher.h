@@ -8,7 +8,7 @@
 
 /* Under our own launcher, the process that looks after the rank. */
 #define HVD_STEWARD_VARIABLE "_HVDSHIM_STEWARD"
-enum { HVD_SIGNAL_FOLLOWING = SIGURG };
+enum { HVD_SIGNAL_FOLLOWING = SIGURG, HVD_SIGNAL_STOP = SIGPWR };
 
 typedef struct {
     const char *name; /* NULL if there is none: then the process is rank 0 of 1 */

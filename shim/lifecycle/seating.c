@@ -6,6 +6,7 @@
 #include "shim/base/variable.h"
 #include "shim/lifecycle/startup.h"
 #include "shim/replica/files/files.h"
+#include "shim/replica/recording.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -64,7 +65,7 @@ static void list_shared(const HvdConfig *config)
 {
     /* MPI's threads open the first two themselves. A journal of the third would keep old snapshots. */
     static const char *const own_folders[] = {"OMPI_MCA_orte_jobfam_session_dir", "PMIX_SERVER_TMPDIR",
-                                              HVD_SNAPSHOTS_VARIABLE};
+                                              HVD_SNAPSHOTS_VARIABLE, HVD_RECORDING_VARIABLE};
     char list[PATH_MAX] = "", patterns[PATH_MAX], path[PATH_MAX], *rest = patterns;
     stpcpy(patterns, config->files_shared);
     for (const char *pattern; (pattern = strsep(&rest, ":"));)
@@ -125,7 +126,9 @@ static void sit_down(const HvdConfig *config, HvdJournalHold *hold, HvdMeeting *
 {
     HvdIdentity job = hvd_seat.job;
     char scratch[PATH_MAX];
-    if (job.rank) {
+    /* Under `verify`, rank 0 changes no real file either. */
+    bool has_scratch = job.rank || hvd_variable(HVD_RECORDING_VARIABLE);
+    if (has_scratch) {
         hvd_scratch_create(config, scratch);
         hvd_variable_set("_HVDSHIM_SCRATCH", "%s", scratch);
         stop_uploads(scratch);
@@ -134,12 +137,12 @@ static void sit_down(const HvdConfig *config, HvdJournalHold *hold, HvdMeeting *
         job.rank && !hvd_variable(HVD_STEWARD_VARIABLE); /* our launcher sees to the output itself */
     if (is_hushed)
         drop_output();
-    hvd_keeper_start(hold, meeting, job.rank ? scratch : NULL, is_hushed);
+    hvd_keeper_start(hold, meeting, has_scratch ? scratch : NULL, is_hushed);
     hvd_devices_share(config, hvd_seat.host);
     publish(config, hold->path);
     hvd_launcher_hide();
     hvd_seat_inherit();
-    if (job.rank)
+    if (has_scratch)
         hvd_files_confine();
 }
 

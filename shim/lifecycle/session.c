@@ -12,6 +12,7 @@
 
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -246,10 +247,22 @@ int hvd_session_claim(const char *framework)
     return 1;
 }
 
+/* Only at exit is the program's status known, and its own output over. */
+static void summarize(int status, void *context)
+{
+    (void)context;
+    if (status || reporter != getpid())
+        return;
+    fflush(stdout);
+    hvd_report_summarize(&hvd_session.report);
+}
+
 int hvd_session_resign(uint64_t weights_digest)
 {
     if (hvd_replica_leave(weights_digest) < 0)
         return -1;
+    if (hvd_session.config.log_summary && hvd_replica_went_well())
+        on_exit(summarize, NULL);
     hvd_session_end();
     hvd_replica_end();
     return 0;

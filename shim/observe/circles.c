@@ -51,7 +51,7 @@ static bool wants_times(void)
 {
     const HvdConfig *config = hvd_watch.plan.config;
     return hvd_watch.plan.timeline || (config->report_file[0] && config->report_times) ||
-           config->log_level <= HVD_INFO;
+           config->log_level <= HVD_INFO || (config->log_summary && config->job_mode == HVD_MODE_DISTRIBUTE);
 }
 
 static bool has_duties(void)

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { SCHEMA = 1, MOST_GATHERS = 10 };
 
@@ -214,4 +215,20 @@ void hvd_report_log(const HvdReport *report)
                     reasons[reason].words);
     if (report->tallies && hvd_times.bytes)
         log_times(report);
+}
+
+void hvd_report_summarize(const HvdReport *report)
+{
+    double waited = 0, elapsed = 0;
+    int heard = 0;
+    for (int rank = 0; report->tallies && rank < report->ranks; rank++) {
+        heard += report->tallies[rank].elapsed != 0;
+        waited += hvd_seconds(report->tallies[rank].waited);
+        elapsed += hvd_seconds(report->tallies[rank].elapsed);
+    }
+    char times[96] = "";
+    if (heard)
+        snprintf(times, sizeof times, ", %.1f s of %.1f s spent waiting", waited / heard, elapsed / heard);
+    dprintf(STDERR_FILENO, "hvdshim: %d rank%s, %.0f%% of the work divided%s\n", report->ranks,
+            report->ranks == 1 ? "" : "s", 100 * hvd_training_divided_share(report->training), times);
 }

@@ -48,6 +48,14 @@ typedef struct {
     size_t site_count;
 } HvdTraining;
 
+/* From 0 to 1. An adapter that does not count its work is judged by its passes. */
+static inline double hvd_training_divided_share(const HvdTraining *training)
+{
+    if (training->work)
+        return (double)training->divided_work / (double)training->work;
+    return training->passes ? (double)training->divided_passes / (double)training->passes : 0;
+}
+
 /* The site that has gathered the most bytes, or with `above` the next one after that. NULL at the end. */
 const HvdSite *hvd_report_next_gather(const HvdTraining *training, const HvdSite *above);
 
@@ -66,3 +74,6 @@ void hvd_report_write(const HvdReport *report, const char *path);
 
 /* The same for people, at level info. */
 void hvd_report_log(const HvdReport *report);
+
+/* The last line of a `distribute` run that went well. */
+void hvd_report_summarize(const HvdReport *report);

@@ -249,6 +249,11 @@ int hvd_replica_leave(uint64_t weights_digest)
     return 0;
 }
 
+bool hvd_replica_went_well(void)
+{
+    return hvd_replica.group && !hvd_replica.abandoned && !hvd_replica.failed && !hvd_interrupted();
+}
+
 void hvd_replica_end(void)
 {
     /* MPI_Finalize would wait for the ranks that a failed one is leaving behind. */

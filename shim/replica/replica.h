@@ -55,6 +55,9 @@ int hvd_replica_join(void);
 /* At a regular exit. It may serve other ranks that still have data. */
 int hvd_replica_leave(uint64_t weights_digest);
 
+/* After that: whether the ranks have worked together, and have ended without a failure or a signal. */
+bool hvd_replica_went_well(void);
+
 /* After the engine has ended. */
 void hvd_replica_end(void);
 

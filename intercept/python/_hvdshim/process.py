@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from _hvdshim import clock, imports, randomness
+from _hvdshim import clock, imports, randomness, verify
 from _hvdshim.native import PATH_MAX, c, refuse, refuse_distributed, why_too_old
 
 
@@ -72,6 +72,11 @@ def withhold_mpi() -> None:
 def adapt_torch(torch: Any) -> None:
     if why := why_too_old("torch", torch.__version__):
         refuse(why)
+    if verify.is_reference():
+        from _hvdshim.verify import on_torch
+
+        on_torch.attach_alone()
+        return
     from _hvdshim import adapter
 
     adapter.install()
@@ -80,7 +85,9 @@ def adapt_torch(torch: Any) -> None:
 def adapt(framework: Any) -> None:
     from _hvdshim import frameworks
 
-    frameworks.ADAPTERS[framework.__name__](framework)
+    is_keras_on_torch = framework.__name__ == "keras" and framework.backend.backend() == "torch"
+    if not (is_keras_on_torch and verify.is_reference()):
+        frameworks.ADAPTERS[framework.__name__](framework)
 
 
 def start(key: int, rank: int) -> None:
@@ -91,7 +98,10 @@ def start(key: int, rank: int) -> None:
     imports.after("torch", adapt_torch)
     for name in ("tensorflow", "keras", "tf_keras", "jax"):
         imports.after(name, adapt)
-    if rank:
+    if c.recorder_is_on():
+        verify.install()
+    if rank or c.recorder_is_on():
         redirect_libraries()
+    if rank:
         imports.after("logging", show_only_errors)
         imports.after("warnings", hide_warnings)
