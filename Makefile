@@ -31,7 +31,7 @@ $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
 LAUNCH = $(wildcard launch/*.c launch/*/*.c) shim/lifecycle/folders.c \
-    $(patsubst %,shim/base/%.c,cuda digest home identity launcher lines log mpi oldest process slate symbol tree variable)
+    $(patsubst %,shim/base/%.c,cuda digest home identity launcher lines log mpi oldest process slate symbol tree variable waiting)
 $(BUILD)/hvdshim: $(call objects,$(CONFIG) $(LAUNCH))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
 $(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py

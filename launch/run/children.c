@@ -1,5 +1,5 @@
 /* Starts what a supervisor watches: a stand-in for each rank, or a starter. */
-#include "launch/run/notes.h"
+#include "launch/run/input.h"
 #include "launch/run/run.h"
 #include "launch/run/steward.h"
 #include "shim/base/log.h"
@@ -31,32 +31,43 @@ static pid_t fork_quietly(void)
     return child;
 }
 
-/* Only rank 0 can have a pipe or a terminal. A file is read by all. */
-static void separate_input(void)
+/* Each rank reads a file at its own pace, from the place where the launcher stood in it. */
+static int open_input(int rank, off_t place)
 {
     struct stat status;
-    bool is_file = fstat(STDIN_FILENO, &status) == 0 && S_ISREG(status.st_mode);
-    int fd = open(is_file ? "/proc/self/fd/0" : "/dev/null", O_RDONLY);
-    if (fd <= STDIN_FILENO)
-        return;
-    dup2(fd, STDIN_FILENO);
-    close(fd);
+    if (hvd_input_has_frames())
+        return hvd_source_connect();
+    if (!rank || fstat(STDIN_FILENO, &status) != 0 || !S_ISREG(status.st_mode))
+        return STDIN_FILENO;
+    int fd = open("/proc/self/fd/0", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        hvd_log(HVD_FATAL, "cannot open standard input again for rank %d: %s", rank, strerror(errno));
+    else
+        lseek(fd, place, SEEK_SET);
+    return fd;
 }
 
 pid_t hvd_child_start_rank(const HvdJob *job, int rank, const int notes[2], int lock)
 {
-    pid_t self = getpid(), child = fork_quietly();
+    static off_t place;
+    if (!rank) /* that one moves it */
+        place = lseek(STDIN_FILENO, 0, SEEK_CUR);
+    int input = open_input(rank, place);
+    pid_t self = getpid(), child = input < 0 ? -1 : fork_quietly();
+    if (child == 0)
+        dup2(input, STDIN_FILENO);
+    if (input > STDIN_FILENO)
+        close(input);
     if (child != 0)
         return child;
+    hvd_source_end();
     close(lock);
     close(notes[0]);
     hvd_variable_set("_HVDSHIM_LAUNCH_RANK", "%d", rank);
-    if (rank)
-        separate_input();
     _exit(hvd_stand_in(job->command, self, notes[1]));
 }
 
-/* In the background, with SIGTTIN blocked, a read fails and stops nobody. */
+/* For rank 0 alone. In the background, with SIGTTIN blocked, a read fails and stops nobody. */
 static void *relay_terminal(void *to)
 {
     char chunk[4096];
@@ -74,14 +85,17 @@ static void *relay_terminal(void *to)
 pid_t hvd_child_start_starter(const HvdStarter *starter, int notes)
 {
     static int input[2];
-    bool relays = isatty(STDIN_FILENO) && pipe2(input, O_CLOEXEC) == 0;
+    bool has_frames = hvd_input_has_frames();
+    if (has_frames && (input[0] = hvd_source_connect()) < 0)
+        return -1;
+    bool relays = !has_frames && isatty(STDIN_FILENO) && pipe2(input, O_CLOEXEC) == 0;
     pid_t self = getpid(), child = fork_quietly();
     if (child == 0) {
         sigset_t none;
         sigemptyset(&none);
         if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != self)
             _exit(EXIT_FAILURE);
-        if (relays)
+        if (has_frames || relays)
             dup2(input[0], STDIN_FILENO);
         dup2(notes, STDERR_FILENO);
         sigprocmask(SIG_SETMASK, &none, NULL);
@@ -90,9 +104,9 @@ pid_t hvd_child_start_starter(const HvdStarter *starter, int notes)
         _exit(EXIT_FAILURE);
     }
     pthread_t thread;
-    if (relays) {
+    if (has_frames || relays)
         close(input[0]);
+    if (relays)
         hvd_thread_start(&thread, relay_terminal, &input[1]);
-    }
     return child;
 }

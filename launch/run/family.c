@@ -1,8 +1,10 @@
 #include "launch/run/family.h"
 #include "shim/base/process.h"
+#include "shim/base/waiting.h"
 
 #include <dirent.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -74,4 +76,29 @@ uint64_t hvd_family_bytes_written(void)
     if (all)
         closedir(all);
     return bytes;
+}
+
+static bool process_awaits(pid_t pid, const struct stat *file)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/task", (int)pid);
+    DIR *threads = opendir(path);
+    bool waits = false;
+    for (const struct dirent *entry; threads && !waits && (entry = readdir(threads));)
+        waits = *entry->d_name != '.' &&
+                hvd_thread_awaits((pid_t)strtol(entry->d_name, NULL, 10), file) != HVD_WAITS_NOT;
+    if (threads)
+        closedir(threads);
+    return waits;
+}
+
+bool hvd_family_awaits(const struct stat *file)
+{
+    bool waits = false, is_keeper = false;
+    DIR *all = opendir("/proc");
+    for (pid_t pid; !waits && (pid = next_member(all, MOST_GENERATIONS, HVD_KEEPER_NAME, &is_keeper));)
+        waits = !is_keeper && hvd_process_look(pid).state != 'Z' && process_awaits(pid, file);
+    if (all)
+        closedir(all);
+    return waits;
 }

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/stat.h>
 #include <sys/types.h>
 
 /* Sends a signal to the children, or to all `generations`. Keepers are spared. */
@@ -13,3 +14,6 @@ bool hvd_family_has_child(const char *name);
 
 /* By all of them so far, to any file, pipe or socket. */
 uint64_t hvd_family_bytes_written(void);
+
+/* Whether one of them waits to read this file, or may do so unseen. */
+bool hvd_family_awaits(const struct stat *file);

@@ -1,5 +1,6 @@
 /* Each stream has a thread, so that a reader that stalls holds up nothing but that stream. */
 #include "launch/run/output.h"
+#include "launch/run/input.h"
 #include "launch/run/steward.h"
 #include "shim/base/clock.h"
 #include "shim/base/lines.h"
@@ -204,9 +205,11 @@ bool hvd_output_open(HvdIdentity job, int ends[2])
         stream->from = -1;
         if (folder && stream->file.fd < 0)
             return false;
+        /* readline edits a line only if it can show it, and all ranks must make the same of the keys. */
+        bool may_draw = !is_hushed || (!i && hvd_input_is_terminal());
         if (i && !is_hushed && !folder && lead_to_one_place()) /* one channel keeps the two in order */
             ends[1] = fcntl(ends[0], F_DUPFD_CLOEXEC, 0);
-        else if (!open_channel(!is_hushed && isatty(STDOUT_FILENO + i), &stream->from, &ends[i]))
+        else if (!open_channel(may_draw && isatty(STDOUT_FILENO + i), &stream->from, &ends[i]))
             return false;
     }
     hvd_output_resize();

@@ -38,6 +38,7 @@ int hvd_stand_in(char **command, pid_t parent, int notes)
         _exit(become_steward(command, self, notes));
     if (steward < 0)
         hvd_log(HVD_FATAL, "cannot start a process: %s", strerror(errno));
+    close(STDIN_FILENO); /* or frames for a steward that has gone would pile up */
     /* The signal only wakes us: it also comes when just the thread that forked has ended. */
     prctl(PR_SET_PDEATHSIG, SIGCHLD);
     for (int status = 0; steward > 0 && getppid() == parent;) {

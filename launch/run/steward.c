@@ -2,6 +2,7 @@
 #include "launch/commands.h"
 #include "launch/elastic/liaison.h"
 #include "launch/run/family.h"
+#include "launch/run/input.h"
 #include "launch/run/output.h"
 #include "shim/base/clock.h"
 #include "shim/base/launcher.h"
@@ -173,7 +174,7 @@ static void let_writing_end(Steward *steward)
     }
 }
 
-static _Noreturn void become_rank(char **command, const int ends[2], pid_t steward, pid_t group)
+static _Noreturn void become_rank(char **command, int input, const int ends[2], pid_t steward, pid_t group)
 {
     sigset_t none;
     sigemptyset(&none);
@@ -181,6 +182,7 @@ static _Noreturn void become_rank(char **command, const int ends[2], pid_t stewa
         _exit(EXIT_FAILURE);
     if (group)
         setpgid(0, group);
+    dup2(input, STDIN_FILENO);
     dup2(ends[0], STDOUT_FILENO);
     dup2(ends[1], STDERR_FILENO);
     sigprocmask(SIG_SETMASK, &none, NULL);
@@ -195,16 +197,18 @@ static void start(Steward *steward, char **command, int notes)
     HvdIdentity job = hvd_launcher_find().job;
     steward->rank = job.rank;
     steward->status = W_EXITCODE(EXIT_FAILURE, 0);
-    if (!hvd_liaison_open(&steward->liaison, notes, job.rank, steward->stand_in) ||
+    int input = hvd_sink_open(job.rank, notes);
+    if (input < 0 || !hvd_liaison_open(&steward->liaison, notes, job.rank, steward->stand_in) ||
         !hvd_output_open(job, ends))
         return;
     pid_t child = fork();
     if (child == 0)
-        become_rank(command, ends, self, steward->group);
+        become_rank(command, input, ends, self, steward->group);
     if (child < 0)
         hvd_log(HVD_FATAL, "cannot start rank %d: %s", job.rank, strerror(errno));
     steward->child = child > 0 ? child : 0;
     hvd_output_start(ends);
+    hvd_sink_start();
 }
 
 static void note_end(const Steward *steward, int notes)
@@ -268,6 +272,7 @@ int hvd_steward_run(char **command, pid_t stand_in, int notes, pid_t group)
     while (steward.child)
         attend(&steward, TICK);
 
+    hvd_sink_finish();
     hvd_liaison_note_end(&steward.liaison, steward.is_warned);
     note_end(&steward, notes);
     clear_up(&steward);

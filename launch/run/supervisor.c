@@ -1,6 +1,7 @@
 /* Listens to the stewards, passes signals to them, and ends the job. */
 #include "launch/elastic/vigil.h"
 #include "launch/run/family.h"
+#include "launch/run/input.h"
 #include "launch/run/steward.h"
 #include "launch/run/tally.h"
 #include "shim/base/clock.h"
@@ -141,6 +142,8 @@ static void print(Supervisor *it, const char *text, size_t length)
 static void note(void *context, int rank, HvdNoteKind kind, const char *text, size_t length)
 {
     Supervisor *it = context;
+    if (hvd_source_note(kind, text))
+        return;
     if (!it->vigil.attempt || hvd_vigil_note(&it->vigil, rank, kind, text))
         hvd_tally_note(&it->tally, rank, kind, text);
     if (kind == HVD_NOTE_OUTPUT)
@@ -225,12 +228,16 @@ static void keep_vigil(Supervisor *it)
 static void attend(Supervisor *it)
 {
     while (it->running) {
-        struct pollfd waits[] = {{it->signals, POLLIN, 0}, {it->notes, POLLIN, 0}};
-        poll(waits, 2, TICK_MILLISECONDS);
+        /* A starter drops input for a rank that is not there yet. */
+        bool has_started = it->tally.reached[HVD_STARTED] == it->tally.job->size;
+        struct pollfd waits[] = {{it->signals, POLLIN, 0}, {it->notes, POLLIN, 0}, hvd_source_event()};
+        poll(waits, 2 + has_started, TICK_MILLISECONDS);
         if (waits[0].revents)
             take_signal(it);
         if (waits[1].revents)
             read_notes(it);
+        if (has_started)
+            hvd_source_advance();
         reap(it);
         if (it->vigil.attempt)
             keep_vigil(it);
@@ -308,6 +315,7 @@ int hvd_supervise(const HvdJob *job, const HvdStarter *starter)
     }
     close(notes[1]);
     attend(&it);
+    hvd_source_end();
     if (!starter)
         hvd_journal_release(&hold, TIME_FOR_KEEPERS, true);
     else if (it.starter_status || it.tally.reached[HVD_DONE] < job->size)

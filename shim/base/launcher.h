@@ -8,6 +8,8 @@
 
 /* Under our own launcher, the process that looks after the rank. */
 #define HVD_STEWARD_VARIABLE "_HVDSHIM_STEWARD"
+/* Set if that launcher gives every rank the same standard input. launch/run/input.h has its values. */
+#define HVD_INPUT_VARIABLE "_HVDSHIM_INPUT"
 enum { HVD_SIGNAL_FOLLOWING = SIGURG, HVD_SIGNAL_STOP = SIGPWR };
 
 typedef struct {

@@ -1,4 +1,5 @@
 #include "shim/observe/inquiry.h"
+#include "shim/base/waiting.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -139,6 +140,18 @@ static bool has_moved(void)
     return true;
 }
 
+/* A user may think for as long as they like, so the wait counts from now. */
+static bool excuse_prompt(int64_t now)
+{
+    bool is_at_prompt = false;
+    for (int place = 0; place < inquiry.account->plan.size; place++)
+        is_at_prompt |= inquiry.witnesses[place].answer.is_at_prompt;
+    for (int column = 0; is_at_prompt && column < HVD_COLUMNS; column++)
+        if (inquiry.account->stillness[column].since)
+            inquiry.account->stillness[column].since = now;
+    return is_at_prompt;
+}
+
 static void conclude(int64_t now)
 {
     HvdAccount *account = inquiry.account;
@@ -150,7 +163,7 @@ static void conclude(int64_t now)
     if (!is_judged && !is_complete && now < inquiry.asked_at + ANSWER_TIME)
         return;
     if (!is_judged)
-        verdict = has_moved() ? HVD_NOTHING_WRONG : hvd_inquiry_judge(&inquiry, now);
+        verdict = has_moved() || excuse_prompt(now) ? HVD_NOTHING_WRONG : hvd_inquiry_judge(&inquiry, now);
     is_judged = true;
     if (verdict == HVD_HOPELESS && (is_printed || now >= inquiry.asked_at + PRINTING_TIME))
         hvd_watch_abort(account->circle);
@@ -227,6 +240,13 @@ static int testify(HvdAccount *account, const HvdQuestion *question, HvdAnswer *
     return answer->is_elsewhere ? HVD_NONBLOCKING : late;
 }
 
+static bool is_at_prompt(void)
+{
+    struct stat input;
+    return hvd_watch.plan.config->job_mode == HVD_MODE_DISTRIBUTE && isatty(STDIN_FILENO) &&
+           fstat(STDIN_FILENO, &input) == 0 && hvd_thread_awaits(getpid(), &input) == HVD_WAITS;
+}
+
 void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
 {
     static int64_t printed_at;
@@ -237,8 +257,9 @@ void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
                         .has_several_callers = hvd_watch.has_several_callers};
     int late = testify(account, question, &answer);
     uint64_t position = question->key + answer.begun[0] + answer.begun[1];
+    answer.is_at_prompt = late >= 0 && is_at_prompt();
     /* Several ranks may ask at once. */
-    answer.is_printing = late >= 0 && (printed_for != position || hvd_now() - printed_at > PRINTING_TIME);
+    answer.is_printing = late >= 0 && !answer.is_at_prompt && (printed_for != position || hvd_now() - printed_at > PRINTING_TIME);
     hvd_circle_send(circle, letter->from, HVD_ANSWER, &answer, sizeof answer, &(pid_t){0});
     if (!answer.is_printing)
         return;

@@ -21,6 +21,7 @@ typedef struct {
     HvdAddress address;
     bool is_in_call, is_elsewhere; /* in that blocking call; not tending that nonblocking one */
     bool is_printing, has_several_callers;
+    bool is_at_prompt; /* late, because it waits for the user to type */
 } HvdAnswer;
 
 typedef struct {

@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from _hvdshim import clock, imports, randomness, verify
+from _hvdshim import clock, imports, prompts, randomness, verify
 from _hvdshim.native import PATH_MAX, c, refuse, refuse_distributed, why_too_old
 
 
@@ -93,6 +93,7 @@ def adapt(framework: Any) -> None:
 def start(key: int, rank: int) -> None:
     randomness.share_seeds(key)
     clock.install()
+    prompts.install()
     imports.before("horovod", refuse_horovod)
     imports.before("mpi4py.MPI", withhold_mpi)
     imports.after("torch", adapt_torch)

@@ -1,0 +1,67 @@
+"""Standard input, getpass and the debugger. The launcher gives every rank the same input, where it can."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from typing import Any, NoReturn
+
+from _hvdshim import imports
+from _hvdshim.native import refuse
+from _hvdshim.sites import OWN_FILES
+
+
+class MissingInput(io.RawIOBase):
+    """An end of file would send this rank another way than rank 0."""
+
+    name = "<stdin>"
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 0
+
+    def readinto(self, buffer: Any) -> NoReturn:
+        refuse(
+            "the program reads standard input, and this launcher does not give every rank the same. Start it "
+            "with `hvdshim distribute -np N`, or redirect a file to it in a wrapper script"
+        )
+
+
+class WithoutTerminal:
+    """`os` for getpass, which then asks on standard input. Ranks would take turns at /dev/tty's lines."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(os, name)
+
+    def open(self, *args: Any) -> NoReturn:
+        raise OSError
+
+
+def step_over_adapter(bdb: Any) -> None:
+    """The adapter takes other branches on each rank, so the same commands would leave them on other lines."""
+    stop_here = bdb.Bdb.stop_here
+
+    def stop_in_program(debugger: Any, frame: Any) -> Any:
+        return not frame.f_code.co_filename.startswith(OWN_FILES) and stop_here(debugger, frame)
+
+    bdb.Bdb.stop_here = stop_in_program
+
+
+def lacks_input() -> bool:
+    """A wrapper may have given the program another one since the rank began."""
+    try:
+        status = os.fstat(0)
+    except OSError:
+        return False
+    return os.environ.get("_HVDSHIM_UNSHARED_INPUT") == f"{status.st_dev}:{status.st_ino}"
+
+
+def install() -> None:
+    imports.after("bdb", step_over_adapter)
+    if os.environ.get("_HVDSHIM_INPUT") == "terminal" and os.isatty(0):
+        imports.after("getpass", lambda getpass: setattr(getpass, "os", WithoutTerminal()))
+    if lacks_input():
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(MissingInput()))

@@ -1,0 +1,66 @@
+/* In `distribute`, every rank reads the same standard input.
+ *
+ *     input ── supervisor ══ frames ══ steward ── a pipe or a terminal of its own ── rank
+ *                   └──────── notes ───────┘
+ *
+ * The frames go to each steward's standard input, directly or through mpirun. Input that no rank asks for stays
+ * where it is, for whoever reads next. A pipe is copied without being emptied, and loses only what the fastest rank
+ * has taken. A terminal cannot be looked into, so the supervisor offers a line, and reads it once a steward has
+ * found its rank waiting. */
+#pragma once
+
+#include "launch/run/notes.h"
+
+#include <poll.h>
+#include <stdint.h>
+
+/* The values of HVD_INPUT_VARIABLE. With the first, each rank has the same file and no frames are sent. */
+#define HVD_INPUT_FILE "file"
+#define HVD_INPUT_STREAM "stream"
+#define HVD_INPUT_TERMINAL "terminal"
+
+enum { HVD_FRAME_BYTES = 1 << 16 };
+
+typedef enum { HVD_FRAME_DATA, HVD_FRAME_OFFER, HVD_FRAME_END } HvdFrameKind;
+
+typedef struct {
+    uint64_t offset; /* the data in all frames before it, so that a loss is noticed */
+    uint32_t kind, length;
+} HvdFrameHeader;
+
+typedef struct {
+    HvdFrameHeader header;
+    char data[HVD_FRAME_BYTES];
+} HvdFrame;
+
+/* What rank 0 has switched off on its terminal, and the real one is to follow. */
+enum { HVD_MODE_NO_LINES = 1, HVD_MODE_NO_ECHO = 2, HVD_MODE_NO_NEWLINE = 4 };
+
+/* ---- input_source.c: the supervisor's side */
+
+/* Tells the stewards what kind of input there is. Returns whether it needs frames. */
+bool hvd_source_announce(bool has_starter);
+bool hvd_input_has_frames(void);
+
+/* Returns the standard input for one more steward, or for the starter, or -1. */
+int hvd_source_connect(void);
+
+/* What to wait for. Advance after every wait, once all stewards have started. */
+struct pollfd hvd_source_event(void);
+void hvd_source_advance(void);
+
+/* Returns whether the note was about input. */
+bool hvd_source_note(HvdNoteKind kind, const char *text);
+
+/* Leaves the terminal as it was. */
+void hvd_source_end(void);
+
+/* ---- input_sink.c: a steward's side */
+
+/* Returns the rank's standard input, or -1 after saying why. */
+int hvd_sink_open(int rank, int notes);
+bool hvd_input_is_terminal(void);
+
+/* Once the rank has it, and when the rank has ended. */
+void hvd_sink_start(void);
+void hvd_sink_finish(void);

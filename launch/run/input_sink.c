@@ -1,0 +1,267 @@
+/* A thread takes frames as fast as they come and keeps them in a file, so a rank that reads less than another holds
+ * nobody up. It hands them on one by one, so every rank's reads return the same pieces. */
+#include "launch/run/family.h"
+#include "launch/run/input.h"
+#include "shim/base/log.h"
+#include "shim/base/thread.h"
+#include "shim/base/variable.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <termios.h>
+#include <unistd.h>
+
+/* In milliseconds. A key is passed on at once, and a line that was typed ahead costs little while it waits. */
+enum { FIRST_PAUSE = 2, LONGEST_PAUSE = 250, PAUSE_FOR_MODES = 20 };
+
+static struct {
+    int rank, notes;
+    bool is_open, is_terminal;
+    int ours, theirs; /* the two ends of the rank's input */
+    struct stat identity;
+    int spool;
+    off_t spooled, unspooled;
+    HvdFrame frame;
+    bool has_frame, has_ended;
+    size_t handed;          /* of the frame's data */
+    _Atomic uint64_t given; /* of all data */
+    int mode, pause;
+    char failure[PATH_MAX + 128]; /* why no more will come */
+} sink = {.spool = -1};
+
+bool hvd_input_is_terminal(void)
+{
+    const char *kind = hvd_variable(HVD_INPUT_VARIABLE);
+    return kind && !strcmp(kind, HVD_INPUT_TERMINAL);
+}
+
+static bool open_terminal(void)
+{
+    struct winsize size;
+    sink.ours = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (sink.ours < 0 || unlockpt(sink.ours) != 0)
+        return false;
+    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0)
+        ioctl(sink.ours, TIOCSWINSZ, &size);
+    return (sink.theirs = open(ptsname(sink.ours), O_RDWR | O_NOCTTY | O_CLOEXEC)) >= 0;
+}
+
+/* A pipe of one page has room only when it is empty, which shows how far the rank has read. */
+static bool open_pipe(void)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return false;
+    sink.theirs = ends[0];
+    sink.ours = ends[1];
+    return fcntl(sink.ours, F_SETPIPE_SZ, PIPE_BUF) >= 0;
+}
+
+int hvd_sink_open(int rank, int notes)
+{
+    if (!hvd_input_has_frames())
+        return STDIN_FILENO;
+    sink.rank = rank;
+    sink.notes = notes;
+    sink.is_terminal = hvd_input_is_terminal();
+    sink.is_open = (sink.is_terminal ? open_terminal() : open_pipe()) &&
+                   fcntl(sink.ours, F_SETFL, O_NONBLOCK) == 0 && fstat(sink.theirs, &sink.identity) == 0;
+    if (!sink.is_open)
+        hvd_log(HVD_FATAL, "cannot give rank %d its standard input: %s", rank, strerror(errno));
+    return sink.is_open ? sink.theirs : -1;
+}
+
+static void send_number(HvdNoteKind kind, uint64_t number)
+{
+    char text[24];
+    hvd_note_send(sink.notes, sink.rank, kind, text, (size_t)snprintf(text, sizeof text, "%" PRIu64, number));
+}
+
+static const char *spool_folder(void)
+{
+    const char *folder = hvd_variable("TMPDIR");
+    return folder && access(folder, W_OK) == 0 ? folder : "/tmp";
+}
+
+/* What is typed may be a password, and is never much. */
+static int open_spool(void)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/hvdshim-XXXXXX", spool_folder());
+    int fd = sink.is_terminal ? memfd_create("typed", MFD_CLOEXEC) : mkostemp(path, O_CLOEXEC);
+    if (fd >= 0 && !sink.is_terminal)
+        unlink(path);
+    return fd;
+}
+
+/* Returns whether more may come. After a failure the frames are dropped, so that the other ranks get theirs. */
+static bool receive(void)
+{
+    char chunk[HVD_FRAME_BYTES];
+    ssize_t count = read(STDIN_FILENO, chunk, sizeof chunk);
+    if (count <= 0 || *sink.failure)
+        return count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR));
+    if (sink.spool < 0)
+        sink.spool = open_spool();
+    if (sink.spool >= 0 && lseek(sink.spool, sink.spooled, SEEK_SET) >= 0 &&
+        hvd_write_all(sink.spool, chunk, (size_t)count))
+        sink.spooled += count;
+    else
+        snprintf(sink.failure, sizeof sink.failure, "which cannot be kept in %s: %s; set TMPDIR to another folder",
+                 spool_folder(), strerror(errno));
+    sink.pause = FIRST_PAUSE;
+    return true;
+}
+
+static void note_loss(void)
+{
+    if (!*sink.failure)
+        stpcpy(sink.failure, "which the starter has not passed on in full; have the program read a file");
+}
+
+static bool unspool(void)
+{
+    HvdFrameHeader *header = &sink.frame.header;
+    off_t data_at = sink.unspooled + (off_t)sizeof *header;
+    if (data_at > sink.spooled || pread(sink.spool, header, sizeof *header, sink.unspooled) != sizeof *header)
+        return false;
+    if (header->offset != sink.given || header->kind > HVD_FRAME_END || header->length > HVD_FRAME_BYTES) {
+        note_loss();
+        return false;
+    }
+    if (data_at + header->length > sink.spooled ||
+        pread(sink.spool, sink.frame.data, header->length, data_at) != header->length)
+        return false;
+    sink.unspooled = data_at + header->length;
+    if (sink.unspooled == sink.spooled)
+        sink.spooled = sink.unspooled = 0;
+    else
+        fallocate(sink.spool, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, sink.unspooled);
+    sink.handed = 0;
+    return true;
+}
+
+static bool is_ready(int fd, short event)
+{
+    return poll(&(struct pollfd){fd, event, 0}, 1, 0) > 0;
+}
+
+static bool is_awaited(void)
+{
+    return !is_ready(sink.theirs, POLLIN) && hvd_family_awaits(&sink.identity);
+}
+
+static bool hand_on(void)
+{
+    ssize_t count =
+        write(sink.ours, sink.frame.data + sink.handed, MIN(PIPE_BUF, sink.frame.header.length - sink.handed));
+    sink.handed += count > 0 ? (size_t)count : 0;
+    sink.given += count > 0 ? (size_t)count : 0;
+    return count > 0;
+}
+
+/* These two return whether they are done with the frame. A terminal gets its keys only while the rank waits, since
+ * what it makes of them depends on the mode that the rank has set by then. */
+static bool serve_terminal(void)
+{
+    if (sink.frame.header.kind == HVD_FRAME_DATA)
+        return (sink.handed || is_awaited()) && hand_on() && sink.handed == sink.frame.header.length;
+    if (sink.spooled) /* another rank has taken the offer */
+        return true;
+    if (!is_awaited())
+        return false;
+    send_number(HVD_NOTE_TAKEN, sink.given);
+    return true;
+}
+
+static bool serve_pipe(void)
+{
+    if (sink.frame.header.kind == HVD_FRAME_END) {
+        close(sink.ours);
+        return sink.has_ended = true;
+    }
+    while (is_ready(sink.ours, POLLOUT)) {
+        if (sink.handed == sink.frame.header.length) {
+            send_number(HVD_NOTE_TAKEN, sink.given);
+            return true;
+        }
+        if (!hand_on())
+            break;
+    }
+    return false;
+}
+
+static void report_mode(void)
+{
+    char echo[PIPE_BUF];
+    while (read(sink.ours, echo, sizeof echo) > 0) /* the real terminal has shown it already */
+        continue;
+    struct termios now;
+    if (sink.rank || tcgetattr(sink.theirs, &now) != 0)
+        return;
+    int mode = (now.c_lflag & ICANON ? 0 : HVD_MODE_NO_LINES) | (now.c_lflag & ECHO ? 0 : HVD_MODE_NO_ECHO) |
+               (now.c_iflag & ICRNL ? 0 : HVD_MODE_NO_NEWLINE);
+    if (mode != sink.mode)
+        send_number(HVD_NOTE_MODE, (uint64_t)(sink.mode = mode));
+}
+
+static int find_pause(void)
+{
+    int pause = (sink.is_terminal && sink.has_frame) || *sink.failure ? MAX(sink.pause, FIRST_PAUSE) : -1;
+    sink.pause = MIN(LONGEST_PAUSE, sink.pause + 1 + sink.pause / 4);
+    return pause < 0 && sink.is_terminal && !sink.rank ? PAUSE_FOR_MODES : pause;
+}
+
+static void *relay(void *context)
+{
+    (void)context;
+    for (int frames = STDIN_FILENO; !sink.has_ended;) {
+        struct pollfd waits[] = {{frames, POLLIN, 0},
+                                 {sink.has_frame && !sink.is_terminal ? sink.ours : -1, POLLOUT, 0}};
+        poll(waits, 2, find_pause());
+        if (waits[0].revents && !receive())
+            frames = -1;
+        if (sink.is_terminal)
+            report_mode();
+        while (!sink.has_ended && (sink.has_frame || (sink.has_frame = unspool())) &&
+               (sink.is_terminal ? serve_terminal() : serve_pipe()))
+            sink.has_frame = false;
+        if (sink.has_ended || sink.has_frame)
+            continue;
+        if (frames < 0)
+            note_loss();
+        /* An end of file would be a lie. A rank that does not read on needs nothing. */
+        if (*sink.failure && is_awaited()) {
+            hvd_log(HVD_FATAL, "rank %d reads standard input, %s", sink.rank, sink.failure);
+            hvd_family_signal(SIGKILL, true);
+            break;
+        }
+    }
+    return NULL;
+}
+
+void hvd_sink_start(void)
+{
+    pthread_t thread;
+    if (sink.is_open && hvd_thread_start(&thread, relay, NULL) != 0) {
+        hvd_log(HVD_FATAL, "cannot start a thread for the input of rank %d", sink.rank);
+        _exit(EXIT_FAILURE);
+    }
+}
+
+void hvd_sink_finish(void)
+{
+    uint64_t given = sink.given;
+    int unread = 0;
+    if (sink.is_open && !sink.is_terminal && ioctl(sink.theirs, FIONREAD, &unread) == 0 &&
+        given > (uint64_t)unread)
+        send_number(HVD_NOTE_TAKEN, given - (uint64_t)unread);
+}
