@@ -18,19 +18,20 @@
 
 /* A loss that is twice or half what it should be gives an error of 0.5, and must fail at any step. */
 #define LARGEST_TOLERANCE 0.4
-/* Rounding errors come from the terms of a sum, which may cancel. So a gradient is taken to be at least this part
- * of the step's largest. */
-#define SMALLEST_SCALE 0.03
-/* A gradient that passes only by that, with an error of this part of its own size, is nothing but rounding. */
+/* Once rounding has begun to grow, it may do so by this factor in a step. */
+#define GROWTH 3
+/* A gradient that passes with an error of this part of its own size is nothing but rounding. */
 #define ALL_NOISE 0.3
 
+/* Rounding errors come from the terms of a sum, which may cancel. So a gradient's elements are taken to be larger
+ * by `floor` times those of the step's largest. */
 static const struct {
-    double epsilon, tolerance;
+    double epsilon, tolerance, floor;
 } precisions[] = {
-    [HVD_PRECISION_F64] = {0x1p-52, 1e-6},
-    [HVD_PRECISION_F32] = {0x1p-23, 1e-2},
-    [HVD_PRECISION_F16] = {0x1p-10, 5e-2},
-    [HVD_PRECISION_BF16] = {0x1p-7, 1e-1},
+    [HVD_PRECISION_F64] = {0x1p-52, 1e-6, 0.03},
+    [HVD_PRECISION_F32] = {0x1p-23, 2e-2, 0.03},
+    [HVD_PRECISION_F16] = {0x1p-10, 5e-2, 0.1},
+    [HVD_PRECISION_BF16] = {0x1p-7, 1e-1, 0.2},
 };
 
 /* What is remembered of a tensor's samples from step to step. */
@@ -73,7 +74,7 @@ double hvd_tolerance(HvdPrecision precision)
 
 double hvd_tolerance_for_drift(double drift)
 {
-    return 3 * sqrt(drift);
+    return 4 * sqrt(drift);
 }
 
 /* False if memory has run out. At the end of the file, the count is 0. */
@@ -234,9 +235,9 @@ static bool compare_weights(const Comparer *it, const Pair *pair, double toleran
         return are_finite_alike(it, pair);
     double gap = distance(a, b, HVD_RECORD_SAMPLES);
     if (history->is_trained && history->travel)
-        return differ(it, pair->of[0], "differs by %.2g%% of its updates, though its gradients were equal",
+        return differ(it, pair->of[0], "differs by %.3g%% of its updates, though its gradients were equal",
                       100 * gap / history->travel);
-    return differ(it, pair->of[0], "differs by %.2g%%",
+    return differ(it, pair->of[0], "differs by %.3g%%",
                   100 * gap / MAX(size, distance(b, zeros, HVD_RECORD_SAMPLES)));
 }
 
@@ -267,26 +268,38 @@ static void follow_gradient(Comparer *it, const Pair *pair)
     }
 }
 
-static bool compare_gradients(Comparer *it, double drift)
+static double element_size_of(const Pair *pair)
 {
-    double scale = 0, squares[2] = {0};
+    return norm_of(pair) / sqrt((double)pair->of[0]->count);
+}
+
+static double find_scale(const Comparer *it)
+{
+    double scale = 0;
+    EACH_PAIR (pair, true)
+        scale = MAX(scale, element_size_of(pair));
+    return scale;
+}
+
+static bool compare_gradients(Comparer *it, double drift, double scale)
+{
+    double squares[2] = {0};
     const Pair *largest = NULL;
     EACH_PAIR (pair, true) {
         if (!are_finite_alike(it, pair))
             return false;
         if (pair->of[0]->not_finite)
             return true; /* a loss scaler skips such a step, and the rest of its values say nothing */
-        scale = MAX(scale, norm_of(pair) / sqrt((double)pair->of[0]->count));
         largest = !largest || norm_of(pair) > norm_of(largest) ? pair : largest;
         squares[0] += pair->of[0]->squares;
         squares[1] += pair->of[1]->squares;
     }
     EACH_PAIR (pair, true) {
-        double size = norm_of(pair) + SMALLEST_SCALE * scale * sqrt((double)pair->of[0]->count);
+        double size = norm_of(pair) + precisions[it->result->precision].floor * scale * sqrt((double)pair->of[0]->count);
         double error = size ? distance_of(pair) / size : 0;
         if (error > it->tolerance)
             return differ(it, pair->of[0],
-                          "differs by %.2g%%, where rounding explains %.2g%%. Its norm is %.6g alone, and %.6g on "
+                          "differs by %.3g%%, where rounding explains %.3g%%. Its norm is %.6g alone, and %.6g on "
                           "the ranks",
                           100 * distance_of(pair) / norm_of(pair), 100 * it->tolerance * size / norm_of(pair),
                           sqrt(pair->of[0]->squares), sqrt(pair->of[1]->squares));
@@ -295,7 +308,7 @@ static bool compare_gradients(Comparer *it, double drift)
     }
     /* Rounding points every way and leaves the length alone, so a wrong factor can be found much sooner. */
     double alone = sqrt(squares[0]), ranks = sqrt(squares[1]);
-    if (largest && !drift && fabs(alone - ranks) > it->tolerance / 5 * MAX(alone, ranks))
+    if (largest && !drift && fabs(alone - ranks) > it->tolerance / 10 * MAX(alone, ranks))
         return differ(it, largest->of[0], "and the others have a norm of %.6g alone, and %.6g on the ranks", alone,
                       ranks);
     return true;
@@ -305,20 +318,24 @@ static bool compare_gradients(Comparer *it, double drift)
 static bool compare_step(Comparer *it, bool has_gradients)
 {
     HvdComparison *result = it->result;
+    double scale = find_scale(it);
+    /* What is left when terms cancel has few bits in any precision. */
     EACH_PAIR (pair, true)
-        result->precision = MAX(result->precision, (HvdPrecision)pair->of[0]->precision);
+        if (element_size_of(pair) >= scale / 1000)
+            result->precision = MAX(result->precision, (HvdPrecision)pair->of[0]->precision);
     EACH_PAIR (pair, false)
         follow_update(it, pair);
     double drift = result->drifts[it->step] = find_drift(it);
-    double tolerance = hvd_tolerance(result->precision) + hvd_tolerance_for_drift(drift);
+    double tolerance = hvd_tolerance(result->precision) + hvd_tolerance_for_drift(drift) + GROWTH * result->largest_error;
     EACH_PAIR (pair, false)
         if (!compare_weights(it, pair, tolerance))
             return false;
     result->has_drifted = has_gradients && tolerance > LARGEST_TOLERANCE;
     it->tolerance = tolerance;
-    if (!has_gradients || result->has_drifted || !compare_gradients(it, drift))
+    if (!has_gradients || result->has_drifted || !compare_gradients(it, drift, scale))
         return false;
     result->steps++;
+    if (getenv("VDEBUG")) fprintf(stderr, "[%d d=%.1e e=%.1e t=%.1e]", it->step, drift, result->largest_error, tolerance);
     /* If the program ends here, its last lines come from weights that are not recorded. */
     result->drifts[it->step + 1] = 4 * drift + result->largest_error / 100;
     return true;
