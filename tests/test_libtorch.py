@@ -17,8 +17,7 @@ def alone(trainer, tmp_path_factory):
     place = Workplace(tmp_path_factory.mktemp("alone"))
     outcome = place.collect([trainer, "exact"], env={"OMP_NUM_THREADS": "1"})
     outcome.files = sorted(path.name for path in place.folder.iterdir())
-    for prefix in ("plain", "sum_by_hand"):
-        outcome.results[0].update(place.collect([trainer, prefix]).results[0])
+    outcome.results[0].update(place.collect([trainer, "plain"]).results[0])
     return outcome
 
 
@@ -27,13 +26,13 @@ def run(workplace, trainer, case, ranks=2, ok=True, **values):
 
 
 def assert_exact(alone, outcome):
-    assert len(outcome.results[0]) == 17
+    assert len(outcome.results[0]) == 33
     for name in outcome.results[0]:
         assert_same_model(alone, outcome, name, slack=0.1)
     assert "hvdshim" not in outcome.err
 
 
-@pytest.mark.parametrize("ranks", thorough([2, 3], 2))
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_preloading_alone_trains_the_same_models(workplace, trainer, alone, ranks):
     workplace.write("hvdshim.ini", f"[job]\nmode = distribute\n[launch]\nnp = {ranks}\nprogram = trainer\n")
     outcome = workplace.collect([trainer, "exact"], env={"LD_PRELOAD": str(LIBRARY)})
@@ -61,13 +60,12 @@ def test_preloading_without_distribute_changes_nothing(workplace, trainer, alone
 
 
 def test_unseeded_program(workplace, trainer):
-    ranks = [result["unseeded"]["values"] for result in run(workplace, trainer, "unseeded", 3).results]
-    assert all(rank[key] == ranks[0][key] for rank in ranks for key in ("weights", "split"))
-    seen = [sample for rank in ranks for sample in rank["samples 1"][:-10]] + ranks[0]["samples 1"][-10:]
-    assert sorted(seen) == list(range(610))
-    for phase in ("first draws", "second draws"):
-        draws = [draw for rank in ranks for draw in rank[phase][1:24]]
-        assert len(set(draws)) == len(draws)
+    first, *others = (
+        result["unseeded"]["values"] for result in run(workplace, trainer, "unseeded", 3).results
+    )
+    assert others == [first, first]
+    assert sorted(first["samples 1"]) == list(range(610)) and first["samples 0"] != first["samples 1"]
+    assert len(set(first["draws"])) == len(first["draws"])
 
 
 @pytest.mark.parametrize(
@@ -79,7 +77,6 @@ def test_unseeded_program(workplace, trainer):
         ("plain_0", {"data_partition": "off", "optimizer_op": "adasum"}, "plain_0"),  # of equal changes
         ("plain_0", {"data_partition": "alternate"}, "plain_in_pairs"),
         ("plain_workers", {"data_partition": "alternate"}, "plain_in_pairs_later"),
-        ("sum_by_hand", {"optimizer_loss_reduction": "sum"}, "sum_by_hand"),
     ],
 )
 def test_settings(workplace, trainer, alone, case, values, expected):
@@ -103,22 +100,17 @@ def test_ranks_that_differ_keep_one_model(workplace, trainer, case, values):
 
 
 @pytest.mark.parametrize(
-    ("case", "ok", "message"),
+    ("case", "message"),
     [
-        ("sum_by_hand", True, "set loss_reduction = sum"),
-        ("draws_its_own_batches", True, "set partition = reseed"),
-        ("times_the_inverse_size", True, "set loss_reduction = mean"),
-        ("skips_short_batches", True, "trained on none"),
-        ("weights_made_anew", True, "update weights in place"),
-        ("faulty_constant_size", False, "first step on a slice"),
-        ("faulty_thread", False, "another thread"),
-        ("faulty_drift", False, "different weights"),
-        ("faulty_throw", False, "planted"),
-        ("faulty_second_order", False, "create_graph"),
+        ("faulty_thread", "another thread"),
+        ("faulty_reader", "another thread or process reads a result of the model"),
+        ("faulty_pointer", "Segmentation fault"),
+        ("faulty_drift", "different weights"),
+        ("faulty_throw", "planted"),
     ],
 )
-def test_what_cannot_be_followed_is_named(workplace, trainer, case, ok, message):
-    assert message in run(workplace, trainer, case, ok=ok).err
+def test_what_cannot_be_followed_is_named(workplace, trainer, case, message):
+    assert message in run(workplace, trainer, case, ok=False).err
 
 
 def test_libtorch_that_fails_the_check_is_refused_by_name(workplace, trainer):

@@ -19,6 +19,10 @@ typedef struct {
 typedef const OptionalTensor *Maybe;
 
 typedef struct {
+    int64_t words[2];
+} OptionalInteger;
+
+typedef struct {
     _Alignas(16) char opaque[64];
 } Scalar;
 
@@ -43,70 +47,81 @@ enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 1
 #define SET_AUTOGRAD_META                                                                           \
     "_ZN3c1010TensorImpl17set_autograd_metaESt10unique_ptrINS_21AutogradMetaInterfaceESt14default_" \
     "deleteIS2_EE"
+#define AS_STRIDED "_ZN2at6native21as_strided_tensorimplE" TENSOR "N3c108ArrayRefIlEES6_"
 #define STD_GRAD GRAD("St8optionalIbE")
 #define C10_GRAD GRAD("N3c108optionalIbEE")
 
 /*  X(field, Result, (parameters), name, other spelling) */
-#define HVD_TORCH_FUNCTIONS(X)                                                                              \
-    X(sizes, Ints, (Tensor), "_ZNK3c1010TensorImpl12sizes_customEv", NULL)                                  \
-    X(strides, Ints, (Tensor), "_ZNK3c1010TensorImpl14strides_customEv", NULL)                              \
-    X(device, TorchDevice, (Tensor), "_ZNK3c1010TensorImpl13device_customEv", NULL)                         \
-    X(requires_grad, bool, (Tensor), "_ZNK3c1010TensorImpl13requires_gradEv", NULL)                         \
-    X(is_leaf, bool, (const Tensor *), "_ZNK2at10TensorBase7is_leafEv", NULL)                               \
-    X(gradient, Tensor *, (Tensor), "_ZN3c1010TensorImpl12mutable_gradEv", NULL)                            \
-    X(set_autograd_meta, void, (Tensor, void **), SET_AUTOGRAD_META, NULL)                                  \
-    X(grad_enabled, bool, (void), "_ZN3c108GradMode10is_enabledEv", NULL)                                   \
-    X(enable_grad, void, (bool), "_ZN3c108GradMode11set_enabledEb", NULL)                                   \
-    X(empty, void, (Tensor *, Ints, int8_t type, bool pinned, int64_t none),                                \
-      "_ZN2at6detail9empty_cpuEN3c108ArrayRefIlEENS1_10ScalarTypeEbSt8optionalINS1_12MemoryFormatEE",       \
-      "_ZN2at6detail9empty_cpuEN3c108ArrayRefIlEENS1_10ScalarTypeEbNS1_8optionalINS1_12MemoryFormatEEE")    \
-    X(clone, void, (Tensor *, const Tensor *, int64_t none),                                                \
-      OP("5clone", TENSOR "St8optionalIN3c1012MemoryFormatEE"),                                             \
-      OP("5clone", TENSOR "N3c108optionalINS5_12MemoryFormatEEE"))                                          \
-    X(cast, void, (Tensor *, const Tensor *, int8_t type, bool non_blocking, bool copy, int64_t none),      \
-      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbSt8optionalINS5_12MemoryFormatEE"),                       \
-      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbNS5_8optionalINS5_12MemoryFormatEEE"))                    \
-    X(detach, void, (Tensor *, const Tensor *), OP("6detach", TENSOR), NULL)                                \
-    X(item, void, (Scalar *, const Tensor *), OP("19_local_scalar_dense", TENSOR), NULL)                    \
-    X(copy_, void, (Tensor *, const Tensor *, bool), OP("5copy_", "RNS_6TensorERKS2_b"), NULL)              \
-    X(fill_, void, (Tensor *, const Scalar *), OP("12fill__Scalar", "RNS_6TensorERKN3c106ScalarE"), NULL)   \
-    X(mul_, void, (Tensor *, const Scalar *), OP("11mul__Scalar", "RNS_6TensorERKN3c106ScalarE"), NULL)     \
-    X(mul, void, (Tensor *, const Tensor *, const Scalar *), OP("10mul_Scalar", TENSOR "RKN3c106ScalarE"),  \
-      NULL)                                                                                                 \
-    X(add_, void, (Tensor *, const Tensor *, const Scalar *),                                               \
-      OP("11add__Tensor", "RNS_6TensorERKS2_RKN3c106ScalarE"), NULL)                                        \
-    X(moments, void,                                                                                        \
-      (Tensor variance_and_mean[2], const Tensor *, const OptionalTensor *mean, const OptionalTensor *,     \
-       double),                                                                                             \
-      OP("23batch_norm_update_stats", TENSOR "RKSt8optionalIS2_ES8_d"),                                     \
-      OP("23batch_norm_update_stats", TENSOR "RKN3c108optionalIS2_EES9_d"))                                 \
-    X(batch_norm, void,                                                                                     \
-      (Tensor *, const Tensor *, const OptionalTensor *, const OptionalTensor *, const OptionalTensor *,    \
-       const OptionalTensor *, bool, double, double, bool),                                                 \
-      OP("10batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bddb"),                                         \
-      OP("10batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bddb"))                                     \
-    X(native_norm, Tensor *, (Tensor[3], const Tensor *, Maybe, Maybe, Maybe, Maybe, bool, double, double), \
-      OP("17native_batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bdd"),                                   \
-      OP("17native_batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bdd"))                               \
-    X(native_norm_backward, Tensor *,                                                                       \
-      (Tensor[3], const Tensor *, const Tensor *, Maybe, Maybe, Maybe, Maybe, Maybe, bool, double,          \
-       uint32_t),                                                                                           \
-      OP("26native_batch_norm_backward", TENSOR "S4_RKSt8optionalIS2_ES8_S8_S8_S8_bdSt5arrayIbLm3EE"),      \
-      OP("26native_batch_norm_backward", TENSOR "S4_RKN3c108optionalIS2_EES9_S9_S9_S9_bdSt5arrayIbLm3EE"))  \
-    X(derive, void,                                                                                         \
-      (HvdVector *, const HvdVector *, const HvdVector *, const HvdVector *, int64_t retain, bool create,   \
-       bool unused),                                                                                        \
-      STD_GRAD, C10_GRAD)                                                                                   \
-    X(create_generator, void, (void **, uint64_t), "_ZN2at6detail18createCPUGeneratorEm", NULL)             \
-    X(create_sampler, void, (void *, size_t), "_ZN5torch4data8samplers17SequentialSamplerC1Em", NULL)       \
-    X(sampler_next, void, (void *, void *, size_t), "_ZN5torch4data8samplers17SequentialSampler4nextEm",    \
-      NULL)                                                                                                 \
-    X(groups, HvdVector *, (void *optimizer), "_ZN5torch5optim9Optimizer12param_groupsEv", NULL)            \
-    X(group_parameters, HvdVector *, (const void *), "_ZN5torch5optim19OptimizerParamGroup6paramsEv", NULL) \
-    X(group_options, void *, (void *), "_ZN5torch5optim19OptimizerParamGroup7optionsEv", NULL)              \
-    X(threads, int, (void), "_ZN2at15get_num_threadsEv", NULL)                                              \
-    X(set_threads, void, (int), "_ZN2at15set_num_threadsEi", NULL)                                          \
-    X(set_terminate, void *, (void (*)(void)), "_ZSt13set_terminatePFvvE", NULL)                            \
+#define HVD_TORCH_FUNCTIONS(X)                                                                               \
+    X(sizes, Ints, (Tensor), "_ZNK3c1010TensorImpl12sizes_customEv", NULL)                                   \
+    X(strides, Ints, (Tensor), "_ZNK3c1010TensorImpl14strides_customEv", NULL)                               \
+    X(device, TorchDevice, (Tensor), "_ZNK3c1010TensorImpl13device_customEv", NULL)                          \
+    X(requires_grad, bool, (Tensor), "_ZNK3c1010TensorImpl13requires_gradEv", NULL)                          \
+    X(is_leaf, bool, (const Tensor *), "_ZNK2at10TensorBase7is_leafEv", NULL)                                \
+    X(gradient, Tensor *, (Tensor), "_ZN3c1010TensorImpl12mutable_gradEv", NULL)                             \
+    X(set_autograd_meta, void, (Tensor, void **), SET_AUTOGRAD_META, NULL)                                   \
+    X(grad_enabled, bool, (void), "_ZN3c108GradMode10is_enabledEv", NULL)                                    \
+    X(enable_grad, void, (bool), "_ZN3c108GradMode11set_enabledEb", NULL)                                    \
+    X(empty, void, (Tensor *, Ints, int8_t type, bool pinned, int64_t none),                                 \
+      "_ZN2at6detail9empty_cpuEN3c108ArrayRefIlEENS1_10ScalarTypeEbSt8optionalINS1_12MemoryFormatEE",        \
+      "_ZN2at6detail9empty_cpuEN3c108ArrayRefIlEENS1_10ScalarTypeEbNS1_8optionalINS1_12MemoryFormatEEE")     \
+    X(clone, void, (Tensor *, const Tensor *, int64_t none),                                                 \
+      OP("5clone", TENSOR "St8optionalIN3c1012MemoryFormatEE"),                                              \
+      OP("5clone", TENSOR "N3c108optionalINS5_12MemoryFormatEEE"))                                           \
+    X(cast, void, (Tensor *, const Tensor *, int8_t type, bool non_blocking, bool copy, int64_t none),       \
+      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbSt8optionalINS5_12MemoryFormatEE"),                        \
+      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbNS5_8optionalINS5_12MemoryFormatEEE"))                     \
+    X(detach, void, (Tensor *, const Tensor *), OP("6detach", TENSOR), NULL)                                 \
+    X(item, void, (Scalar *, const Tensor *), OP("19_local_scalar_dense", TENSOR), NULL)                     \
+    X(copy_, void, (Tensor *, const Tensor *, bool), OP("5copy_", "RNS_6TensorERKS2_b"), NULL)               \
+    X(fill_, void, (Tensor *, const Scalar *), OP("12fill__Scalar", "RNS_6TensorERKN3c106ScalarE"), NULL)    \
+    X(mul_, void, (Tensor *, const Scalar *), OP("11mul__Scalar", "RNS_6TensorERKN3c106ScalarE"), NULL)      \
+    X(mul, void, (Tensor *, const Tensor *, const Scalar *), OP("10mul_Scalar", TENSOR "RKN3c106ScalarE"),   \
+      NULL)                                                                                                  \
+    X(add_, void, (Tensor *, const Tensor *, const Scalar *),                                                \
+      OP("11add__Tensor", "RNS_6TensorERKS2_RKN3c106ScalarE"), NULL)                                         \
+    X(moments, void,                                                                                         \
+      (Tensor variance_and_mean[2], const Tensor *, const OptionalTensor *mean, const OptionalTensor *,      \
+       double),                                                                                              \
+      OP("23batch_norm_update_stats", TENSOR "RKSt8optionalIS2_ES8_d"),                                      \
+      OP("23batch_norm_update_stats", TENSOR "RKN3c108optionalIS2_EES9_d"))                                  \
+    X(batch_norm, void,                                                                                      \
+      (Tensor *, const Tensor *, const OptionalTensor *, const OptionalTensor *, const OptionalTensor *,     \
+       const OptionalTensor *, bool, double, double, bool),                                                  \
+      OP("10batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bddb"),                                          \
+      OP("10batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bddb"))                                      \
+    X(native_norm, Tensor *, (Tensor[3], const Tensor *, Maybe, Maybe, Maybe, Maybe, bool, double, double),  \
+      OP("17native_batch_norm", TENSOR "RKSt8optionalIS2_ES8_S8_S8_bdd"),                                    \
+      OP("17native_batch_norm", TENSOR "RKN3c108optionalIS2_EES9_S9_S9_bdd"))                                \
+    X(native_norm_backward, Tensor *,                                                                        \
+      (Tensor[3], const Tensor *, const Tensor *, Maybe, Maybe, Maybe, Maybe, Maybe, bool, double,           \
+       uint32_t),                                                                                            \
+      OP("26native_batch_norm_backward", TENSOR "S4_RKSt8optionalIS2_ES8_S8_S8_S8_bdSt5arrayIbLm3EE"),       \
+      OP("26native_batch_norm_backward", TENSOR "S4_RKN3c108optionalIS2_EES9_S9_S9_S9_bdSt5arrayIbLm3EE"))   \
+    X(create_generator, void, (void **, uint64_t), "_ZN2at6detail18createCPUGeneratorEm", NULL)              \
+    X(create_sampler, void, (void *, size_t), "_ZN5torch4data8samplers17SequentialSamplerC1Em", NULL)        \
+    X(sampler_next, void, (void *, void *, size_t), "_ZN5torch4data8samplers17SequentialSampler4nextEm",     \
+      NULL)                                                                                                  \
+    X(groups, HvdVector *, (void *optimizer), "_ZN5torch5optim9Optimizer12param_groupsEv", NULL)             \
+    X(group_parameters, HvdVector *, (const void *), "_ZN5torch5optim19OptimizerParamGroup6paramsEv", NULL)  \
+    X(group_options, void *, (void *), "_ZN5torch5optim19OptimizerParamGroup7optionsEv", NULL)               \
+    X(as_strided, void, (Tensor *, const Tensor *, Ints, Ints, OptionalInteger),                             \
+      AS_STRIDED "St8optionalIlE", AS_STRIDED "NS4_8optionalIlEE")                                           \
+    X(flip, void, (Tensor *, const Tensor *, Ints), OP("4flip", TENSOR "N3c108ArrayRefIlEE"), NULL)          \
+    X(dispatcher, void *, (void), "_ZN3c1010Dispatcher13realSingletonEv", NULL)                              \
+    X(remove_fallback, void, (void *, uint16_t),                                                             \
+      "_ZN3c1010Dispatcher19deregisterFallback_ENS_11DispatchKeyE", NULL)                                    \
+    X(kernel_for, const void *, (const void *entry, void *dispatcher, uint16_t),                             \
+      "_ZNK3c104impl13OperatorEntry25computeDispatchTableEntryERKNS_10DispatcherENS_11DispatchKeyE", NULL)   \
+    X(key_name, const char *, (uint16_t), "_ZN3c108toStringENS_11DispatchKeyE", NULL)                        \
+    X(include_key, void, (uint16_t, bool), "_ZN3c104impl29tls_set_dispatch_key_includedENS_11DispatchKeyEb", \
+      NULL)                                                                                                  \
+    X(exclude_key, void, (uint16_t, bool), "_ZN3c104impl29tls_set_dispatch_key_excludedENS_11DispatchKeyEb", \
+      NULL)                                                                                                  \
+    X(in_parallel_region, bool, (void), "_ZN2at18in_parallel_regionEv", NULL)                                \
+    X(threads, int, (void), "_ZN2at15get_num_threadsEv", NULL)                                               \
+    X(set_threads, void, (int), "_ZN2at15set_num_threadsEi", NULL)                                           \
+    X(set_terminate, void *, (void (*)(void)), "_ZSt13set_terminatePFvvE", NULL)                             \
     X(operator_delete, void, (void *), "_ZdlPv", NULL)
 
 #define HVD_TORCH_FIELD(field, Result, parameters, ...) Result(*field) parameters;
@@ -162,7 +177,9 @@ Tensor hvd_optional_value(const OptionalTensor *optional);
 int hvd_tensor_type(Tensor tensor);
 int64_t hvd_tensor_count(Tensor tensor);
 int64_t hvd_tensor_size(Tensor tensor, size_t dimension); /* 0 for one that it lacks */
+size_t hvd_tensor_item_bytes(Tensor tensor);
 bool hvd_tensor_is_real(Tensor tensor);
+bool hvd_tensor_is_complex(Tensor tensor);
 bool hvd_tensor_is_plain(Tensor tensor); /* strided, on the CPU or a GPU, and of a type that we know */
 bool hvd_tensor_is_number(Tensor tensor);
 bool hvd_tensor_is_dense(Tensor tensor);
@@ -184,11 +201,11 @@ Tensor hvd_tensor_times(Tensor tensor, double factor);
 void hvd_tensor_scale(Tensor tensor, double factor);
 void hvd_tensor_add(Tensor tensor, Tensor other, double factor);
 double hvd_number(Tensor tensor);
-double hvd_scalar_value(const Scalar *scalar);
 
 /* Autograd does not notice these writes. */
 void hvd_tensor_overwrite(Tensor tensor, Tensor values);
 void hvd_number_overwrite(Tensor tensor, double value);
+void hvd_tensor_broadcast(Tensor tensor); /* from rank 0 */
 
 /* gpu.c */
 bool hvd_tensor_is_on_gpu(Tensor tensor);
@@ -198,8 +215,6 @@ void hvd_tensor_copy_on_gpu(Tensor tensor, const HvdArray *from);
 
 /* Autograd would run a GPU's nodes in a thread of their own, where the hooks do not follow. */
 void hvd_gpu_keep_backward_here(Tensor root);
-
-void hvd_tensor_list_free(HvdVector *list);
 
 /* For the rest of the scope. */
 #define NO_GRAD HVD_FINALLY(hvd_grad_restore) bool grad_was_on = hvd_grad_set(false)

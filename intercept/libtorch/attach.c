@@ -1,6 +1,6 @@
 /* When a compiled program becomes a rank, and how it ends. In any other process the hooks only pass calls on.
  */
-#include "intercept/libtorch/internal.h"
+#include "intercept/libtorch/sharded.h"
 #include "shim/base/log.h"
 #include "shim/base/thread.h"
 #include "shim/base/variable.h"
@@ -99,6 +99,8 @@ static void leave(int status, void *context)
         explain_failure();
     else
         hvd_samplers_check_used();
+    if (!status && !hvd_trainer.in_backward && gettid() == getpid() && !hvd_shards_are_interrupted())
+        hvd_sharded_gather_all(); /* for the destructors of the program's globals */
     hvd_ok(hvd_session_resign(status || gettid() != getpid() ? 0 : hvd_weights_digest()));
     role = CHILD;
 }
@@ -116,6 +118,10 @@ static void become_child(void)
 static void check_library(void)
 {
     const char *problem = hvd_torch_examine();
+    bool shards = hvd_policy.partition == HVD_PARTITION_SLICE && !hvd_policy.adasum;
+    if (!problem && shards)
+        problem = hvd_dispatch_start();
+    hvd_trainer.shards = shards;
     if (!problem)
         return;
     Dl_info library = {.dli_fname = "this libtorch"};
@@ -158,18 +164,23 @@ bool hvd_torch_attached(void)
     return role == RANK;
 }
 
-bool hvd_torch_follows(void)
+bool hvd_torch_is_main_thread(void)
 {
-    if (!hvd_torch_attached() || is_hidden)
-        return false;
     if (!thread)
         thread = gettid() == getpid() ? MAIN_THREAD : OTHER_THREAD;
     return thread == MAIN_THREAD;
 }
 
+bool hvd_torch_follows(void)
+{
+    return hvd_torch_attached() && !is_hidden && hvd_torch_is_main_thread();
+}
+
 bool hvd_torch_must_follow(void)
 {
     bool follows = hvd_torch_follows();
+    if (follows)
+        hvd_dispatch_watch();
     if (!follows && role >= CHILD && !is_hidden)
         hvd_torch_refuse("the program trains in a child process or another thread, which cannot be followed; "
                          "only the main thread of the first process that uses libtorch is a rank");

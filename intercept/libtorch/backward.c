@@ -1,6 +1,6 @@
 /* torch::autograd::backward, which Tensor::backward calls, and grad. They weight the loss, and return with
  * the gradients of the whole batch. */
-#include "intercept/libtorch/internal.h"
+#include "intercept/libtorch/sharded.h"
 
 #include <stdlib.h>
 
@@ -55,34 +55,39 @@ static HvdVector weighted(const HvdVector *outputs, const HvdVector *given, doub
     size_t count = length(outputs);
     Tensor *roots = hvd_torch_grow(NULL, count, sizeof *roots);
     for (size_t i = 0; i < count; i++)
-        roots[i] = given_for(given, i) ? hvd_tensor_times(given_for(given, i), factor)
-                                       : hvd_tensor_filled_like(items(outputs)[i], factor);
+        roots[i] = !given_for(given, i) ? hvd_tensor_filled_like(items(outputs)[i], factor)
+                   : factor == 1        ? hvd_tensor_share(given_for(given, i))
+                                        : hvd_tensor_times(given_for(given, i), factor);
     return (HvdVector){roots, roots + count, roots + count};
 }
 
 static HvdPass describe(const HvdVector *outputs)
 {
     hvd_ok(hvd_replica_join());
-    hvd_input_report_root(*items(outputs));
+    hvd_modules_wake();
+    if (!hvd_trainer.shards)
+        hvd_input_report_root(*items(outputs));
     hvd_random_note_backward();
     HvdPass pass = {.model_digest = hvd_known_prepare(), .from_scalar = true};
-    pass.sample_digest = hvd_trainer.sample_digest;
-    hvd_trainer.sample_digest = 0;
     pass.site = hvd_mix(hvd_trainer.phase, pass.model_digest);
     pass.weights_digest = hvd_step_due() & HVD_DUE_WEIGHTS ? hvd_weights_digest() : 0;
     for (size_t i = 0; i < length(outputs); i++)
         pass.from_scalar &= hvd_tensor_count(items(outputs)[i]) == 1;
-    pass.loss = loss_of(outputs) ? hvd_number(loss_of(outputs)) : 0;
+    pass.loss = loss_of(outputs) && !hvd_trainer.shards ? hvd_number(loss_of(outputs)) : 0;
+    pass.divided = hvd_lockstep_is_divided();
     return pass;
 }
 
 static void end_pass(HvdPass *pass, const HvdVector *outputs)
 {
     double own_loss = pass->loss;
+    bool follows_rank_0 = hvd_trainer.shards && hvd_policy.sync_norm;
     if (pass->divided)
-        hvd_buffers_average(pass->share,
+        hvd_buffers_average(follows_rank_0 ? hvd_policy.rank == 0 : pass->share,
                             pass->weights_digest || hvd_training.divided_passes < LOOKS_AT_BUFFERS);
     hvd_ok(hvd_step_backward_end(pass));
+    if (hvd_trainer.shards)
+        hvd_lockstep_end_pass();
     if (loss_of(outputs) && pass->loss != own_loss)
         hvd_number_overwrite(loss_of(outputs), pass->loss);
     hvd_trainer.phase += hvd_trainer.phase % HVD_PHASES < HVD_PHASES - 1;
@@ -128,14 +133,15 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
         REAL(hvd_backward)(outputs, given, retain, create, inputs);
         return;
     }
-    if (create)
-        hvd_torch_refuse("a libtorch program's backward() with create_graph cannot be followed");
+    if (create && (!hvd_trainer.shards || hvd_policy.sums_ranks))
+        hvd_torch_refuse(
+            "backward() with create_graph needs partition = slice in [data], and op = average in "
+            "[optimizer]");
     UNSEEN;
     HvdPass pass = describe(outputs);
-    hvd_ok(hvd_step_backward(&pass));
-    if (hvd_policy.sums_losses && pass.divided && loss_of(outputs))
-        hvd_loss_counted(hvd_terms_amount(loss_of(outputs)));
-    hvd_terms_spend(loss_of(outputs), (uint16_t)retain == HVD_OPTIONAL_TRUE);
+    /* A gradient that is differentiated again stays a sharded tensor, and is added up when it is used. */
+    pass.role = create ? HVD_PASS_LOCAL : HVD_PASS_REDUCES;
+    hvd_ok(hvd_trainer.shards ? hvd_step_backward_sharded(&pass, false) : hvd_step_backward(&pass));
     if (pass.role == HVD_PASS_OPENS)
         carry_over(pass.carry);
     bool exchanges = pass.role == HVD_PASS_REDUCES || pass.role == HVD_PASS_CLOSES;
@@ -150,7 +156,8 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
         REAL(hvd_backward)(outputs, &roots, retain, create, inputs);
         hvd_trainer.in_backward = false;
     }
-    if (exchanges && !hvd_exchange_finish() && pass.divided && !hvd_trainer.has_stepped)
+    if (exchanges && !hvd_exchange_finish() && pass.divided && !hvd_trainer.has_stepped &&
+        !hvd_trainer.shards)
         warn_of_no_model();
     end_pass(&pass, outputs);
 }
@@ -176,11 +183,9 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
     if (trains && create && hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE)
         hvd_ok(hvd_refuse_second_order());
     trains &= !create && !hvd_policy.adasum;
-    HvdPass pass = trains ? describe(outputs) : (HvdPass){.root = hvd_terms_root(loss_of(outputs))};
-    if (trains) {
-        hvd_ok(hvd_step_derive(&pass));
-        hvd_terms_spend(loss_of(outputs), (uint16_t)retain == HVD_OPTIONAL_TRUE);
-    }
+    HvdPass pass = trains ? describe(outputs) : (HvdPass){.root = 1};
+    if (trains)
+        hvd_ok(hvd_trainer.shards ? hvd_step_backward_sharded(&pass, false) : hvd_step_derive(&pass));
     HVD_FINALLY(free_weighted) HvdVector roots = weighted(outputs, given, pass.root);
     {
         SEEN;

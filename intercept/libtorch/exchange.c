@@ -1,6 +1,6 @@
 /* Hands the gradients of a backward pass to the replica, as early as is safe. A gradient on its way is taken
  * from its parameter, so that autograd cannot add to it meanwhile. */
-#include "intercept/libtorch/internal.h"
+#include "intercept/libtorch/sharded.h"
 
 #include <stdlib.h>
 
@@ -49,9 +49,35 @@ static double unless_on_gpu(const Slot *slot, double factor)
     return hvd_tensor_is_on_gpu(slot->known->tensor) ? 1 : factor;
 }
 
+/* With sharded tensors a gradient is the true one. This is the rank's term of it: a whole one is rank 0's. */
+static Tensor own_term(Tensor gradient, Tensor parameter)
+{
+    if (!hvd_trainer.shards || !gradient)
+        return hvd_tensor_share(gradient);
+    if (hvd_sharded_is_partial(gradient))
+        return hvd_sharded_part(gradient);
+    hvd_sharded_gather(gradient, 0);
+    return hvd_policy.rank ? hvd_tensor_filled_like(parameter, 0) : hvd_tensor_share(gradient);
+}
+
+/* Every rank has all of a sparse one, so it stays as it is. */
+static bool is_kept(Tensor gradient)
+{
+    return hvd_trainer.shards && gradient && !hvd_tensor_is_plain(gradient);
+}
+
 static HvdArray collect(Slot *slot)
 {
-    slot->summing = make_summable(take(slot->place), slot->known->tensor, unless_on_gpu(slot, before_sum));
+    NO_GRAD;
+    Tensor gradient = take(slot->place), parameter = slot->known->tensor;
+    if (is_kept(gradient)) {
+        hvd_tensor_scale(slot->summing = gradient,
+                         hvd_tensor_is_on_gpu(parameter) ? before_sum * after_sum : before_sum);
+        return (HvdArray){0};
+    }
+    Tensor term = own_term(gradient, parameter);
+    hvd_tensor_drop(&gradient);
+    slot->summing = make_summable(term, parameter, unless_on_gpu(slot, before_sum));
     return hvd_tensor_array(slot->summing);
 }
 
@@ -97,7 +123,8 @@ HVD_HOOK(HvdVector *, hvd_accumulate,
     if (hvd_torch_follows() && offers && (offers = is_on_one_stream())) {
         UNSEEN;
         for (size_t i = 0; i < slot_count; i++) {
-            if (slots[i].is_large && !slots[i].summing && hvd_defined(*slots[i].place)) {
+            Tensor arrived = hvd_defined(*slots[i].place);
+            if (slots[i].is_large && !slots[i].summing && arrived && !is_kept(arrived)) {
                 HvdArray array = collect(&slots[i]);
                 hvd_ok(hvd_gradients_offer((int64_t)i, array.data, array.count, array.type));
             }
@@ -119,6 +146,11 @@ static void supply(Slot *slot, HvdArray *wanted)
 static void settle(Slot *slot)
 {
     slot->known->trained = true;
+    if (is_kept(slot->total) && !is_kept(slot->summing)) {
+        OWNED Tensor sparse = slot->total;
+        slot->total = hvd_tensor_filled_like(slot->known->tensor, 0);
+        hvd_tensor_add(slot->total, sparse, 1);
+    }
     if (slot->total) {
         hvd_tensor_add(slot->total, slot->summing, unless_on_gpu(slot, after_sum));
         hvd_tensor_drop(&slot->summing);
@@ -186,13 +218,16 @@ void hvd_exchange_flush(void)
 Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter)
 {
     NO_GRAD;
+    if (is_kept(gradient))
+        return hvd_tensor_times(gradient, pass->before_sum * pass->after_sum);
+    OWNED Tensor term = own_term(gradient, parameter);
     int64_t holders = gradient != NULL;
     hvd_ok(hvd_replica_sum(&(HvdArray){&holders, 1, HVD_I64}));
     if (!holders)
         return NULL;
     Tensor sum = hvd_tensor_filled_like(parameter, 0);
     if (gradient)
-        hvd_tensor_add(sum, gradient, pass->before_sum);
+        hvd_tensor_add(sum, term, pass->before_sum);
     HvdArray array = hvd_tensor_array(sum);
     hvd_ok(hvd_replica_sum(&array));
     hvd_tensor_scale(sum, pass->after_sum);

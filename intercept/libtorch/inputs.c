@@ -15,6 +15,16 @@ bool hvd_is_training(void)
     return hvd_torch.grad_enabled() && !resting_count;
 }
 
+bool hvd_modules_rest(void)
+{
+    return resting_count;
+}
+
+void hvd_modules_wake(void)
+{
+    resting_count = 0;
+}
+
 static void take_up(const HvdDelivery *delivery, uint64_t digest)
 {
     latest = *delivery;
@@ -34,7 +44,6 @@ void hvd_batch_begin(const HvdDelivery *delivery)
         hvd_trainer.batches++;
         hvd_optimizers_note_batch();
     }
-    hvd_trainer.deliveries++;
     take_up(delivery, delivery->digest);
 }
 
@@ -74,7 +83,6 @@ void hvd_input_report(Tensor input, Tensor target)
 
 void hvd_input_report_root(Tensor root)
 {
-    resting_count = 0;
     hvd_trainer.has_fed = true;
     report((HvdInput){true, latest.batch.division == HVD_WHOLE ? latest.batch.size : 0, 0, true, 0}, root,
            NULL);

@@ -7,15 +7,14 @@
 #include "shim/base/digest.h"
 
 typedef struct {
-    bool divided; /* the step runs on this rank's own samples */
+    bool shards;  /* the program sees whole batches, as sharded.h explains */
+    bool divided; /* it has plain ones, and the step runs on this rank's own samples */
     bool in_backward, has_sampler, has_optimizer, has_stepped, has_divided;
-    uint64_t deliveries;    /* of batches of any kind */
-    uint64_t batches;       /* for training; without a sampler, optimizer steps stand in for them */
-    int64_t feed;           /* of the latest batch */
-    bool last_batch;        /* no call will tell that its epoch has ended */
-    bool has_fed;           /* a backward pass has followed it */
-    uint64_t sample_digest; /* of the targets of a loader's first batch */
-    uint64_t phase;         /* which optimizer stepped last, and how many backward passes ago */
+    uint64_t batches; /* for training; without a sampler, optimizer steps stand in for them */
+    int64_t feed;     /* of the latest batch */
+    bool last_batch;  /* no call will tell that its epoch has ended */
+    bool has_fed;     /* a backward pass has followed it */
+    uint64_t phase;   /* which optimizer stepped last, and how many backward passes ago */
 } HvdTrainer;
 
 enum { HVD_PHASES = 4 }; /* for each optimizer */
@@ -30,6 +29,8 @@ bool hvd_torch_follows(void);
 
 /* The same for a call that trains. In any other thread or process of a compiled rank, it stops the job. */
 bool hvd_torch_must_follow(void);
+
+bool hvd_torch_is_main_thread(void);
 
 /* Whether this process is a compiled rank. */
 bool hvd_torch_attached(void);
@@ -124,6 +125,8 @@ typedef struct {
 
 void hvd_samplers_check_used(void);
 bool hvd_is_training(void);
+bool hvd_modules_rest(void); /* the program has called eval() */
+void hvd_modules_wake(void);
 void hvd_batch_begin(const HvdDelivery *delivery);
 void hvd_batches_end(int64_t feed);
 
@@ -138,33 +141,12 @@ void hvd_random_use_own(bool own);
 void hvd_random_divide_helpers(void);
 void hvd_random_note_backward(void);
 
-/* ---- terms.c, survey.c */
-
-typedef struct {
-    Tensor tensor;
-    HvdLoss loss;
-    double sizes[2];       /* its input's rows and elements */
-    bool divided, is_bare; /* a bare one is a sum() */
-    bool is_left_over;
-    uint64_t delivery;
-} HvdTerm;
-
-void hvd_terms_add(HvdTerm term);
-
-/* The factor that a derivative of `output` needs, if that comes from a combined loss. */
-double hvd_terms_root(Tensor output);
-
-/* How much of `loss` comes from combined losses. */
-double hvd_terms_amount(Tensor loss);
-
-/* Before a backward pass. Only the sums whose graphs outlive it can still be divided afterwards. */
-void hvd_terms_spend(Tensor loss, bool keeps_graph);
-
-void hvd_survey_start(size_t whole_batches);
-bool hvd_survey_is_on(void);
-void hvd_survey_term(const HvdTerm *term, double weight);
-
 /* ---- norm.c, optimizers.c */
+
+/* Over the rows of all ranks. The tensors are the first arguments of native_batch_norm and of its backward,
+ * with NULL for one that is not given, and the results are their tuples. */
+void hvd_norm_sharded(Tensor results[3], const Tensor tensors[5], double momentum, double eps);
+void hvd_norm_sharded_backward(Tensor results[3], const Tensor tensors[7], int64_t length, bool for_input);
 
 bool hvd_norm_is_reached(Tensor probe);
 void hvd_optimizers_note_batch(void);

@@ -1,4 +1,4 @@
-/* libtorch's loss operators: each gives the value for the whole batch. */
+/* libtorch's loss operators with plain batches: each gives the value for the batches of all ranks. */
 #include "intercept/libtorch/internal.h"
 
 #include <sys/param.h>
@@ -50,17 +50,6 @@ static double count_terms(const Call *call, Tensor input, Tensor target)
     return (double)MAX(hvd_tensor_count(input), call->reduction_at > 4 ? 0 : hvd_tensor_count(target));
 }
 
-static void compare_weights(const Call *call)
-{
-    static bool warned;
-    Tensor weights = hvd_optional_value(call->words[call->reduction_at - 1]);
-    if (!weights || warned || hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, weights))))
-        return;
-    hvd_replica_warn(
-        "a loss's class weights differ between the ranks; they may have been counted or drawn on a slice");
-    warned = true;
-}
-
 static void combine(Tensor *result, Call *call)
 {
     Tensor input = *(Tensor *)call->words[0], target = *(Tensor *)call->words[1];
@@ -74,36 +63,26 @@ static void combine(Tensor *result, Call *call)
         .is_sum = is_sum,
         .has_gradient = has_gradient,
         .rows = hvd_tensor_size(input, 0),
-        .site = is_sum || hvd_survey_is_on() ? hvd_torch_site() : 0,
+        .site = is_sum ? hvd_torch_site() : 0,
         .digest = hvd_tensor_sample(hvd_tensor_sample(0, input), target),
         .value = hvd_number(*result),
         .terms = count_terms(call, input, target),
     };
-    if (has_gradient && hvd_survey_is_on() && !hvd_trainer.divided && !hvd_torch.requires_grad(target))
-        hvd_trainer.sample_digest = hvd_tensor_sample(0, target);
-    if (has_gradient && call->by_class && hvd_survey_is_on())
-        compare_weights(call);
-    bool combined = hvd_ok(hvd_loss_combine(&loss));
-    if (!combined && !(has_gradient && (loss.is_total || hvd_survey_is_on())))
+    if (!hvd_ok(hvd_loss_combine(&loss)))
         return;
-    if (combined && !loss.terms && !is_sum) { /* the mean of nothing is NaN, and so might its gradient be */
+    if (!loss.terms && !is_sum) { /* the mean of nothing is NaN, and so might its gradient be */
         hvd_tensor_drop(result);
         memcpy(&call->words[call->reduction_at], &(intptr_t){SUM}, sizeof(intptr_t));
         run(result, call);
     }
-    OWNED Tensor term = hvd_tensor_times(*result, loss.factor);
-    hvd_number_overwrite(term, loss.value);
-    /* The program gets another, because it may add to it in place. */
-    hvd_tensor_drop(result);
-    *result = hvd_tensor_times(term, 1);
-    if (has_gradient)
-        hvd_terms_add((HvdTerm){
-            .tensor = term, .loss = loss, .sizes = {(double)loss.rows, (double)hvd_tensor_count(input)}});
+    OWNED Tensor own = *result;
+    *result = hvd_tensor_times(own, loss.factor);
+    hvd_number_overwrite(*result, loss.value);
 }
 
 static Tensor *compute(Tensor *result, Call *call)
 {
-    if (!hvd_torch_follows() || hvd_trainer.in_backward)
+    if (!hvd_torch_follows() || hvd_trainer.in_backward || hvd_trainer.shards)
         return run(result, call);
     UNSEEN; /* one loss may call another */
     run(result, call);

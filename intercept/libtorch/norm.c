@@ -69,17 +69,9 @@ static bool is_shared(const Tensor *input, bool training)
     return training && hvd_torch_follows() && hvd_policy.sync_norm && hvd_tensor_is_plain(*input);
 }
 
-/* False if the real kernel will do. */
-static bool forward(Tensor *results, FORWARD_PARAMETERS)
+static void synchronise(Tensor *results, const Tensor *input, Maybe weight, Maybe bias, Maybe running_mean,
+                        Maybe running_variance, double momentum, double eps)
 {
-    if (!is_shared(input, training))
-        return false;
-    UNSEEN;
-    bool may_be_sliced = hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE;
-    if (!hvd_trainer.in_backward && (may_be_sliced || hvd_torch.grad_enabled()))
-        hvd_input_report(*input, NULL);
-    if (!hvd_trainer.divided || !hvd_tensor_count(*input))
-        return false;
     NO_GRAD;
     OWNED Tensor x = widened(*input, *input);
     Tensor own[2];
@@ -107,6 +99,31 @@ static bool forward(Tensor *results, FORWARD_PARAMETERS)
         x == *input ? hvd_tensor_share(output) : hvd_tensor_cast(output, hvd_tensor_type(*input));
     results[SECOND] = hvd_tensor_share(mean);
     results[THIRD] = saved;
+}
+
+void hvd_norm_sharded(Tensor results[3], const Tensor tensors[5], double momentum, double eps)
+{
+    synchronise(results, &tensors[0], MAYBE(tensors[1]), MAYBE(tensors[2]), MAYBE(tensors[3]),
+                MAYBE(tensors[4]), momentum, eps);
+    /* The backward pass may run whole, and so gets what the real kernel would have saved. */
+    OWNED Tensor saved = results[THIRD];
+    OWNED Tensor inverses = row_of(hvd_tensor_count(saved) - 1);
+    memcpy(values(inverses), values(saved), (size_t)hvd_tensor_count(inverses) * sizeof(double));
+    results[THIRD] = hvd_tensor_like(results[SECOND], inverses);
+}
+
+/* For plain batches. False if the real kernel will do. */
+static bool forward(Tensor *results, FORWARD_PARAMETERS)
+{
+    if (hvd_trainer.shards || !is_shared(input, training))
+        return false;
+    UNSEEN;
+    bool may_be_sliced = hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE;
+    if (!hvd_trainer.in_backward && (may_be_sliced || hvd_torch.grad_enabled()))
+        hvd_input_report(*input, NULL);
+    if (!hvd_trainer.divided || !hvd_tensor_count(*input))
+        return false;
+    synchronise(results, input, weight, bias, running_mean, running_variance, momentum, eps);
     return true;
 }
 
@@ -121,7 +138,7 @@ HVD_HOOK2(Tensor *, hvd_batch_norm_onward, ONWARD("17native_batch_norm", "", STD
           ONWARD("17native_batch_norm", "", C10_ONWARD, "bdd"), Tensor *results, uint64_t keys,
           FORWARD_PARAMETERS)
 {
-    if (!hvd_torch_follows() || !hvd_tensor_is_on_gpu(*input))
+    if (!hvd_torch_follows() || hvd_trainer.shards || !hvd_tensor_is_on_gpu(*input))
         return REAL(hvd_batch_norm_onward)(results, keys, FORWARD_ARGUMENTS);
     if (forward(results, FORWARD_ARGUMENTS))
         return results;
@@ -135,7 +152,7 @@ HVD_HOOK2(Tensor *, hvd_cudnn_norm, OP("16cudnn_batch_norm", TENSOR "S4_RKSt8opt
           const Tensor *input, const Tensor *scale, Maybe bias, Maybe mean, Maybe variance, bool training,
           double momentum, double eps)
 {
-    if (!is_shared(input, training))
+    if (!is_shared(input, training) && !(hvd_trainer.shards && hvd_torch_follows()))
         return REAL(hvd_cudnn_norm)(results, input, scale, bias, mean, variance, training, momentum, eps);
     hvd_torch.native_norm(results + 1, input, MAYBE(*scale), bias, mean, variance, training, momentum, eps);
     results[0] = row_of(0);
@@ -173,18 +190,9 @@ static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, T
 #define BACKWARD_ARGUMENTS \
     gradient, input, weight, running_mean, running_variance, saved_mean, saved_inverses, training, eps, wanted
 
-static bool backward(Tensor *results, const Tensor *gradient, const Tensor *input, Maybe weight,
-                     Maybe saved_mean, Maybe saved_inverses, uint32_t wanted)
+static void derive(Tensor *results, const Tensor *gradient, const Tensor *input, Tensor given, Tensor mean,
+                   Tensor saved, uint32_t wanted)
 {
-    Tensor saved = hvd_torch_attached() ? hvd_optional_value(saved_inverses) : NULL;
-    if (!saved || hvd_tensor_count(saved) != hvd_tensor_size(*input, 1) + 1)
-        return false;
-    if (hvd_torch.grad_enabled())
-        hvd_torch_refuse(
-            "the program takes a second derivative through batch norm, which cannot be done over "
-            "all ranks; with sync_batchnorm = off in [optimizer] each uses its own statistics");
-    UNSEEN;
-    Tensor mean = hvd_optional_value(saved_mean), given = hvd_optional_value(weight);
     OWNED Tensor x = widened(*input, *input);
     OWNED Tensor incoming = widened(*gradient, x);
     OWNED Tensor scale = given ? widened(given, x) : hvd_tensor_filled_like(mean, 1);
@@ -200,6 +208,35 @@ static bool backward(Tensor *results, const Tensor *gradient, const Tensor *inpu
                                    (wanted & FOR_INPUT) | FOR_WEIGHT | FOR_BIAS);
     if (wanted & FOR_INPUT)
         add_indirect(results, x, scale, mean, variance, saved);
+}
+
+void hvd_norm_sharded_backward(Tensor results[3], const Tensor tensors[7], int64_t length, bool for_input)
+{
+    NO_GRAD;
+    Tensor input = tensors[1];
+    int64_t channels = hvd_tensor_size(input, 1);
+    OWNED Tensor mean = widened(tensors[5], input);
+    OWNED Tensor inverses = hvd_tensor_converted(tensors[6], TORCH_DOUBLE);
+    OWNED Tensor saved = row_of(channels + 1);
+    memcpy(values(saved), values(inverses), (size_t)channels * sizeof(double));
+    int64_t count = hvd_tensor_count(input) / channels / hvd_tensor_size(input, 0) * length;
+    values(saved)[channels] = (double)count;
+    derive(results, &tensors[0], &input, tensors[2], mean, saved, for_input ? FOR_INPUT : 0);
+}
+
+static bool backward(Tensor *results, const Tensor *gradient, const Tensor *input, Maybe weight,
+                     Maybe saved_mean, Maybe saved_inverses, uint32_t wanted)
+{
+    Tensor saved = hvd_torch_attached() ? hvd_optional_value(saved_inverses) : NULL;
+    if (!saved || hvd_tensor_count(saved) != hvd_tensor_size(*input, 1) + 1)
+        return false;
+    if (hvd_torch.grad_enabled())
+        hvd_torch_refuse(
+            "the program takes a second derivative through batch norm, which cannot be done over "
+            "all ranks; with sync_batchnorm = off in [optimizer] each uses its own statistics");
+    UNSEEN;
+    derive(results, gradient, input, hvd_optional_value(weight), hvd_optional_value(saved_mean), saved,
+           wanted);
     return true;
 }
 

@@ -138,7 +138,7 @@ static Tensor *take_step(StepFunction *real, Rate rate, Tensor *loss, void *opti
     UNSEEN;
     Optimizer known = *find(optimizer); /* a closure might make another, and move the list */
     HVD_FINALLY(end_step) Step step = {.known = &known, .rate = rate};
-    if (closure->manage && hvd_policy.defers_sums)
+    if (closure->manage && hvd_policy.defers_sums && !hvd_trainer.shards)
         hvd_torch_refuse("an optimizer with a closure needs backward_passes_per_step = 1 in [optimizer]");
     check_followed(&known);
     hvd_exchange_flush();

@@ -48,16 +48,6 @@ bool hvd_known_is_shared(const HvdKnown *known)
     return known->role == HVD_PARAMETER || (known->role == HVD_LEAF && known->born < hvd_trainer.batches);
 }
 
-static void broadcast(Tensor tensor)
-{
-    if (!hvd_tensor_is_plain(tensor))
-        return;
-    OWNED Tensor copy = hvd_tensor_converted(tensor, hvd_tensor_type(tensor));
-    HvdArray array = hvd_tensor_array(copy);
-    hvd_ok(hvd_replica_broadcast(array.data, (int64_t)hvd_array_bytes(&array)));
-    hvd_tensor_overwrite(tensor, copy);
-}
-
 static bool is_new(const HvdKnown *known)
 {
     return known->role != HVD_LEAF && !known->equalised;
@@ -74,13 +64,13 @@ void hvd_known_equalise(bool final)
             digests[known->role] = hvd_tensor_digest(digests[known->role], known->tensor);
     }
     bool same = !any || hvd_ok(hvd_replica_agree(hvd_mix(digests[HVD_PARAMETER], digests[HVD_BUFFER])));
-    if (!same && final && !hvd_ok(hvd_replica_agree(digests[HVD_PARAMETER])))
+    if (!same && final && !hvd_trainer.shards && !hvd_ok(hvd_replica_agree(digests[HVD_PARAMETER])))
         hvd_replica_warn(
             "the ranks' weights differed in a forward pass, and have only now been made rank 0's; "
             "draw the first weights from libtorch's generator, or seed the program's own");
     EACH_KNOWN (known) {
         if (!same && is_new(known))
-            broadcast(known->tensor);
+            hvd_tensor_broadcast(known->tensor);
         known->equalised |= final && known->role != HVD_LEAF;
     }
 }
@@ -120,7 +110,7 @@ uint64_t hvd_weights_digest(void)
 static void average(Tensor buffer, double share)
 {
     if (!hvd_tensor_is_real(buffer)) {
-        broadcast(buffer);
+        hvd_tensor_broadcast(buffer);
         return;
     }
     OWNED Tensor part = hvd_tensor_converted(buffer, TORCH_DOUBLE);

@@ -1,7 +1,7 @@
-/* The samplers' batches of indices are divided, so a rank loads only its own samples.
+/* The samplers. With plain batches their indices are divided, so a rank loads only its own samples.
  * A loader with workers asks for its batches `max_jobs` calls before the program gets them, so they are
  * reported that much later. */
-#include "intercept/libtorch/internal.h"
+#include "intercept/libtorch/sharded.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
@@ -83,11 +83,10 @@ static void open_feed(Feed *feed, void *sampler)
         feed->lag = feed->loader->workers ? feed->loader->max_jobs : 0;
         feed->loader->in_order = true; /* or the ranks would work on parts of different batches */
     }
-    if (feed->lag)
+    if (feed->lag && !hvd_trainer.shards)
         hvd_feed_obstacle("each new data loader with workers runs its first max_jobs + 1 batches whole");
     feed->history_length = feed->lag + 1;
     feed->history = hvd_torch_grow(NULL, feed->lag, sizeof *feed->history);
-    hvd_survey_start(feed->history_length);
 }
 
 /* A sampler that has handed out nothing is a new one, though it may lie where an old one did. */
@@ -203,6 +202,15 @@ static void deliver(Feed *feed, size_t call)
         hvd_feed_pause(feed->number, true);
 }
 
+static Indices *watch_batch(Indices *indices, size_t size)
+{
+    bool trains = list_of(indices) && hvd_is_training();
+    hvd_dispatch_watch();
+    hvd_lockstep_note_batch((int64_t)size, trains);
+    hvd_trainer.batches += trains;
+    return indices;
+}
+
 static Indices *next_batch(Next *next, Indices *indices, void *sampler, size_t size)
 {
     if (!hvd_torch_follows())
@@ -210,6 +218,8 @@ static Indices *next_batch(Next *next, Indices *indices, void *sampler, size_t s
     UNSEEN;
     Feed *feed = feed_of(sampler, false);
     hvd_trainer.has_sampler = true;
+    if (hvd_trainer.shards)
+        return watch_batch(next(indices, sampler, size), size);
     size_t call = feed->calls++;
     HvdDelivery planned = feed->history[call % feed->history_length] = plan(feed, indices, next, size);
     let_loader_drop(feed, planned.batch.division != HVD_SLICED);

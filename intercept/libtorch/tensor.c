@@ -1,6 +1,5 @@
 /* Tensors, through libtorch's own operators wherever there is one. */
-#include "intercept/libtorch/api.h"
-#include "shim/base/digest.h"
+#include "intercept/libtorch/sharded.h"
 
 enum { SAMPLE_BYTES = 4096 };
 
@@ -40,13 +39,6 @@ void hvd_tensor_drop(Tensor *tensor)
     /* Tensor's destructor is inline. So it becomes a gradient, which libtorch is then made to destroy. */
     *hvd_torch.gradient(hvd_torch.bin) = dropped;
     hvd_torch.set_autograd_meta(hvd_torch.bin, &(void *){NULL});
-}
-
-void hvd_tensor_list_free(HvdVector *list)
-{
-    for (Tensor *item = list->begin; item != list->end; item++)
-        hvd_tensor_drop(item);
-    hvd_torch.operator_delete(list->begin);
 }
 
 OptionalTensor hvd_optional(Tensor tensor)
@@ -89,6 +81,16 @@ int64_t hvd_tensor_size(Tensor tensor, size_t dimension)
 {
     Ints sizes = hvd_torch.sizes(tensor);
     return dimension < sizes.count ? sizes.items[dimension] : 0;
+}
+
+size_t hvd_tensor_item_bytes(Tensor tensor)
+{
+    return hvd_type_size(types[hvd_tensor_type(tensor)]);
+}
+
+bool hvd_tensor_is_complex(Tensor tensor)
+{
+    return types[hvd_tensor_type(tensor)] == HVD_C64 || types[hvd_tensor_type(tensor)] == HVD_C128;
 }
 
 bool hvd_tensor_is_real(Tensor tensor)
@@ -141,6 +143,7 @@ HvdArray hvd_tensor_array(Tensor tensor)
 {
     int type = hvd_tensor_type(tensor);
     bool on_gpu = hvd_tensor_is_on_gpu(tensor);
+    hvd_sharded_gather(tensor, 0);
     if (on_gpu)
         hvd_tensor_use_gpu(tensor);
     return (HvdArray){hvd_torch.data[type](&tensor), hvd_tensor_count(tensor),
@@ -151,6 +154,7 @@ static uint64_t digest_of(uint64_t digest, Tensor tensor, size_t most)
 {
     if (!hvd_tensor_is_plain(tensor))
         return digest;
+    hvd_sharded_gather(tensor, 0);
     OWNED Tensor dense = hvd_tensor_is_on_gpu(tensor)  ? hvd_tensor_converted(tensor, hvd_tensor_type(tensor))
                          : hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor)
                                                        : hvd_tensor_copy(tensor);
@@ -197,12 +201,6 @@ static const Scalar *scalar(Scalar *room, double value)
 }
 
 #define SCALAR(value) scalar(&(Scalar){0}, value)
-
-double hvd_scalar_value(const Scalar *value)
-{
-    hvd_torch.fill_(&hvd_torch.number, value);
-    return *scratch();
-}
 
 Tensor hvd_tensor_filled_like(Tensor model, double value)
 {
@@ -278,4 +276,14 @@ void hvd_number_overwrite(Tensor tensor, double value)
 {
     OWNED Tensor values = hvd_tensor_filled_like(tensor, value);
     hvd_tensor_overwrite(tensor, values);
+}
+
+void hvd_tensor_broadcast(Tensor tensor)
+{
+    if (!hvd_tensor_is_plain(tensor))
+        return;
+    OWNED Tensor copy = hvd_tensor_converted(tensor, hvd_tensor_type(tensor));
+    HvdArray array = hvd_tensor_array(copy);
+    hvd_ok(hvd_replica_broadcast(array.data, (int64_t)hvd_array_bytes(&array)));
+    hvd_tensor_overwrite(tensor, copy);
 }

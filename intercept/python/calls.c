@@ -63,7 +63,7 @@ static double hvd_snapshot_interval(void)
 #define CALLS(X) \
     X(adasum) X(digest) X(feed_continues) X(feed_deliver) X(feed_obstacle) X(feed_open) X(feed_pause) \
     X(feed_plan) X(gradients_agree) X(gradients_begin) X(gradients_finish) X(gradients_offer) \
-    X(hint_at_distribute) X(is_slice_size) X(loadable) X(loss_combine) X(loss_divide) \
+    X(hint_at_distribute) X(is_slice_size) X(loadable) X(loss_combine) X(shards_first_row) \
     X(norm_moments) X(policy) X(replica_agree) X(replica_broadcast) X(replica_join) X(replica_refuse) \
     X(replica_seed) X(replica_span) X(replica_sum) X(replica_warn) X(session_claim) X(session_resign) \
     X(step_backward) X(step_backward_end) X(step_derive) X(step_due) X(step_flush) X(step_forward) \
@@ -72,7 +72,7 @@ static double hvd_snapshot_interval(void)
     X(interrupts_shelter) X(is_elastic) X(pause_enlist) X(pause_hold) X(pause_is_due) X(pause_is_wanted) \
     X(pause_note_checkpoint) X(pause_program) X(pause_refuse) X(snapshot_interval) X(check_step) \
     X(check_trained) X(digest_sample) X(refuse_distributed) X(refuse_second_order) X(replica_mean) \
-    X(why_too_old) X(doubt_loss) X(why_not_mpi) X(readings_clock) X(readings_differ) X(site_open) X(replica_note) \
+    X(why_too_old) X(why_not_mpi) X(readings_clock) X(readings_differ) X(site_open) X(replica_note) \
     X(site_enter) X(shards_ranks) X(shards_are_interrupted) X(shards_allreduce) X(shards_allgather) \
     X(shards_reduce_scatter) X(shards_seed) X(shards_note_batch) X(shards_note_work) X(step_backward_sharded)
 /* clang-format on */

@@ -13,7 +13,6 @@ typedef enum {
     HVD_CALL_DATA,
     HVD_CALL_INPUT,
     HVD_CALL_LOSS,
-    HVD_CALL_DIVISOR,
     HVD_CALL_NORM,
     HVD_CALL_ALLREDUCE,
     HVD_CALL_ALLGATHER,
@@ -57,8 +56,7 @@ typedef struct {
         bool identified;                             /* a model's input has shown that it is */
         bool forwarded, any_divided, any_whole_size; /* since the last backward pass */
         uint64_t site;                               /* of that pass, or 0 if the ranks differ on it */
-        double counted;
-        bool uniform; /* every rank's input has been the same so far */
+        bool uniform;                                /* every rank's input has been the same so far */
     } step;
 } HvdReplica;
 

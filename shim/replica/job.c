@@ -56,7 +56,7 @@ static void derive_policy(void)
                          : config->optimizer_sync_batchnorm == HVD_SYNC_ON,
         .adasum = adasum,
         .sums_losses = config->optimizer_loss_reduction == HVD_REDUCTION_SUM,
-        .follows_losses = config->optimizer_loss_reduction == HVD_REDUCTION_AUTO,
+        .sums_ranks = config->optimizer_op == HVD_COMBINE_SUM,
         .defers_sums = config->optimizer_backward_passes_per_step > 1,
         .large_bytes = LARGE_BYTES,
         .early_bytes = LARGE_BYTES,

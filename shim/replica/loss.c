@@ -5,11 +5,10 @@
 
 enum { REMEMBERED_SITES = 1024 };
 
-/* A place in the program that sums a loss, or divides one. */
+/* A place in the program that sums a loss. */
 typedef struct {
     uint64_t site;
-    double when_whole; /* its rows or its divisor, on a full batch */
-    enum { UNDECIDED, COUNTS_SLICE, IS_SHARED } divisor;
+    double when_whole; /* its rows on a full batch */
 } Place;
 
 static Place *place_of(uint64_t site)
@@ -76,45 +75,4 @@ int hvd_loss_combine(HvdLoss *loss)
         loss->factor = part / loss->root;
     }
     return 1;
-}
-
-void hvd_loss_counted(double amount)
-{
-    if (hvd_policy.partition == HVD_PARTITION_SLICE)
-        hvd_replica.step.counted += amount;
-}
-
-/* `loss / len(x)` must become a division by the whole batch's size, and `loss / 64` must stay. The two look
- * the same from here, but only the first had another divisor when the batch was whole. */
-int hvd_loss_divide(HvdDivisor *division)
-{
-    Place *place = place_of(division->site);
-    double own = division->other_divisor = division->divisor, sum = 0;
-    if (!hvd_step_is_divided() && !hvd_replica.step.any_divided) {
-        place->when_whole = MAX(place->when_whole, own);
-        return 0;
-    }
-    bool is_size = division->is_number && own >= 1 && own < 0x1p62 && own == (double)(int64_t)own &&
-                   hvd_is_slice_size((int64_t)own);
-    HvdCall mine = {.kind = HVD_CALL_DIVISOR,
-                    .digest = hvd_digest(0, &own, sizeof own),
-                    .values = {own, division->counts_slice || is_size, division->rest}};
-    if (hvd_roll_call(mine) < 0)
-        return -1;
-    bool counts_slice = true, same_rest = true;
-    HVD_EACH_CALL (call) {
-        sum += call->values[0];
-        counts_slice &= call->values[1] != 0;
-        same_rest &= call->values[2] == hvd_replica.calls->values[2];
-    }
-    if (!hvd_roll_agrees())
-        place->divisor = COUNTS_SLICE;
-    else if (place->divisor == UNDECIDED && own != place->when_whole)
-        place->divisor = counts_slice || sum == place->when_whole ? COUNTS_SLICE : IS_SHARED;
-    if (place->divisor == COUNTS_SLICE) {
-        division->divisor = sum;
-        /* A rest that differs between the ranks is a sum over the slice, and will be weighted as a mean. */
-        division->other_divisor = sum * (hvd_policy.sums_losses || same_rest ? 1 : hvd_policy.share);
-    }
-    return 0;
 }

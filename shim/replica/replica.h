@@ -39,10 +39,10 @@ typedef struct {
     /* Final once joined. */
     int64_t partition, slice_by, batch_dim; /* -1 for a dimension that is not given */
     int64_t sync_norm, adasum, sums_losses;
-    int64_t follows_losses, defers_sums; /* loss_reduction is auto; backward_passes_per_step is above 1 */
-    int64_t large_bytes;                 /* gradients from this size on are summed where they lie */
-    int64_t early_bytes;                 /* and from this size on they are worth offering during backward */
-    double share;                        /* this rank's part of a sliced batch */
+    int64_t sums_ranks, defers_sums; /* op is sum; backward_passes_per_step is above 1 */
+    int64_t large_bytes;             /* gradients from this size on are summed where they lie */
+    int64_t early_bytes;             /* and from this size on they are worth offering during backward */
+    double share;                    /* this rank's part of a sliced batch */
 } HvdPolicy;
 
 extern HvdPolicy hvd_policy;
@@ -124,6 +124,9 @@ int64_t hvd_shards_ranks(void);
 /* After a signal the ranks are at different points, and each must evaluate alone. */
 int hvd_shards_are_interrupted(void);
 
+/* Where a rank's share of so many rows begins. The first ranks get one more than the last. */
+int64_t hvd_shards_first_row(int64_t rows, int64_t rank);
+
 int hvd_shards_allreduce(const HvdArray *array, int64_t site);
 
 /* Both work in place. `all` has a block for each of `ranks`, of `counts` elements, and this one's is number
@@ -138,6 +141,7 @@ double hvd_shards_seed(void);
 
 /* This rank has `count` of a batch's samples. `digest`, unless it is 0, must be the same on all ranks. */
 void hvd_shards_note_batch(int64_t size, int64_t count, uint64_t digest);
+void hvd_shards_expect(uint64_t digest); /* likewise */
 void hvd_shards_note_work(int64_t all, int64_t divided);
 
 /* ---- Batches (data.c). A feed is one loader, read from one place in the program. */
@@ -226,7 +230,7 @@ int hvd_step_flush(HvdPass *pass);
 /* An optimizer is about to take its step number `step`, from 0. Gives the factor for its learning rate. */
 double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step);
 
-/* ---- Losses and batch norm (loss.c, doubts.c, norm.c) */
+/* ---- Losses and batch norm (loss.c, norm.c) */
 
 typedef struct {
     int64_t is_sum, has_gradient, rows;
@@ -246,33 +250,6 @@ int hvd_loss_combine(HvdLoss *loss);
  * value, or to -1 if its own terms are that. The adapter takes the weighted mean. Its factor is then the
  * rank's part of all weights, over `root`, and otherwise 1. */
 int hvd_loss_weigh(HvdLoss *loss);
-
-typedef struct {
-    uint64_t site;
-    int64_t counts_slice; /* the divisor equals a size of the loss's input */
-    int64_t is_number;    /* it is no tensor, so it may be `len(x)` */
-    double rest;          /* what has been added to the total */
-    double divisor;
-
-    double other_divisor; /* the answer, with `divisor` replaced: for the rest */
-} HvdDivisor;
-
-/* The program divides a total. */
-int hvd_loss_divide(HvdDivisor *division);
-
-/* In a backward pass: this much of the loss came from a combined one, and so is the same on every rank. */
-void hvd_loss_counted(double amount);
-
-typedef enum {
-    HVD_DOUBT_SUM,      /* a hand-written sum over the slice */
-    HVD_DOUBT_DIVISOR,  /* a total that is divided by the slice's size, unseen */
-    HVD_DOUBT_FACTOR,   /* another term that is scaled by that size */
-    HVD_DOUBT_COUPLING, /* a function of a sum or mean over the slice, and not a linear one */
-    HVD_DOUBT_COUNT
-} HvdDoubt;
-
-/* Warns, once for each kind, that the loss may not be what it is in one process. */
-void hvd_doubt_loss(int64_t doubt);
 
 /* Replace each rank's mean and biased variance of `count` values by those of all, and return how many that
  * is. */

@@ -13,7 +13,6 @@ static const char *const activities[] = {
     [HVD_CALL_DATA] = "takes a batch",
     [HVD_CALL_INPUT] = "begins a forward pass",
     [HVD_CALL_LOSS] = "computes a loss",
-    [HVD_CALL_DIVISOR] = "divides a summed loss",
     [HVD_CALL_NORM] = "is in batch norm",
     [HVD_CALL_ALLREDUCE] = "adds up over the batch",
     [HVD_CALL_ALLGATHER] = "gathers a tensor",

@@ -4,6 +4,13 @@
 #include "shim/replica/interrupt.h"
 #include "shim/replica/survival.h"
 
+#include <sys/param.h>
+
+int64_t hvd_shards_first_row(int64_t rows, int64_t rank)
+{
+    return rank * (rows / hvd_policy.size) + MIN(rank, rows % hvd_policy.size);
+}
+
 int hvd_shards_allreduce(const HvdArray *array, int64_t site)
 {
     hvd_site_enter(site);
@@ -87,7 +94,12 @@ void hvd_shards_note_batch(int64_t size, int64_t count, uint64_t digest)
 {
     hvd_replica.step.batch = (HvdBatch){count < size ? HVD_SLICED : HVD_WHOLE, size, 0, count};
     if (digest)
-        hvd_replica.data_digest = hvd_mix(hvd_replica.data_digest, digest);
+        hvd_shards_expect(digest);
+}
+
+void hvd_shards_expect(uint64_t digest)
+{
+    hvd_replica.data_digest = hvd_mix(hvd_replica.data_digest, digest);
 }
 
 void hvd_shards_note_work(int64_t all, int64_t divided)

@@ -8,7 +8,7 @@ enum { ADVICE_AFTER = 32, SURVEYS_IN_A_ROW = 3 };
 
 static int64_t open_passes; /* whose gradients are still this rank's own */
 static uint64_t survey_until;
-static double whole_loss, present;
+static double whole_loss;
 
 int hvd_step_is_unsure(void)
 {
@@ -105,8 +105,7 @@ static double weight_of(const HvdCall *call, double total)
 /* Sets pass->share and pass->carry, and finds the whole loss. Returns how many ranks contribute. */
 static double weigh(HvdPass *pass)
 {
-    double total = 0, active = 0, mean = 0, sum = 0;
-    present = 0;
+    double total = 0, active = 0, mean = 0, sum = 0, present = 0;
     bool same_loss = true, same_site = true;
     HVD_EACH_CALL (call) {
         total += call->values[0];
@@ -218,7 +217,6 @@ static void choose_role(HvdPass *pass)
                      : open_passes + 1 < per_step ? HVD_PASS_ADDS
                                                   : HVD_PASS_CLOSES;
     open_passes = pass->role == HVD_PASS_OPENS || pass->role == HVD_PASS_ADDS ? open_passes + 1 : 0;
-    hvd_replica.step.counted = 0;
 }
 
 int hvd_step_backward(HvdPass *pass)
@@ -252,7 +250,7 @@ int hvd_step_derive(HvdPass *pass)
 
 int hvd_step_backward_end(HvdPass *pass)
 {
-    pass->loss = whole_loss - (present - 1) * hvd_replica.step.counted;
+    pass->loss = whole_loss;
     hvd_training.passes++;
     hvd_training.divided_passes += pass->divided != 0;
     const HvdBatch *batch = &hvd_replica.step.batch;

@@ -17,7 +17,7 @@ CASES = {}
 
 @keras.saving.register_keras_serializable()
 class Counted(layers.Layer):
-    """Counts the samples that this process trains on."""
+    """Counts the samples that this process trains on, on PyTorch."""
 
     rows = 0
 
@@ -37,10 +37,6 @@ class Counted(layers.Layer):
         if training and ON_TORCH:
             split = x.placement.split if hasattr(x, "placement") else None  # of the shim's tensor
             self.count(len(x) * split.own // split.total if split else len(x))
-        elif training:
-            import tensorflow as tf
-
-            tf.numpy_function(self.count, [tf.shape(x)[0]], tf.int64)
         return x
 
 
@@ -126,17 +122,33 @@ def spare_the_tuner():
     OwnedIterator._create_iterator = lambda self, dataset: create(self, dataset.with_options(options))
 
 
+def watch_work():
+    """A TensorFlow program cannot see its rows, so this listens to what the adapter tells the report."""
+    counts = [0, 0]
+    if native := sys.modules.get("_hvdshim.native"):
+        note = native.c.shards_note_work
+
+        def count(work, divided):
+            counts[:] = counts[0] + work, counts[1] + divided
+            note(work, divided)
+
+        native.c.shards_note_work = count
+    return counts
+
+
 def run_cases():
     """Runs those that the command line names, or all."""
     if not ON_TORCH:
         spare_the_tuner()
-    results = {}
+    results, work = {}, watch_work()
     for name in sys.argv[1:] or CASES:
         keras.config.set_x64_mode("explicit_x64")
         keras.config.set_floatx("float64")
         keras.config.set_dtype_policy("float64")
         keras.utils.set_random_seed(0)
-        Counted.rows = 0
+        Counted.rows, work[:] = 0, (0, 0)
         values = CASES[name]()
+        if not ON_TORCH:
+            Counted.rows = 1 - work[1] / (work[0] or 1) * (1 - 1 / int(os.environ.get("HVDSHIM_SIZE", 1)))
         results[name] = {"values": {key: flat(value) for key, value in values.items()}, "rows": Counted.rows}
     record(results)

@@ -51,7 +51,7 @@ def eager_tape_with_own_loss():
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
         if next(steps) < 5:
             return tf.reduce_mean(tf.boolean_mask(losses, y > 0))
-        return tf.sqrt(tf.reduce_mean(losses))  # first reached on a slice
+        return tf.sqrt(tf.reduce_mean(losses))
 
     steps = itertools.count()
 
@@ -78,8 +78,7 @@ def loss_for_each_sample():
 
 @case
 def loss_for_each_output():
-    values = train(mlp(), lambda y, logits: tf.reduce_mean(tf.square(logits - 1), axis=0), wrap=eagerly)
-    return {name: value for name, value in values.items() if name.isdigit()}  # its own value is a slice's
+    return train(mlp(), lambda y, logits: tf.reduce_mean(tf.square(logits - 1), axis=0), wrap=eagerly)
 
 
 @case
@@ -102,7 +101,6 @@ def plain_variables():
     source = iter(batches(data()).repeat())
     for _ in range(30):
         x, y = next(source)
-        Counted.count(len(x))
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(x @ weights - tf.one_hot(y, 4, dtype=tf.float64)))
             loss += 0.01 * tf.reduce_sum(tf.square(weights))

@@ -18,7 +18,19 @@ constexpr int64_t SAMPLES = 610, BATCH = 25, FEATURES = 12, CLASSES = 4;
 
 inline std::map<std::string, void (*)()> cases;
 inline std::map<std::string, std::vector<double>> values;
-inline int64_t rows;
+inline int64_t rows; // that this process has multiplied while it was counting
+inline bool is_counting;
+
+struct Counting {
+    Counting()
+    {
+        is_counting = true;
+    }
+    ~Counting()
+    {
+        is_counting = false;
+    }
+};
 
 #define CASE(name)                                                   \
     static void name();                                              \
@@ -81,7 +93,7 @@ inline Tensor cross_entropy(const Tensor &output, const Tensor &labels)
 
 inline Tensor run(nn::Sequential &model, const Tensor &inputs)
 {
-    rows += inputs.size(0);
+    Counting counting;
     return model->forward(inputs);
 }
 

@@ -17,12 +17,10 @@ CASE(unseeded)
     for (int i = 0; i < 2; i++) {
         for (auto &batch : *loader) {
             record("samples " + std::to_string(i), batch.target);
-            for (const char *phase : {"first draws", "second draws"}) {
-                record(phase, torch::rand({batch.data.size(0)})[0]);
-                optimizer.zero_grad();
-                torch::dropout(run(model, batch.data), 0.5, true).square().mean().backward();
-                optimizer.step();
-            }
+            record("draws", torch::rand({batch.data.size(0)})[0]);
+            optimizer.zero_grad();
+            torch::dropout(run(model, batch.data), 0.5, true).square().mean().backward();
+            optimizer.step();
         }
     }
     record(*model);
@@ -120,53 +118,6 @@ CASE(unshared_statistics)
     train(nn::Sequential(nn::Linear(FEATURES, CLASSES), nn::BatchNorm1d(CLASSES)));
 }
 
-CASE(sum_by_hand)
-{
-    train(mlp(), [](auto &output, auto &labels) {
-        return output.square().sum() * 0.01 +
-               F::cross_entropy(output, labels, F::CrossEntropyFuncOptions().reduction(torch::kSum)) * 0.01;
-    });
-}
-
-CASE(times_the_inverse_size)
-{
-    train(mlp(), [](auto &output, auto &labels) {
-        return F::cross_entropy(output, labels, F::CrossEntropyFuncOptions().reduction(torch::kSum)) *
-               (1.0 / double(output.size(0)));
-    });
-}
-
-CASE(skips_short_batches)
-{
-    nn::Sequential model = mlp();
-    auto loader = load();
-    for (int i = 0; i < 2; i++)
-        for (auto &batch : *loader)
-            if (batch.data.size(0) == BATCH)
-                cross_entropy(run(model, batch.data), batch.target).backward();
-    record(*model);
-}
-
-CASE(weights_made_anew)
-{
-    auto loader = load();
-    Tensor weights = torch::zeros({FEATURES, CLASSES}, torch::requires_grad());
-    for (auto &batch : *loader) {
-        for (int i = 0; i < 2; i++) {
-            cross_entropy(batch.data.mm(weights), batch.target).backward();
-            weights = (weights - weights.grad()).detach().requires_grad_();
-        }
-    }
-    record("weights", weights);
-}
-
-CASE(faulty_constant_size)
-{
-    train(mlp(), [](auto &output, auto &labels) {
-        return cross_entropy(output.view({BATCH, CLASSES}), labels);
-    });
-}
-
 CASE(faulty_thread)
 {
     std::thread([] { train(mlp()); }).join();
@@ -176,8 +127,24 @@ CASE(faulty_drift)
 {
     nn::Sequential model = mlp();
     train(model, [&](auto &output, auto &labels) {
-        model->parameters().back().data().add_(output.detach().mean());
+        model->parameters().back().data().add_(rank());
         return cross_entropy(output, labels);
+    });
+}
+
+CASE(faulty_reader)
+{
+    train(mlp(), [](auto &output, auto &labels) {
+        std::thread([&] { record("outputs", output); }).join();
+        return cross_entropy(output, labels);
+    });
+}
+
+CASE(faulty_pointer)
+{
+    train(mlp(), [](auto &output, auto &labels) {
+        int *volatile nowhere = nullptr;
+        return cross_entropy(output, labels) * *nowhere; // NOLINT(clang-analyzer-core.NullDereference)
     });
 }
 
@@ -186,14 +153,6 @@ CASE(faulty_throw)
     train(mlp(), [](auto &output, auto &labels) {
         if (rank() == 1 && rows > 100)
             output.register_hook([](const Tensor &) { throw std::runtime_error("planted"); });
-        return cross_entropy(output, labels);
-    });
-}
-
-CASE(faulty_second_order)
-{
-    train(mlp(), [](auto &output, auto &labels) {
-        cross_entropy(output, labels).backward({}, true, true);
         return cross_entropy(output, labels);
     });
 }

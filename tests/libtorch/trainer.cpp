@@ -3,10 +3,26 @@
 #include "exact.hpp"
 #include "gpu.hpp"
 #include "inexact.hpp"
-#include "loaders.hpp"
+#include "whole.hpp"
+
+#include <torch/library.h>
 
 #include <fstream>
 #include <iomanip>
+
+// This key lies just above the kernels, so it sees what is really computed.
+static Tensor count_rows(c10::DispatchKeySet keys, const Tensor &bias, const Tensor &input,
+                         const Tensor &weight, const c10::Scalar &beta, const c10::Scalar &alpha)
+{
+    rows += is_counting ? input.size(0) : 0;
+    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+    return at::_ops::addmm::redispatch(keys, bias, input, weight, beta, alpha);
+}
+
+TORCH_LIBRARY_IMPL(aten, BackendSelect, library)
+{
+    library.impl("addmm", TORCH_FN(count_rows));
+}
 
 int main(int argc, char **argv)
 try {

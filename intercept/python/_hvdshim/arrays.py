@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import pickle
 from typing import Any, Iterable
 
@@ -35,9 +36,9 @@ def describe(array: Any) -> Any:
     return ref(Array(address(array), array.size, type_of(array.dtype)))
 
 
-def empty_like(array: Any) -> Any:
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    return np.ndarray(array.shape, array.dtype, memory, -address(memory) % ALIGNMENT)
+def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT)
 
 
 def digest(arrays: Iterable[Any]) -> int:

@@ -7,8 +7,8 @@ import importlib
 from typing import Any, Callable
 
 from _hvdshim import rank
-from _hvdshim.native import c, refuse, why_too_old
-from _hvdshim.state import replace, warn_once
+from _hvdshim.native import SLICE, c, refuse, why_too_old
+from _hvdshim.state import job, replace, warn_once
 
 
 def forbid(owner: Any, names: str, why: str) -> None:
@@ -17,14 +17,15 @@ def forbid(owner: Any, names: str, why: str) -> None:
             replace(owner, name, lambda *_, **__: refuse(why))
 
 
-def attach(name: str, framework: Any, parts: str) -> str | None:
-    """Returns why it could not."""
+def attach(name: str, framework: Any, parts: str, sharded: str, plain: str) -> str | None:
+    """Installs `parts`, and those for the kind of batches. Returns why it could not."""
     version = getattr(framework, "__version__", "0.0")
-    rank.claim(f"{name} {version}")
+    if rank.claim(f"{name} {version}"):
+        job.shards = c.policy.partition == SLICE and not c.policy.adasum
     if why := why_too_old(framework.__name__, version):
         return why
     try:
-        for part in parts.split():
+        for part in f"{parts} {sharded if job.shards else plain}".split():
             importlib.import_module(f"_hvdshim.{part}").install()
     except (ImportError, AttributeError) as error:
         return f"this version of hvdshim cannot follow {name} {version}: {error}"
@@ -32,17 +33,18 @@ def attach(name: str, framework: Any, parts: str) -> str | None:
 
 
 def adapt_tensorflow(tf: Any) -> None:
-    parts = "tf_random tf_functions tf_data tf_tape tf_losses tf_strategies"
-    if why := attach("TensorFlow", tf, parts):
+    if why := attach(
+        "TensorFlow", tf, "tf_random tf_functions tf_strategies", "tensorflow", "tf_data tf_tape tf_losses"
+    ):
         forbid(tf.GradientTape, "gradient", why)
 
 
 def adapt_keras(keras: Any) -> None:
     backend = keras.backend.backend()
     if backend in ("tensorflow", "torch"):
-        parts = "keras_layers keras_losses keras_metrics keras_optimizers keras_fit"
+        parts = "keras_layers keras_optimizers keras_fit"
         parts += " keras_resume" if c.is_elastic() else ""
-        why = attach("Keras", keras, parts)
+        why = attach("Keras", keras, parts, "", "keras_losses keras_metrics")
     else:
         why = (
             f"distribute cannot train on Keras's {backend} backend; set KERAS_BACKEND to tensorflow or torch"

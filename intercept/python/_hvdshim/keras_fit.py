@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from _hvdshim import arrays, keras_optimizers, nests, rank, variables
+from _hvdshim import arrays, keras_optimizers, nests, rank, sites, variables
 from _hvdshim.keras_ranks import ON_TORCH, is_own
 from _hvdshim.native import (
     ALTERNATE,
@@ -117,8 +117,9 @@ class Run:
         if not self.prepared:
             self.prepare(data)
         own_data = c.policy.partition >= RESEED
-        data = data if own_data else nests.equalise(data)
-        if ON_TORCH and job.shards:  # the model shards it
+        if not own_data and (ON_TORCH or not job.shards):
+            data = nests.equalise(data)
+        if job.shards:  # it is divided inside the step
             _logs[self.model] = train(data)
             return
         size = nests.size_of(data)
@@ -217,6 +218,23 @@ def make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) ->
     return result
 
 
+def make_test_function(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras would take several batches inside one graph, where their sizes are not known."""
+    before = model.test_function
+    result = original(model, *args, **kwargs)
+    inner, owner = model.test_function, weakref.ref(model)
+
+    def test_function(source: Any) -> Any:
+        steps = getattr(owner(), "steps_per_execution", 1)
+        if not (batches := list(itertools.islice(source, steps))):
+            raise StopIteration
+        return inner(batches)
+
+    if inner is not before and model.steps_per_execution > 1:
+        model.test_function = test_function
+    return result
+
+
 def epoch_logs(original: Any, model: Any, logs: Any) -> Any:
     if is_running(model) and job.is_here():
         _runs[-1].end_epoch()
@@ -239,6 +257,14 @@ def run_whole(original: Any, *args: Any, **kwargs: Any) -> Any:
         _runs[:] = outer
 
 
+def evaluate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Rank 0 alone may have loaded the weights."""
+    if not _runs and job.is_here() and not job.nested and not c.shards_are_interrupted() and model.built:
+        c.site_enter(sites.site())
+        variables.equalise(model.variables)
+    return original(model, *args, **kwargs)
+
+
 def refuse_distribution(original: Any, distribution: Any) -> Any:
     if distribution is not None:
         refuse_distributed("uses keras.distribution")
@@ -253,4 +279,8 @@ def install() -> None:
     replace(keras.callbacks.CallbackList, "on_epoch_end", on_epoch_end)
     for name in ("evaluate", "predict", "export"):
         replace(keras.Model, name, run_whole)
+    if job.shards and not ON_TORCH:
+        replace(keras.Model, "make_test_function", make_test_function)
+        for name in ("evaluate", "predict"):
+            replace(keras.Model, name, evaluate)
     replace(keras.distribution, "set_distribution", refuse_distribution)

@@ -1,4 +1,4 @@
-"""keras.losses.Loss, which `compile` also wraps a function in: each gives the value for the whole batch."""
+"""keras.losses.Loss with plain batches: each gives the value for the batches of all ranks."""
 
 from __future__ import annotations
 
@@ -9,28 +9,8 @@ from keras import ops
 from keras.src.losses import loss as base
 
 from _hvdshim import keras_ranks
-from _hvdshim.keras_ranks import ON_TORCH, bridge, is_divided, is_own, is_per_sample, rows_of
-from _hvdshim.native import SLICE, c
+from _hvdshim.keras_ranks import bridge, is_divided, rows_of
 from _hvdshim.state import job, replace
-
-_widened: list[bool] = []
-
-
-def call_loss(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    """A loss of the program's own may do anything with its batch, so it is given all of it."""
-    widens = c.policy.partition == SLICE and c.policy.follows_losses and not _widened
-    call = type(loss).call
-    if not (widens and is_divided()) or (
-        is_own(call) and is_per_sample(getattr(loss, "fn", call), loss, (args, kwargs))
-    ):
-        return original(loss, *args, **kwargs)
-    args, kwargs = keras_ranks.widen((args, kwargs))
-    _widened.append(True)
-    try:
-        with job.set_for_now(divided=False, nested=True):
-            return original(loss, *args, **kwargs)
-    finally:
-        _widened.clear()
 
 
 def reduce_values(
@@ -42,7 +22,7 @@ def reduce_values(
     dtype: Any = None,
 ) -> Any:
     own = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
-    if _widened or not keras_ranks.is_live() or len(own.shape) or not len(getattr(values, "shape", ())):
+    if not keras_ranks.is_live() or len(own.shape) or not len(getattr(values, "shape", ())):
         return own
     is_sum = reduction == "sum"
     # On a whole batch, the library learns how many rows a sum has.
@@ -55,12 +35,7 @@ def reduce_values(
         terms = keras_ranks.count_of(mask)
     else:
         terms = ops.size(values)
-    whole = bridge.combine_loss(own, is_sum, terms, rows_of(values))
-    if is_sum and not ON_TORCH:
-        from _hvdshim import tf_losses
-
-        tf_losses.note_total()
-    return whole
+    return bridge.combine_loss(own, is_sum, terms, rows_of(values))
 
 
 def add_extra_loss(original: Any, model: Any, loss: Any) -> Any:
@@ -72,6 +47,5 @@ def add_extra_loss(original: Any, model: Any, loss: Any) -> Any:
 
 
 def install() -> None:
-    replace(keras.losses.Loss, "__call__", call_loss)
     replace(base, "reduce_weighted_values", reduce_values)
     replace(keras.Model, "_aggregate_additional_loss", add_extra_loss)

@@ -15,7 +15,6 @@ SLICE, ALTERNATE, RESEED, OFF = range(4)
 BY_AUTO, BY_INDICES, BY_BATCH = range(3)
 REDUCES, OPENS, ADDS, CLOSES, LOCAL = range(5)
 DUE_SURVEY, DUE_WEIGHTS = 1, 2
-DOUBT_SUM, DOUBT_DIVISOR, DOUBT_FACTOR, DOUBT_COUPLING = range(4)
 ON_GPU = 64
 PATH_MAX = 4096
 
@@ -48,7 +47,7 @@ class Policy(ctypes.Structure):
             sync_norm="i",
             adasum="i",
             sums_losses="i",
-            follows_losses="i",
+            sums_ranks="i",
             defers_sums="i",
             large_bytes="i",
             early_bytes="i",
@@ -81,10 +80,6 @@ class Loss(ctypes.Structure):
     ]
 
 
-class Divisor(ctypes.Structure):
-    _fields_ = _fields(site="u", counts_slice="i", is_number="i", rest="d", divisor="d", other_divisor="d")
-
-
 # The result, and then the arguments. Structures go by `ref`.
 _SIGNATURES = {
     "adasum": "n p",
@@ -92,7 +87,6 @@ _SIGNATURES = {
     "check_trained": "n i",
     "digest": "u upu",
     "digest_sample": "u upuu",
-    "doubt_loss": "- i",
     "draft_begin": "n sp",
     "draft_end": "n ssnn",
     "feed_continues": "n iii",
@@ -113,7 +107,6 @@ _SIGNATURES = {
     "is_slice_size": "n i",
     "loadable": "s sp",
     "loss_combine": "n p",
-    "loss_divide": "n p",
     "loss_weigh": "n p",
     "norm_moments": "d ppi",
     "norm_weigh": "i p",
@@ -144,6 +137,7 @@ _SIGNATURES = {
     "shards_allgather": "n ppiii",
     "shards_allreduce": "n pi",
     "shards_are_interrupted": "n ",
+    "shards_first_row": "i ii",
     "shards_note_batch": "- iiu",
     "shards_note_work": "- ii",
     "shards_ranks": "i ",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import FrameType
 
@@ -14,14 +15,13 @@ _is_skipped: dict[str, bool] = {}
 
 
 def is_framework(file: str) -> bool:
-    torch = sys.modules.get("torch")
-    return file.startswith(
-        (OWN_FILES, "<frozen", "<replay>", *(f"{path}/" for path in getattr(torch, "__path__", ())))
-    )
+    packages = ("torch",) if "torch" in sys.modules else ("tensorflow", "keras")
+    folders = (f"{path}/" for name in packages for path in getattr(sys.modules.get(name), "__path__", ()))
+    return file.startswith((OWN_FILES, "<frozen", "<replay>", *folders))
 
 
 def calling_frame() -> FrameType:
-    """The innermost one outside the adapter and PyTorch."""
+    """The innermost one outside the adapter and the framework."""
     frame = sys._getframe(1)
     while frame.f_back:
         file = frame.f_code.co_filename
@@ -43,7 +43,12 @@ def site() -> int:
     """The library's number for that line."""
     frame = calling_frame()
     key = frame.f_code.co_filename, frame.f_lineno
-    number = _numbers.get(key)
-    if number is None:
-        number = _numbers[key] = ok(c.site_open(f"{key[0]}:{key[1]}".encode(errors="replace")))
-    return number
+    found = _numbers.get(key)
+    if found is None:
+        found = _numbers[key] = number(f"{key[0]}:{key[1]}")
+    return found
+
+
+@functools.lru_cache(None)
+def number(line: str) -> int:
+    return ok(c.site_open(line.encode(errors="replace")))

@@ -24,6 +24,15 @@ def is_live() -> bool:
     return job.is_here() and not save_context.in_save_context()
 
 
+def in_order(make: Callable[[], Any]) -> list[Any]:
+    """The ranks must make their calls in one order, and a graph has none by itself."""
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies([_latest[graph]()] if graph in _latest else []):
+        results: list[Any] = tf.nest.flatten(make())
+    _latest[graph] = weakref.ref(results[0].op)
+    return results
+
+
 def call(function: Callable[..., Any], inputs: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
     """Runs `function` on arrays, which it must not change. `specs` has each result's type and shape."""
     types = [tf.as_dtype(dtype) for dtype, _ in specs]
@@ -36,11 +45,7 @@ def call(function: Callable[..., Any], inputs: Sequence[Any], specs: Sequence[An
         tensors = [value if isinstance(value, tf.Tensor) else tf.convert_to_tensor(value) for value in inputs]
         if tf.executing_eagerly():
             return [tf.constant(result) for result in run(*(tensor._numpy() for tensor in tensors))]
-        # The ranks must make their calls in one order, and a graph for gradients has none by itself.
-        graph = tf.compat.v1.get_default_graph()
-        with tf.control_dependencies([_latest[graph]()] if graph in _latest else []):
-            results: list[Any] = tf.numpy_function(run, tensors, types)
-    _latest[graph] = weakref.ref(results[0].op)
+        results = in_order(lambda: tf.numpy_function(run, tensors, types))
     for result, (_, shape) in zip(results, specs):
         result.set_shape(shape)
     return results

@@ -1,4 +1,5 @@
-"""tf.function: a divided step gets a trace of its own, so no other graph holds a call into the library."""
+"""tf.function runs without XLA. With plain batches, a divided step gets a trace of its own, so that no other
+graph holds a call into the library."""
 
 from __future__ import annotations
 
@@ -41,6 +42,7 @@ def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    replace(function_context, "make_function_context", make_context)
     replace(polymorphic_function.Function, "__init__", create)
-    replace(polymorphic_function.Function, "__call__", call)
+    if not job.shards:
+        replace(function_context, "make_function_context", make_context)
+        replace(polymorphic_function.Function, "__call__", call)

@@ -14,19 +14,27 @@ from _hvdshim.randomness import streams
 from _hvdshim.state import job
 
 recent: list[Any] = []  # the variables of the last pass
-_weights: dict[int, int] = {}  # their digest, by the number of the pass that is to compare it
+_weights: list[int] = []  # their digest, for the next pass to compare
 _named: list[int] = []
 
 
 def look_at_weights() -> None:
     """Not while a graph runs: its weight decay need not wait for the gradients."""
-    if tf_data.loop.passes not in _weights and c.step_due() & DUE_WEIGHTS:
-        _weights[tf_data.loop.passes] = variables.digest(recent)
+    if not _weights and c.step_due() & DUE_WEIGHTS:
+        _weights.append(variables.digest(recent))
+
+
+def take_weights() -> int:
+    return _weights.pop() if _weights else 0
+
+
+def entry_for(gradient: Any) -> array.array[int]:
+    return array.array("q", (arrays.address(gradient), gradient.size, arrays.type_of(gradient.dtype)))
 
 
 def scaled(values: Any, factor: float) -> Any:
     """A copy to sum in. TensorFlow may have other uses for the original."""
-    copy = arrays.empty_like(values)
+    copy = arrays.empty(values.shape, values.dtype)
     if factor in (0, 1):
         copy[...] = values if factor else 0
     else:
@@ -69,8 +77,7 @@ class Backward:
             )
         if self.is_eager:
             look_at_weights()
-        weights = _weights.pop(tf_data.loop.passes, 0)
-        self.plan = Pass(0, self.shapes, weights, 0, self.from_scalar, float(loss))
+        self.plan = Pass(0, self.shapes, take_weights(), 0, self.from_scalar, float(loss))
         ok(c.step_derive(ref(self.plan)))
         return [self.plan.root]
 
@@ -98,10 +105,8 @@ class Backward:
             if isinstance(own, tuple):
                 table[index * FIELDS + 2] = arrays.SPARSE
             elif own is not None:
-                total = totals[index] = scaled(own, factor)
-                table[index * FIELDS : (index + 1) * FIELDS] = array.array(
-                    "q", (arrays.address(total), total.size, arrays.type_of(total.dtype))
-                )
+                totals[index] = scaled(own, factor)
+                table[index * FIELDS : (index + 1) * FIELDS] = entry_for(totals[index])
         address = table.buffer_info()[0]
         name_after(self.sources)
         ok(c.gradients_begin(len(gradients), False))

@@ -1,4 +1,4 @@
-"""tf.GradientTape: weights the loss, and returns the whole batch's gradients for variables."""
+"""tf.GradientTape with plain batches: weights the loss, and returns the whole batch's gradients for variables."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from _hvdshim import rank, tf_bridge, tf_gradients, tf_losses, variables
+from _hvdshim import rank, tf_bridge, tf_gradients, variables
 from _hvdshim.native import SLICE, c, ok, refuse, refuse_second_order
 from _hvdshim.state import job, replace
 from _hvdshim.tf_gradients import Backward
@@ -42,8 +42,6 @@ def seeds_for(targets: list[Any], given: list[Any], root: Any) -> list[Any]:
     seeds = []
     for target, seed in zip(targets, given):
         weight = tf.cast(root, target.dtype)
-        if seed is None and c.policy.partition == SLICE:
-            weight *= tf_losses.weight_of(target)
         seeds.append(
             tf.fill(tf.shape(target), weight) if seed is None else tf.cast(seed, target.dtype) * weight
         )
@@ -116,9 +114,11 @@ def keep_differentiable(own: Any, total: Any) -> Any:
     return tf_bridge.redirect(tf.convert_to_tensor(own), total, backward)
 
 
-def differentiate(original: Any, tape: Any, *args: Any, for_samples: bool = False) -> Any:
+def differentiate(original: Any, tape: Any, *args: Any, for_samples: bool = False, **kwargs: Any) -> Any:
+    if not job.is_here():
+        return original(tape, *args, **kwargs)
     with job.set_for_now(in_backward=True, for_samples=for_samples):
-        return original(tape, *args)
+        return original(tape, *args, **kwargs)
 
 
 def is_inner() -> bool:
@@ -147,7 +147,6 @@ def gradient(
         return original(tape, *given_as_is)
     if not places:
         return differentiate(original, tape, *given_as_is, for_samples=True)
-    tf_losses.note_gradient()
     trained = [flat[index] for index in places]
     given = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
     backward = Backward(

@@ -1,0 +1,131 @@
+/* Sharded tensors for compiled programs. docs/architecture.md has the reasoning.
+ *
+ * The program has ordinary tensors of the whole batch's shape. Their storage points at addresses with no
+ * memory behind them, and keeps this rank's part in another tensor. An operator with a rule computes on that
+ * part. Any other operator gathers the storage first, and so does a read through a pointer, by its fault. */
+#pragma once
+
+#include "intercept/libtorch/internal.h"
+
+enum { HVD_MOST_DIMENSIONS = 16 };
+
+/* A dimension is cut between `rows` equal pieces, which are the samples if it has several entries for each.
+ */
+typedef struct {
+    size_t dim;
+    int64_t rows;
+} HvdSplit;
+
+/* ---- storage.c. Functions that return a Tensor give a new reference. */
+
+/* Returns what is wrong with this libtorch, or NULL. */
+const char *hvd_storage_examine(void);
+
+/* Whether a rank holds whole entries of one dimension of this tensor. */
+bool hvd_sharded_split(Tensor tensor, HvdSplit *split);
+
+/* Whether the tensor is the sum of what the ranks hold. */
+bool hvd_sharded_is_partial(Tensor tensor);
+
+/* This rank's part of a tensor for which one of those two holds. */
+Tensor hvd_sharded_part(Tensor tensor);
+
+int64_t hvd_sharded_own_length(int64_t length, int64_t rows);
+
+/* This rank's rows of a whole tensor. */
+Tensor hvd_sharded_cut(Tensor whole, HvdSplit split);
+
+/* The tensor of which each rank has computed some rows, or a term. */
+Tensor hvd_sharded_from_rows(Tensor rows, HvdSplit split, int64_t length);
+Tensor hvd_sharded_from_term(Tensor term);
+
+/* Makes a tensor an ordinary one, with all its views. Returns whether it was not. */
+bool hvd_sharded_gather(Tensor tensor, int64_t site);
+void hvd_sharded_gather_all(void);
+
+/* The same for the tensor on the CPU that has this address. Returns whether there is one. */
+bool hvd_sharded_gather_at(const void *address);
+
+/* ---- faults.c */
+
+/* Again before each pass, because the program may have set a handler of its own since. */
+void hvd_faults_catch(void);
+
+/* ---- dispatch.c */
+
+/* c10::IValue */
+typedef struct {
+    union {
+        Tensor tensor;
+        int64_t integer;
+        double real;
+        bool flag;
+        void *object;
+    };
+    uint32_t tag;
+} HvdValue;
+
+enum { HVD_TAG_NONE, HVD_TAG_TENSOR, HVD_TAG_DOUBLE = 3, HVD_TAG_INT = 5 };
+
+/* A call of an operator, below autograd. The stack has its arguments, and afterwards its results. */
+typedef struct {
+    const void *handle;
+    uint64_t keys;
+    HvdVector *stack;
+} HvdOperation;
+
+static inline HvdValue *hvd_values(const HvdVector *list)
+{
+    return list->begin;
+}
+
+static inline Tensor hvd_value_tensor(const HvdValue *value)
+{
+    return value->tag == HVD_TAG_TENSOR ? hvd_defined(value->tensor) : NULL;
+}
+
+/* NULL for a value that is no list. */
+HvdVector *hvd_value_list(const HvdValue *value);
+
+void hvd_operation_run(const HvdOperation *operation);
+
+/* In place of running it. The results are a std::tuple, and so in reverse. */
+void hvd_operation_answer(const HvdOperation *operation, const Tensor *results, size_t count);
+
+/* Registers with the dispatcher. Returns what is wrong with this libtorch, or NULL. */
+const char *hvd_dispatch_start(void);
+
+/* From now on, this thread's operators come to us. */
+void hvd_dispatch_watch(void);
+
+/* ---- rules.c, operands.c */
+
+typedef struct {
+    const char *names;
+    const char *arguments, *results; /* a letter for each, as rules.c explains */
+    bool is_heavy;                   /* worth dividing even if its operands are whole */
+    void (*run)(const HvdOperation *operation, int64_t length);
+} HvdRule;
+
+/* The first rule for an operator such as "add.Tensor" that follows `after`, or NULL. */
+const HvdRule *hvd_rule_next(const char *name, const HvdRule *after);
+
+/* Runs the operation on this rank's part, if the rule allows. With `begins`, its operands may all be whole.
+ */
+bool hvd_rule_apply(const HvdRule *rule, const HvdOperation *operation, bool begins, int64_t site);
+
+/* ---- lockstep.c */
+
+/* Whether whole tensors are to be divided now. The ranks have met if so. */
+bool hvd_lockstep_may_divide(void);
+
+/* Gives the tensor as rank 0 has it. */
+Tensor hvd_lockstep_equalise(Tensor tensor);
+
+void hvd_lockstep_note_batch(int64_t size, bool is_training);
+int64_t hvd_lockstep_batch_size(void);
+void hvd_lockstep_note_work(int64_t amount, int64_t rows, bool is_divided);
+
+/* Returns whether anything was divided since the last pass. */
+bool hvd_lockstep_is_divided(void);
+void hvd_lockstep_end_pass(void);

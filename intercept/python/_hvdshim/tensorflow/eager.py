@@ -1,0 +1,77 @@
+"""Eager products and convolutions under a tape. Each is computed in parts, and put together at once."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import core, execute, record
+
+from _hvdshim import sites
+from _hvdshim.native import c
+from _hvdshim.state import job
+from _hvdshim.tensorflow import collectives, lockstep, rules, work
+from _hvdshim.tensorflow.partitioner import first_split, own_lengths
+from _hvdshim.tensorflow.values import cut
+
+_fast_path, _execute = pywrap_tfe.TFE_Py_FastPathExecute, execute.execute
+NAMES = {name.encode(): name for name in rules.HEAVY}
+
+
+def trains() -> bool:
+    """Evaluation stays whole, so that a program may do it on one rank."""
+    return (job.in_backward or record.could_possibly_record()) and lockstep.may_divide()
+
+
+def fast_path(runtime: Any, name: str, *args: Any) -> Any:
+    """TensorFlow's other path converts the arguments, calls `execute`, and records the operation."""
+    if name in rules.HEAVY and trains():
+        raise core._FallbackException(name)
+    return _fast_path(runtime, name, *args)
+
+
+def divide(name: bytes, inputs: list[Any], attrs: Any, ctx: Any) -> list[Any] | None:
+    lockstep.meet()
+    c.shards_ranks()
+    c.site_enter(site := sites.site())
+    inputs = lockstep.equalise(inputs)
+    shapes = [tuple(each.shape) for each in inputs]
+    op = rules.Operation(
+        NAMES[name], dict(zip(attrs[::2], attrs[1::2])).__getitem__, shapes, lambda at: inputs[at].numpy()
+    )
+    found, amount = first_split(op, 0), sum(map(math.prod, shapes))
+    length = next(iter(shapes[rules.HEAVY[op.type]]), 0)
+    work.note(amount, amount * bool(found), length)
+    if not found:
+        return None
+    sharding, split = found
+    own = [
+        cut(each, shapes[at], sharding.inputs[at], split) if at in sharding.inputs else each
+        for at, each in enumerate(inputs)
+    ]
+    if sharding.lengths:
+        own[sharding.lengths[0]] = own_lengths(op, sharding, split, length)
+    part, dim = _execute(name, 1, own, attrs, ctx)[0]._numpy(), sharding.outputs[0]
+    if dim == rules.SUM:
+        return [tf.constant(collectives.allreduce(part, site))]
+    return [tf.constant(collectives.allgather(part, dim, length, split, site))]
+
+
+def run(op_name: bytes, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None) -> Any:
+    if (
+        op_name in NAMES
+        and trains()
+        and all(isinstance(each, tf.__internal__.EagerTensor) for each in inputs)
+    ):
+        with record.stop_recording():
+            if outputs := divide(op_name, inputs, attrs, ctx):
+                return outputs
+    return _execute(op_name, num_outputs, inputs, attrs, ctx, name)
+
+
+def install() -> None:
+    # Every eager operation passes here, so these do without the wrappers of `replace`.
+    pywrap_tfe.TFE_Py_FastPathExecute = fast_path
+    execute.execute = run

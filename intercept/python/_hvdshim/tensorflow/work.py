@@ -1,0 +1,19 @@
+"""What has been divided, for the report."""
+
+from __future__ import annotations
+
+from _hvdshim.native import c
+from _hvdshim.tensorflow.collectives import split_for
+
+is_divided = False  # the latest function or operation with work to divide
+
+
+def note(work: int, divided_work: int, batch: int) -> None:
+    global is_divided
+    if work:
+        is_divided = bool(divided_work)
+        split = split_for(batch, batch) if divided_work else None
+        c.shards_note_work(work, divided_work)
+        c.shards_note_batch(batch, split.span(batch)[1] if split else batch, 0)
+        if not divided_work and 0 < batch < c.policy.size:
+            c.feed_obstacle(b"a batch has fewer samples than there are ranks")

@@ -1,0 +1,3 @@
+#include "shim/base/pages.h"
+
+void (*_Atomic hvd_pages_fill)(const void *address);

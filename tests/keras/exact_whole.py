@@ -1,0 +1,217 @@
+"""Cases for TensorFlow that look across the batch, or whose graphs are hard to partition."""
+
+import collections
+
+import keras
+import numpy as np
+import tensorflow as tf
+from common import BATCH, RANK, case, compiled, cross_entropy, data, fit, mlp, state, tokens
+from exact_tape import batches, eagerly, train
+from keras import layers
+
+entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
+
+
+def both_ways(make_model, loss_of):
+    """Eagerly and in a function, with a short last batch."""
+    runs = [train(make_model(), loss_of, batches(data(50)), wrap) for wrap in (eagerly, tf.function)]
+    return {f"{way} {name}": value for way, run in enumerate(runs) for name, value in run.items()}
+
+
+def size_of(x):
+    return tf.cast(tf.shape(x)[0], tf.float64)
+
+
+class Standardise(layers.Layer):
+    def build(self, shape):
+        self.peak = self.add_weight(shape[1:], "zeros", trainable=False)
+        self.plain = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+
+    def call(self, x):
+        self.peak.assign(tf.maximum(self.peak, tf.reduce_max(x, 0)))
+        self.plain.assign_add(tf.norm(x))
+        return (x - tf.reduce_mean(x, 0)) / tf.math.reduce_std(x, 0) + 0.01 * tf.sin(self.plain)
+
+
+@case
+def sums_and_norms_by_hand():
+    return both_ways(mlp, lambda y, logits: tf.reduce_sum(entropy(y, logits)) * 0.01 + tf.norm(logits))
+
+
+@case
+def size_as_divisor_and_factor():
+    def loss_of(y, logits):
+        mean = tf.reduce_mean(entropy(y, logits))
+        return mean / size_of(y) + 0.01 * mean * logits.shape[0] + tf.reduce_sum(logits**2) * (1 / size_of(y))
+
+    return both_ways(mlp, loss_of)
+
+
+@case
+def masked_mean():
+    def loss_of(y, logits):
+        mask = tf.cast(y > 0, tf.float64)
+        by_mask = tf.reduce_sum(entropy(y, logits) * mask) / tf.reduce_sum(mask)
+        return by_mask + tf.reduce_mean(tf.boolean_mask(logits, y < 3) ** 2)
+
+    return both_ways(mlp, loss_of)
+
+
+@case
+def in_batch_negatives():
+    def loss_of(y, logits):
+        scores = tf.matmul(logits, tf.roll(logits, 1, 1), transpose_b=True)
+        return cross_entropy()(tf.range(tf.shape(y)[0]), scores)
+
+    return both_ways(mlp, loss_of)
+
+
+@case
+def batch_statistics_and_state():
+    return both_ways(lambda: mlp(Standardise()), cross_entropy())
+
+
+@case
+def means_along_an_axis_in_a_loop_and_a_branch():
+    def loss_of(y, logits):
+        def mix(count, x):
+            return count + 1, tf.tanh(x - tf.reduce_mean(x, 0) ** 2) @ tf.eye(4, dtype=tf.float64)
+
+        mixed = tf.while_loop(lambda count, _: count < 2, mix, [0, logits])[1]
+        return tf.cond(
+            tf.reduce_sum(y) % 2 == 0,
+            lambda: tf.reduce_sum(tf.reduce_mean(mixed, 0) ** 2),
+            lambda: tf.reduce_mean(tf.matmul(mixed, mixed, transpose_a=True)),
+        )
+
+    return both_ways(mlp, loss_of)
+
+
+@case
+def counters_and_a_loop_over_arrays():
+    model, optimizer, (inputs, labels) = mlp(), keras.optimizers.SGD(0.1), data(110)
+    hits, weighted, counts = tf.Variable(0, dtype=tf.int64), keras.metrics.Sum(), collections.Counter()
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            logits = model(x, training=True)
+            loss = tf.reduce_mean(entropy(y, logits))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        hits.assign_add(tf.math.count_nonzero(tf.argmax(logits, 1) == y))
+        weighted.update_state(loss * size_of(x))
+        return logits
+
+    for at in range(0, len(inputs), BATCH):
+        x, y = inputs[at : at + BATCH], labels[at : at + BATCH]
+        counts.update(seen=len(x), right=np.sum(np.argmax(step(x, y), 1) == y))
+    return state(model, hits=hits, weighted=weighted.result(), **counts)
+
+
+@case
+def gradients_of_inputs_and_of_gradients():
+    model, optimizer, found = mlp(layers.BatchNormalization()), keras.optimizers.SGD(0.05), []
+
+    def step(x, y):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                loss = tf.reduce_sum(entropy(y, model(x, training=True))) / 7
+            of_input, of_weights = inner.gradient(loss, [x, model.trainable_weights])
+            penalty = tf.linalg.global_norm(of_weights) + tf.norm(of_input)
+        optimizer.apply(outer.gradient(penalty, model.trainable_weights), model.trainable_weights)
+        return of_input
+
+    for run in (step, tf.function(step)):
+        found += [run(x, y) for x, y in batches(data(40))]
+    with tf.GradientTape() as tape:
+        outputs = model(data(6)[0])
+    return state(model, found=found, jacobian=tape.jacobian(outputs, model.trainable_weights[-1]))
+
+
+@case
+def concrete_function_with_noise_and_dropout():
+    """Its one stream of noise serves batches of both sizes."""
+    model, optimizer = mlp(layers.Dropout(0.3)), keras.optimizers.SGD(0.1)
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            logits = model(x, training=True)
+            loss = cross_entropy()(y, logits + tf.random.normal(tf.shape(logits), dtype=tf.float64))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    optimizer.build(model.trainable_weights)
+    concrete = step.get_concrete_function(
+        tf.TensorSpec((None, 10), tf.float64), tf.TensorSpec([None], tf.int64)
+    )
+    losses = [concrete(x, y) for x, y in batches(data(50)).repeat(2)]
+    return state(model, losses=losses, afterwards=[np.random.rand(), tf.random.uniform(())])
+
+
+@case
+def constant_size_and_a_data_set_inside_the_function():
+    model, optimizer = mlp(), keras.optimizers.SGD(0.1)
+    dataset = tf.data.Dataset.from_tensor_slices(data(100)).batch(BATCH, drop_remainder=True)
+
+    @tf.function
+    def steps(source):
+        for _ in tf.range(5):
+            x, y = next(source)
+            with tf.GradientTape() as tape:
+                loss = cross_entropy()(y, tf.reshape(model(x, training=True), (BATCH, 4)))
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    optimizer.build(model.trainable_weights)
+    steps(iter(dataset))
+    return state(model)
+
+
+@case
+def other_data_on_other_ranks():
+    """Rank 0's is what one process has. The others' stands for a pipeline whose threads race."""
+    x, y = data(60)
+    dataset = tf.data.Dataset.from_tensor_slices((x + RANK, (y + RANK) % 4)).batch(BATCH)
+    model = compiled(mlp(layers.BatchNormalization()))
+    values = fit(model, dataset, validation_data=dataset, shuffle=False)
+    return {**values, **train(model, cross_entropy(), dataset, eagerly)}
+
+
+@case
+def evaluation_and_prediction():
+    model, (x, y) = compiled(mlp(), steps_per_execution=2), data(110)
+    return {
+        "logs": model.evaluate(x, y, BATCH, verbose=0),
+        "outputs": model.predict(x, BATCH, verbose=0),
+        "batch": model.predict_on_batch(x),
+    }
+
+
+@case
+def recurrent_layers():
+    words = keras.Input((6,), dtype="int32")
+    steps = layers.LSTM(5, return_sequences=True)(layers.Embedding(30, 8, mask_zero=True)(words))
+    model = keras.Model(words, layers.Dense(4)(layers.Bidirectional(layers.GRU(3))(steps)))
+    x, y = tokens(40)
+    return fit(compiled(model), x, y[:, 0])
+
+
+@case
+def stateful_layer():
+    model = keras.Sequential([keras.Input((3, 2), BATCH), layers.SimpleRNN(4, stateful=True)])
+    return fit(compiled(model), *data(60, (3, 2)), shuffle=False)
+
+
+@case
+def attention_and_image_layers():
+    images = keras.Input((8, 8, 2))
+    x = layers.SeparableConv2D(4, 3, padding="same", activation="gelu")(images)
+    x = layers.Concatenate()([layers.MaxPool2D()(x), layers.AveragePooling2D(2)(layers.Cropping2D(0)(x))])
+    x = layers.Conv2DTranspose(4, 2)(layers.ZeroPadding2D()(layers.GroupNormalization(2)(x)))
+    x = layers.Reshape((-1, 4))(x[:, ::2, 1:])
+    x = layers.LayerNormalization()(
+        x + layers.MultiHeadAttention(2, 3, dropout=0.1)(x, x, use_causal_mask=True)
+    )
+    model = keras.Model(images, layers.Dense(4)(layers.GlobalAveragePooling1D()(layers.Conv1D(3, 2)(x))))
+    return fit(compiled(model, keras.optimizers.SGD(0.1)), *data(40, (8, 8, 2)))
