@@ -83,7 +83,7 @@ static bool are_close(const Judge *judge, int step, HvdNumber a, HvdNumber b)
     double drift = MAX(tensors->drifts[step], tensors->drifts[step + 1]);
     double gap = fabs(a.value - b.value), size = MAX(fabs(a.value), fabs(b.value));
     bool is_coarse = tensors->precision > HVD_PRECISION_F32;
-    double spread = hvd_tolerance_for_drift(drift) / 2, own = hvd_tolerance(tensors->precision) / 20;
+    double spread = 2 * sqrt(drift), own = hvd_tolerance(tensors->precision) / 20;
     if (!a.unit && !b.unit)
         return gap <= (is_coarse || drift > DRIFT_THAT_MISCOUNTS ? 1 + (spread + own) * size / 10 : 0);
     /* Each may have been rounded the other way, and a number near 0 may be a difference of larger ones. */

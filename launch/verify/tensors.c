@@ -18,8 +18,8 @@
 
 /* A loss that is twice or half what it should be gives an error of 0.5, and must fail at any step. */
 #define LARGEST_TOLERANCE 0.4
-/* Once rounding has begun to grow, it may do so by this factor in a step. */
-#define GROWTH 3
+/* Deep networks with batch norm have shown errors of up to 7 times the root of their drift. */
+#define DRIFT_FACTOR 12
 /* A gradient that passes with an error of this part of its own size is nothing but rounding. */
 #define ALL_NOISE 0.3
 
@@ -70,11 +70,6 @@ typedef struct {
 double hvd_tolerance(HvdPrecision precision)
 {
     return precisions[precision].tolerance;
-}
-
-double hvd_tolerance_for_drift(double drift)
-{
-    return 4 * sqrt(drift);
 }
 
 /* False if memory has run out. At the end of the file, the count is 0. */
@@ -326,7 +321,8 @@ static bool compare_step(Comparer *it, bool has_gradients)
     EACH_PAIR (pair, false)
         follow_update(it, pair);
     double drift = result->drifts[it->step] = find_drift(it);
-    double tolerance = hvd_tolerance(result->precision) + hvd_tolerance_for_drift(drift) + GROWTH * result->largest_error;
+    double beyond_last_bit = MAX(0, drift - precisions[result->precision].epsilon);
+    double tolerance = hvd_tolerance(result->precision) + DRIFT_FACTOR * sqrt(beyond_last_bit) + result->largest_error;
     EACH_PAIR (pair, false)
         if (!compare_weights(it, pair, tolerance))
             return false;

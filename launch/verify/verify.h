@@ -60,8 +60,6 @@ bool hvd_tensors_compare(const HvdRun *reference, const HvdRun *other, int most_
 
 /* The relative error that a gradient may have in this precision, if the weights are the same. */
 double hvd_tolerance(HvdPrecision precision);
-/* What may be added to it, and to that of any other result, once they are not. */
-double hvd_tolerance_for_drift(double drift);
 
 /* ---- lines.c */
 

@@ -1,0 +1,108 @@
+"""Standard input reaches every rank alike: from a pipe, a file and a terminal, here and through sshd."""
+
+import hashlib
+import json
+import re
+import sys
+
+import pytest
+from conftest import MPIRUN, ROOT
+from ranks import CURRENT, distribute, installed, mpirun, settings
+from test_care import place  # noqa: F401
+
+KEEP = '>"results/$HVDSHIM_RANK"'
+DEBUGGED = """
+import getpass, os, torch
+net = torch.nn.Linear(4, 1)
+for step, x in enumerate(torch.utils.data.DataLoader(torch.arange(96.0).view(24, 4), batch_size=8)):
+    loss = net(x).mean()
+    if step == 1:
+        breakpoint()
+    loss.backward()
+"""
+
+
+def results(workplace):
+    return [path.read_text() for path in sorted((workplace.folder / "results").iterdir())]
+
+
+def in_shell(where, line, script):
+    """`line` has "$@" for the job, whose ranks run `script`."""
+    return where.run(*where.rig, "bash", "-c", line, "bash", *where.launch, "bash", "-c", script)
+
+
+def on_terminal(where, dialogue, *command, rig=(), **options):
+    driver = [*rig, sys.executable, ROOT / "tests/drive_terminal.py", json.dumps(dialogue)]
+    seen = json.loads(where.run(*driver, *command, **options).out)
+    assert (seen["status"], seen["restored"]) == (0, True), seen["out"]
+    return seen
+
+
+def test_a_long_pipe(place):
+    in_shell(place, 'seq 300000 | "$@"', f"md5sum {KEEP}")
+    expected = hashlib.md5("".join(f"{number + 1}\n" for number in range(300000)).encode()).hexdigest()
+    assert results(place) == [f"{expected}  -\n"] * 3
+
+
+def test_a_pipe_keeps_what_no_rank_has_read(place):
+    outcome = in_shell(place, 'seq 3 | { "$@"; cat; }', f"read -r line; echo $line {KEEP}")
+    assert (results(place), outcome.out) == (["1\n"] * 3, "2\n3\n")
+
+
+def test_an_endless_pipe_that_only_one_rank_reads(place):
+    script = f"if [ $HVDSHIM_RANK = 1 ]; then head -c 1000000 | wc -c {KEEP}; fi; "
+    in_shell(place, 'yes | "$@"', f"{script}until [ -s results/1 ]; do sleep 0.1; done")
+    assert results(place) == ["1000000\n"]
+
+
+def test_a_file_from_where_it_stands(place):
+    place.write("lines", "1\n2\n3\n")
+    in_shell(place, '{ read -r first; "$@"; } <lines', f"cat {KEEP}")
+    assert results(place) == ["2\n3\n"] * 3
+
+
+def test_a_terminal_keeps_what_no_rank_has_asked_for(place):
+    script = f'[ -t 0 ] && printf "name? " && read -r name && cat {KEEP} && echo $name >{KEEP}; sleep 1'
+    dialogue = [["name? ", 0, "yoo\x7fu\nmore\n\x04ls\n"]]
+    seen = on_terminal(place, dialogue, *place.launch, "bash", "-c", script, rig=place.rig)
+    assert (results(place), seen["unread"]) == (["more\nyou\n"] * 3, "ls\n")
+
+
+def test_the_debugger_on_a_pipe(workplace):
+    commands = r"p len(x)\np x.sum()\np x[:, 0]\nn\ns\ns\ns\nc\nyou\nthe\nrest"
+    script = f"{DEBUGGED}print(input('name? '), __import__('sys').stdin.read().split())"
+    line = ["sh", "-c", f"printf '{commands}' | \"$@\"", "sh"]
+    out = workplace.run(*line, *distribute(3), installed(CURRENT), "-c", script).out
+    assert "(Pdb) 8\n(Pdb) tensor(1520.)\n(Pdb) tensor([32., 36., 40., 44., 48., 52., 56., 60.])\n" in out
+    assert out.endswith("name? you ['the', 'rest']\n")
+    assert "<hvdshim>" not in out
+
+
+def test_the_debugger_on_a_terminal_with_a_slow_user(workplace):
+    script = f"""{DEBUGGED}
+word = getpass.getpass("word? ")
+open("results/" + os.environ["HVDSHIM_RANK"], "w").write(word)
+if os.environ["HVDSHIM_RANK"] == "0":
+    input("go on? ")
+"""
+    up = "\x1b[A"  # readline's history
+    dialogue = [
+        ["(Pdb) ", 0, "p x.sum()\r"],
+        ["tensor(1520.)", 0, f"{up}\x7f\x7f\x7f\x7f\x7fmax()\r"],
+        ["tensor(63.)", 0, "c\r"],
+        ["word? ", 1, "secret\r"],
+        ["go on? ", 5, "\r"],
+    ]
+    env = settings(stall_warn_after="3s", stall_abort_after="4s")
+    seen = on_terminal(workplace, dialogue, *distribute(2), installed(CURRENT), "-c", script, env=env)
+    assert results(workplace) == ["secret"] * 2
+    assert "tensor(63.)" in seen["out"]
+    assert not re.search("secret|hvdshim", seen["out"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--stdin", "all"]], ids=["rank 0", "all"])
+def test_under_another_launcher(workplace, flags):
+    launcher = ["sh", "-c", 'echo you | "$@"', "sh", *mpirun(MPIRUN, "-np", 2, *flags)]
+    outcome = workplace.run(*launcher, sys.executable, "-c", "print(input())", ok=bool(flags))
+    assert ("this launcher does not give every rank the same" in outcome.err) == (not flags)
+    assert outcome.out == "you\n" or not flags
