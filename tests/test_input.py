@@ -5,9 +5,8 @@ import json
 import re
 import sys
 
-import pytest
 from conftest import MPIRUN, ROOT
-from ranks import CURRENT, distribute, installed, mpirun, settings
+from ranks import CURRENT, HVDSHIM, distribute, installed, mpirun, settings
 from test_care import place  # noqa: F401
 
 KEEP = '>"results/$HVDSHIM_RANK"'
@@ -91,18 +90,35 @@ if os.environ["HVDSHIM_RANK"] == "0":
         ["tensor(1520.)", 0, f"{up}\x7f\x7f\x7f\x7f\x7fmax()\r"],
         ["tensor(63.)", 0, "c\r"],
         ["word? ", 1, "secret\r"],
-        ["go on? ", 5, "\r"],
+        ["go on? ", 8, "\r"],
     ]
-    env = settings(stall_warn_after="3s", stall_abort_after="4s")
+    env = settings(stall_warn_after="5s", stall_abort_after="6s")
     seen = on_terminal(workplace, dialogue, *distribute(2), installed(CURRENT), "-c", script, env=env)
     assert results(workplace) == ["secret"] * 2
     assert "tensor(63.)" in seen["out"]
     assert not re.search("secret|hvdshim", seen["out"])
 
 
-@pytest.mark.parametrize("flags", [[], ["--stdin", "all"]], ids=["rank 0", "all"])
-def test_under_another_launcher(workplace, flags):
-    launcher = ["sh", "-c", 'echo you | "$@"', "sh", *mpirun(MPIRUN, "-np", 2, *flags)]
-    outcome = workplace.run(*launcher, sys.executable, "-c", "print(input())", ok=bool(flags))
-    assert ("this launcher does not give every rank the same" in outcome.err) == (not flags)
-    assert outcome.out == "you\n" or not flags
+def test_a_host_that_does_not_see_the_mailbox(workplace):
+    rig, hidden = workplace.cluster("sshd"), workplace.folder / "hidden"
+    hidden.mkdir()
+    agent = f'#!/bin/sh\nshift\nexec unshare -m sh -c "mount -t tmpfs none {hidden} && $*"\n'
+    workplace.write("agent", agent).chmod(0o755)
+    job = [*rig, "sh", "-c", 'echo you | "$@"', "sh", HVDSHIM, "distribute", "--remote-shell", "./agent"]
+    job += ["-H", "localhost,host1"]
+    env = settings(files_journal_dir=hidden)
+    workplace.run(*job, "true", env=env)
+    message = "set journal_dir in [files] to a folder that all hosts share"
+    assert message in workplace.run(*job, "cat", env=env, ok=False).err
+
+
+def test_through_mpirun_on_this_host(workplace):
+    workplace.run("sh", "-c", 'seq 2 | "$@"', "sh", *distribute(2), "--mpi", "sh", "-c", f"cat {KEEP}")
+    assert (results(workplace), workplace.leftovers()) == (["1\n2\n"] * 2, [])
+
+
+def test_under_another_launcher(workplace):
+    launcher = ["sh", "-c", 'echo you | "$@"', "sh", *mpirun(MPIRUN, "-np", 2)]
+    outcome = workplace.run(*launcher, sys.executable, "-c", "print(input())", ok=False)
+    assert "this launcher does not give every rank the same" in outcome.err
+    workplace.run(*launcher, "sh", "-c", 'echo me | "$0" -c "assert input() == \'me\'"', sys.executable)

@@ -8,6 +8,7 @@
 #include "shim/base/slate.h"
 #include "shim/lifecycle/session.h"
 #include "shim/replica/files/files.h"
+#include "shim/replica/input.h"
 #include "shim/replica/interrupt.h"
 #include "shim/replica/pause.h"
 #include "shim/replica/recorder.h"
@@ -62,7 +63,7 @@ static double hvd_snapshot_interval(void)
 
 /* clang-format off */
 #define CALLS(X) \
-    X(recorder_is_on) X(recorder_begin) X(recorder_add) X(recorder_end) \
+    X(recorder_is_on) X(recorder_begin) X(recorder_add) X(recorder_end) X(input_is_unshared) X(input_refuse) \
     X(adasum) X(digest) X(feed_continues) X(feed_deliver) X(feed_obstacle) X(feed_open) X(feed_pause) \
     X(feed_plan) X(gradients_agree) X(gradients_begin) X(gradients_finish) X(gradients_offer) \
     X(hint_at_distribute) X(is_slice_size) X(loadable) X(loss_combine) X(shards_first_row) \

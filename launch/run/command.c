@@ -56,6 +56,7 @@ static bool instruct_stewards(const HvdJob *job)
     hvd_variable_set(HVD_NOTE_MARK_VARIABLE, "%" PRIx64, hvd_draw());
     hvd_variable_unset(HVD_SUPERVISED_VARIABLE);
     hvd_variable_unset(HVD_INPUT_VARIABLE);
+    hvd_variable_unset(HVD_MAILBOX_VARIABLE);
     char path[PATH_MAX] = "";
     if (*config->launch_output_dir &&
         !hvd_identity_expand_path((HvdIdentity){0, 1}, config->launch_output_dir, path, sizeof path)) {
@@ -98,8 +99,8 @@ int hvd_job_run(HvdJob *job)
         return EXIT_FAILURE;
     bool needs_none = job->is_local && job->config.job_mode == HVD_MODE_DISTRIBUTE &&
                       job->config.engine_shared_memory && job->config.launch_starter == HVD_STARTER_AUTO;
-    if (needs_none && job->size > 1)
-        hvd_source_announce(false);
+    if (job->config.job_mode == HVD_MODE_DISTRIBUTE && job->size > 1)
+        hvd_source_announce(job, !needs_none);
     return needs_none ? hvd_supervise(job, NULL) : run_starter(job);
 }
 

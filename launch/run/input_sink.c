@@ -2,6 +2,7 @@
  * nobody up. It hands them on one by one, so every rank's reads return the same pieces. */
 #include "launch/run/family.h"
 #include "launch/run/input.h"
+#include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/thread.h"
 #include "shim/base/variable.h"
@@ -20,13 +21,15 @@
 #include <unistd.h>
 
 /* In milliseconds. A key is passed on at once, and a line that was typed ahead costs little while it waits. */
-enum { FIRST_PAUSE = 2, LONGEST_PAUSE = 250, PAUSE_FOR_MODES = 20 };
+enum { LONGEST_PAUSE = 250, PAUSE_FOR_MODES = 20, PAUSE_AFTER_FAILURE = 2000 };
 
 static struct {
     int rank, notes;
     bool is_open, is_terminal;
     int ours, theirs; /* the two ends of the rank's input */
     struct stat identity;
+    const char *mailbox; /* NULL if the frames come on standard input */
+    uint64_t fetched;
     int spool;
     off_t spooled, unspooled;
     HvdFrame frame;
@@ -71,6 +74,7 @@ int hvd_sink_open(int rank, int notes)
         return STDIN_FILENO;
     sink.rank = rank;
     sink.notes = notes;
+    sink.mailbox = hvd_variable(HVD_MAILBOX_VARIABLE);
     sink.is_terminal = hvd_input_is_terminal();
     sink.is_open = (sink.is_terminal ? open_terminal() : open_pipe()) &&
                    fcntl(sink.ours, F_SETFL, O_NONBLOCK) == 0 && fstat(sink.theirs, &sink.identity) == 0;
@@ -102,29 +106,53 @@ static int open_spool(void)
     return fd;
 }
 
-/* Returns whether more may come. After a failure the frames are dropped, so that the other ranks get theirs. */
+/* After a failure the frames are dropped, so that the other ranks still get theirs. */
+static void keep(const void *data, size_t bytes)
+{
+    sink.pause = 0;
+    if (*sink.failure)
+        return;
+    if (sink.spool < 0)
+        sink.spool = open_spool();
+    if (sink.spool >= 0 && lseek(sink.spool, sink.spooled, SEEK_SET) >= 0 && hvd_write_all(sink.spool, data, bytes))
+        sink.spooled += (off_t)bytes;
+    else
+        snprintf(sink.failure, sizeof sink.failure, "which cannot be kept in %s: %s; set TMPDIR to another folder",
+                 spool_folder(), strerror(errno));
+}
+
+/* These two return whether more may come. */
 static bool receive(void)
 {
     char chunk[HVD_FRAME_BYTES];
     ssize_t count = read(STDIN_FILENO, chunk, sizeof chunk);
-    if (count <= 0 || *sink.failure)
-        return count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR));
-    if (sink.spool < 0)
-        sink.spool = open_spool();
-    if (sink.spool >= 0 && lseek(sink.spool, sink.spooled, SEEK_SET) >= 0 &&
-        hvd_write_all(sink.spool, chunk, (size_t)count))
-        sink.spooled += count;
-    else
-        snprintf(sink.failure, sizeof sink.failure, "which cannot be kept in %s: %s; set TMPDIR to another folder",
-                 spool_folder(), strerror(errno));
-    sink.pause = FIRST_PAUSE;
-    return true;
+    if (count > 0)
+        keep(chunk, (size_t)count);
+    return count != 0;
 }
 
-static void note_loss(void)
+static bool fetch(void)
 {
-    if (!*sink.failure)
-        stpcpy(sink.failure, "which the starter has not passed on in full; have the program read a file");
+    static HvdFrame frame;
+    const HvdFrameHeader *header = &frame.header;
+    int fd = open(sink.mailbox, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) {
+        snprintf(sink.failure, sizeof sink.failure,
+                 "which reaches other hosts through %s: %s; set journal_dir in [files] to a folder that all hosts "
+                 "share",
+                 sink.mailbox, strerror(errno));
+        send_number(HVD_NOTE_FETCHED, UINT64_MAX);
+        return false;
+    }
+    ssize_t count = read(fd, &frame, sizeof frame);
+    close(fd);
+    if (count >= (ssize_t)sizeof *header && header->number == sink.fetched + 1 &&
+        (size_t)count == sizeof *header + header->length &&
+        header->digest == hvd_digest(0, frame.data, header->length)) {
+        keep(&frame, (size_t)count);
+        send_number(HVD_NOTE_FETCHED, ++sink.fetched);
+    }
+    return true;
 }
 
 static bool unspool(void)
@@ -133,10 +161,6 @@ static bool unspool(void)
     off_t data_at = sink.unspooled + (off_t)sizeof *header;
     if (data_at > sink.spooled || pread(sink.spool, header, sizeof *header, sink.unspooled) != sizeof *header)
         return false;
-    if (header->offset != sink.given || header->kind > HVD_FRAME_END || header->length > HVD_FRAME_BYTES) {
-        note_loss();
-        return false;
-    }
     if (data_at + header->length > sink.spooled ||
         pread(sink.spool, sink.frame.data, header->length, data_at) != header->length)
         return false;
@@ -205,41 +229,41 @@ static void report_mode(void)
     while (read(sink.ours, echo, sizeof echo) > 0) /* the real terminal has shown it already */
         continue;
     struct termios now;
-    if (sink.rank || tcgetattr(sink.theirs, &now) != 0)
+    if (tcgetattr(sink.theirs, &now) != 0)
         return;
     int mode = (now.c_lflag & ICANON ? 0 : HVD_MODE_NO_LINES) | (now.c_lflag & ECHO ? 0 : HVD_MODE_NO_ECHO) |
                (now.c_iflag & ICRNL ? 0 : HVD_MODE_NO_NEWLINE);
-    if (mode != sink.mode)
-        send_number(HVD_NOTE_MODE, (uint64_t)(sink.mode = mode));
+    if (mode != sink.mode && !sink.rank)
+        send_number(HVD_NOTE_MODE, (uint64_t)mode);
+    sink.mode = mode;
 }
 
 static int find_pause(void)
 {
-    int pause = (sink.is_terminal && sink.has_frame) || *sink.failure ? MAX(sink.pause, FIRST_PAUSE) : -1;
-    sink.pause = MIN(LONGEST_PAUSE, sink.pause + 1 + sink.pause / 4);
-    return pause < 0 && sink.is_terminal && !sink.rank ? PAUSE_FOR_MODES : pause;
+    bool has_to_look = (sink.is_terminal && sink.has_frame) || *sink.failure || sink.mailbox;
+    /* Rank 0 may change its mode at any time, and without lines each key is awaited. */
+    bool is_alert = sink.is_terminal && (sink.mode & HVD_MODE_NO_LINES || (!sink.rank && !sink.has_frame));
+    int longest = is_alert ? PAUSE_FOR_MODES : *sink.failure ? PAUSE_AFTER_FAILURE : LONGEST_PAUSE;
+    sink.pause = MIN(longest, sink.pause + 1 + sink.pause / 4);
+    return has_to_look ? sink.pause : is_alert ? longest : -1;
 }
 
 static void *relay(void *context)
 {
     (void)context;
-    for (int frames = STDIN_FILENO; !sink.has_ended;) {
-        struct pollfd waits[] = {{frames, POLLIN, 0},
+    for (bool expects_more = true; !sink.has_ended;) {
+        struct pollfd waits[] = {{expects_more && !sink.mailbox ? STDIN_FILENO : -1, POLLIN, 0},
                                  {sink.has_frame && !sink.is_terminal ? sink.ours : -1, POLLOUT, 0}};
         poll(waits, 2, find_pause());
-        if (waits[0].revents && !receive())
-            frames = -1;
+        if (expects_more && (sink.mailbox || waits[0].revents))
+            expects_more = sink.mailbox ? fetch() : receive();
         if (sink.is_terminal)
             report_mode();
         while (!sink.has_ended && (sink.has_frame || (sink.has_frame = unspool())) &&
                (sink.is_terminal ? serve_terminal() : serve_pipe()))
             sink.has_frame = false;
-        if (sink.has_ended || sink.has_frame)
-            continue;
-        if (frames < 0)
-            note_loss();
         /* An end of file would be a lie. A rank that does not read on needs nothing. */
-        if (*sink.failure && is_awaited()) {
+        if (*sink.failure && !sink.has_ended && !sink.has_frame && is_awaited()) {
             hvd_log(HVD_FATAL, "rank %d reads standard input, %s", sink.rank, sink.failure);
             hvd_family_signal(SIGKILL, true);
             break;
@@ -257,8 +281,10 @@ void hvd_sink_start(void)
     }
 }
 
-void hvd_sink_finish(void)
+void hvd_sink_finish(bool is_orphan)
 {
+    if (is_orphan && sink.mailbox)
+        unlink(sink.mailbox);
     uint64_t given = sink.given;
     int unread = 0;
     if (sink.is_open && !sink.is_terminal && ioctl(sink.theirs, FIONREAD, &unread) == 0 &&

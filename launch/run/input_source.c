@@ -1,7 +1,9 @@
 /* One frame is under way at a time, and nothing here blocks, so the supervisor's loop can drive it. */
 #include "launch/run/input.h"
+#include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/variable.h"
+#include "shim/lifecycle/folders.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,6 +25,10 @@ static struct {
     enum { OTHER, PIPE, SOCKET, TERMINAL } kind;
     Channel *channels;
     int count;
+    char mailbox[PATH_MAX]; /* in place of those, under a starter */
+    uint64_t *fetched;      /* by each rank */
+    int ranks;
+    bool is_connected, is_in_mailbox;
     HvdFrame frame;
     size_t frame_bytes;
     uint64_t sent, taken; /* of the data */
@@ -39,10 +45,16 @@ static bool is_null_device(const struct stat *status)
     return S_ISCHR(status->st_mode) && stat("/dev/null", &null) == 0 && null.st_rdev == status->st_rdev;
 }
 
-bool hvd_source_announce(bool has_starter)
+static bool is_drained_pipe(const struct stat *status)
+{
+    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
+    return S_ISFIFO(status->st_mode) && poll(&input, 1, 0) > 0 && input.revents == POLLHUP;
+}
+
+void hvd_source_announce(const HvdJob *job, bool has_starter)
 {
     struct stat status = {0};
-    bool is_file = fstat(STDIN_FILENO, &status) != 0 || is_null_device(&status) ||
+    bool is_file = fstat(STDIN_FILENO, &status) != 0 || is_null_device(&status) || is_drained_pipe(&status) ||
                    (S_ISREG(status.st_mode) && !has_starter);
     source.kind = isatty(STDIN_FILENO)         ? TERMINAL
                   : S_ISFIFO(status.st_mode) ? PIPE
@@ -52,7 +64,11 @@ bool hvd_source_announce(bool has_starter)
                      is_file                   ? HVD_INPUT_FILE
                      : source.kind == TERMINAL ? HVD_INPUT_TERMINAL
                                                : HVD_INPUT_STREAM);
-    return !is_file;
+    if (is_file || !has_starter)
+        return;
+    source.ranks = job->size;
+    hvd_journal_path(&job->config, hvd_draw(), job->is_local, source.mailbox);
+    hvd_variable_set(HVD_MAILBOX_VARIABLE, "%s", source.mailbox);
 }
 
 bool hvd_input_has_frames(void)
@@ -61,20 +77,55 @@ bool hvd_input_has_frames(void)
     return kind && strcmp(kind, HVD_INPUT_FILE) != 0;
 }
 
-int hvd_source_connect(void)
+static int open_channel(void)
 {
     int ends[2];
     Channel *more = reallocarray(source.channels, (size_t)source.count + 1, sizeof *more);
     source.channels = more ? more : source.channels;
-    if (!more || (!source.count && pipe2(source.copy, O_CLOEXEC | O_NONBLOCK) != 0) ||
-        pipe2(ends, O_CLOEXEC) != 0) {
-        hvd_log(HVD_FATAL, "cannot pass standard input on: %s; run with </dev/null if it is not needed",
-                strerror(errno));
+    if (!more || pipe2(ends, O_CLOEXEC) != 0)
         return -1;
-    }
     fcntl(ends[1], F_SETFL, O_NONBLOCK);
     more[source.count++] = (Channel){ends[1], 0};
     return ends[0];
+}
+
+/* If the file cannot be made, the stewards say so once a rank needs it. The starter itself is to read nothing. */
+static int open_mailbox(void)
+{
+    if (!(source.fetched = calloc((size_t)source.ranks, sizeof *source.fetched)))
+        return -1;
+    close(open(source.mailbox, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    return open("/dev/null", O_RDONLY | O_CLOEXEC);
+}
+
+int hvd_source_connect(void)
+{
+    source.is_connected = source.is_connected || pipe2(source.copy, O_CLOEXEC | O_NONBLOCK) == 0;
+    int fd = !source.is_connected ? -1 : *source.mailbox ? open_mailbox() : open_channel();
+    if (fd < 0)
+        hvd_log(HVD_FATAL, "cannot pass standard input on: %s; run with </dev/null if it is not needed",
+                strerror(errno));
+    return fd;
+}
+
+/* Closing is what makes NFS show it to other hosts. Without the file, the stewards stop a rank that waits. */
+static void fill_mailbox(size_t bytes)
+{
+    int fd = open(source.mailbox, O_WRONLY | O_TRUNC | O_NOFOLLOW | O_CLOEXEC);
+    bool is_written = fd >= 0 && hvd_write_all(fd, (char *)&source.frame, bytes);
+    if ((fd >= 0 && close(fd) != 0) || !is_written) {
+        unlink(source.mailbox);
+        source.has_ended = true;
+    }
+    source.is_in_mailbox = bytes != 0;
+}
+
+static bool have_all_fetched(const HvdRankTally *tally)
+{
+    for (int rank = 0; rank < source.ranks; rank++)
+        if (source.fetched[rank] < source.frame.header.number && tally->stages[rank] < HVD_ENDED)
+            return false;
+    return true;
 }
 
 static Channel *find_unserved(void)
@@ -102,8 +153,10 @@ static void write_on(void)
 
 static void send_frame(HvdFrameKind kind, size_t length)
 {
-    source.frame.header = (HvdFrameHeader){source.sent, kind, (uint32_t)length};
+    source.frame.header = (HvdFrameHeader){source.frame.header.number + 1, hvd_digest(0, source.frame.data, length), kind, (uint32_t)length};
     source.frame_bytes = sizeof source.frame.header + length;
+    if (*source.mailbox)
+        fill_mailbox(source.frame_bytes);
     source.sent += length;
     for (int i = 0; i < source.count; i++)
         source.channels[i].written = 0;
@@ -112,7 +165,7 @@ static void send_frame(HvdFrameKind kind, size_t length)
 
 static bool needs_input(void)
 {
-    return source.count && !source.has_ended &&
+    return source.is_connected && !source.has_ended && !source.is_in_mailbox &&
            (source.kind == TERMINAL ? !source.is_offered : source.taken == source.sent);
 }
 
@@ -202,11 +255,13 @@ static void follow_mode(void)
     source.has_changed_mode = source.mode != 0;
 }
 
-void hvd_source_advance(void)
+void hvd_source_advance(const HvdRankTally *tally)
 {
     follow_mode();
     write_on();
-    if (find_unserved())
+    if (source.is_in_mailbox && have_all_fetched(tally))
+        fill_mailbox(0); /* it may have held a password */
+    if (find_unserved() || source.is_in_mailbox)
         return;
     if (source.is_wanted && has_terminal()) {
         source.is_wanted = source.is_offered = false;
@@ -220,12 +275,15 @@ void hvd_source_advance(void)
     }
 }
 
-bool hvd_source_note(HvdNoteKind kind, const char *text)
+bool hvd_source_note(int rank, HvdNoteKind kind, const char *text)
 {
-    if (kind != HVD_NOTE_TAKEN && kind != HVD_NOTE_MODE)
+    if (kind != HVD_NOTE_TAKEN && kind != HVD_NOTE_MODE && kind != HVD_NOTE_FETCHED)
         return false;
     uint64_t number = strtoull(text, NULL, 10);
-    if (kind == HVD_NOTE_MODE)
+    if (kind == HVD_NOTE_FETCHED) {
+        if (source.fetched && rank >= 0 && rank < source.ranks)
+            source.fetched[rank] = number;
+    } else if (kind == HVD_NOTE_MODE)
         source.mode = (int)number;
     else if (source.kind == TERMINAL)
         source.is_wanted |= source.is_offered && number == source.sent;
@@ -242,4 +300,6 @@ void hvd_source_end(void)
         if (source.channels[i].fd >= 0)
             close(source.channels[i].fd);
     source.count = 0;
+    if (*source.mailbox)
+        unlink(source.mailbox);
 }

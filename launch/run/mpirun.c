@@ -129,12 +129,8 @@ static bool prepare_open_mpi(const HvdJob *job, int version, HvdWords *words)
         if (version >= 5)
             hvd_variable_unset("OMPI_MCA_plm_rsh_agent");
     }
-    bool shares_input = job->config.job_mode == HVD_MODE_DISTRIBUTE && job->size > 1 &&
-                        !strstr(job->config.launch_mpi_args, "-stdin");
-    if (shares_input && hvd_source_announce(true))
-        hvd_words_split(words, "--stdin all");
     int unread = 0;
-    if (version >= 5 && !shares_input && !hvd_remote_is_here(job->hosts.at[0].name) &&
+    if (version >= 5 && !hvd_input_has_frames() && !hvd_remote_is_here(job->hosts.at[0].name) &&
         ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread)
         hvd_log(HVD_WARNING,
                 "Open MPI %d can lose standard input on its way to another host; have rank 0 read a file",

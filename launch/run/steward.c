@@ -272,7 +272,7 @@ int hvd_steward_run(char **command, pid_t stand_in, int notes, pid_t group)
     while (steward.child)
         attend(&steward, TICK);
 
-    hvd_sink_finish();
+    hvd_sink_finish(steward.is_orphan);
     hvd_liaison_note_end(&steward.liaison, steward.is_warned);
     note_end(&steward, notes);
     clear_up(&steward);

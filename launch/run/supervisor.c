@@ -142,7 +142,7 @@ static void print(Supervisor *it, const char *text, size_t length)
 static void note(void *context, int rank, HvdNoteKind kind, const char *text, size_t length)
 {
     Supervisor *it = context;
-    if (hvd_source_note(kind, text))
+    if (hvd_source_note(rank, kind, text))
         return;
     if (!it->vigil.attempt || hvd_vigil_note(&it->vigil, rank, kind, text))
         hvd_tally_note(&it->tally, rank, kind, text);
@@ -228,16 +228,13 @@ static void keep_vigil(Supervisor *it)
 static void attend(Supervisor *it)
 {
     while (it->running) {
-        /* A starter drops input for a rank that is not there yet. */
-        bool has_started = it->tally.reached[HVD_STARTED] == it->tally.job->size;
         struct pollfd waits[] = {{it->signals, POLLIN, 0}, {it->notes, POLLIN, 0}, hvd_source_event()};
-        poll(waits, 2 + has_started, TICK_MILLISECONDS);
+        poll(waits, 3, TICK_MILLISECONDS);
         if (waits[0].revents)
             take_signal(it);
         if (waits[1].revents)
             read_notes(it);
-        if (has_started)
-            hvd_source_advance();
+        hvd_source_advance(&it->tally);
         reap(it);
         if (it->vigil.attempt)
             keep_vigil(it);

@@ -80,13 +80,19 @@ static bool is_left_over(const HvdJournalHold *hold)
     return lstat(draw, &status) == 0 && flock(hold->lock, LOCK_EX | LOCK_NB) == 0;
 }
 
-void hvd_journal_hold(const HvdConfig *config, uint64_t key, bool one_host, HvdJournalHold *hold)
+const char *hvd_journal_path(const HvdConfig *config, uint64_t key, bool one_host, char path[PATH_MAX])
 {
     bool in_scratch = one_host && !*config->files_journal_dir;
     const char *setting = in_scratch ? "scratch_dir" : "journal_dir";
     const char *parent = *config->files_journal_dir ? config->files_journal_dir : ".";
-    char *name = find_parent(in_scratch ? config->files_scratch_dir : parent, setting, hold->path);
+    char *name = find_parent(in_scratch ? config->files_scratch_dir : parent, setting, path);
     snprintf(name, ROOM_FOR_NAME, ".hvdshim-%016" PRIx64, hvd_mix(key, geteuid()));
+    return setting;
+}
+
+void hvd_journal_hold(const HvdConfig *config, uint64_t key, bool one_host, HvdJournalHold *hold)
+{
+    const char *setting = hvd_journal_path(config, key, one_host, hold->path);
     char lock[PATH_MAX + ROOM_FOR_NAME];
     snprintf(lock, sizeof lock, "%s/lock", hold->path);
     /* A rank that is done at once may be removing it while we come. */

@@ -11,6 +11,8 @@ typedef struct {
 
 /* These end the process if they fail. */
 void hvd_journal_hold(const HvdConfig *config, uint64_t key, bool one_host, HvdJournalHold *hold);
+/* Only names that place, which all hosts should see. Returns the key in [files] that moves it. */
+const char *hvd_journal_path(const HvdConfig *config, uint64_t key, bool one_host, char path[PATH_MAX]);
 /* A random number that is the same for all who hold the journal now. */
 uint64_t hvd_journal_draw(const HvdJournalHold *hold);
 void hvd_scratch_create(const HvdConfig *config, char path[PATH_MAX]);

@@ -6,6 +6,7 @@
 #include "shim/base/variable.h"
 #include "shim/lifecycle/startup.h"
 #include "shim/replica/files/files.h"
+#include "shim/replica/input.h"
 #include "shim/replica/recording.h"
 
 #include <fcntl.h>
@@ -101,20 +102,6 @@ static void drop_output(void)
     }
 }
 
-/* Slurm copies its input to every rank. An MPI gives the other ranks none unless told to, and torchrun and the like
- * let all take turns at one. The adapter stops a rank that reads such an input, and knows it by this variable. */
-static void mark_unshared_input(HvdLauncher launcher)
-{
-    struct stat input, null;
-    if (!launcher.job.rank || hvd_variable(HVD_INPUT_VARIABLE) || !strcmp(launcher.name, "Slurm") ||
-        fstat(STDIN_FILENO, &input) != 0 || stat("/dev/null", &null) != 0)
-        return;
-    bool is_null = S_ISCHR(input.st_mode) && input.st_rdev == null.st_rdev;
-    bool is_copied = !strcmp(launcher.name, "Open MPI") ? !is_null : !launcher.serves_mpi && is_null;
-    if (!is_copied && !S_ISREG(input.st_mode))
-        hvd_variable_set("_HVDSHIM_UNSHARED_INPUT", "%ju:%ju", (uintmax_t)input.st_dev, (uintmax_t)input.st_ino);
-}
-
 static void publish(const HvdConfig *config, const char *journal)
 {
     hvd_identity_publish(hvd_seat.job);
@@ -173,7 +160,7 @@ void hvd_seat_take(const HvdConfig *config, HvdLauncher launcher)
         _exit(HVD_EXIT_BAD_SETTINGS);
     }
     introduce(config, job, launcher.host, hvd_launcher_job_key());
-    mark_unshared_input(launcher);
+    hvd_input_mark(launcher);
     HvdJournalHold hold;
     hvd_journal_hold(config, hvd_seat.key, hvd_seat_on_one_host(), &hold);
     HvdMeeting *meeting = hvd_seat_on_one_host() ? hvd_meeting_open(hold.path, job.size) : NULL;

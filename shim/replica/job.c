@@ -6,6 +6,7 @@
 #include "shim/base/version.h"
 #include "shim/observe/autotune.h"
 #include "shim/replica/files/files.h"
+#include "shim/replica/input.h"
 #include "shim/replica/internal.h"
 #include "shim/replica/interrupt.h"
 #include "shim/replica/pause.h"
@@ -210,6 +211,8 @@ static HvdStatus form_group(int *numbers)
 
 int hvd_replica_join(void)
 {
+    if (hvd_input_check() < 0)
+        return -1;
     if (hvd_replica.abandoned && !hvd_replica.failed)
         return hvd_replica_refuse(
             "the program trains on after a backward pass was cut short, so the ranks may differ");

@@ -102,6 +102,8 @@ _SIGNATURES = {
     "gradients_offer": "n ipii",
     "gradients_scale": "- dd",
     "hint_at_distribute": "- ",
+    "input_is_unshared": "n ",
+    "input_refuse": "n ",
     "interrupts_shelter": "- ",
     "is_elastic": "n ",
     "is_slice_size": "n i",

@@ -8,7 +8,7 @@ import sys
 from typing import Any, NoReturn
 
 from _hvdshim import imports
-from _hvdshim.native import refuse
+from _hvdshim.native import c, stop
 from _hvdshim.sites import OWN_FILES
 
 
@@ -24,10 +24,8 @@ class MissingInput(io.RawIOBase):
         return 0
 
     def readinto(self, buffer: Any) -> NoReturn:
-        refuse(
-            "the program reads standard input, and this launcher does not give every rank the same. Start it "
-            "with `hvdshim distribute -np N`, or redirect a file to it in a wrapper script"
-        )
+        c.input_refuse()
+        stop()
 
 
 class WithoutTerminal:
@@ -50,18 +48,9 @@ def step_over_adapter(bdb: Any) -> None:
     bdb.Bdb.stop_here = stop_in_program
 
 
-def lacks_input() -> bool:
-    """A wrapper may have given the program another one since the rank began."""
-    try:
-        status = os.fstat(0)
-    except OSError:
-        return False
-    return os.environ.get("_HVDSHIM_UNSHARED_INPUT") == f"{status.st_dev}:{status.st_ino}"
-
-
 def install() -> None:
     imports.after("bdb", step_over_adapter)
     if os.environ.get("_HVDSHIM_INPUT") == "terminal" and os.isatty(0):
         imports.after("getpass", lambda getpass: setattr(getpass, "os", WithoutTerminal()))
-    if lacks_input():
+    if c.input_is_unshared():
         sys.stdin = io.TextIOWrapper(io.BufferedReader(MissingInput()))
