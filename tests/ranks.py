@@ -39,6 +39,7 @@ def mpirun(launcher, *where, **values):
     variables = {
         "LD_PRELOAD": LIBRARY,
         **settings(job_mode="distribute", files_shared="results", report_file="report.json", **values),
+        **settings(log_summary="off"),
     }
     return [
         launcher,

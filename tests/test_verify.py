@@ -49,7 +49,7 @@ def norms_in(out):
 
 def test_a_correct_script_passes_and_changes_no_file(workplace):
     env = settings(timeline_file="timeline.json", launch_output_dir="logs", files_shared="notes.txt")
-    outcome = with_torch(workplace, python=CURRENT, flags=["-np", 3, "--steps", 7], env=env)
+    outcome = with_torch(workplace, flags=["-np", 3, "--steps", 7], env=env)
     assert re.fullmatch(
         rf"Same: 3 {SAME}"
         r"  compared  7 steps, 6 tensors and 8 lines; gradients are within \S+ in float32\n"
@@ -80,7 +80,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", thorough(FAULTS, "printed", "late"))
+@pytest.mark.parametrize("fault", thorough(FAULTS, "printed", "late", "rate", "logged"))
 def test_a_fault_is_named(workplace, fault):
     outcome = with_torch(workplace, fault, ok=False)
     assert outcome.status == 1
@@ -97,7 +97,7 @@ def test_keras_passes(workplace, backend, loop):
     assert re.search(r"5 steps, 6 tensors and [1-9]\d* lines; .* in float32\n  divided   [1-9]\d+%", out)
 
 
-@pytest.mark.parametrize(("backend", "loop"), thorough(KERAS, *KERAS[1:]))
+@pytest.mark.parametrize(("backend", "loop"), thorough(KERAS, *KERAS[:2]))
 def test_keras_fails(workplace, backend, loop):
     out = with_keras(workplace, backend, loop, "fault", flags=["-np", 2, "--steps", 1], ok=False).out
     assert re.match(r"Different: in step 1, the gradient of sequential/dense\S* differs by 50%", out)

@@ -55,7 +55,7 @@ void hvd_torch_record(const HvdVector *inputs, const HvdVector *found)
         return;
     UNSEEN;
     flush_output();
-    hvd_ok(hvd_recorder_begin());
+    hvd_recorder_begin();
     int parameters = 0, buffers = 0;
     EACH_KNOWN (known) {
         char name[HVD_RECORD_NAME_BYTES];

@@ -23,15 +23,18 @@
 /* A gradient that passes with an error of this part of its own size is nothing but rounding. */
 #define ALL_NOISE 0.3
 
-/* Rounding errors come from the terms of a sum, which may cancel. So a gradient's elements are taken to be larger
+/* One activation that rounds to the other side of a ReLU changes a small network's gradient by some percent. That is
+ * rare in one step and likely in many, so the steps after the first get more room.
+ *
+ * Rounding errors come from the terms of a sum, which may cancel. So a gradient's elements are taken to be larger
  * by `floor` times those of the step's largest. */
 static const struct {
-    double epsilon, tolerance, floor;
+    double epsilon, tolerance, later_tolerance, floor;
 } precisions[] = {
-    [HVD_PRECISION_F64] = {0x1p-52, 1e-6, 0.03},
-    [HVD_PRECISION_F32] = {0x1p-23, 2e-2, 0.03},
-    [HVD_PRECISION_F16] = {0x1p-10, 5e-2, 0.1},
-    [HVD_PRECISION_BF16] = {0x1p-7, 1e-1, 0.2},
+    [HVD_PRECISION_F64] = {0x1p-52, 1e-6, 1e-6, 0.03},
+    [HVD_PRECISION_F32] = {0x1p-23, 0.02, 0.05, 0.03},
+    [HVD_PRECISION_F16] = {0x1p-10, 0.05, 0.07, 0.1},
+    [HVD_PRECISION_BF16] = {0x1p-7, 0.1, 0.1, 0.2},
 };
 
 /* What is remembered of a tensor's samples from step to step. */
@@ -276,7 +279,7 @@ static double find_scale(const Comparer *it)
     return scale;
 }
 
-static bool compare_gradients(Comparer *it, double drift, double scale)
+static bool compare_gradients(Comparer *it, double scale)
 {
     double squares[2] = {0};
     const Pair *largest = NULL;
@@ -303,7 +306,7 @@ static bool compare_gradients(Comparer *it, double drift, double scale)
     }
     /* Rounding points every way and leaves the length alone, so a wrong factor can be found much sooner. */
     double alone = sqrt(squares[0]), ranks = sqrt(squares[1]);
-    if (largest && !drift && fabs(alone - ranks) > it->tolerance / 10 * MAX(alone, ranks))
+    if (largest && it->step == 1 && fabs(alone - ranks) > hvd_tolerance(it->result->precision) / 10 * MAX(alone, ranks))
         return differ(it, largest->of[0], "and the others have a norm of %.6g alone, and %.6g on the ranks", alone,
                       ranks);
     return true;
@@ -322,16 +325,16 @@ static bool compare_step(Comparer *it, bool has_gradients)
         follow_update(it, pair);
     double drift = result->drifts[it->step] = find_drift(it);
     double beyond_last_bit = MAX(0, drift - precisions[result->precision].epsilon);
-    double tolerance = hvd_tolerance(result->precision) + DRIFT_FACTOR * sqrt(beyond_last_bit) + result->largest_error;
+    double least = it->step == 1 ? hvd_tolerance(result->precision) : precisions[result->precision].later_tolerance;
+    double tolerance = least + DRIFT_FACTOR * sqrt(beyond_last_bit) + result->largest_error;
     EACH_PAIR (pair, false)
         if (!compare_weights(it, pair, tolerance))
             return false;
     result->has_drifted = has_gradients && tolerance > LARGEST_TOLERANCE;
     it->tolerance = tolerance;
-    if (!has_gradients || result->has_drifted || !compare_gradients(it, drift, scale))
+    if (!has_gradients || result->has_drifted || !compare_gradients(it, scale))
         return false;
     result->steps++;
-    if (getenv("VDEBUG")) fprintf(stderr, "[%d d=%.1e e=%.1e t=%.1e]", it->step, drift, result->largest_error, tolerance);
     /* If the program ends here, its last lines come from weights that are not recorded. */
     result->drifts[it->step + 1] = 4 * drift + result->largest_error / 100;
     return true;

@@ -28,6 +28,7 @@ static struct {
     int64_t resumed, elapsed;
     int tensors; /* the file, on rank 0 during a step */
     int error;
+    bool is_in_step;
 } recorder = {.tensors = -1};
 
 int hvd_recorder_is_on(void)
@@ -68,17 +69,23 @@ static int check_files(void)
     return hvd_replica_refuse(why);
 }
 
-int hvd_recorder_begin(void)
+void hvd_recorder_begin(void)
 {
-    recorder.elapsed = recorder.step++ ? hvd_now() - recorder.resumed : 0;
+    recorder.elapsed += recorder.step ? hvd_now() - recorder.resumed : 0;
+}
+
+/* A pass that has reached no model, as one for a saliency map, is no step. */
+static void open_step(void)
+{
+    recorder.is_in_step = true;
+    recorder.step++;
     if (hvd_seat.job.rank)
-        return 0;
+        return;
     dprintf(STDOUT_FILENO, HVD_STEP_MARK);
     dprintf(STDERR_FILENO, HVD_STEP_MARK);
     char path[PATH_BYTES];
     snprintf(path, sizeof path, "%s/" HVD_TENSORS_FILE, hvd_variable(HVD_RECORDING_VARIABLE));
     recorder.tensors = open_file(path, O_APPEND);
-    return check_files();
 }
 
 static void widen(double *out, const void *data, HvdType type, size_t count)
@@ -154,6 +161,8 @@ static HvdPrecision precision_of(const HvdTensorRecord *record, HvdType type)
 
 void hvd_recorder_add(const char *name, int64_t kind, const HvdArray *array)
 {
+    if (!recorder.is_in_step)
+        open_step();
     HvdType type = hvd_array_type(array);
     HvdTensorRecord record = {
         .step = recorder.step, .kind = kind, .count = array->count, .elapsed = recorder.elapsed};
@@ -208,8 +217,10 @@ static _Noreturn void stop(void)
     _exit(EXIT_SUCCESS);
 }
 
-int hvd_recorder_end(void)
+static int close_step(void)
 {
+    recorder.is_in_step = false;
+    recorder.elapsed = 0;
     if (recorder.tensors >= 0 && close(recorder.tensors) != 0)
         recorder.error = errno;
     recorder.tensors = -1;
@@ -223,6 +234,12 @@ int hvd_recorder_end(void)
         return -1;
     if (state != HVD_RUN_GOES_ON)
         stop();
-    recorder.resumed = hvd_now();
     return 0;
+}
+
+int hvd_recorder_end(void)
+{
+    int result = recorder.is_in_step ? close_step() : 0;
+    recorder.resumed = hvd_now();
+    return result;
 }

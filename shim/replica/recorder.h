@@ -9,7 +9,7 @@ int hvd_recorder_is_on(void);
 
 /* Call once the program's buffered output has been written. The time from here to the end does not count as the
  * program's. */
-int hvd_recorder_begin(void);
+void hvd_recorder_begin(void);
 
 /* `array` is whole, contiguous and in host memory. `name` is the same in every run of the program, and no other
  * tensor of this `kind`, an HvdRecordKind, has it. */

@@ -23,7 +23,7 @@ int main(int argc, char **)
     for (int step = 0; step < 20; step++) {
         torch::Tensor x = torch::randn({24, 12}), y = x.slice(1, 0, 4).argmax(1);
         optimizer.zero_grad();
-        torch::Tensor loss = torch::nn::functional::cross_entropy(last(norm(first(x)).relu()), y);
+        torch::Tensor loss = torch::nn::functional::cross_entropy(last(norm(first(x)).tanh()), y);
         (loss * factor).backward();
         optimizer.step();
         std::cout << "step " << step << " rate " << rate << " loss " << loss.item<float>() << '\n';

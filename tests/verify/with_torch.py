@@ -31,7 +31,7 @@ images = torch.randn(150, 3, 8, 8)
 loader = DataLoader(TensorDataset(images, images[:, :, 0, 0].argmax(1)), batch_size=25, shuffle=True)
 # The first bias has no effect, so its gradient is only rounding, which Adam turns into full steps.
 net = nn.Sequential(
-    *(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(576, 3))
+    *(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(576, 3))
 )
 optimizer = torch.optim.Adam(net.parameters(), rate * wrong("rate"))
 seen = 0

@@ -122,7 +122,7 @@ _SIGNATURES = {
     "readings_clock": "n pi",
     "readings_differ": "n uii",
     "recorder_add": "- sip",
-    "recorder_begin": "n ",
+    "recorder_begin": "- ",
     "recorder_end": "n ",
     "recorder_is_on": "n ",
     "refuse_distributed": "n s",

@@ -38,7 +38,7 @@ def step() -> Iterator[None]:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(Exception):  # the program may have closed or replaced it
             stream.flush()  # type: ignore[union-attr]
-    ok(c.recorder_begin())
+    c.recorder_begin()
     yield
     ok(c.recorder_end())
 
