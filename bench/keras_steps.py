@@ -13,11 +13,12 @@ from harness import ROOT, HarnessError, format_seconds, free_port, positive, run
 from turns import Side, compare, rounds, two_cores
 
 ONE, THREADS, STRATEGY, SHIM = "one core", "one process, two cores", "MultiWorkerMirrored", "distribute"
+OTHER = "another version"
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
 
 
 def start(name: str, script: list[str], build: Path, stack: contextlib.ExitStack) -> Side:
-    side, cores = Side(name, 2 if name in (STRATEGY, SHIM) else 1, stack), two_cores()
+    side, cores = Side(name, 2 if name in (STRATEGY, SHIM, OTHER) else 1, stack), two_cores()
     script = [*script, str(side.folder)]
     threads = "2" if name == THREADS else "1"
     variables = {**QUIET, "OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads}
@@ -27,7 +28,7 @@ def start(name: str, script: list[str], build: Path, stack: contextlib.ExitStack
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
             side.start(["taskset", "-c", core, *script], TF_CONFIG=config, **variables)
         return side
-    launcher = [str(build / "hvdshim"), "distribute", "-np", "2"] if name == SHIM else []
+    launcher = [str(build / "hvdshim"), "distribute", "-np", "2"] if name in (SHIM, OTHER) else []
     pool = cores[0] if name == ONE else ",".join(cores)
     side.start(["taskset", "-c", pool, *launcher, *script], **variables)
     return side
@@ -35,10 +36,13 @@ def start(name: str, script: list[str], build: Path, stack: contextlib.ExitStack
 
 def measure(case: str, args: argparse.Namespace) -> dict[str, list[float]]:
     script = [sys.executable, str(ROOT / "bench/keras_rank.py"), case, str(args.data)]
-    names = [ONE, THREADS, STRATEGY, SHIM]
+    names = [ONE, THREADS, STRATEGY, SHIM, *([OTHER] if args.against else [])]
     times: dict[str, list[float]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
-        sides = [start(name, script, args.build.resolve(), stack) for name in names]
+        sides = [
+            start(name, script, (args.against if name == OTHER else args.build).resolve(), stack)
+            for name in names
+        ]
         for counts, order in rounds(sides, args.turns):
             moved = {}
             for side in order:
@@ -48,17 +52,14 @@ def measure(case: str, args: argparse.Namespace) -> dict[str, list[float]]:
                 raise HarnessError(f"the weights differ from one process's; they have moved by {moved}")
         for side in sides:
             divided = side.name == SHIM
-            side.end(
-                (lambda report: report["divided_passes"] == report["backward_passes"] - 1)
-                if divided
-                else None
-            )
+            side.end((lambda report: report["divided_work"] == report["work"] > 0) if divided else None)
     return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--against", type=Path, help="the build folder of another version")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--turns", type=positive, default=20)
     parser.add_argument("cases", nargs="*", default=["conv-fit", "conv-tape", "mlp-fit", "mlp-tape"])

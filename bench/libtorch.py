@@ -16,6 +16,7 @@ from harness import ROOT, HarnessError, execute, format_seconds, positive, run_m
 from turns import compare, two_cores
 
 ONE_CORE, TWO_CORES, RANKS = "one process, one core", "one process, two cores", "two ranks"
+OTHER = "two ranks, other version"
 CHECKED_SAMPLES = 4000
 TIMEOUT = 1200
 
@@ -59,12 +60,14 @@ def check_weights(program: list[str], build: Path) -> None:
             raise HarnessError("that is too far")
 
 
-def measure(command: list[str], build: Path, runs: int) -> dict[str, list[float]]:
-    sides = [(ONE_CORE, 1, 1), (TWO_CORES, 1, 2), (RANKS, 2, 2)]
+def measure(command: list[str], build: Path, against: Path | None, runs: int) -> dict[str, list[float]]:
+    sides = [(ONE_CORE, 1, 1), (TWO_CORES, 1, 2), (RANKS, 2, 2), *([(OTHER, 2, 2)] if against else [])]
     results: dict[str, list[Run]] = {name: [] for name, _, _ in sides}
     for turn in range(runs):
         for name, ranks, cores in sides[:: -1 if turn % 2 else 1]:
-            results[name].append(train(command, build, ranks, cores))
+            results[name].append(
+                train(command, against if against and name == OTHER else build, ranks, cores)
+            )
     times = {name: [each.seconds for each in own] for name, own in results.items()}
     for name, own in times.items():
         print(
@@ -72,12 +75,15 @@ def measure(command: list[str], build: Path, runs: int) -> dict[str, list[float]
             f"accuracy {results[name][0].accuracy:.1f}%",
             flush=True,
         )
+    if against:
+        print(f"against the other version: {compare(times[OTHER], times[RANKS])}", flush=True)
     return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--against", type=Path, help="the build folder of another version")
     parser.add_argument("--runs", type=positive, default=7)
     parser.add_argument("--samples", type=positive, default=6400)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
@@ -94,7 +100,9 @@ def main() -> None:
         source = str(ROOT / "bench/fashion.cpp")
         run([str(ROOT / "scripts/libtorch-c++"), python, "-O2", "-s", "-o", program[0], source, "-lz"], {})
         check_weights(program, build)
-        results[version] = measure([*program, str(args.samples)], build, args.runs)
+        results[version] = measure(
+            [*program, str(args.samples)], build, args.against and args.against.resolve(), args.runs
+        )
     (build / "bench-libtorch.json").write_text(json.dumps({"schema": 1, "seconds": results}, indent=1) + "\n")
 
 

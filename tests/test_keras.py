@@ -30,6 +30,8 @@ CASES = [
 ]
 CASES += [("tensorflow", name) for name in cases_in([SCRIPTS / "exact_tape.py"])]
 
+WHOLE = cases_in([SCRIPTS / "exact_whole.py"])
+
 ON_2_RANKS = [
     "dense_with_callbacks",
     "conv_with_batch_norm",
@@ -46,8 +48,8 @@ CHIEF = [*ON_2_RANKS[:6], "save_and_resume", "only_rank_0_loads"]
 STOPS = {
     "workers": "MultiWorkerMirroredStrategy, so it is distributed already",
     "parameter_server": "ParameterServerStrategy.*mode = accelerate",
-    "inner_step": "gradients for an inner step",
-    "concrete_function": "not one of its concrete functions",
+    "evaluates_on_rank_0": r"gone different ways.*faulty.py:\d+",
+    "wrong_shapes": "InvalidArgumentError",
     "other_thread": "in a child process or another thread",
     "drifting": "have different weights after 2 backward passes",
 }
@@ -67,6 +69,23 @@ def test_same_weights_and_history_on_3_ranks(run, backend, name):
     assert_same_model(run_chief(run, 0, backend), run_chief(run, 3, backend), name)
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", WHOLE)
+def test_programs_that_look_across_the_batch(run, name, ranks):
+    assert_same_model(run(0, TENSORFLOW, EXACT, *WHOLE), run(ranks, TENSORFLOW, EXACT, *WHOLE), name)
+
+
+@pytest.mark.parametrize("count", thorough([60, 600], 60))
+def test_random_graphs(run, count):
+    alone, ranks = (run(size, TENSORFLOW, SCRIPTS / "random_graphs.py", count) for size in (0, 3))
+    assert len(alone.results[0]) == count
+    for result in ranks.results:
+        assert [
+            seed for seed, one in alone.results[0].items() if not distance(one, result[seed]) < 1e-9
+        ] == []
+    assert ranks.report["divided_passes"] == count
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(("backend", "name"), CASES)
 def test_every_model_on_3_ranks(run, backend, name):
@@ -76,7 +95,6 @@ def test_every_model_on_3_ranks(run, backend, name):
 @pytest.mark.parametrize("name", ON_2_RANKS)
 @pytest.mark.thorough
 def test_same_weights_and_history_on_2_ranks(run, name):
-    """Their short last batch has the size of a slice."""
     assert_same_model(run(0, TENSORFLOW, EXACT), run(2, TENSORFLOW, EXACT, *ON_2_RANKS), name)
 
 
@@ -137,7 +155,7 @@ def test_adasum_across_hosts(workplace, mpi4):
     assert outcome.report["hosts"] == 2
 
 
-@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread", "concrete_function"))
+@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread", "evaluates_on_rank_0"))
 def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), FAULTY, name, python=TENSORFLOW, ok=False)
     assert re.search(STOPS[name], outcome.err)
@@ -153,29 +171,29 @@ def test_jax(workplace):
     assert "cannot train on Keras's jax backend" in outcome.err
 
 
-def test_warnings(workplace):
-    outcome = workplace.train(distribute(2), FAULTY, "doubtful", python=TENSORFLOW)
-    for text in ("XLA (jit_compile) is turned off", "all use rank 0's", "hand-written sum"):
-        assert outcome.err.count(text) == 1
+def test_xla_is_turned_off(workplace):
+    outcome = workplace.train(distribute(2), FAULTY, "with_xla", python=TENSORFLOW)
+    assert outcome.err.count("XLA (jit_compile) is turned off") == 1
     assert outcome.results[0] == outcome.results[1]
-    assert outcome.report["divided_passes"] == outcome.report["backward_passes"] - 2
+    assert outcome.report["divided_passes"] == outcome.report["backward_passes"] == 60
 
 
-@pytest.mark.thorough
-def test_sums_by_hand(workplace):
+def test_a_loop_over_a_data_set_inside_a_function_gives_rank_0s_model(workplace):
     alone, ranks = (
-        workplace.train(launcher, FAULTY, "sums_by_hand", python=TENSORFLOW)
+        workplace.train(launcher, FAULTY, "loop_inside_the_function", python=TENSORFLOW)
         for launcher in ([], distribute(2))
     )
-    assert ranks.results[0] == pytest.approx(alone.results[0], abs=1e-6)
-    assert "hand-written sum" in ranks.err
-    assert "what seems to be len(x)" in ranks.err
+    assert ranks.results == [pytest.approx(alone.results[0], abs=1e-6)] * 2
 
 
-@pytest.mark.thorough
-def test_advises_when_nothing_is_divided(workplace):
-    outcome = workplace.train(distribute(2), FAULTY, "no_data_set", python=TENSORFLOW)
-    assert "every rank does all the work" in outcome.err
+def test_all_ranks_read_one_clock(workplace):
+    first, second = workplace.train(distribute(2), FAULTY, "by_the_clock", python=TENSORFLOW).results
+    assert first == second
+
+
+def test_says_why_little_is_divided(workplace):
+    outcome = workplace.train(distribute(2), FAULTY, "one_sample_at_a_time", python=TENSORFLOW)
+    assert "a batch has fewer samples than there are ranks" in outcome.err
 
 
 @pytest.mark.thorough

@@ -1,7 +1,7 @@
 """A stripped C++ program in `distribute`, against the same program in one process."""
 
 import pytest
-from conftest import BUILD, LIBRARY, MPIRUN, TESTHOSTS, thorough
+from conftest import BUILD, LIBRARY, MPIRUN, TESTHOSTS
 from ranks import Workplace, assert_same_model, distance, distribute, installed, mpirun, settings
 
 VERSIONS = {"current": BUILD / "tests/torch/trainer", "oldest": BUILD / "tests/torch21/trainer"}
@@ -26,7 +26,7 @@ def run(workplace, trainer, case, ranks=2, ok=True, **values):
 
 
 def assert_exact(alone, outcome):
-    assert len(outcome.results[0]) == 33
+    assert len(outcome.results[0]) == 34
     for name in outcome.results[0]:
         assert_same_model(alone, outcome, name, slack=0.1)
     assert "hvdshim" not in outcome.err

@@ -49,23 +49,13 @@ def test_workers_form_one_job(workplace):
     outcome = workplace.collect(together(commands), env={**DISTRIBUTE, "KERAS_BACKEND": "tensorflow"})
     assert sorted(outcome.out.splitlines()) == ["evaluator None True", "finished"]
     assert "hvdshim" not in outcome.err
-    assert (outcome.report["ranks"], outcome.report["divided_passes"]) == (3, 9)
+    assert (outcome.report["ranks"], outcome.report["divided_passes"]) == (3, 12)
     assert [path.name for path in workplace.folder.glob("*.keras")] == ["rank0.keras"]
     first = outcome.results[0]
-    for result in outcome.results:
-        assert (result["weights"], result["after"], result["sees"]) == (
-            first["weights"],
-            first["after"],
-            False,
-        )
+    assert outcome.results == [first] * 3 and not first["sees"]
     for name in ("dropout", "graph", "eager", "numpy"):
-        assert all(result[name][0] == first[name][0] for result in outcome.results)
-        own = [
-            tuple(step[:16]) for result in outcome.results for step in result[name][5:] + result[name][1:4]
-        ]
-        assert len(set(own)) >= len(own) - (name == "dropout")
-    second_epoch = [number for result in outcome.results for step in result["order"][5:] for number in step]
-    assert sorted(second_epoch + first["order"][4]) == list(range(80))
+        assert len({tuple(step) for step in first[name]}) == 8
+    assert sorted(number for step in first["order"][4:] for number in step) == list(range(80))
 
 
 def test_places_and_fresh_seeds(workplace):

@@ -40,6 +40,11 @@ enum { HVD_OPTIONAL_TRUE = 0x101 }; /* an optional<bool> */
 /* c10::ScalarType */
 enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
 
+static inline bool hvd_type_is_real(int64_t type)
+{
+    return (type >= TORCH_HALF && type <= TORCH_DOUBLE) || type == TORCH_BFLOAT16;
+}
+
 #define OP(name, arguments) "_ZN2at4_ops" name "4callE" arguments
 #define TENSOR "RKNS_6TensorE"
 #define TENSOR_LIST "RKSt6vectorIN2at6TensorESaIS3_EE"

@@ -2,19 +2,17 @@
  */
 #include "intercept/libtorch/sharded.h"
 #include "shim/base/log.h"
+#include "shim/base/pages.h"
 #include "shim/base/thread.h"
 #include "shim/base/variable.h"
 #include "shim/lifecycle/session.h"
 #include "shim/replica/pause.h"
 
 #include <dlfcn.h>
-#include <execinfo.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-
-enum { SITE_FRAMES = 12 };
 
 HvdTrainer hvd_trainer;
 
@@ -47,13 +45,6 @@ void *hvd_torch_grow(void *array, size_t count, size_t item_bytes)
     if (!(array = reallocarray(array, count + 1, item_bytes)))
         hvd_torch_refuse("out of memory");
     return array;
-}
-
-uint64_t hvd_torch_site(void)
-{
-    void *frames[SITE_FRAMES];
-    int count = backtrace(frames, SITE_FRAMES);
-    return hvd_digest((uint64_t)hvd_trainer.feed, frames, (size_t)count * sizeof *frames);
 }
 
 bool hvd_torch_hide(bool hidden)
@@ -113,6 +104,7 @@ void hvd_torch_leave_first(void)
 static void become_child(void)
 {
     role = CHILD;
+    hvd_pages_fill = NULL; /* its lock may be that of a thread which is gone */
 }
 
 static void check_library(void)

@@ -24,6 +24,7 @@ typedef struct {
     const void *entry;
     const HvdRule *rules[MOST_RULES];
     int64_t site;
+    bool copies; /* to another type or device */
 } Operator;
 
 static uint16_t key;
@@ -91,7 +92,8 @@ static const Operator *operator_of(const void *handle)
     char name[NAME_BYTES];
     snprintf(name, sizeof name, "%s%s%s", *(const char *const *)entry, *overload ? "." : "", overload);
     Operator *made = hvd_torch_grow(NULL, 0, sizeof *made);
-    *made = (Operator){.entry = entry, .site = hvd_ok(hvd_site_open(name))};
+    *made = (Operator){
+        .entry = entry, .site = hvd_ok(hvd_site_open(name)), .copies = !strcmp(name, "aten::_to_copy")};
     const HvdRule *rule = NULL;
     for (int i = 0; i < MOST_RULES && (rule = hvd_rule_next(name, rule)); i++)
         made->rules[i] = rule;
@@ -146,6 +148,8 @@ static void fall_back(void *functor, const void *handle, uint64_t keys, HvdVecto
     if (follows && follow_rule(called, &operation, false))
         return;
     gather_all_in(stack, called ? called->site : 0);
+    if (follows && called->copies)
+        hvd_lockstep_equalise_for_gpu(hvd_values(stack));
     if (follows && first->is_heavy && hvd_lockstep_may_divide()) {
         if (follow_rule(called, &operation, true))
             return;
@@ -177,6 +181,11 @@ const char *hvd_dispatch_start(void)
     hvd_torch.remove_fallback(hvd_torch.dispatcher(), key);
     add(&registration, hvd_torch.dispatcher(), key, &(Kernel){.boxed = fall_back}, origin.words);
     hvd_string_destroy(&origin);
+
+    /* TorchScript's fused kernels would bypass the dispatcher. */
+    void (*let_fuse)(bool) = hvd_symbol_next("_ZN5torch3jit25setTensorExprFuserEnabledEb");
+    if (let_fuse)
+        let_fuse(false);
 
     /* This call shows the tag of a list, and that operators go on from us to their kernels. */
     OWNED Tensor pair = hvd_tensor_empty((Ints){(int64_t[]){2}, 1}, TORCH_DOUBLE);

@@ -49,10 +49,6 @@ _Noreturn void hvd_torch_refuse(const char *why);
 /* Takes a result from the replica, and ends the process if the job has failed. */
 int64_t hvd_ok(int64_t result);
 
-/* Names the place in the program that has called, in this process only. It takes several frames, because an
- * unoptimised program makes all its calls from one wrapper. */
-uint64_t hvd_torch_site(void);
-
 /* Returns the array, with room for one more item. */
 void *hvd_torch_grow(void *array, size_t count, size_t item_bytes);
 

@@ -36,7 +36,8 @@ bool hvd_lockstep_may_divide(void)
     return hvd_policy.size > 1;
 }
 
-/* A GPU would have to stop for every comparison, so there they are only samples until one has failed. */
+/* A GPU would have to stop for every comparison. So a batch is compared on its way there, and what is there
+ * already only now and then, until something has differed. */
 Tensor hvd_lockstep_equalise(Tensor tensor)
 {
     bool compares = !hvd_tensor_is_on_gpu(tensor) || have_differed || hvd_step_due() & HVD_DUE_WEIGHTS;
@@ -46,6 +47,23 @@ Tensor hvd_lockstep_equalise(Tensor tensor)
     Tensor agreed = hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor) : hvd_tensor_copy(tensor);
     hvd_tensor_broadcast(agreed);
     return agreed;
+}
+
+void hvd_lockstep_equalise_for_gpu(HvdValue *arguments)
+{
+    Tensor given = hvd_value_tensor(arguments);
+    const HvdValue *device = &arguments[3];
+    if (device->tag == HVD_TAG_NONE || !(int8_t)device->integer || !hvd_tensor_is_plain(given) ||
+        hvd_tensor_is_on_gpu(given) || !has_training_batch || !hvd_lockstep_may_divide())
+        return;
+    UNSEEN;
+    OWNED Tensor own = given;
+    arguments->tensor = hvd_lockstep_equalise(own);
+}
+
+bool hvd_lockstep_have_differed(void)
+{
+    return have_differed;
 }
 
 void hvd_lockstep_note_work(int64_t amount, int64_t rows, bool divided)

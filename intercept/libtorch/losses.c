@@ -60,17 +60,14 @@ static void combine(Tensor *result, Call *call)
     else if (!hvd_trainer.divided)
         return;
     HvdLoss loss = {
-        .is_sum = is_sum,
         .has_gradient = has_gradient,
-        .rows = hvd_tensor_size(input, 0),
-        .site = is_sum ? hvd_torch_site() : 0,
         .digest = hvd_tensor_sample(hvd_tensor_sample(0, input), target),
         .value = hvd_number(*result),
-        .terms = count_terms(call, input, target),
+        .terms = is_sum ? 1 : count_terms(call, input, target),
     };
     if (!hvd_ok(hvd_loss_combine(&loss)))
         return;
-    if (!loss.terms && !is_sum) { /* the mean of nothing is NaN, and so might its gradient be */
+    if (!loss.terms) { /* the mean of nothing is NaN, and so might its gradient be */
         hvd_tensor_drop(result);
         memcpy(&call->words[call->reduction_at], &(intptr_t){SUM}, sizeof(intptr_t));
         run(result, call);

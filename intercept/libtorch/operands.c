@@ -143,6 +143,8 @@ static bool allows(Call *call, char letter, HvdValue *value)
         return value->integer > 0;
     case 'f':
         return !value->flag;
+    case 'F':
+        return value->tag == HVD_TAG_NONE || hvd_type_is_real(value->integer);
     case 'n':
         return (int)items < call->dimensions;
     case 'N':
@@ -163,8 +165,11 @@ static Tensor own_part(const Call *call, const Operand *operand)
     Tensor tensor = operand->value->tensor;
     if (operand->dim == PARTIAL || (operand->dim >= 0 && has_split(tensor, operand->dim, call->rows)))
         return hvd_sharded_part(tensor);
-    bool is_trusted = operand->letter == 'W' ||
-                      (operand->dim == WHOLE && (!dimensions_of(tensor) || hvd_torch.requires_grad(tensor)));
+    /* A weight has a guard of its own. What is computed from the batch is suspect once a batch has differed.
+     */
+    bool is_weight =
+        operand->dim == WHOLE && hvd_torch.requires_grad(tensor) && !hvd_lockstep_have_differed();
+    bool is_trusted = is_weight || operand->letter == 'W';
     OWNED Tensor whole = is_trusted ? hvd_tensor_share(tensor) : hvd_lockstep_equalise(tensor);
     return operand->dim == WHOLE ? hvd_tensor_share(whole)
                                  : hvd_sharded_cut(whole, (HvdSplit){(size_t)operand->dim, call->rows});
@@ -193,15 +198,9 @@ static bool place_all(Call *call)
 /* The program's own numbers go into every rank's rows, so they must be the same. */
 static void expect_numbers(const HvdVector *stack)
 {
-    for (const HvdValue *value = stack->begin; value != stack->end; value++) {
-        Tensor tensor = hvd_value_tensor(value);
-        bool is_wrapped = tensor && !dimensions_of(tensor) && hvd_tensor_type(tensor) == TORCH_DOUBLE &&
-                          !hvd_tensor_is_on_gpu(tensor);
-        if (!is_wrapped && value->tag != HVD_TAG_DOUBLE)
-            continue;
-        float number = (float)(is_wrapped ? *(double *)hvd_tensor_array(tensor).data : value->real);
-        hvd_shards_expect(hvd_digest(0, &number, sizeof number));
-    }
+    for (const HvdValue *value = stack->begin; value != stack->end; value++)
+        if (value->tag == HVD_TAG_DOUBLE)
+            hvd_shards_expect(hvd_digest(0, &(float){(float)value->real}, sizeof(float)));
 }
 
 static void substitute(Call *call, const char *letters, HvdValue *values)

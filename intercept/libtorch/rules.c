@@ -6,11 +6,10 @@
  *   B     the same, and written in place
  *   p, P  a term of a sum over the ranks, and one that is written in place
  *   w     anything, which is gathered if it must be;  W  the same, and not compared between the ranks
- *   d     a dimension, which must not be that of the rows;  D  a number above 0;  f  false
- *   s     sizes that begin with the number of rows;  N  that number;  n  a shape of the last dimensions
- *   a, A  dimensions to reduce, and such that leave the rows alone;  k  whether they are kept
- * and one for each result: r, b, p or w as above, a for what the reduction leaves, or B for the first
- * argument.
+ *   d     a dimension, which must not be that of the rows;  D  a number above 0;  f  false;  F  a floating
+ * type s     sizes that begin with the number of rows;  N  that number;  n  a shape of the last dimensions a,
+ * A  dimensions to reduce, and such that leave the rows alone;  k  whether they are kept and one for each
+ * result: r, b, p or w as above, a for what the reduction leaves, or B for the first argument.
  */
 #include "intercept/libtorch/sharded.h"
 
@@ -83,7 +82,7 @@ static const HvdRule rules[] = {
     {" native_group_norm_backward ", "rrrrwNwwww", "rpp", false, NULL},
     {" embedding_dense_backward ", "rrwwf", "p", false, NULL},
     {" nll_loss_forward nll_loss2d_forward ", "rrwDw", "ww", false, run_nll},
-    {" nll_loss_backward nll_loss2d_backward ", "wrrwDww", "r", false, NULL},
+    {" nll_loss_backward nll_loss2d_backward ", "wrrwDwW", "r", false, NULL},
     {" max_pool2d_with_indices max_pool3d_with_indices ", "rwwwww", "rr", false, NULL},
     {" max_pool2d_with_indices_backward max_pool3d_with_indices_backward ", "rrwwwwwr", "r", false, NULL},
     {" avg_pool2d avg_pool3d ", "rwwwwww", "r", false, NULL},
@@ -128,6 +127,7 @@ static const HvdRule rules[] = {
     {" add.Tensor ", "ppw", "p", false, NULL},
     {" add_.Tensor ", "Ppw", "B", false, NULL},
     {" clone ", "pw", "p", false, NULL},
+    {" _to_copy ", "pFwwwww", "p", false, NULL},
 };
 /* clang-format on */
 

@@ -122,6 +122,10 @@ bool hvd_lockstep_may_divide(void);
 /* Gives the tensor as rank 0 has it. */
 Tensor hvd_lockstep_equalise(Tensor tensor);
 
+/* The same for a batch on its way to a GPU, given the arguments of _to_copy. */
+void hvd_lockstep_equalise_for_gpu(HvdValue *arguments);
+bool hvd_lockstep_have_differed(void);
+
 void hvd_lockstep_note_batch(int64_t size, bool is_training);
 int64_t hvd_lockstep_batch_size(void);
 void hvd_lockstep_note_work(int64_t amount, int64_t rows, bool is_divided);

@@ -95,8 +95,7 @@ bool hvd_tensor_is_complex(Tensor tensor)
 
 bool hvd_tensor_is_real(Tensor tensor)
 {
-    int type = hvd_tensor_type(tensor);
-    return (type >= TORCH_HALF && type <= TORCH_DOUBLE) || type == TORCH_BFLOAT16;
+    return hvd_type_is_real(hvd_tensor_type(tensor));
 }
 
 bool hvd_tensor_is_plain(Tensor tensor)

@@ -52,11 +52,11 @@ typedef struct {
     int64_t granule, ragged_size;
 
     struct {
-        HvdBatch batch;                              /* in use now */
-        bool identified;                             /* a model's input has shown that it is */
-        bool forwarded, any_divided, any_whole_size; /* since the last backward pass */
-        uint64_t site;                               /* of that pass, or 0 if the ranks differ on it */
-        bool uniform;                                /* every rank's input has been the same so far */
+        HvdBatch batch;              /* in use now */
+        bool identified;             /* a model's input has shown that it is */
+        bool forwarded, any_divided; /* since the last backward pass */
+        uint64_t site;               /* of that pass, or 0 if the ranks differ on it */
+        bool uniform;                /* every rank's input has been the same so far */
     } step;
 } HvdReplica;
 

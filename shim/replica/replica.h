@@ -233,14 +233,12 @@ double hvd_step_optimizer(uint64_t hyperparameters_digest, int64_t step);
 /* ---- Losses and batch norm (loss.c, norm.c) */
 
 typedef struct {
-    int64_t is_sum, has_gradient, rows;
-    uint64_t site;
+    int64_t has_gradient;
     uint64_t digest;     /* of its inputs */
-    double value, terms; /* `terms` is what a mean divides by */
+    double value, terms; /* `terms` is what a mean divides by, and 1 for a sum */
 
     /* The answer, with `value` replaced. */
     double factor, root; /* for the gradient: now, and when backward begins */
-    int64_t is_total;    /* it adds up over the whole batch, so a count of the slice is no divisor for it */
 } HvdLoss;
 
 /* Returns 0 if the loss is to stay as it is. */

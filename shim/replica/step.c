@@ -74,8 +74,6 @@ int hvd_step_forward(const HvdBatch *batch, const HvdInput *input)
         return -1;
     hvd_replica.step.identified = hvd_replica.step.forwarded = true;
     hvd_replica.step.any_divided |= hvd_step_is_divided();
-    hvd_replica.step.any_whole_size |= input->rows == hvd_replica.share.size;
-
     return hvd_step_is_divided();
 }
 
@@ -261,7 +259,7 @@ int hvd_step_backward_end(HvdPass *pass)
     hvd_feeds_credit();
     hvd_survival_end_pass();
     hvd_replica.step.identified = hvd_replica.step.forwarded = false;
-    hvd_replica.step.any_divided = hvd_replica.step.any_whole_size = false;
+    hvd_replica.step.any_divided = false;
     if (hvd_training.passes == ADVICE_AFTER && (!hvd_training.divided_passes || hvd_ranks_own_data()))
         hvd_feeds_advise();
     return hvd_replica_check(HVD_OK);

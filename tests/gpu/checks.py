@@ -309,11 +309,8 @@ def distribute_compiled(machine):
         assert_same_models(alone, outcome)
         assert_carried_by(way, outcome)
         assert way == "staged" or outcome.report["gradients_overlapped"]
-    first, second = (
-        result["gpu_dropout"]["values"] for result in machine.train_compiled(2, "gpu_dropout").results
-    )
-    assert first["masks"][:16] == second["masks"][:16] and first["masks"][16:32] != second["masks"][16:32]
-    assert (first["afterwards"], first["weights"]) == (second["afterwards"], second["weights"])
+    alone, ranks = (machine.train_compiled(count, "gpu_dropout") for count in (0, 2))
+    assert_same_models(alone, ranks)
 
 
 def ddp(machine):

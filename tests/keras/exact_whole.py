@@ -138,6 +138,10 @@ def concrete_function_with_noise_and_dropout():
     def step(x, y):
         with tf.GradientTape() as tape:
             logits = model(x, training=True)
+            logits += tf.random.uniform([4], dtype=tf.float64) * tf.random.truncated_normal(
+                [], dtype=tf.float64
+            )
+            y = (y + tf.random.uniform(tf.shape(y), 0, 2, tf.int64)) % 4
             loss = cross_entropy()(y, logits + tf.random.normal(tf.shape(logits), dtype=tf.float64))
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
         return loss
@@ -147,6 +151,8 @@ def concrete_function_with_noise_and_dropout():
         tf.TensorSpec((None, 10), tf.float64), tf.TensorSpec([None], tf.int64)
     )
     losses = [concrete(x, y) for x, y in batches(data(50)).repeat(2)]
+    tf.random.set_seed(0)
+    losses += [concrete(x, y) for x, y in batches(data(30))]
     return state(model, losses=losses, afterwards=[np.random.rand(), tf.random.uniform(())])
 
 

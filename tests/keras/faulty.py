@@ -1,7 +1,9 @@
 """Programs that `distribute` must stop, or warn of: python faulty.py CASE"""
 
+import itertools
 import sys
 import threading
+import time
 
 import keras
 import numpy as np
@@ -14,12 +16,12 @@ def loop(step):
         step(x)
 
 
-def stepper(model, reduce=tf.reduce_mean, rate=0.001):
-    optimizer = keras.optimizers.SGD(rate)
+def stepper(model):
+    optimizer = keras.optimizers.SGD(0.001)
 
     def step(x):
         with tf.GradientTape() as tape:
-            loss = reduce(tf.square(model(x, training=True)))
+            loss = tf.reduce_mean(tf.square(model(x, training=True)))
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
     return step
@@ -52,25 +54,6 @@ def parameter_server():
 
 
 @case
-def inner_step():
-    model = mlp()
-
-    def step(x):
-        with tf.GradientTape() as outer:
-            with tf.GradientTape() as inner:
-                loss = tf.reduce_mean(tf.square(model(x)))
-            penalty = tf.linalg.global_norm(inner.gradient(loss, model.trainable_weights))
-        assert np.any(outer.gradient(penalty, model.trainable_weights)[0])
-
-    loop(step)
-
-
-@case
-def concrete_function():
-    loop(tf.function(stepper(mlp())).get_concrete_function(tf.TensorSpec((None, 10), tf.float64)))
-
-
-@case
 def other_thread():
     thread = threading.Thread(target=plain_fit)
     thread.start()
@@ -81,39 +64,63 @@ def other_thread():
 def drifting():
     model = mlp()
     step = stepper(model)
-    loop(lambda x: (step(x), model.weights[1].assign_add(tf.random.normal([16]))))
+    loop(lambda x: (step(x), model.weights[1].assign_add(tf.fill([16], float(RANK)))))
 
 
 @case
-def doubtful():
-    """Each of these only warns."""
+def with_xla():
     model = compiled(mlp(keras.layers.BatchNormalization()), jit_compile=True)
-    x, y = data()
-    noise = np.random.default_rng(RANK).normal(size=x.shape)
-    model.fit(x + noise, y, BATCH, validation_data=(x + noise, y), verbose=0)
-    loop(tf.function(stepper(model, tf.reduce_sum), jit_compile=True))
-    record([flat(weight) for weight in model.weights] + [model.history.history["val_loss"]])
+    model.fit(*data(), BATCH, verbose=0)
+    loop(tf.function(stepper(model), jit_compile=True))
+    record([flat(weight) for weight in model.weights])
 
 
 @case
-def sums_by_hand():
-    """The first loss is right, but warns like any sum. The second is not."""
+def one_sample_at_a_time():
+    compiled(mlp()).fit(*data(40), 1, verbose=0)
 
-    def ratio(errors):
-        return tf.reduce_sum(errors * tf.cast(errors > 0.1, tf.float32)) / tf.reduce_sum(tf.sqrt(errors + 1))
 
+@case
+def evaluates_on_rank_0():
+    model = compiled(mlp())
+    model.fit(*data(40), verbose=0)
+    if RANK == 0:
+        model.evaluate(*data(40), verbose=0)
+
+
+@case
+def wrong_shapes():
+    weights = tf.Variable(np.ones((3, 2)))
+    tf.function(lambda x: x @ weights, input_signature=[tf.TensorSpec(None, tf.float64)])(np.ones((8, 4)))
+
+
+@case
+def by_the_clock():
+    """It must end at the same step on all ranks."""
+    model, start = mlp(), time.time()
+    step = tf.function(stepper(model))
+    for x in itertools.repeat(data(BATCH)[0]):
+        step(x)
+        time.sleep(0.01 * RANK)
+        if time.time() - start > 1:
+            break
+    record(flat(model.weights[0]))
+
+
+@case
+def loop_inside_the_function():
+    """It runs whole, and each rank has other data."""
     keras.utils.set_random_seed(0)
     model = mlp()
-    loop(tf.function(stepper(model, ratio, 0.1)))
+    step, inputs = stepper(model), data(100)[0] + RANK
+
+    @tf.function
+    def epoch(dataset):
+        for x in dataset:
+            step(x)
+
+    epoch(tf.data.Dataset.from_tensor_slices(inputs).batch(BATCH))
     record(flat(model.weights[0]))
-    loop(stepper(model, lambda errors: tf.reduce_mean(errors) / len(errors)))
-
-
-@case
-def no_data_set():
-    step, x = stepper(mlp()), data(800)[0]
-    for at in range(0, len(x), BATCH):
-        step(x[at : at + BATCH])
 
 
 CASES[sys.argv[1]]()

@@ -3,6 +3,8 @@
 
 #include "loaders.hpp"
 
+#include <torch/jit.h>
+
 #include <fstream>
 #include <numeric>
 
@@ -228,6 +230,13 @@ CASE(exact_sequence_layers)
              {"encoder", encoder.ptr()}, {"gru", gru.ptr()}, {"lstm", lstm.ptr()}})
         model->register_module(name, part);
     train_briefly(model);
+}
+
+CASE(exact_torchscript)
+{
+    auto unit = torch::jit::compile("def mix(x):\n  return torch.tanh(x * x + 1) * x - x.mean(0)\n");
+    nn::Functional mix([&](const Tensor &x) { return unit->run_method("mix", x).toTensor(); });
+    train(nn::Sequential(nn::Linear(FEATURES, 16), mix, nn::Linear(16, CLASSES)));
 }
 
 // Rank 0's data is what one process has. The others' stands for a loader whose threads race for a generator.

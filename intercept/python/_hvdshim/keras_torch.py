@@ -48,7 +48,7 @@ def as_written(function: Callable[..., Any]) -> Any:
     return function
 
 
-def combine_loss(own: Any, is_sum: bool, terms: Any, rows: int) -> Any:
+def combine_loss(own: Any, terms: Any, rows: int) -> Any:
     loss = Loss(has_gradient=own.requires_grad, digest=job.loss_digest(rows))
-    loss.value, loss.terms = float(own.detach()), 1.0 if is_sum else float(terms)
+    loss.value, loss.terms = float(own.detach()), float(terms)
     return losses.settle(own, loss, lambda: own)  # Keras's mean of nothing is 0

@@ -75,8 +75,8 @@ class Pass(ctypes.Structure):
 
 class Loss(ctypes.Structure):
     _fields_ = [
-        *_fields(is_sum="i", has_gradient="i", rows="i", site="u", digest="u", value="d", terms="d"),
-        *_fields(factor="d", root="d", is_total="i"),
+        *_fields(has_gradient="i", digest="u", value="d", terms="d"),
+        *_fields(factor="d", root="d"),
     ]
 
 

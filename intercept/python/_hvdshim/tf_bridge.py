@@ -11,8 +11,8 @@ from tensorflow.python.eager import record
 from tensorflow.python.saved_model import save_context
 
 from _hvdshim import tf_data
-from _hvdshim.native import Input, Loss, c, ok, ref
-from _hvdshim.state import call_site, job
+from _hvdshim.native import Loss, c, ok, ref
+from _hvdshim.state import job
 
 _latest: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # by graph
 using = tf_data.using
@@ -70,14 +70,11 @@ def as_written(function: Callable[..., Any]) -> Any:
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
 
 
-def combine_loss(own: Any, is_sum: bool, terms: Any, rows: Any) -> Any:
-    site, has_gradient = call_site() if is_sum else 0, may_need_gradients() or job.in_backward
+def combine_loss(own: Any, terms: Any, rows: Any) -> Any:
+    has_gradient = may_need_gradients() or job.in_backward
 
     def combine(value: Any, count: Any, length: Any) -> tuple[float, float, float]:
-        if is_sum and has_gradient and job.batch.size:  # a model may have made a whole batch from noise
-            ok(c.step_forward(ref(job.batch), ref(Input(True, job.batch.size))))
-        digest = job.loss_digest(int(length))
-        loss = Loss(is_sum, has_gradient, int(length), site, digest, float(value), float(count))
+        loss = Loss(has_gradient, job.loss_digest(int(length)), float(value), float(count))
         ok(c.loss_combine(ref(loss)))
         return loss.value, loss.factor, loss.factor * loss.root
 

@@ -15,7 +15,7 @@ def average_loss(original: Any, per_example_loss: Any, *args: Any, **kwargs: Any
     if not (job.divided and tf_bridge.is_live()):
         return own
     rows = tf.shape(per_example_loss)[0]
-    return tf_bridge.combine_loss(own, False, rows, rows)
+    return tf_bridge.combine_loss(own, rows, rows)
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""tf.GradientTape with plain batches: weights the loss, and returns the whole batch's gradients for variables."""
+"""tf.GradientTape with plain batches: weights the loss, and adds up the gradients for variables."""
 
 from __future__ import annotations
 

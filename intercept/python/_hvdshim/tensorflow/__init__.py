@@ -9,7 +9,7 @@ from __future__ import annotations
 
 
 def install() -> None:
-    from _hvdshim.tensorflow import eager, functions, lockstep, tape
+    from _hvdshim.tensorflow import draws, eager, functions, lockstep, tape
 
-    for part in (lockstep, functions, eager, tape):
+    for part in (lockstep, draws, functions, eager, tape):
         part.install()

@@ -33,6 +33,9 @@ def fast_path(runtime: Any, name: str, *args: Any) -> Any:
 
 
 def divide(name: bytes, inputs: list[Any], attrs: Any, ctx: Any) -> list[Any] | None:
+    if "CPU" not in inputs[rules.HEAVY[NAMES[name]]].device:
+        c.feed_obstacle(b"on a GPU, only a step that is a tf.function is divided")
+        return None
     lockstep.meet()
     c.shards_ranks()
     c.site_enter(site := sites.site())

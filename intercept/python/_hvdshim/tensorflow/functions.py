@@ -14,8 +14,8 @@ from tensorflow.python.ops import handle_data_util
 from _hvdshim import sites, tf_gradients
 from _hvdshim.native import c, refuse
 from _hvdshim.state import job, replace
-from _hvdshim.tensorflow import lockstep, work
-from _hvdshim.tensorflow.graphs import MARK, Function
+from _hvdshim.tensorflow import draws, lockstep, work
+from _hvdshim.tensorflow.graphs import MARK, RANDOM, Function
 from _hvdshim.tensorflow.partitioner import Partitioner, Scope
 from _hvdshim.tensorflow.values import Unpartitionable, Value
 
@@ -40,19 +40,26 @@ class Copies:
         self.function = function
         self.by_shapes: dict[Any, Copy] = {}
         self.calls: collections.Counter[Any] = collections.Counter()
-        self.kernels: dict[str, Any] = {}
+        inputs = getattr(function.graph, "inputs", None)
+        has_one_shape = inputs is not None and all(each.shape.is_fully_defined() for each in inputs)
+        self.streams: dict[str, draws.Stream] | None = None if has_one_shape else {}
+        self.unshared = set() if has_one_shape else function.contents & RANDOM.difference(draws.STATELESS)
 
     def make(self, arguments: Sequence[Any], scope: Scope) -> Copy:
         is_divided = scope >= Scope.TENSORS
-        partitioner = Partitioner(batch_of(arguments), scope, self.kernels)
+        partitioner = Partitioner(batch_of(arguments), scope, self.streams)
+
+        examples = list(arguments)
 
         def partitioned(*given: Any) -> list[Any]:
-            for argument, placeholder in zip(arguments, given):
+            for argument, placeholder in zip(examples, given):
                 handle_data_util.copy_handle_data(argument, placeholder)
             return [value.whole() for value in partitioner.run(self.function, list(map(Value, given)))]
 
         specs = [tf.TensorSpec(each.shape if is_divided else None, each.dtype) for each in arguments]
-        return Copy(tf.function(partitioned, autograph=False).get_concrete_function(*specs), partitioner)
+        copy = Copy(tf.function(partitioned, autograph=False).get_concrete_function(*specs), partitioner)
+        examples.clear()  # or the copy would keep a batch
+        return copy
 
     def make_best(self, arguments: Sequence[Any], most: Scope) -> Copy:
         lockstep.equalise_variables(arguments)
@@ -73,7 +80,12 @@ class Copies:
 
     def choose(self, arguments: Sequence[Any], ranks: int) -> Copy:
         key: Any = (ranks, *(each._shape_tuple() for each in arguments))
-        if key not in self.by_shapes:
+        if self.unshared:
+            c.feed_obstacle(
+                f"{min(self.unshared)} is in a function that was traced for any size of batch".encode()
+            )
+            key = None
+        elif key not in self.by_shapes:
             has_room = len(self.by_shapes) < MOST_COPIES
             if has_room:
                 self.calls[key] += 1

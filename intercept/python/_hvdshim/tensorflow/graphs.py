@@ -15,17 +15,24 @@ from _hvdshim.tensorflow.rules import HEAVY
 
 MARK = "_gradients_of"  # an attribute of the operation that a tape's gradients pass through
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # What these put out can differ between the ranks.
-SOURCES = (
-    "PyFunc PyFuncStateless EagerPyFunc IteratorGetNext IteratorGetNextSync OptionalGetValue OptionalHasValue "
-    "ReduceDataset DatasetToSingleElement Timestamp ReadFile QueueDequeueV2 QueueDequeueManyV2"
-).split()
+SOURCES = names(
+    "unseeded PyFunc PyFuncStateless EagerPyFunc IteratorGetNext IteratorGetNextSync OptionalGetValue "
+    "OptionalHasValue ReduceDataset DatasetToSingleElement Timestamp ReadFile QueueDequeueV2"
+)
 # The kernel of each such operation has a stream of its own.
-RANDOM = (
+RANDOM = names(
     "RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal ParameterizedTruncatedNormal "
-    "RandomShuffle Multinomial RandomGamma RandomPoissonV2 SampleDistortedBoundingBoxV2 UniformCandidateSampler "
-    "LogUniformCandidateSampler LearnedUnigramCandidateSampler FixedUnigramCandidateSampler"
-).split()
+    "RandomShuffle Multinomial RandomGamma RandomPoissonV2 SampleDistortedBoundingBoxV2 "
+    "UniformCandidateSampler LogUniformCandidateSampler LearnedUnigramCandidateSampler "
+    "FixedUnigramCandidateSampler"
+)
 
 
 def value_of(attribute: Any) -> Any:
@@ -73,8 +80,12 @@ class Node:
     def contents(self) -> frozenset[str]:
         """Its type, and the types of all that it calls. A mark counts as one."""
         own = {self.type if self.signature else "", *([MARK] if MARK in self.proto.attr else [])}
-        is_pipeline = self.type.endswith(("Dataset", "DatasetV2")) and self.type not in SOURCES
-        return frozenset(own.union(*(() if is_pipeline else (each.contents for each in self.callees()))))
+        if self.type in RANDOM and not (self.attr("seed") or self.attr("seed2")):
+            own.add("unseeded")
+        inner = {kind for each in self.callees() for kind in each.contents}
+        # AutoGraph puts the body of a loop over a data set into the pipeline. Nothing else there is ours.
+        is_pipeline = "Dataset" in self.type and self.type not in SOURCES
+        return frozenset(own | (inner & {MARK} if is_pipeline else inner))
 
     def line(self) -> str:
         """The line of the program that has made it."""
@@ -105,8 +116,8 @@ class Function:
     def sort(self, nodes: dict[str, Node]) -> list[Node]:
         """Those that run, each after all that it depends on."""
 
-        def needs(names: Any) -> list[str]:
-            return [node for name in names if (node := name.lstrip("^").partition(":")[0]) in nodes]
+        def needs(inputs: Any) -> list[str]:
+            return [node for name in inputs if (node := name.lstrip("^").partition(":")[0]) in nodes]
 
         ends = set(needs(itertools.chain(self.outputs, self.definition.control_ret.values())))
         ordered: dict[str, Node] = {}

@@ -72,9 +72,28 @@ def conform(value: Value, layout: Layout) -> Any:
         return tf.raw_ops.TensorListReserve(
             element_shape=own_shape(layout.element), num_elements=length, element_dtype=given.dtype
         )
-    if not covers(layout.element, given.element):
+    if covers(layout.element, given.element):
+        return value.tensor
+    return convert(value, layout.element)
+
+
+def convert(value: Value, element: Any) -> Any:
+    """By way of one tensor that has all the elements."""
+    given = value.layout
+    if given.length is None or not isinstance(given.element, Layout) or element is EMPTY:
         raise Unpartitionable
-    return value.tensor
+    if element.shape is None or element.shape != given.element.shape or element.constant or element.element:
+        raise Unpartitionable
+    stacked = tf.raw_ops.TensorListStack(
+        input_handle=value.tensor, element_shape=own_shape(given.element), element_dtype=given.dtype
+    )
+    source = Value(stacked, as_stack(given.element, given.length), value.line)
+    wanted = conform(source, as_stack(element, given.length))
+    return tf.raw_ops.TensorListFromTensor(tensor=wanted, element_shape=own_shape(element))
+
+
+def as_stack(element: Any, count: int) -> Layout:
+    return Layout((count, *element.shape), None if element.dim is None else element.dim + 1, element.split)
 
 
 def own_shape(element: Layout) -> Any:
@@ -132,8 +151,7 @@ def stack(copy: Copy, node: Node, inputs: list[Value]) -> list[Value] | None:
         return [Value(stacked)]
     if count is None:
         raise Unpartitionable
-    dim = None if element.dim is None else element.dim + 1
-    return [Value(stacked, Layout((count, *element.shape), dim, element.split), node.line)]
+    return [Value(stacked, as_stack(element, count), node.line)]
 
 
 def add(copy: Copy, node: Node, inputs: list[Value]) -> list[Value]:
@@ -149,8 +167,8 @@ def translate(copy: Copy, node: Node, inputs: list[Value]) -> list[Value] | None
     kind = node.type
     if kind in ("EmptyTensorList", "TensorListReserve"):
         (made,) = copy(node, [value.whole() for value in inputs])
-        length = inputs[1].layout.constant if kind == "TensorListReserve" else None
-        return [list_of(made, EMPTY, tf.as_dtype(node.attr("element_dtype")), length[0] if length else None)]
+        given = inputs[1].layout.constant if kind == "TensorListReserve" else None
+        return [list_of(made, EMPTY, tf.as_dtype(node.attr("element_dtype")), given[0] if given else None)]
     if kind == "TensorListFromTensor":
         return from_tensor(copy, node, inputs)
     if not inputs or inputs[0].layout.element is None:

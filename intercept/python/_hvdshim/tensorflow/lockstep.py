@@ -22,7 +22,8 @@ def meet() -> None:
         ok(c.replica_join())
         if c.policy.partition != SLICE or c.policy.adasum:
             refuse(
-                "the ranks' settings differ in partition in [data], or in op in [optimizer]; give all the same"
+                "the ranks' settings differ in partition in [data], or in op in [optimizer]; give all the "
+                "same"
             )
     has_met = True
 

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from _hvdshim import sites
-from _hvdshim.tensorflow import control_flow, lists, lockstep, rules, tape
+from _hvdshim import sites, tf_bridge
+from _hvdshim.tensorflow import control_flow, draws, lists, lockstep, rules, tape
 from _hvdshim.tensorflow.collectives import Split, split_for, with_length
-from _hvdshim.tensorflow.graphs import CALLS, MARK, RANDOM, SOURCES, Function, Node, value_of
+from _hvdshim.tensorflow.graphs import CALLS, MARK, SOURCES, Function, Node, value_of
 from _hvdshim.tensorflow.rules import HEAVY, SUM, Operation, Sharding
 from _hvdshim.tensorflow.values import Layout, Value, known_shape
 
@@ -129,9 +129,9 @@ class Scope(enum.IntEnum):
 
 
 class Partitioner:
-    def __init__(self, batch: int, scope: Scope, kernels: dict[str, Any]) -> None:
+    def __init__(self, batch: int, scope: Scope, streams: dict[str, draws.Stream] | None) -> None:
         self.batch, self.scope = batch, scope
-        self.kernels = kernels  # of random operations, by their paths
+        self.streams = streams  # of random operations, by their paths; None if this is the only copy
         self.path = ""
         self.work = self.divided_work = 0
         self.hides_state = False  # something runs unseen that may leave the ranks with different variables
@@ -183,7 +183,11 @@ class Partitioner:
         return None
 
     def begin_sharding(self, node: Node, inputs: list[Value]) -> list[Value] | None:
-        op = self.describe(node, inputs) if self.scope >= Scope.TENSORS and node.type in HEAVY else None
+        if self.scope < Scope.TENSORS:
+            return None
+        if node.type not in HEAVY:
+            return draws.draw_rows(node, inputs, self.batch)
+        op = self.describe(node, inputs)
         found = op and first_split(op, self.batch)
         return self.run_sharded(node, op, inputs, *found) if op and found else None
 
@@ -220,29 +224,15 @@ class Partitioner:
             tape.check_unseen(node.line())
         reads_outside = not node.contents.isdisjoint(SOURCES)
         self.hides_state |= MARK in node.contents or (reads_outside and len(node.contents) > 1)
-        made = self.draw(node, given) if node.type in RANDOM else copy_node(node, given)
+        if node.type in draws.STATELESS and self.streams is not None:
+            made = draws.draw_stateful(node, given, self.streams, f"{self.path}/{node.name}")
+        elif reads_outside and node.outputs():  # at the end of its data, all ranks must fail at one point
+            made = tf_bridge.in_order(lambda: copy_node(node, given))
+        else:
+            made = copy_node(node, given)
         if reads_outside:
             made = lockstep.equalise_in_graph(made, sites.number(node.line()))
         return fold(node, inputs, made) or [Value(tensor) for tensor in made]
-
-    def draw(self, node: Node, given: list[Any]) -> list[Any]:
-        """One process has one stream for the operation, whatever the batch's size. So the copies of the
-        function, one for each size, call one kernel."""
-        path = f"{self.path}/{node.name}"
-        if path not in self.kernels:
-            kernel = tf.function(
-                lambda *inputs: copy_node(node, inputs),
-                autograph=False,
-                experimental_attributes={"_noinline": True},
-            )
-            with tf.init_scope():
-                self.kernels[path] = kernel.get_concrete_function(
-                    *(tf.TensorSpec(None, its.dtype) for its in given)
-                )
-        drawn: list[Any] = self.kernels[path](*given)
-        for tensor, inferred in zip(drawn, copy_node(node, given)):  # nothing uses that copy
-            tensor.set_shape(inferred.shape)
-        return drawn
 
     def count(self, node: Node, inputs: list[Value], divided: bool) -> None:
         """The values that go into a product or a convolution stand for its work."""

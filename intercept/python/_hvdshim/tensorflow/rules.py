@@ -84,13 +84,13 @@ def find(op: Operation, index: int, dim: int, samples: int) -> Sharding | None:
 
 
 @rule(
-    "Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh Cast Ceil CheckNumerics ClipByValue Conj Cos "
+    "Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh Cast Ceil ClipByValue Conj Cos "
     "Cosh Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Exp Expm1 Floor FloorDiv FloorMod Greater "
-    "GreaterEqual Inv IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Lgamma Log Log1p LogicalAnd "
-    "LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal "
-    "ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad SelectV2 Selu SeluGrad Sigmoid "
-    "SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square "
-    "SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike"
+    "GreaterEqual Inv IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Lgamma Log Log1p "
+    "LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv "
+    "Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad SelectV2 Selu "
+    "SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt "
+    "SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlog1py Xlogy ZerosLike"
 )
 def pointwise(op: Operation, index: int, dim: int) -> Sharding:
     shapes = [shape_of(op, at) for at in range(len(op.shapes))]
@@ -100,7 +100,7 @@ def pointwise(op: Operation, index: int, dim: int) -> Sharding:
 
 
 @rule("Select")
-def select(op: Operation, index: int, dim: int) -> Sharding:
+def select(op: Operation, index: int, dim: int) -> Sharding | None:
     need(len(shape_of(op, 0)) in (0, len(shape_of(op, 1))))  # a vector would choose among rows
     return pointwise(op, index, dim)
 

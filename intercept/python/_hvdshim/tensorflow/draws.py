@@ -1,0 +1,80 @@
+"""Random numbers. TensorFlow's generator, Philox, can begin at any place in its stream, so a rank draws
+just its rows of the very numbers that one process would."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from _hvdshim import tf_bridge
+from _hvdshim.state import replace
+from _hvdshim.tensorflow.collectives import split_for, with_length
+from _hvdshim.tensorflow.graphs import Node
+from _hvdshim.tensorflow.values import Layout, Value
+
+PHILOX, AUTOMATIC = 1, 3
+BLOCKS_RESERVED = 256  # for each number, by a stateful kernel
+STATELESS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+
+_seedings = 0  # each makes the kernels start again
+
+
+class Stream:
+    """That of one stateful operation. In one process its kernel serves batches of every size, so the copies
+    of a function must share it."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self.place, self.seedings = seed % 2**64, 0, _seedings
+
+    def reserve(self, shape: Any) -> list[Any]:
+        first = self.place if self.seedings == _seedings else 0
+        self.place, self.seedings = first + math.prod(shape.tolist()) * BLOCKS_RESERVED, _seedings
+        return [np.array([first, self.seed], np.uint64)]
+
+
+def draw_stateful(node: Node, given: list[Any], streams: dict[str, Stream], path: str) -> list[Any]:
+    stream = streams.setdefault(path, Stream(node.attr("seed2")))
+    (counter,) = tf_bridge.call(stream.reserve, given[:1], [(tf.uint64, (2,))])
+    key = tf.constant([node.attr("seed") % 2**64], tf.uint64)
+    more = dict(zip(("minval", "maxval"), given[1:])) or {"dtype": node.attr("dtype")}
+    make = getattr(tf.raw_ops, STATELESS[node.type])
+    return [make(shape=given[0], key=key, counter=counter, alg=PHILOX, **more)]
+
+
+def draw_rows(node: Node, inputs: list[Value], batch: int) -> list[Value] | None:
+    """For dropout, and for noise that has the batch's length."""
+    if node.type not in ("StatelessRandomUniformV2", "StatelessRandomNormalV2"):
+        return None
+    shape, dtype = inputs[0].layout.constant, tf.as_dtype(node.attr("dtype"))
+    is_philox = inputs[3].layout.constant in ((PHILOX,), (AUTOMATIC,)) and inputs[2].layout.shape == (2,)
+    split = split_for(batch, batch) if is_philox and shape and len(shape) > 1 and shape[0] == batch else None
+    if not (shape and split):
+        return None
+    row, per_block = math.prod(shape[1:]), 2 if dtype == tf.float64 else 4
+    if not row or any(bound * row % per_block for bound in split.bounds):
+        return None
+    first, count = split.span(batch)
+    counter = inputs[2].whole() + tf.constant([first * row // per_block, 0], tf.uint64)
+    rows = getattr(tf.raw_ops, node.type)(
+        shape=with_length(shape, 0, count), key=inputs[1].whole(), counter=counter, alg=PHILOX, dtype=dtype
+    )
+    return [Value(rows, Layout(shape, 0, split), node.line)]
+
+
+def set_seed(original: Any, *args: Any) -> Any:
+    global _seedings
+    _seedings += 1
+    return original(*args)
+
+
+def install() -> None:
+    replace(context.Context, "_set_global_seed", set_seed)
