@@ -12,6 +12,7 @@ BUILD = Path(os.environ.get("HVD_TEST_BUILD", ROOT / "build"))
 LIBRARY = BUILD / "libhvdshim.so"
 TESTHOSTS = ROOT / "scripts/testhosts"
 MPI5 = BUILD / "tools/openmpi5"
+PLACES = ["here", "ompi4", "ompi5"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the frameworks are installed uncompiled
 
 
@@ -190,6 +191,21 @@ def workplace(tmp_path):
     from ranks import Workplace
 
     return Workplace(tmp_path)
+
+
+@pytest.fixture(params=thorough(PLACES, "ompi5"))
+def place(request, workplace):
+    """`rig` comes before anything that should see the hosts, and `launch` starts three ranks."""
+    from ranks import HVDSHIM, SSH, installed
+
+    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
+    workplace.is_remote = request.param != "here"
+    if workplace.is_remote:
+        workplace.rig = workplace.cluster("sshd")
+        workplace.launch = [HVDSHIM, "distribute", *SSH, "-H", "host1,host2:2"]
+    if request.param == "ompi5":
+        workplace.env["PATH"] = f"{installed(MPI5 / 'bin')}:{workplace.env['PATH']}"
+    return workplace
 
 
 @pytest.fixture

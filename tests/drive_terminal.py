@@ -38,4 +38,8 @@ while has_output(0.1):
     pass
 unread = os.read(terminal, 4096) if select.select([terminal], [], [], 0)[0] else b""
 is_restored = termios.tcgetattr(terminal) == mode
-print(json.dumps({"status": job.returncode, "out": out.decode(), "unread": unread.decode(), "restored": is_restored}))
+print(
+    json.dumps(
+        {"status": job.returncode, "out": out.decode(), "unread": unread.decode(), "restored": is_restored}
+    )
+)

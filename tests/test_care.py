@@ -5,26 +5,12 @@ import re
 import sys
 
 import pytest
-from conftest import MPI5, ROOT, thorough
-from ranks import HVDSHIM, SSH, installed, settings
+from conftest import PLACES, ROOT, thorough
+from ranks import HVDSHIM, settings
 
 DRIVER = ROOT / "tests/drive_launcher.py"
-PLACES = ["here", "ompi4", "ompi5"]
 EVERYWHERE = pytest.mark.parametrize("place", PLACES, indirect=True)
 STAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z "
-
-
-@pytest.fixture(params=thorough(PLACES, "ompi5"))
-def place(request, workplace):
-    """`rig` comes before anything that should see the hosts, and `launch` starts three ranks."""
-    workplace.rig, workplace.launch = [], [HVDSHIM, "distribute", "-np", 3]
-    workplace.is_remote = request.param != "here"
-    if workplace.is_remote:
-        workplace.rig = workplace.cluster("sshd")
-        workplace.launch = [HVDSHIM, "distribute", *SSH, "-H", "host1,host2:2"]
-    if request.param == "ompi5":
-        workplace.env["PATH"] = f"{installed(MPI5 / 'bin')}:{workplace.env['PATH']}"
-    return workplace
 
 
 def run(place, *command, **options):

@@ -7,7 +7,6 @@ import sys
 
 from conftest import MPIRUN, ROOT
 from ranks import CURRENT, HVDSHIM, distribute, installed, mpirun, settings
-from test_care import place  # noqa: F401
 
 KEEP = '>"results/$HVDSHIM_RANK"'
 DEBUGGED = """
@@ -65,6 +64,13 @@ def test_a_terminal_keeps_what_no_rank_has_asked_for(place):
     dialogue = [["name? ", 0, "yoo\x7fu\nmore\n\x04ls\n"]]
     seen = on_terminal(place, dialogue, *place.launch, "bash", "-c", script, rig=place.rig)
     assert (results(place), seen["unread"]) == (["more\nyou\n"] * 3, "ls\n")
+
+
+def test_a_terminal_in_an_elastic_job(workplace):
+    job = [*distribute(2), "--on-failure", "restart", "bash", "-c"]
+    script = f'printf "key? "; read -rsn1 key; echo $key {KEEP}'
+    seen = on_terminal(workplace, [["key? ", 1, "z"]], *job, script)
+    assert (results(workplace), seen["out"]) == (["z\n"] * 2, "key? ")
 
 
 def test_the_debugger_on_a_pipe(workplace):

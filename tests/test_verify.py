@@ -6,7 +6,6 @@ import select
 import signal
 import subprocess
 
-
 import pytest
 from conftest import BUILD, ROOT, thorough
 from ranks import CURRENT, HVDSHIM, OLDEST, SSH, TENSORFLOW, TIMEOUT, distribute, installed, settings
@@ -54,7 +53,8 @@ def test_a_correct_script_passes_and_changes_no_file(workplace):
         rf"Same: 3 {SAME}"
         r"  compared  7 steps, 6 tensors and 8 lines; gradients are within \S+ in float32\n"
         r"  divided   100% of the work\n"
-        r"  speed-up  [\d.]+: [\d.]+ ms a step, against [\d.]+ ms alone \(mean of the last 3, .*\n( {12}.*\n)?"
+        r"  speed-up  [\d.]+: [\d.]+ ms a step, against [\d.]+ ms alone \(mean of the last 3, .*\n"
+        r"( {12}.*\n)?"
         r"  memory    \d{3,}, \d{3,}, \d{3,} MiB at the peak of each rank, against \d{3,} MiB alone\n",
         outcome.out,
     )
@@ -62,12 +62,20 @@ def test_a_correct_script_passes_and_changes_no_file(workplace):
 
 
 @pytest.mark.parametrize(
-    ("kind", "precision"), thorough([("varying", "float32"), ("autocast", "bfloat16")], ("autocast", "bfloat16"))
+    ("kind", "precision"),
+    thorough([("varying", "float32"), ("autocast", "bfloat16")], ("autocast", "bfloat16")),
 )
 def test_what_is_no_fault(workplace, kind, precision):
     out = with_torch(workplace, kind, python=CURRENT if kind == "autocast" else OLDEST).out
     assert SAME in out
     assert f" in {precision}\n" in out
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("optimizer", ["Adam", "RMSprop", "SGD"])
+def test_rounding_that_grows_is_no_fault(workplace, optimizer):
+    flags = ["-np", 3, "--steps", 20]
+    assert SAME in verify(workplace, installed(OLDEST), PROGRAMS / "chaotic.py", optimizer, flags=flags).out
 
 
 FAULTS = {
@@ -116,7 +124,9 @@ def test_libtorch(workplace):
 
 
 def test_a_program_that_ends_early_is_compared_to_its_end(workplace):
-    out = verify(workplace, installed(BUILD / "tests/verify/with_libtorch"), flags=["-np", 2, "--steps", 99]).out
+    out = verify(
+        workplace, installed(BUILD / "tests/verify/with_libtorch"), flags=["-np", 2, "--steps", 99]
+    ).out
     assert "compared  20 steps, 6 tensors and 20 lines;" in out
 
 
@@ -176,7 +186,9 @@ def test_an_interrupted_check_leaves_nothing(workplace):
     os.mkfifo(ready := workplace.temporary / "ready")
     reader = os.open(ready, os.O_RDONLY | os.O_NONBLOCK)
     command = [HVDSHIM, "verify", "-np", "2", "sh", "-c", 'echo x >file; echo >"$0"; exec sleep 100', ready]
-    with subprocess.Popen(command, env=workplace.env, cwd=workplace.folder, stdin=subprocess.DEVNULL) as check:
+    with subprocess.Popen(
+        command, env=workplace.env, cwd=workplace.folder, stdin=subprocess.DEVNULL
+    ) as check:
         select.select([reader], [], [], 60)
         check.terminate()
         assert check.wait(60) == 128 + signal.SIGTERM

@@ -1,5 +1,5 @@
-/* Hands the model to the recorder of `hvdshim verify`. libtorch keeps names in the program's own templates, so a
- * tensor goes by its place among those that the program has made, and by its shape. */
+/* Hands the model to the recorder of `hvdshim verify`. libtorch keeps names in the program's own templates,
+ * so a tensor goes by its place among those that the program has made, and by its shape. */
 #include "intercept/libtorch/internal.h"
 #include "shim/replica/recorder.h"
 

@@ -1,5 +1,5 @@
-/* A thread takes frames as fast as they come and keeps them in a file, so a rank that reads less than another holds
- * nobody up. It hands them on one by one, so every rank's reads return the same pieces. */
+/* A thread takes frames as fast as they come and keeps them in a file, so a rank that reads less than another
+ * holds nobody up. It hands them on one by one, so every rank's reads return the same pieces. */
 #include "launch/run/family.h"
 #include "launch/run/input.h"
 #include "shim/base/digest.h"
@@ -20,7 +20,8 @@
 #include <termios.h>
 #include <unistd.h>
 
-/* In milliseconds. A key is passed on at once, and a line that was typed ahead costs little while it waits. */
+/* In milliseconds. A key is passed on at once, and a line that was typed ahead costs little while it waits.
+ */
 enum { LONGEST_PAUSE = 250, PAUSE_FOR_MODES = 20, PAUSE_AFTER_FAILURE = 2000 };
 
 static struct {
@@ -114,11 +115,13 @@ static void keep(const void *data, size_t bytes)
         return;
     if (sink.spool < 0)
         sink.spool = open_spool();
-    if (sink.spool >= 0 && lseek(sink.spool, sink.spooled, SEEK_SET) >= 0 && hvd_write_all(sink.spool, data, bytes))
+    if (sink.spool >= 0 && lseek(sink.spool, sink.spooled, SEEK_SET) >= 0 &&
+        hvd_write_all(sink.spool, data, bytes))
         sink.spooled += (off_t)bytes;
     else
-        snprintf(sink.failure, sizeof sink.failure, "which cannot be kept in %s: %s; set TMPDIR to another folder",
-                 spool_folder(), strerror(errno));
+        snprintf(sink.failure, sizeof sink.failure,
+                 "which cannot be kept in %s: %s; set TMPDIR to another folder", spool_folder(),
+                 strerror(errno));
 }
 
 /* These two return whether more may come. */
@@ -137,10 +140,11 @@ static bool fetch(void)
     const HvdFrameHeader *header = &frame.header;
     int fd = open(sink.mailbox, O_RDONLY | O_CLOEXEC);
     if (fd < 0) {
-        snprintf(sink.failure, sizeof sink.failure,
-                 "which reaches other hosts through %s: %s; set journal_dir in [files] to a folder that all hosts "
-                 "share",
-                 sink.mailbox, strerror(errno));
+        snprintf(
+            sink.failure, sizeof sink.failure,
+            "which reaches other hosts through %s: %s; set journal_dir in [files] to a folder that all hosts "
+            "share",
+            sink.mailbox, strerror(errno));
         send_number(HVD_NOTE_FETCHED, UINT64_MAX);
         return false;
     }
@@ -185,15 +189,15 @@ static bool is_awaited(void)
 
 static bool hand_on(void)
 {
-    ssize_t count =
-        write(sink.ours, sink.frame.data + sink.handed, MIN(PIPE_BUF, sink.frame.header.length - sink.handed));
+    ssize_t count = write(sink.ours, sink.frame.data + sink.handed,
+                          MIN(PIPE_BUF, sink.frame.header.length - sink.handed));
     sink.handed += count > 0 ? (size_t)count : 0;
     sink.given += count > 0 ? (size_t)count : 0;
     return count > 0;
 }
 
-/* These two return whether they are done with the frame. A terminal gets its keys only while the rank waits, since
- * what it makes of them depends on the mode that the rank has set by then. */
+/* These two return whether they are done with the frame. A terminal gets its keys only while the rank waits,
+ * since what it makes of them depends on the mode that the rank has set by then. */
 static bool serve_terminal(void)
 {
     if (sink.frame.header.kind == HVD_FRAME_DATA)

@@ -56,7 +56,7 @@ void hvd_source_announce(const HvdJob *job, bool has_starter)
     struct stat status = {0};
     bool is_file = fstat(STDIN_FILENO, &status) != 0 || is_null_device(&status) || is_drained_pipe(&status) ||
                    (S_ISREG(status.st_mode) && !has_starter);
-    source.kind = isatty(STDIN_FILENO)         ? TERMINAL
+    source.kind = isatty(STDIN_FILENO)       ? TERMINAL
                   : S_ISFIFO(status.st_mode) ? PIPE
                   : S_ISSOCK(status.st_mode) ? SOCKET
                                              : OTHER;
@@ -89,7 +89,8 @@ static int open_channel(void)
     return ends[0];
 }
 
-/* If the file cannot be made, the stewards say so once a rank needs it. The starter itself is to read nothing. */
+/* If the file cannot be made, the stewards say so once a rank needs it. The starter itself is to read
+ * nothing. */
 static int open_mailbox(void)
 {
     if (!(source.fetched = calloc((size_t)source.ranks, sizeof *source.fetched)))
@@ -139,8 +140,8 @@ static Channel *find_unserved(void)
 static void write_on(void)
 {
     for (Channel *channel; (channel = find_unserved());) {
-        ssize_t count =
-            write(channel->fd, (char *)&source.frame + channel->written, source.frame_bytes - channel->written);
+        ssize_t count = write(channel->fd, (char *)&source.frame + channel->written,
+                              source.frame_bytes - channel->written);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return;
         channel->written += count > 0 ? (size_t)count : 0;
@@ -153,7 +154,8 @@ static void write_on(void)
 
 static void send_frame(HvdFrameKind kind, size_t length)
 {
-    source.frame.header = (HvdFrameHeader){source.frame.header.number + 1, hvd_digest(0, source.frame.data, length), kind, (uint32_t)length};
+    source.frame.header = (HvdFrameHeader){source.frame.header.number + 1,
+                                           hvd_digest(0, source.frame.data, length), kind, (uint32_t)length};
     source.frame_bytes = sizeof source.frame.header + length;
     if (*source.mailbox)
         fill_mailbox(source.frame_bytes);

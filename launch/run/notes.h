@@ -18,9 +18,9 @@ typedef enum {
     HVD_NOTE_STOPPED = 'x',  /* and for one that had been told to end */
     HVD_NOTE_LINE = 'l',     /* one of the last that a failed rank wrote */
     HVD_NOTE_DONE = 'd',
-    HVD_NOTE_TAKEN = 'i', /* the bytes of input that the rank has read; at a terminal, it waits for more */
+    HVD_NOTE_TAKEN = 'i',   /* the bytes of input that the rank has read; at a terminal, it waits for more */
     HVD_NOTE_FETCHED = 'g', /* the number of the frame that the steward has got from the mailbox */
-    HVD_NOTE_MODE = 'm',  /* of rank 0's terminal */
+    HVD_NOTE_MODE = 'm',    /* of rank 0's terminal */
 
     /* In an elastic job. */
     HVD_NOTE_ALIVE = 'a',

@@ -85,17 +85,17 @@ static void print_agreement(const Verifier *it, const HvdComparison *tensors, in
 {
     static const char *const precisions[] = {"float64", "float32", "float16", "bfloat16"};
     printf("Same: %d ranks give the weights, gradients and output of one process.\n", it->job.size);
-    printf("  compared  %d step%s, %d tensor%s and %d line%s; gradients are within %.1g in %s\n", tensors->steps,
-           plural(tensors->steps), tensors->tensors, plural(tensors->tensors), lines, plural(lines),
-           tensors->largest_error, precisions[tensors->precision]);
+    printf("  compared  %d step%s, %d tensor%s and %d line%s; gradients are within %.1g in %s\n",
+           tensors->steps, plural(tensors->steps), tensors->tensors, plural(tensors->tensors), lines,
+           plural(lines), tensors->largest_error, precisions[tensors->precision]);
     if (tensors->has_drifted)
         puts("            after that, training has amplified rounding too far for a comparison");
     else if (hvd_run_rank_record(&it->alone, 0).state == HVD_RUN_IS_FULL)
         puts("            more steps of this model would take too much disk");
 }
 
-/* A difference says something about the ranks only if the program agrees with itself. `repeat` is room for that
- * comparison. */
+/* A difference says something about the ranks only if the program agrees with itself. `repeat` is room for
+ * that comparison. */
 static int judge(Verifier *it, HvdComparison *tensors, HvdComparison *repeat)
 {
     if (!hvd_tensors_compare(&it->alone, &it->ranks, it->steps, tensors))
@@ -110,7 +110,8 @@ static int judge(Verifier *it, HvdComparison *tensors, HvdComparison *repeat)
         if (!hvd_tensors_compare(&it->alone, &it->again, it->steps, repeat))
             return EXIT_NO_VERDICT;
         if (*repeat->finding && repeat->steps <= tensors->steps) {
-            printf("No verdict: two runs alone differ from each other in step %d. The program takes a seed or its "
+            printf("No verdict: two runs alone differ from each other in step %d. The program takes a seed "
+                   "or its "
                    "data from something that changes, such as the clock.\n",
                    repeat->steps + 1);
             return EXIT_NO_VERDICT;
@@ -161,7 +162,8 @@ static bool place(HvdJob *job, bool flags_place)
 {
     HvdHosts *hosts = &job->hosts;
     if (hvd_placement_is_given(&job->config, flags_place))
-        return hvd_hosts_refuse(hosts, "verify starts its ranks itself; run it once, outside any other launcher");
+        return hvd_hosts_refuse(hosts,
+                                "verify starts its ranks itself; run it once, outside any other launcher");
     if (*job->config.elastic_discovery_script)
         return hvd_hosts_refuse(hosts, "verify needs fixed hosts; give -H in place of a discovery script");
     return hvd_placement_list(job) && hvd_placement_fill(job, (int)job->config.launch_np) &&

@@ -31,11 +31,13 @@ static void print_speed(const HvdRun *alone, const HvdRun *ranks)
         return;
     }
     int count = last - first + 1;
-    printf("  speed-up  %.2f: %.1f ms a step, against %.1f ms alone (mean of the last %d, without recording)\n",
-           (double)times[0] / (double)times[1], 1e3 * hvd_seconds(times[1]) / count,
-           1e3 * hvd_seconds(times[0]) / count, count);
+    printf(
+        "  speed-up  %.2f: %.1f ms a step, against %.1f ms alone (mean of the last %d, without recording)\n",
+        (double)times[0] / (double)times[1], 1e3 * hvd_seconds(times[1]) / count,
+        1e3 * hvd_seconds(times[0]) / count, count);
     if (times[0] > ranks->ranks * times[1])
-        puts("            that is more than so many ranks can give, so other work has probably slowed the run alone");
+        puts("            that is more than so many ranks can give, so other work has probably slowed the "
+             "run alone");
 }
 
 void hvd_figures_print(const HvdRun *alone, const HvdRun *ranks)

@@ -1,5 +1,5 @@
-/* Takes a run's output apart into lines, and each line into its wording and its numbers. What measures the run
- * itself, and so differs from one to the next, is left out. */
+/* Takes a run's output apart into lines, and each line into its wording and its numbers. What measures the
+ * run itself, and so differs from one to the next, is left out. */
 #include "launch/commands.h"
 #include "launch/verify/verify.h"
 #include "shim/base/digest.h"
@@ -63,7 +63,8 @@ static bool labels_a_measure(const char *begin, const char *end)
     return false;
 }
 
-/* Returns the end of a unit that follows a number, or NULL. In "loss 0.5 ms: 3" it belongs to the next one. */
+/* Returns the end of a unit that follows a number, or NULL. In "loss 0.5 ms: 3" it belongs to the next one.
+ */
 static const char *skip_unit(const char *text)
 {
     const char *word = text + (*text == ' '), *end = word;
@@ -126,8 +127,8 @@ static void take_apart(HvdLine *line)
         const char *stamp = skip_stamp(at), *end = stamp, *unit = NULL;
         HvdNumber number = stamp ? (HvdNumber){0} : read_number(at, &end);
         /* As in "Time 0.3 (0.4)", where the second is the average. */
-        bool is_average = was_measure && memchr(label, '(', (size_t)(at - label)) &&
-                          label + strspn(label, " (") == at;
+        bool is_average =
+            was_measure && memchr(label, '(', (size_t)(at - label)) && label + strspn(label, " (") == at;
         was_measure = stamp || (unit = skip_unit(end)) || is_average || labels_a_measure(label, at);
         if (!was_measure) {
             line->numbers = grow(line->numbers, (size_t)line->count, sizeof number);

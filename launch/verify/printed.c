@@ -1,5 +1,5 @@
-/* Compares what two runs have printed. Lines of standard output must follow each other alike. An optional line is
- * compared only if the other run has one with its wording in the same step. */
+/* Compares what two runs have printed. Lines of standard output must follow each other alike. An optional
+ * line is compared only if the other run has one with its wording in the same step. */
 #include "launch/verify/verify.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
@@ -64,7 +64,8 @@ static const HvdLine *find_twin(const Judge *judge, const HvdLine *line, Cursor 
 
 static void *key_of(const HvdLine *line, int column)
 {
-    return (void *)(uintptr_t)hvd_mix(line->wording, (uint64_t)column); /* NOLINT(performance-no-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    return (void *)(uintptr_t)hvd_mix(line->wording, (uint64_t)column);
 }
 
 static int order_keys(const void *a, const void *b)

@@ -1,5 +1,5 @@
-/* A pipe can be read only once, and may never end. So it is read no faster than a run takes it, and kept in a file
- * for the runs that follow. A terminal is not passed on, because the program's prompts are not shown. */
+/* A pipe can be read only once, and may never end. So it is read no faster than a run takes it, and kept in a
+ * file for the runs that follow. A terminal is not passed on, because the program's prompts are not shown. */
 #include "launch/run/notes.h"
 #include "launch/verify/verify.h"
 #include "shim/base/log.h"

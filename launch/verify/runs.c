@@ -1,9 +1,9 @@
 /* One run of the program, as a job of its own whose output and records go to a folder. */
+#include "config/value.h"
 #include "launch/elastic/elastic.h"
 #include "launch/run/notes.h"
 #include "launch/run/steward.h"
 #include "launch/verify/verify.h"
-#include "config/value.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
 #include "shim/base/slate.h"
@@ -25,11 +25,20 @@ typedef const char *const Settings[][2];
 
 /* Nothing is written or restarted, and gradients are whole after every pass. */
 static Settings for_all = {
-    {"REPORT_FILE", ""},         {"TIMELINE_FILE", ""},     {"AUTOTUNE_LOG_FILE", ""},
-    {"AUTOTUNE_SAVE_FILE", ""},  {"FILES_SHARED", ""},      {"LOG_SUMMARY", "off"},
-    {"LOG_TIMESTAMPS", "off"},   {"LAUNCH_TAG_OUTPUT", "auto"}, {"LAUNCH_OUTPUT_TIMESTAMPS", "off"},
-    {"ELASTIC_ON_FAILURE", "stop"}, {"ELASTIC_MIN_NP", "0"}, {"ELASTIC_MAX_NP", "0"},
-    {"OPTIMIZER_BACKWARD_PASSES_PER_STEP", "1"}, {NULL},
+    {"REPORT_FILE", ""},
+    {"TIMELINE_FILE", ""},
+    {"AUTOTUNE_LOG_FILE", ""},
+    {"AUTOTUNE_SAVE_FILE", ""},
+    {"FILES_SHARED", ""},
+    {"LOG_SUMMARY", "off"},
+    {"LOG_TIMESTAMPS", "off"},
+    {"LAUNCH_TAG_OUTPUT", "auto"},
+    {"LAUNCH_OUTPUT_TIMESTAMPS", "off"},
+    {"ELASTIC_ON_FAILURE", "stop"},
+    {"ELASTIC_MIN_NP", "0"},
+    {"ELASTIC_MAX_NP", "0"},
+    {"OPTIMIZER_BACKWARD_PASSES_PER_STEP", "1"},
+    {NULL},
 };
 
 /* The arithmetic is the program's own, and no starter is needed. */

@@ -1,11 +1,11 @@
 /* Compares two runs' weights and gradients, step by step.
  *
- * No fixed tolerance would do, because training amplifies rounding in two ways. Weights that are a part d apart put
- * a part d of the activations on the other side of a ReLU, which changes a gradient by about the root of d. And
- * Adam moves a weight by a full step whatever the size of its gradient, so where that is mostly rounding, the two
- * runs may move it opposite ways. So gradients are judged by how far apart the weights were found to be, and each
- * weight by how well its own gradients have agreed. A fault cannot excuse itself that way: it shows first while the
- * weights are still the same. */
+ * No fixed tolerance would do, because training amplifies rounding in two ways. Weights that are a part d
+ * apart put a part d of the activations on the other side of a ReLU, which changes a gradient by about the
+ * root of d. And Adam moves a weight by a full step whatever the size of its gradient, so where that is
+ * mostly rounding, the two runs may move it opposite ways. So gradients are judged by how far apart the
+ * weights were found to be, and each weight by how well its own gradients have agreed. A fault cannot excuse
+ * itself that way: it shows first while the weights are still the same. */
 #include "launch/verify/verify.h"
 #include "shim/base/log.h"
 
@@ -23,11 +23,11 @@
 /* A gradient that passes with an error of this part of its own size is nothing but rounding. */
 #define ALL_NOISE 0.3
 
-/* One activation that rounds to the other side of a ReLU changes a small network's gradient by some percent. That is
- * rare in one step and likely in many, so the steps after the first get more room.
+/* One activation that rounds to the other side of a ReLU changes a small network's gradient by some percent.
+ * That is rare in one step and likely in many, so the steps after the first get more room.
  *
- * Rounding errors come from the terms of a sum, which may cancel. So a gradient's elements are taken to be larger
- * by `floor` times those of the step's largest. */
+ * Rounding errors come from the terms of a sum, which may cancel. So a gradient's elements are taken to be
+ * larger by `floor` times those of the step's largest. */
 static const struct {
     double epsilon, tolerance, later_tolerance, floor;
 } precisions[] = {
@@ -159,7 +159,7 @@ static bool pair_up(Comparer *it, const Reader readers[2])
     return true;
 }
 
-#define EACH_PAIR(pair, of_gradients)                                    \
+#define EACH_PAIR(pair, of_gradients)                                        \
     for (const Pair *pair = it->pairs; pair < it->pairs + it->count; pair++) \
         if ((pair->of[0]->kind == HVD_RECORD_GRADIENT) == (of_gradients))
 
@@ -210,8 +210,8 @@ static void follow_update(Comparer *it, const Pair *pair)
     history->has_weights = true;
 }
 
-/* A trained tensor is judged by its updates, which are much smaller than it is. Any other, such as a running mean,
- * is a result like a gradient, and also follows a bias that rounding has moved. */
+/* A trained tensor is judged by its updates, which are much smaller than it is. Any other, such as a running
+ * mean, is a result like a gradient, and also follows a bias that rounding has moved. */
 static bool compare_weights(const Comparer *it, const Pair *pair, double tolerance)
 {
     static const double zeros[HVD_RECORD_SAMPLES];
@@ -293,22 +293,25 @@ static bool compare_gradients(Comparer *it, double scale)
         squares[1] += pair->of[1]->squares;
     }
     EACH_PAIR (pair, true) {
-        double size = norm_of(pair) + precisions[it->result->precision].floor * scale * sqrt((double)pair->of[0]->count);
+        double size = norm_of(pair) +
+                      precisions[it->result->precision].floor * scale * sqrt((double)pair->of[0]->count);
         double error = size ? distance_of(pair) / size : 0;
         if (error > it->tolerance)
-            return differ(it, pair->of[0],
-                          "differs by %.3g%%, where rounding explains %.3g%%. Its norm is %.6g alone, and %.6g on "
-                          "the ranks",
-                          100 * distance_of(pair) / norm_of(pair), 100 * it->tolerance * size / norm_of(pair),
-                          sqrt(pair->of[0]->squares), sqrt(pair->of[1]->squares));
+            return differ(
+                it, pair->of[0],
+                "differs by %.3g%%, where rounding explains %.3g%%. Its norm is %.6g alone, and %.6g on "
+                "the ranks",
+                100 * distance_of(pair) / norm_of(pair), 100 * it->tolerance * size / norm_of(pair),
+                sqrt(pair->of[0]->squares), sqrt(pair->of[1]->squares));
         it->result->largest_error = MAX(it->result->largest_error, error);
         follow_gradient(it, pair);
     }
     /* Rounding points every way and leaves the length alone, so a wrong factor can be found much sooner. */
     double alone = sqrt(squares[0]), ranks = sqrt(squares[1]);
-    if (largest && it->step == 1 && fabs(alone - ranks) > hvd_tolerance(it->result->precision) / 10 * MAX(alone, ranks))
-        return differ(it, largest->of[0], "and the others have a norm of %.6g alone, and %.6g on the ranks", alone,
-                      ranks);
+    if (largest && it->step == 1 &&
+        fabs(alone - ranks) > hvd_tolerance(it->result->precision) / 10 * MAX(alone, ranks))
+        return differ(it, largest->of[0], "and the others have a norm of %.6g alone, and %.6g on the ranks",
+                      alone, ranks);
     return true;
 }
 
@@ -325,7 +328,8 @@ static bool compare_step(Comparer *it, bool has_gradients)
         follow_update(it, pair);
     double drift = result->drifts[it->step] = find_drift(it);
     double beyond_last_bit = MAX(0, drift - precisions[result->precision].epsilon);
-    double least = it->step == 1 ? hvd_tolerance(result->precision) : precisions[result->precision].later_tolerance;
+    double least =
+        it->step == 1 ? hvd_tolerance(result->precision) : precisions[result->precision].later_tolerance;
     double tolerance = least + DRIFT_FACTOR * sqrt(beyond_last_bit) + result->largest_error;
     EACH_PAIR (pair, false)
         if (!compare_weights(it, pair, tolerance))

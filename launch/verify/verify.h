@@ -46,8 +46,8 @@ void hvd_replay_end(void);
 /* ---- tensors.c */
 
 typedef struct {
-    int steps;      /* found equal */
-    int tensors;    /* that had gradients */
+    int steps;        /* found equal */
+    int tensors;      /* that had gradients */
     bool has_drifted; /* rounding has grown too large to judge the steps after those */
     HvdPrecision precision;
     double largest_error; /* of a gradient, relative to its size */

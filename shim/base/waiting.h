@@ -1,4 +1,5 @@
-/* Whether a thread of this host is blocked until a file has something to read. /proc shows its system call. */
+/* Whether a thread of this host is blocked until a file has something to read. /proc shows its system call.
+ */
 #pragma once
 
 #include <sys/stat.h>

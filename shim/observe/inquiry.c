@@ -259,7 +259,8 @@ void hvd_inquiry_answer(HvdCircle *circle, const HvdLetter *letter)
     uint64_t position = question->key + answer.begun[0] + answer.begun[1];
     answer.is_at_prompt = late >= 0 && is_at_prompt();
     /* Several ranks may ask at once. */
-    answer.is_printing = late >= 0 && !answer.is_at_prompt && (printed_for != position || hvd_now() - printed_at > PRINTING_TIME);
+    answer.is_printing = late >= 0 && !answer.is_at_prompt &&
+                         (printed_for != position || hvd_now() - printed_at > PRINTING_TIME);
     hvd_circle_send(circle, letter->from, HVD_ANSWER, &answer, sizeof answer, &(pid_t){0});
     if (!answer.is_printing)
         return;

@@ -17,8 +17,8 @@ static bool identify(struct stat *input, char identity[IDENTITY_BYTES])
            snprintf(identity, IDENTITY_BYTES, "%ju:%ju", (uintmax_t)input->st_dev, (uintmax_t)input->st_ino);
 }
 
-/* Slurm copies its input to every rank. An MPI gives the other ranks none, and torchrun and the like let all take
- * turns at one. */
+/* Slurm copies its input to every rank. An MPI gives the other ranks none, and torchrun and the like let all
+ * take turns at one. */
 void hvd_input_mark(HvdLauncher launcher)
 {
     struct stat input, null;
@@ -41,9 +41,10 @@ int hvd_input_is_unshared(void)
 
 int hvd_input_refuse(void)
 {
-    return hvd_replica_refuse("the program reads standard input, and this launcher does not give every rank the "
-                              "same. Start it with `hvdshim distribute -np N`, or redirect a file to it in a "
-                              "wrapper script");
+    return hvd_replica_refuse(
+        "the program reads standard input, and this launcher does not give every rank the "
+        "same. Start it with `hvdshim distribute -np N`, or redirect a file to it in a "
+        "wrapper script");
 }
 
 int hvd_input_check(void)

@@ -1,5 +1,5 @@
-/* Under another launcher than ours, ranks other than 0 may not have its standard input. One that reads there would
- * go on with other data, so it stops the job. */
+/* Under another launcher than ours, ranks other than 0 may not have its standard input. One that reads there
+ * would go on with other data, so it stops the job. */
 #pragma once
 
 #include "shim/base/launcher.h"

@@ -96,7 +96,7 @@ static void widen(double *out, const void *data, HvdType type, size_t count)
         data = floats;
         type = HVD_F32;
     }
-#define FROM(enumerator, Type)                    \
+#define FROM(enumerator, Type)                                 \
     for (size_t i = 0; type == (enumerator) && i < count; i++) \
     out[i] = (double)((const Type *)data)[i]
     FROM(HVD_F32, float);
@@ -139,11 +139,14 @@ static void condense(HvdTensorRecord *record, const char *data, HvdType type)
     }
 }
 
-/* Under mixed precision a gradient is kept in float32, but was computed in 16 bits, and its own bits show it. */
+/* Under mixed precision a gradient is kept in float32, but was computed in 16 bits, and its own bits show it.
+ */
 static HvdPrecision precision_of(const HvdTensorRecord *record, HvdType type)
 {
     if (type != HVD_F32)
-        return type == HVD_BF16 ? HVD_PRECISION_BF16 : type == HVD_F16 ? HVD_PRECISION_F16 : HVD_PRECISION_F64;
+        return type == HVD_BF16  ? HVD_PRECISION_BF16
+               : type == HVD_F16 ? HVD_PRECISION_F16
+                                 : HVD_PRECISION_F64;
     uint32_t used = 0, before = 0;
     int changes = 0;
     for (int i = 0; record->kind == HVD_RECORD_GRADIENT && i < HVD_RECORD_SAMPLES; i++) {
@@ -200,8 +203,8 @@ static bool has_stopped(int rank)
     return record.state != HVD_RUN_GOES_ON;
 }
 
-/* The others may still need this rank for their own pass. The steward then ends all that belongs to it, so that
- * neither a wrapper nor a loader's workers go on. */
+/* The others may still need this rank for their own pass. The steward then ends all that belongs to it, so
+ * that neither a wrapper nor a loader's workers go on. */
 static _Noreturn void stop(void)
 {
     hvd_feeds_advise();

@@ -1,5 +1,5 @@
-/* What the ranks of a `hvdshim verify` run leave in its folder. recorder.c writes it, and launch/verify/ reads
- * it. Both are of one build, so the files hold these structures as they lie in memory. */
+/* What the ranks of a `hvdshim verify` run leave in its folder. recorder.c writes it, and launch/verify/
+ * reads it. Both are of one build, so the files hold these structures as they lie in memory. */
 #pragma once
 
 #include <stdint.h>
@@ -25,7 +25,8 @@ typedef enum { HVD_PRECISION_F64, HVD_PRECISION_F32, HVD_PRECISION_F16, HVD_PREC
 /* One tensor at one step, in a size that does not depend on the tensor's. Infinities and NaNs count as 0.
  *
  * `buckets` is a count sketch: each element is added to one bucket, with a sign that follows from its index.
- * The distance between two sketches estimates that between the tensors, and every element has a part in it. */
+ * The distance between two sketches estimates that between the tensors, and every element has a part in it.
+ */
 typedef struct {
     char name[HVD_RECORD_NAME_BYTES];
     int64_t step; /* from 1 */
@@ -37,7 +38,8 @@ typedef struct {
     double samples[HVD_RECORD_SAMPLES]; /* all elements of a small tensor, or else some from all over it */
 } HvdTensorRecord;
 
-/* A run goes one step further than is compared, to show what the last one has printed and done to the weights.
+/* A run goes one step further than is compared, to show what the last one has printed and done to the
+ * weights.
  */
 typedef enum { HVD_RUN_GOES_ON, HVD_RUN_HAS_ALL_STEPS, HVD_RUN_IS_FULL } HvdRunState;
 

@@ -43,6 +43,7 @@ class Machine:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BENCH), env.get("PYTHONPATH")]))
         env.update(ON_ONE_GPU if ranks > self.gpus else {})
         env.update({"DOUBLE": str(self.double), "LD_LIBRARY_PATH": str(self.double)} if self.double else {})
+        env["HVDSHIM_LOG_SUMMARY"] = "off"
         for name, value in {"report_file": "report.json", "files_shared": "results", **settings}.items():
             env[name if name.isupper() else f"HVDSHIM_{name.upper()}"] = str(value)
         return env

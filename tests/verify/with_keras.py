@@ -1,4 +1,4 @@
-"""`fit` with no seed, or with "tape" an eager loop of TensorFlow's. With "fault", the loss follows the ranks."""
+"""`fit` with no seed, or with "tape" an eager loop. With "fault", the loss depends on the ranks."""
 
 import os
 import sys
@@ -9,7 +9,12 @@ import numpy as np
 factor = int(os.environ.get("HVDSHIM_SIZE", 1)) if "fault" in sys.argv else 1
 x = np.random.normal(size=(96, 12)).astype("float32")
 y = x[:, :4].argmax(1)
-layers = [keras.layers.Dense(32), keras.layers.BatchNormalization(), keras.layers.Activation("tanh"), keras.layers.Dense(4)]
+layers = [
+    keras.layers.Dense(32),
+    keras.layers.BatchNormalization(),
+    keras.layers.Activation("tanh"),
+    keras.layers.Dense(4),
+]
 model = keras.Sequential([keras.Input((12,)), *layers])
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 optimizer = keras.optimizers.Adam(0.003)

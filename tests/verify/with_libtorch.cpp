@@ -18,8 +18,8 @@ int main(int argc, char **)
     double factor = argc > 1 && size ? std::stod(size) : 1;
     torch::nn::Linear first(12, 32), last(32, 4);
     torch::nn::BatchNorm1d norm(32);
-    torch::optim::Adam optimizer({first->weight, first->bias, norm->weight, norm->bias, last->weight, last->bias},
-                                 rate);
+    torch::optim::Adam optimizer(
+        {first->weight, first->bias, norm->weight, norm->bias, last->weight, last->bias}, rate);
     for (int step = 0; step < 20; step++) {
         torch::Tensor x = torch::randn({24, 12}), y = x.slice(1, 0, 4).argmax(1);
         optimizer.zero_grad();

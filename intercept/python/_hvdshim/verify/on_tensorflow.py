@@ -82,7 +82,9 @@ def gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **
     finally:
         _depth -= 1
     pairs = [
-        pair for pair in zip(tf.nest.flatten(sources), tf.nest.flatten(result)) if variable_of(pair[0]) is not None
+        pair
+        for pair in zip(tf.nest.flatten(sources), tf.nest.flatten(result))
+        if variable_of(pair[0]) is not None
     ]
     if is_step and pairs:
         with record.stop_recording():
