@@ -5,7 +5,7 @@ import json
 import re
 import sys
 
-from conftest import MPIRUN, ROOT
+from conftest import BUILD, MPIRUN, ROOT
 from ranks import CURRENT, HVDSHIM, distribute, installed, mpirun, settings
 
 KEEP = '>"results/$HVDSHIM_RANK"'
@@ -128,3 +128,9 @@ def test_under_another_launcher(workplace):
     outcome = workplace.run(*launcher, sys.executable, "-c", "print(input())", ok=False)
     assert "this launcher does not give every rank the same" in outcome.err
     workplace.run(*launcher, "sh", "-c", 'echo me | "$0" -c "assert input() == \'me\'"', sys.executable)
+
+
+def test_a_compiled_program_under_another_launcher(workplace):
+    launcher = ["sh", "-c", 'echo 0.1 | "$@"', "sh", *mpirun(MPIRUN, "-np", 2)]
+    outcome = workplace.run(*launcher, installed(BUILD / "tests/verify/with_libtorch"), ok=False)
+    assert "this launcher does not give every rank the same" in outcome.err

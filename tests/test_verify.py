@@ -33,7 +33,7 @@ def verify(workplace, *command, flags=("-np", 2), rig=(), **options):
 
 
 def with_torch(workplace, *arguments, python=OLDEST, **options):
-    return verify(workplace, installed(python), PROGRAMS / "with_torch.py", *arguments, **options)
+    return verify(workplace, installed(python), "-Wignore", PROGRAMS / "with_torch.py", *arguments, **options)
 
 
 def with_keras(workplace, backend, *arguments, **options):
@@ -128,6 +128,35 @@ def test_a_program_that_ends_early_is_compared_to_its_end(workplace):
         workplace, installed(BUILD / "tests/verify/with_libtorch"), flags=["-np", 2, "--steps", 99]
     ).out
     assert "compared  20 steps, 6 tensors and 20 lines;" in out
+
+
+def printing(workplace, line, **options):
+    """A wrapper prints the line, in which $N is 1 alone and 2 on the ranks."""
+    command = ["sh", "-c", f'N=$HVDSHIM_SIZE; printf "{line}\\n"; "$0"', BUILD / "tests/verify/with_libtorch"]
+    return verify(workplace, *command, flags=["-np", 2, "--steps", 99], **options).out
+
+
+def test_measures_of_the_run_are_not_compared(workplace):
+    lines = [
+        "2025-01-0$N 12:00:0$N,12$N Time 0.$N ( 0.$N) ETA 0:0$N:00 loss 0.500$N",
+        "$N.5it/s, $N ms/step, tokens/s: $N, time per epoch $N, ${N}MiB at 0x7f$N, accuracy 1e-0$((N + 6))",
+        "\\r$N/9 [=>..] loss $N\\r${N}0%%|#  |",
+    ]
+    assert f"{SAME}  compared  20 steps, 6 tensors and 22 lines;" in printing(workplace, "\\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "time 3s, loss 0.5${N}0",
+        "seen 6000$N",
+        "9/9 [===] 2ms/step - loss: $N.0",
+        "$([ $N = 1 ] || echo more)",
+    ],
+)
+def test_a_wrong_line_fails(workplace, line):
+    out = printing(workplace, line, ok=False)
+    assert out.startswith("Different: before step 1, the program prints another line\n")
 
 
 def test_a_wrapper_goes_no_further(workplace):

@@ -5,13 +5,11 @@
  *
  * A steward that the supervisor has forked gets the frames on its standard input. Under a starter they go
  * through a mailbox: a file that all hosts see, which holds one frame until every steward has fetched it.
- * mpirun's
- * `--stdin all` would not do: it leaves out the ranks on its own host, and in Open MPI 5.0 loses data.
+ * mpirun's `--stdin all` would not do. It leaves out the ranks on its own host, and in 5.0 it loses data.
  *
- * Input that no rank asks for stays
- * where it is, for whoever reads next. A pipe is copied without being emptied, and loses only what the
- * fastest rank has taken. A terminal cannot be looked into, so the supervisor offers a line, and reads it
- * once a steward has found its rank waiting. */
+ * Input that no rank asks for stays where it is, for whoever reads next. A pipe is copied without being
+ * emptied, and loses only what the fastest rank has taken. A terminal cannot be looked into, so the
+ * supervisor offers a line, and reads it once a steward has found its rank waiting. */
 #pragma once
 
 #include "launch/run/tally.h"

@@ -20,8 +20,7 @@
 #include <termios.h>
 #include <unistd.h>
 
-/* In milliseconds. A key is passed on at once, and a line that was typed ahead costs little while it waits.
- */
+/* In milliseconds. Pauses grow, so a key is passed on at once, and a line typed ahead costs little. */
 enum { LONGEST_PAUSE = 250, PAUSE_FOR_MODES = 20, PAUSE_AFTER_FAILURE = 2000 };
 
 static struct {

@@ -63,8 +63,7 @@ static bool labels_a_measure(const char *begin, const char *end)
     return false;
 }
 
-/* Returns the end of a unit that follows a number, or NULL. In "loss 0.5 ms: 3" it belongs to the next one.
- */
+/* Returns the end of a unit that follows a number, or NULL. In "loss 0.5 ms: 3" it is a label. */
 static const char *skip_unit(const char *text)
 {
     const char *word = text + (*text == ' '), *end = word;

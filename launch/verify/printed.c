@@ -11,6 +11,7 @@
 
 /* Float32 is printed with more digits than are right, and a program in float64 may count in float32. */
 #define LEAST_TOLERANCE 1e-5
+#define REPEATS_WITHIN 1e-3
 /* From this drift on, some sample's largest output may be another one, and a count of hits be one off. */
 #define DRIFT_THAT_MISCOUNTS 1e-5
 
@@ -102,8 +103,8 @@ static void learn(Judge *judge, const HvdPrinted *again)
         judge->line_varies[i] = !twin || twin->wording != line->wording;
         for (int column = 0; twin && !judge->line_varies[i] && column < line->count; column++) {
             HvdNumber a = line->numbers[column], b = twin->numbers[column];
-            /* A time may be within the tolerance by chance. A result repeats, or nearly so on a GPU. */
-            if (fabs(a.value - b.value) > LEAST_TOLERANCE * fabs(a.value) || (!a.unit && a.value != b.value))
+            /* A time may move by only its last digit. A result repeats, or on a GPU nearly so. */
+            if (fabs(a.value - b.value) > (a.unit ? REPEATS_WITHIN * fabs(a.value) : 0))
                 tsearch(key_of(line, column), &judge->varying_columns, order_keys);
         }
     }
@@ -122,7 +123,7 @@ static bool are_equal(const Judge *judge, const HvdLine *line, const HvdLine *tw
 
 static void note_difference(HvdPrintedComparison *result, const HvdLine *alone, const HvdLine *ranks)
 {
-    int step = alone ? alone->step : ranks->step;
+    int step = MIN(alone ? alone->step : INT_MAX, ranks ? ranks->step : INT_MAX);
     if (*result->finding && result->step <= step)
         return;
     result->step = step;

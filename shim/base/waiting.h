@@ -1,5 +1,4 @@
-/* Whether a thread of this host is blocked until a file has something to read. /proc shows its system call.
- */
+/* Whether a thread of this host is blocked until a file can be read. /proc shows its system call. */
 #pragma once
 
 #include <sys/stat.h>

@@ -139,8 +139,7 @@ static void condense(HvdTensorRecord *record, const char *data, HvdType type)
     }
 }
 
-/* Under mixed precision a gradient is kept in float32, but was computed in 16 bits, and its own bits show it.
- */
+/* Under mixed precision a float32 gradient was computed in 16 bits, and its own bits show that. */
 static HvdPrecision precision_of(const HvdTensorRecord *record, HvdType type)
 {
     if (type != HVD_F32)

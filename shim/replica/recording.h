@@ -25,8 +25,7 @@ typedef enum { HVD_PRECISION_F64, HVD_PRECISION_F32, HVD_PRECISION_F16, HVD_PREC
 /* One tensor at one step, in a size that does not depend on the tensor's. Infinities and NaNs count as 0.
  *
  * `buckets` is a count sketch: each element is added to one bucket, with a sign that follows from its index.
- * The distance between two sketches estimates that between the tensors, and every element has a part in it.
- */
+ * The distance between two sketches estimates that between the whole tensors. */
 typedef struct {
     char name[HVD_RECORD_NAME_BYTES];
     int64_t step; /* from 1 */
@@ -38,9 +37,7 @@ typedef struct {
     double samples[HVD_RECORD_SAMPLES]; /* all elements of a small tensor, or else some from all over it */
 } HvdTensorRecord;
 
-/* A run goes one step further than is compared, to show what the last one has printed and done to the
- * weights.
- */
+/* A run goes one step further than is compared, to see the last one's output and update. */
 typedef enum { HVD_RUN_GOES_ON, HVD_RUN_HAS_ALL_STEPS, HVD_RUN_IS_FULL } HvdRunState;
 
 typedef struct {

@@ -10,10 +10,8 @@
 
 int main(int argc, char **)
 {
-    std::ios::sync_with_stdio(false);
     double rate = 0;
-    if (!(std::cin >> rate))
-        return 2;
+    std::cin >> rate;
     const char *size = std::getenv("HVDSHIM_SIZE");
     double factor = argc > 1 && size ? std::stod(size) : 1;
     torch::nn::Linear first(12, 32), last(32, 4);
