@@ -51,7 +51,7 @@ STOPS = {
     "evaluates_on_rank_0": r"gone different ways.*faulty.py:\d+",
     "wrong_shapes": "InvalidArgumentError",
     "other_thread": "in a child process or another thread",
-    "drifting": "have different weights after 2 backward passes",
+    "drifting": "have different weights after 1 backward passes",
 }
 
 
@@ -75,7 +75,7 @@ def test_programs_that_look_across_the_batch(run, name, ranks):
     assert_same_model(run(0, TENSORFLOW, EXACT, *WHOLE), run(ranks, TENSORFLOW, EXACT, *WHOLE), name)
 
 
-@pytest.mark.parametrize("count", thorough([60, 600], 60))
+@pytest.mark.parametrize("count", thorough([60, 600], 600))
 def test_random_graphs(run, count):
     alone, ranks = (run(size, TENSORFLOW, SCRIPTS / "random_graphs.py", count) for size in (0, 3))
     assert len(alone.results[0]) == count
@@ -155,7 +155,7 @@ def test_adasum_across_hosts(workplace, mpi4):
     assert outcome.report["hosts"] == 2
 
 
-@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread", "evaluates_on_rank_0"))
+@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread"))
 def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), FAULTY, name, python=TENSORFLOW, ok=False)
     assert re.search(STOPS[name], outcome.err)

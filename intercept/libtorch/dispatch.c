@@ -161,7 +161,7 @@ static void fall_back(void *functor, const void *handle, uint64_t keys, HvdVecto
 
 void hvd_dispatch_watch(void)
 {
-    if (hvd_trainer.shards)
+    if (hvd_trainer.shards && hvd_seat.job.size > 1)
         hvd_torch.include_key(key, true);
 }
 

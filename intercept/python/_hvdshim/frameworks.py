@@ -6,7 +6,7 @@ from __future__ import annotations
 import importlib
 from typing import Any, Callable
 
-from _hvdshim import rank
+from _hvdshim import rank, verify
 from _hvdshim.native import SLICE, c, refuse, why_too_old
 from _hvdshim.state import job, replace, warn_once
 
@@ -33,9 +33,8 @@ def attach(name: str, framework: Any, parts: str, sharded: str, plain: str) -> s
 
 
 def adapt_tensorflow(tf: Any) -> None:
-    if why := attach(
-        "TensorFlow", tf, "tf_random tf_functions tf_strategies", "tensorflow", "tf_data tf_tape tf_losses"
-    ):
+    parts, sharded = "tf_random tf_functions tf_strategies", "" if verify.is_reference() else "tensorflow"
+    if why := attach("TensorFlow", tf, parts, sharded, "tf_data tf_tape tf_losses"):
         forbid(tf.GradientTape, "gradient", why)
 
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.saved_model import save_context
 
+from _hvdshim import tf_tape
 from _hvdshim.native import Array, c, ref
 from _hvdshim.state import forgetting, job, replace
 from _hvdshim.verify import GRADIENT, WEIGHT, step, unique
 
-INNER_USERS = ("tensorflow.python.ops", "tensorflow.python.eager")  # custom gradients and Jacobians
 TYPES = {
     "float16": b"f16",
     "bfloat16": b"bf16",
@@ -31,9 +29,8 @@ _depth = 0
 
 
 def variable_of(source: Any) -> Any:
-    """Keras keeps one of TensorFlow's inside each of its own."""
-    variable = source if isinstance(source, tf.Variable) else getattr(source, "_value", None)
-    return variable if isinstance(variable, tf.Variable) and variable.dtype.name in TYPES else None
+    variable = tf_tape.variable_of(source)
+    return variable if variable is not None and variable.dtype.name in TYPES else None
 
 
 def name_of(source: Any) -> bytes:
@@ -42,13 +39,6 @@ def name_of(source: Any) -> bytes:
         name = getattr(source, "path", None) or variable.name.partition(":")[0]
         _names[id(variable)] = forgetting(_names, variable), unique(name)
     return _names[id(variable)][1]
-
-
-def is_inner() -> bool:
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith(("_hvdshim", "tensorflow.python.autograph")):
-        frame = frame.f_back
-    return bool(_depth) or frame.f_globals.get("__name__", "").startswith(INNER_USERS)
 
 
 def record_pairs(pairs: list[tuple[Any, Any]]) -> None:
@@ -75,7 +65,7 @@ def record_pairs(pairs: list[tuple[Any, Any]]) -> None:
 
 def gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
     global _depth
-    is_step = job.is_here() and not is_inner() and not save_context.in_save_context()
+    is_step = job.is_here() and not (_depth or tf_tape.is_inner()) and not save_context.in_save_context()
     _depth += 1
     try:
         result = original(tape, target, sources, *args, **kwargs)
@@ -92,15 +82,5 @@ def gradient(original: Any, tape: Any, target: Any, sources: Any, *args: Any, **
     return result
 
 
-def create_function(original: Any, function: Any, python_function: Any, *args: Any, **kwargs: Any) -> None:
-    """XLA cannot compile a call into Python. The frameworks' single operations that need it have none."""
-    module = str(getattr(python_function, "__module__", ""))
-    is_operation = module.startswith(("tensorflow.", "keras.src.backend.")) and not module.endswith("trainer")
-    if kwargs.get("jit_compile") and not is_operation:
-        kwargs["jit_compile"] = False
-    original(function, python_function, *args, **kwargs)
-
-
 def install() -> None:
     replace(tf.GradientTape, "gradient", gradient)
-    replace(polymorphic_function.Function, "__init__", create_function)
