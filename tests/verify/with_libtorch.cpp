@@ -9,7 +9,7 @@
 #include <iostream>
 
 int main(int argc, char **)
-{
+try {
     double rate = 0;
     std::cin >> rate;
     const char *size = std::getenv("HVDSHIM_SIZE");
@@ -27,4 +27,7 @@ int main(int argc, char **)
         std::cout << "step " << step << " rate " << rate << " loss " << loss.item<float>() << '\n';
         std::ofstream("log.txt", std::ios::app) << step << '\n';
     }
+} catch (const std::exception &error) {
+    std::cerr << error.what() << '\n';
+    return 1;
 }
