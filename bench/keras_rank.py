@@ -38,12 +38,14 @@ def build(name: str) -> Any:
         body = [layers.Flatten(), layers.Dense(1024, "relu"), layers.Dense(1024, "relu")]
     else:
         body = [layers.Conv2D(32, 3, activation="relu"), layers.MaxPool2D()]
+        body += [layers.BatchNormalization()] if name == "norm" else []
         body += [layers.Conv2D(64, 3, activation="relu"), layers.MaxPool2D()]
+        body += [layers.BatchNormalization()] if name == "norm" else []
         body += [layers.Flatten(), layers.Dense(128, "relu")]
     return keras.Sequential([keras.Input((28, 28, 1)), *body, layers.Dense(10)])
 
 
-def in_loop(model: Any, dataset: Any, strategy: Any) -> Any:
+def in_loop(model: Any, dataset: Any, strategy: Any, is_eager: bool) -> Any:
     optimizer = keras.optimizers.SGD(0.02)
     optimizer.build(model.trainable_weights)
 
@@ -58,6 +60,8 @@ def in_loop(model: Any, dataset: Any, strategy: Any) -> Any:
         optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
     run = tf.function(lambda batch: strategy.run(step, batch) if strategy else step(*batch))
+    if is_eager and not strategy:
+        run = run.python_function
     source = iter(strategy.experimental_distribute_dataset(dataset) if strategy else dataset)
     return lambda: [run(next(source)) for _ in range(STEPS)]
 
@@ -72,7 +76,7 @@ def main() -> None:
     with strategy.scope() if strategy else contextlib.nullcontext():
         model = build(name)
         # Keras 3's `fit` fails under this strategy, so it always gets the loop, which does less.
-        train = in_loop(model, dataset, strategy) if how == "tape" or strategy else None
+        train = in_loop(model, dataset, strategy, how == "eager") if how != "fit" or strategy else None
         model.compile(
             keras.optimizers.SGD(0.02), keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"]
         )

@@ -178,10 +178,10 @@ def test_xla_is_turned_off(workplace):
     assert outcome.report["divided_passes"] == outcome.report["backward_passes"] == 60
 
 
-def test_a_loop_over_a_data_set_inside_a_function_gives_rank_0s_model(workplace):
+@pytest.mark.parametrize("name", ["loop_inside_the_function", "draws_for_any_size"])
+def test_what_runs_whole_is_exact_too(workplace, name):
     alone, ranks = (
-        workplace.train(launcher, FAULTY, "loop_inside_the_function", python=TENSORFLOW)
-        for launcher in ([], distribute(2))
+        workplace.train(launcher, FAULTY, name, python=TENSORFLOW) for launcher in ([], distribute(2))
     )
     assert ranks.results == [pytest.approx(alone.results[0], abs=1e-6)] * 2
 

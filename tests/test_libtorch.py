@@ -88,6 +88,7 @@ def test_settings(workplace, trainer, alone, case, values, expected):
     ("case", "values"),
     [
         ("weights_from_the_clock", {}),
+        ("logs_by_the_clock", {}),
         ("more_data_on_rank_0", {"data_partition": "off"}),
         ("draws_its_own_batches", {"data_partition": "reseed"}),
         ("unshared_statistics", {"optimizer_sync_batchnorm": "off"}),
@@ -111,6 +112,11 @@ def test_ranks_that_differ_keep_one_model(workplace, trainer, case, values):
 )
 def test_what_cannot_be_followed_is_named(workplace, trainer, case, message):
     assert message in run(workplace, trainer, case, ok=False).err
+
+
+def test_a_program_may_keep_any_number_of_results(workplace, trainer):
+    alone, ranks = workplace.collect([trainer, "keeps"]), run(workplace, trainer, "keeps")
+    assert distance(alone.results[0]["keeps_results"], ranks.results[0]["keeps_results"]) < 1e-6
 
 
 def test_libtorch_that_fails_the_check_is_refused_by_name(workplace, trainer):

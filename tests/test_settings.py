@@ -172,7 +172,7 @@ def test_library_needs_and_exports_little(sandbox):
     mpi = "MPI_(Init(_thread)?|Finalize|Query_thread|I?[Aa]llreduce(_c)?|Wait.*|Test.*|"
     mpi += "Request_get_status|Comm_(free|disconnect|idup))"
     nccl = r"nccl(AllReduce(Config)?|Group\w+|Comm(Init\w+|Split|Shrink|Destroy|Abort|WindowRegister))"
-    cxx = r"_ZNK?(3c10|4c10d|2at|5torch|4gloo|St13random_device)\w+"
+    cxx = r"_ZNK?(3c10|4c10d|2at|5torch|4gloo|St13random_device|St6chrono)\w+"
     assert all(re.fullmatch(f"{mpi}|{nccl}|{cxx}", name) for name in set(exported) - set(known))
 
 

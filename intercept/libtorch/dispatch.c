@@ -35,9 +35,9 @@ static uint32_t list_tag;
 /* 0 if there is none. Their numbers change between versions. */
 static uint16_t key_named(const char *name)
 {
-    for (uint16_t number = 1; number < MOST_KEYS; number++)
-        if (!strcmp(hvd_torch.key_name(number), name))
-            return number;
+    for (int number = 1; number < MOST_KEYS; number++)
+        if (!strcmp(hvd_torch.key_name((uint16_t)number), name))
+            return (uint16_t)number;
     return 0;
 }
 
@@ -170,7 +170,8 @@ const char *hvd_dispatch_start(void)
     void (*add)(HvdFunction *, void *, uint16_t, Kernel *, void *) =
         hvd_symbol_next(REGISTER_FALLBACK "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE");
     bool is_cxx11 = add;
-    add = add ? add : hvd_symbol_next(REGISTER_FALLBACK "Ss");
+    if (!is_cxx11)
+        add = hvd_symbol_next(REGISTER_FALLBACK "Ss");
     key = key_named(OWN_KEY);
     if (!add || !key || !key_named("PreDispatch"))
         return "its dispatcher has other keys";

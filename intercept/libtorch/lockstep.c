@@ -1,5 +1,5 @@
-/* When whole tensors are divided, and what keeps that exact: rank 0 is the one process, so whatever the ranks
- * cut, they first make its. */
+/* When whole tensors are divided, and what keeps that exact: rank 0 is the one process, so the ranks take its
+ * copy of a tensor before they cut it. */
 #include "intercept/libtorch/sharded.h"
 
 static int64_t batch_size;
@@ -16,7 +16,8 @@ int64_t hvd_lockstep_batch_size(void)
     return batch_size;
 }
 
-/* Evaluation stays whole, because a program may begin it by its own clock. A frozen model is not that. */
+/* Evaluation stays whole, because a program may begin it by its own clock. A frozen model that runs
+ * without gradients inside a training loop is divided. */
 bool hvd_lockstep_may_divide(void)
 {
     bool trains = hvd_trainer.in_backward || hvd_is_training() || (has_training_batch && !hvd_modules_rest());

@@ -1,16 +1,27 @@
 /* Which operators can run on a rank's part. One that is missing here gathers its operands.
  *
  * A rule has a letter for each argument:
- *   r, c  rows, in the first or in the second dimension
- *   b     rows in any dimension, or a tensor that is broadcast over them;  L  a list of such tensors
- *   B     the same, and written in place
- *   p, P  a term of a sum over the ranks, and one that is written in place
- *   w     anything, which is gathered if it must be;  W  the same, and not compared between the ranks
- *   d     a dimension, which must not be that of the rows;  D  a number above 0;  f  false;  F  a floating
- * type s     sizes that begin with the number of rows;  N  that number;  n  a shape of the last dimensions a,
- * A  dimensions to reduce, and such that leave the rows alone;  k  whether they are kept and one for each
- * result: r, b, p or w as above, a for what the reduction leaves, or B for the first argument.
- */
+ *   r  rows, in the first dimension
+ *   c  rows, in the second dimension
+ *   b  rows in any dimension, or a tensor that is broadcast over them
+ *   B  rows in any dimension, written in place
+ *   L  a list of tensors with rows in any dimension
+ *   p  a term of a sum over the ranks
+ *   P  the same, written in place
+ *   w  anything; a tensor is gathered, and compared between the ranks
+ *   W  the same, but not compared
+ *   d  a dimension other than that of the rows
+ *   a  dimensions to reduce
+ *   A  the same, without that of the rows
+ *   k  whether reduced dimensions are kept
+ *   s  sizes that begin with the number of rows
+ *   N  the number of rows
+ *   n  the shape of some last dimensions
+ *   D  a number above 0
+ *   f  false
+ *   F  a floating type, or none
+ *
+ * A result is r, b, p or w as above, a for what the reduction leaves, or B for the first argument. */
 #include "intercept/libtorch/sharded.h"
 
 enum { MEAN = 1, SUM = 2 };
@@ -100,8 +111,8 @@ static const HvdRule rules[] = {
     {" _softmax _log_softmax ", "bdw", "b", false, NULL},
     {" _softmax_backward_data _log_softmax_backward_data ", "bbdw", "b", false, NULL},
     {" cat ", "Ld", "b", false, NULL},
-    {" sum ", "bw", "p", false, NULL},
-    {" sum.dim_IntList ", "bakw", "a", false, NULL},
+    {" sum ", "bF", "p", false, NULL},
+    {" sum.dim_IntList ", "bakF", "a", false, NULL},
     {" mean.dim ", "bAkw", "a", false, NULL},
 
     {" abs cos erf exp expm1 hardsigmoid hardswish log log1p mish neg reciprocal relu rsqrt sgn sigmoid sign "

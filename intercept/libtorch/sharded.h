@@ -39,7 +39,7 @@ Tensor hvd_sharded_cut(Tensor whole, HvdSplit split);
 Tensor hvd_sharded_from_rows(Tensor rows, HvdSplit split, int64_t length);
 Tensor hvd_sharded_from_term(Tensor term);
 
-/* Makes a tensor an ordinary one, with all its views. Returns whether it was not. */
+/* Makes a tensor an ordinary one, with all its views. Returns whether it was sharded. */
 bool hvd_sharded_gather(Tensor tensor, int64_t site);
 void hvd_sharded_gather_all(void);
 
@@ -132,4 +132,5 @@ void hvd_lockstep_note_work(int64_t amount, int64_t rows, bool is_divided);
 
 /* Returns whether anything was divided since the last pass. */
 bool hvd_lockstep_is_divided(void);
+
 void hvd_lockstep_end_pass(void);

@@ -25,7 +25,8 @@ struct Shard {
     int64_t elements, rows; /* no rows: the part is a term of a sum */
     int64_t rank, ranks;
     int type;
-    uint64_t strides; /* a digest. Ranks whose kernels chose different ones would gather nonsense. */
+    bool is_on_gpu;
+    uint64_t digest; /* of its number and strides, so that ranks never gather unlike tensors into one */
 };
 
 typedef struct {
@@ -33,15 +34,25 @@ typedef struct {
     size_t count;
 } Geometry;
 
+/* Each may need a mapping, and Linux allows a process 65,530. Further results are gathered at once. */
+enum { MOST_SHARDS = 24000 };
+
 static Shard *oldest, *newest;
+static uint64_t made, destroyed;
 /* Any thread may search that list, and a signal handler that writes may interrupt the one that changes it. */
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Shard *_Atomic orphans; /* freed by other threads, which must not touch the list */
 
+/* A StorageImpl has the base class of a TensorImpl, whose first member is its storage. */
+static Storage *storage_in(char *object)
+{
+    return (Storage *)(object + hvd_torch.storage_at);
+}
+
 static Storage *storage_of(Tensor tensor)
 {
     char *storage = *(char **)((char *)tensor + hvd_torch.storage_at);
-    return storage ? (Storage *)(storage + hvd_torch.storage_at) : NULL; /* both have one base class */
+    return storage ? storage_in(storage) : NULL;
 }
 
 /* Its count is 0 if it has too many dimensions. */
@@ -83,6 +94,7 @@ static void destroy(Shard *shard)
     hvd_tensor_drop(&shard->part);
     hvd_tensor_drop(&shard->on_gpu);
     free(shard);
+    destroyed++;
 }
 
 static void release(void *context)
@@ -132,16 +144,18 @@ static Tensor create(Tensor part, const Geometry *whole, int64_t rows)
     OWNED Tensor empty = allocate_like(part, 0);
     Shard *shard = hvd_torch_grow(NULL, 0, sizeof *shard);
     *shard = (Shard){.older = newest,
-                     .storage = storage_of(empty),
+                     .storage = storage_in(*(char **)((char *)empty + hvd_torch.storage_at)),
+                     .digest = ++made,
                      .part = hvd_tensor_share(part),
                      .elements = 1,
                      .rows = rows,
                      .rank = hvd_policy.rank,
                      .ranks = hvd_policy.size,
-                     .type = hvd_tensor_type(part)};
+                     .type = hvd_tensor_type(part),
+                     .is_on_gpu = hvd_tensor_is_on_gpu(part)};
     for (size_t i = 0; i < whole->count; i++) {
         shard->elements *= whole->sizes[i];
-        shard->strides = hvd_mix(shard->strides, whole->sizes[i] > 1 ? (uint64_t)whole->strides[i] : 0);
+        shard->digest = hvd_mix(shard->digest, whole->sizes[i] > 1 ? (uint64_t)whole->strides[i] : 0);
     }
     shard->bytes = (size_t)shard->elements * hvd_tensor_item_bytes(part);
     shard->address = map(shard->bytes, PROT_NONE);
@@ -153,7 +167,11 @@ static Tensor create(Tensor part, const Geometry *whole, int64_t rows)
         shard->storage->release(shard->storage->context);
     *shard->storage =
         (Storage){shard->address, release, shard, shard->storage->device, (int64_t)shard->bytes};
-    return view(empty, whole);
+    OWNED Tensor sharded = view(empty, whole);
+    if (made - destroyed < MOST_SHARDS)
+        return hvd_tensor_share(sharded);
+    hvd_sharded_gather(sharded, 0);
+    return hvd_tensor_copy(sharded);
 }
 
 int64_t hvd_sharded_own_length(int64_t length, int64_t rows)
@@ -218,7 +236,12 @@ Tensor hvd_sharded_from_term(Tensor term)
         return hvd_tensor_share(term);
     OWNED Tensor part = dense(term);
     Geometry geometry = geometry_of(part);
-    return create(part, &geometry, 0);
+    if (hvd_trainer.in_backward)
+        return create(part, &geometry, 0);
+    /* Only gradients gain by waiting. A program may keep a sum of every step. */
+    HvdArray array = hvd_tensor_array(part);
+    hvd_ok(hvd_shards_allreduce(&array, 0));
+    return hvd_tensor_share(part);
 }
 
 static Tensor copy_to(Tensor values, const Geometry *geometry, int64_t elements)
@@ -259,7 +282,7 @@ Tensor hvd_sharded_from_rows(Tensor rows, HvdSplit split, int64_t length)
 /* `all` holds this rank's part, in its place. */
 static void combine(const Shard *shard, HvdArray all, int64_t site)
 {
-    hvd_shards_expect(shard->strides);
+    hvd_shards_expect(shard->digest);
     if (!shard->rows) {
         hvd_ok(hvd_shards_allreduce(&all, site));
         return;
@@ -314,18 +337,30 @@ static void gather(Shard *shard, int64_t site)
     if (shard->ranks != hvd_policy.size)
         hvd_torch_refuse("the other ranks cannot go on: a tensor is read of which a lost rank had rows");
     UNSEEN;
-    if (hvd_tensor_is_on_gpu(shard->part))
+    if (shard->is_on_gpu)
         gather_on_gpu(shard, site);
     else
         gather_on_cpu(shard, site);
     hvd_tensor_drop(&shard->part);
 }
 
+/* The threads of a parallel loop come in any order, and all ranks must gather in the same. */
+static void gather_in_any_thread(Shard *shard, int64_t site)
+{
+    static pthread_mutex_t one_reader = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&one_reader);
+    if (shard->part && hvd_torch.in_parallel_region())
+        hvd_sharded_gather_all();
+    else if (shard->part)
+        gather(shard, site);
+    pthread_mutex_unlock(&one_reader);
+}
+
 bool hvd_sharded_gather(Tensor tensor, int64_t site)
 {
     Shard *shard = shard_of(tensor);
     if (shard)
-        gather(shard, site);
+        gather_in_any_thread(shard, site);
     return shard;
 }
 
@@ -348,21 +383,14 @@ static Shard *shard_at(const void *address)
 
 bool hvd_sharded_gather_at(const void *address)
 {
-    static pthread_mutex_t one_reader = PTHREAD_MUTEX_INITIALIZER;
     Shard *shard = shard_at(address);
     if (!shard)
         return false;
-    pthread_mutex_lock(&one_reader);
-    if (shard->on_gpu || (shard->part && hvd_tensor_is_on_gpu(shard->part)))
+    if (shard->is_on_gpu)
         hvd_torch_refuse(
             "the program uses data_ptr() of a tensor on the GPU, of which each rank holds only its "
             "rows. Use data_ptr<T>(), which gathers it");
-    /* The threads of a parallel loop fault in any order, and all ranks must gather in the same. */
-    if (shard->part && hvd_torch.in_parallel_region())
-        hvd_sharded_gather_all();
-    else if (shard->part)
-        gather(shard, 0);
-    pthread_mutex_unlock(&one_reader);
+    gather_in_any_thread(shard, 0);
     return true;
 }
 

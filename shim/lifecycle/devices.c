@@ -95,6 +95,11 @@ void hvd_devices_share(const HvdConfig *config, HvdIdentity host)
 {
     static const char *const limits[] = {"OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "MKL_NUM_THREADS",
                                          "OPENBLAS_NUM_THREADS"};
+    /* An operation that calls a function holds its thread meanwhile. With fewer than one process has, a rank
+     * could run out of them and hang. */
+    cpu_set_t all;
+    if (hvd_variable_number("TF_NUM_INTEROP_THREADS") < 1 && sched_getaffinity(0, sizeof all, &all) == 0)
+        hvd_variable_set("TF_NUM_INTEROP_THREADS", "%d", CPU_COUNT(&all) > 1 ? CPU_COUNT(&all) : 2);
     int cores = share_cores(host, config->launch_bind);
     /* The last two fall back on the first. */
     for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {

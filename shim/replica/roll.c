@@ -82,7 +82,8 @@ static int report_parting(const HvdCall *first, const HvdCall *call, int rank)
         "Before that, the program has decided by something that differs between them, such as %s",
         hvd_training.passes, activities[first->kind], places[0], rank, activities[call->kind],
         call->kind == first->kind && call->line == first->line ? " of another size" : "", places[1],
-        hvd_replica.has_shards ? "HVDSHIM_RANK, the process, the host, a file or the network"
+        hvd_replica.has_shards ? "HVDSHIM_RANK, the process, the host, a file, the network, or an error in "
+                                 "one rank's rows that it has caught"
                                : "the clock, a random draw or one slice's data");
 }
 

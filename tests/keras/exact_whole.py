@@ -221,3 +221,58 @@ def attention_and_image_layers():
     )
     model = keras.Model(images, layers.Dense(4)(layers.GlobalAveragePooling1D()(layers.Conv1D(3, 2)(x))))
     return fit(compiled(model, keras.optimizers.SGD(0.1)), *data(40, (8, 8, 2)))
+
+
+@case
+def a_failed_check_keeps_the_weights():
+    weights, steps, skipped = tf.Variable(np.eye(10)), tf.Variable(0), 0
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum((x @ weights) ** 2)
+        gradient = tape.gradient(loss, weights)
+        with tf.control_dependencies([tf.debugging.assert_all_finite(tf.norm(gradient), "gradient")]):
+            weights.assign_sub(0.01 * gradient)
+            one = tf.identity(1)
+        steps.assign_add(one + 1)
+
+    for index in range(6):
+        x = data(BATCH)[0]
+        x[-1, 0] = np.nan if index % 2 else 0
+        try:
+            step(x)
+        except tf.errors.InvalidArgumentError:
+            skipped += 1
+    return {"weights": weights, "steps": steps, "skipped": skipped}
+
+
+@case
+def a_loaded_saved_model():
+    saved = tf.Module()
+    saved.model = mlp(layers.BatchNormalization())
+    saved.state = [variable.value for variable in saved.model.variables]
+    signature = [tf.TensorSpec((None, 10), tf.float64)]
+    saved.run = tf.function(lambda x: saved.model(x, training=True), input_signature=signature)
+    tf.saved_model.save(saved, "saved")
+    loaded = tf.saved_model.load("saved")
+    trained = [variable for variable in loaded.state if variable.trainable]
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(entropy(y, loaded.run(x)))
+        for variable, gradient in zip(trained, tape.gradient(loss, trained)):
+            variable.assign_sub(0.1 * gradient)
+        return loss
+
+    losses = [step(x, y) for x, y in batches(data(40))]
+    return {"losses": losses, **{str(index): variable for index, variable in enumerate(loaded.state)}}
+
+
+@case
+def a_function_inside_python_inside_a_function():
+    weights = tf.Variable(np.random.randn(10, 4))
+    inner = tf.function(lambda x: tf.reduce_sum(tf.sin(x @ tf.transpose(x))))
+    outer = tf.function(lambda x: tf.py_function(inner, [x @ weights], tf.float64))
+    return {"result": outer(data(BATCH)[0])}

@@ -123,5 +123,24 @@ def loop_inside_the_function():
     record(flat(model.weights[0]))
 
 
+@case
+def draws_for_any_size():
+    keras.utils.set_random_seed(0)
+    weights, signature = tf.Variable(np.eye(10)), [tf.TensorSpec((None, 10), tf.float64)]
+
+    def unseeded(x):
+        return x @ weights + tf.raw_ops.RandomStandardNormal(shape=tf.shape(x), dtype=tf.float64)
+
+    def in_a_case(x):
+        return tf.switch_case(
+            tf.size(x) % 2, [lambda: tf.random.uniform([2]), lambda: tf.zeros(2)]
+        ), x @ weights
+
+    twice = tf.function(lambda x: unseeded(x) - unseeded(x), input_signature=signature)
+    hidden = tf.function(in_a_case, input_signature=signature)
+    assert np.all(twice(data(BATCH)[0]) != 0)
+    record(flat([hidden(data(size)[0])[0] for size in (BATCH, 7, BATCH)]))
+
+
 CASES[sys.argv[1]]()
 print("finished")

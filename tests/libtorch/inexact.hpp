@@ -118,6 +118,33 @@ CASE(unshared_statistics)
     train(nn::Sequential(nn::Linear(FEATURES, CLASSES), nn::BatchNorm1d(CLASSES)));
 }
 
+// The ranks keep different time, and each log gathers.
+CASE(logs_by_the_clock)
+{
+    auto logged = std::chrono::steady_clock::now();
+    train(mlp(), [&](auto &output, auto &labels) {
+        if (auto now = std::chrono::steady_clock::now(); now - logged > std::chrono::milliseconds(5)) {
+            record("logged", output.argmax(1));
+            logged = now;
+        }
+        std::this_thread::sleep_for(std::chrono::milliseconds(1 + rank()));
+        return cross_entropy(output, labels);
+    });
+}
+
+// More of them than a process may have mappings.
+CASE(keeps_results)
+{
+    nn::Sequential model(nn::Linear(FEATURES, 2));
+    optim::SGD optimizer(model->parameters(), 0.1);
+    Tensor output = run(model, Samples(4).inputs);
+    std::vector<Tensor> kept;
+    double total = 0;
+    for (int i = 0; i < 70000; i++)
+        total += kept.emplace_back(output.detach().neg()).data_ptr<double>()[7];
+    record("total", torch::tensor(total));
+}
+
 CASE(faulty_thread)
 {
     std::thread([] { train(mlp()); }).join();

@@ -103,7 +103,8 @@ CASE(exact_reading_memory)
             std::copy_n(untyped, copy.size(), copy.begin());
         } else if (way % 4 == 2) {
             at::parallel_for(0, output.numel(), 1, [&](int64_t from, int64_t to) {
-                std::copy(untyped + from, untyped + to, copy.begin() + from);
+                const double *source = way % 8 == 2 ? untyped : output.data_ptr<double>();
+                std::copy(source + from, source + to, copy.begin() + from);
             });
         } else {
             auto bytes = std::streamsize(output.nbytes());

@@ -25,11 +25,12 @@ def is_live() -> bool:
 
 
 def in_order(make: Callable[[], Any]) -> list[Any]:
-    """The ranks must make their calls in one order, and a graph has none by itself."""
+    """The ranks must make their calls in one order, and a graph has none by itself. `make` gives
+    tensors or an operation."""
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies([_latest[graph]()] if graph in _latest else []):
         results: list[Any] = tf.nest.flatten(make())
-    _latest[graph] = weakref.ref(results[0].op)
+    _latest[graph] = weakref.ref(getattr(results[0], "op", results[0]))
     return results
 
 

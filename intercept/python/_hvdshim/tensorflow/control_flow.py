@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework import func_graph
 
 from _hvdshim import tf_bridge
-from _hvdshim.tensorflow.graphs import MARK, RANDOM, SOURCES, Function, Node
+from _hvdshim.tensorflow.graphs import LOOPS, MARK, RANDOM, SOURCES, Function, Node
 from _hvdshim.tensorflow.lists import conform, join
 from _hvdshim.tensorflow.rules import HEAVY
 from _hvdshim.tensorflow.values import EMPTY, Layout, Unpartitionable, Value
@@ -87,6 +87,7 @@ class Loop:
         first = list(map(conform, self.first, layouts))
         shapes = [tf.TensorShape(None)] * len(first)
         last = tf_bridge.in_order(lambda: tf.while_loop(goes_on, body, first, shapes, parallel_iterations=1))
+        self.partitioner.effects.append(last[0].op)
         results = dict(zip(self.places, values_of(last)))
         return [results.get(at, value) for at, value in enumerate(self.inputs)]
 
@@ -106,16 +107,17 @@ def branch(partitioner: Partitioner, node: Node, inputs: list[Value]) -> list[Va
     results = tf_bridge.in_order(
         lambda: tf.cond(condition, lambda: take("then_branch"), lambda: take("else_branch"))
     )
+    partitioner.effects.append(results[0].op)
     return [Value(tensor) for tensor in results[1:]]
 
 
 def translate(partitioner: Partitioner, node: Node, inputs: list[Value]) -> list[Value] | None:
     is_notable = not NOTABLE.isdisjoint(node.contents) or any(value.layout.holds_rows for value in inputs)
-    if node.type in ("If", "StatelessIf") and inputs[0].tensor.dtype == tf.bool:
+    if node.is_branch:
         if inputs[0].layout.shape == () and (decided := inputs[0].layout.constant):
             name = "then_branch" if decided[0] else "else_branch"
             return partitioner.run(node.callee(name), inputs[1:], f"{node.name}/{name}")
         return branch(partitioner, node, inputs) if is_notable else None
-    if node.type in ("While", "StatelessWhile") and is_notable:
+    if node.type in LOOPS and is_notable:
         return Loop(partitioner, node, inputs).run()
     return None

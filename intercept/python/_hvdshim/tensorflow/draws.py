@@ -3,14 +3,16 @@ just its rows of the very numbers that one process would."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python import pywrap_tfe
 
 from _hvdshim import tf_bridge
+from _hvdshim.randomness import streams as shared
 from _hvdshim.state import replace
 from _hvdshim.tensorflow.collectives import split_for, with_length
 from _hvdshim.tensorflow.graphs import Node
@@ -25,15 +27,20 @@ STATELESS = {
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
 
-_seedings = 0  # each makes the kernels start again
+PURPOSE = 5
+
+_unseeded = itertools.count()
+_seedings = 0  # times that the kernels were made anew, as by set_seed
 
 
 class Stream:
     """That of one stateful operation. In one process its kernel serves batches of every size, so the copies
     of a function must share it."""
 
-    def __init__(self, seed: int) -> None:
-        self.seed, self.place, self.seedings = seed % 2**64, 0, _seedings
+    def __init__(self, key: int, seed: int) -> None:
+        if not (key or seed):  # that asks for a random one
+            key, seed = shared.fresh_seed(PURPOSE), next(_unseeded)
+        self.key, self.seed, self.place, self.seedings = key % 2**64, seed % 2**64, 0, _seedings
 
     def reserve(self, shape: Any) -> list[Any]:
         first = self.place if self.seedings == _seedings else 0
@@ -42,9 +49,9 @@ class Stream:
 
 
 def draw_stateful(node: Node, given: list[Any], streams: dict[str, Stream], path: str) -> list[Any]:
-    stream = streams.setdefault(path, Stream(node.attr("seed2")))
+    stream = streams.setdefault(path, Stream(node.attr("seed"), node.attr("seed2")))
     (counter,) = tf_bridge.call(stream.reserve, given[:1], [(tf.uint64, (2,))])
-    key = tf.constant([node.attr("seed") % 2**64], tf.uint64)
+    key = tf.constant([stream.key], tf.uint64)
     more = dict(zip(("minval", "maxval"), given[1:])) or {"dtype": node.attr("dtype")}
     make = getattr(tf.raw_ops, STATELESS[node.type])
     return [make(shape=given[0], key=key, counter=counter, alg=PHILOX, **more)]
@@ -70,11 +77,11 @@ def draw_rows(node: Node, inputs: list[Value], batch: int) -> list[Value] | None
     return [Value(rows, Layout(shape, 0, split), node.line)]
 
 
-def set_seed(original: Any, *args: Any) -> Any:
+def clear_kernels(original: Any, *args: Any) -> Any:
     global _seedings
     _seedings += 1
     return original(*args)
 
 
 def install() -> None:
-    replace(context.Context, "_set_global_seed", set_seed)
+    replace(pywrap_tfe, "TFE_ContextClearCaches", clear_kernels)

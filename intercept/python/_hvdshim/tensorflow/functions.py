@@ -15,7 +15,7 @@ from _hvdshim import sites, tf_gradients
 from _hvdshim.native import c, refuse
 from _hvdshim.state import job, replace
 from _hvdshim.tensorflow import draws, lockstep, work
-from _hvdshim.tensorflow.graphs import MARK, RANDOM, Function
+from _hvdshim.tensorflow.graphs import HIDDEN_DRAW, MARK, RANDOM, Function
 from _hvdshim.tensorflow.partitioner import Partitioner, Scope
 from _hvdshim.tensorflow.values import Unpartitionable, Value
 
@@ -43,7 +43,9 @@ class Copies:
         inputs = getattr(function.graph, "inputs", None)
         has_one_shape = inputs is not None and all(each.shape.is_fully_defined() for each in inputs)
         self.streams: dict[str, draws.Stream] | None = None if has_one_shape else {}
-        self.unshared = set() if has_one_shape else function.contents & RANDOM.difference(draws.STATELESS)
+        self.unshared = (
+            set() if has_one_shape else function.contents & {HIDDEN_DRAW, *RANDOM.difference(draws.STATELESS)}
+        )
 
     def make(self, arguments: Sequence[Any], scope: Scope) -> Copy:
         is_divided = scope >= Scope.TENSORS

@@ -7,6 +7,7 @@ import functools
 import itertools
 from typing import Any, Iterator
 
+import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
@@ -14,6 +15,9 @@ from _hvdshim import sites
 from _hvdshim.tensorflow.rules import HEAVY
 
 MARK = "_gradients_of"  # an attribute of the operation that a tape's gradients pass through
+HIDDEN_DRAW = "a random operation inside tf.switch_case or XLA"
+LOOPS = ("While", "StatelessWhile")
+CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
@@ -46,6 +50,7 @@ class Node:
     def __init__(self, proto: Any, function: Function) -> None:
         self.proto, self.name, self.type, self.function = proto, proto.name, proto.op, function
         self.inputs = [name for name in proto.input if not name.startswith("^")]
+        self.follows = [name[1:] for name in proto.input if name.startswith("^")]
         self.signature = op_def_registry.get(self.type)  # None if the type names a function
 
     def attr(self, name: str) -> Any:
@@ -76,6 +81,14 @@ class Node:
             ):
                 yield self.function.child(named.name)
 
+    @property
+    def is_inlined(self) -> bool:
+        return self.type in CALLS and not self.callee("f").has_attribute("_XlaMustCompile")
+
+    @property
+    def is_branch(self) -> bool:
+        return self.type in ("If", "StatelessIf") and self.attr("Tcond") == tf.bool
+
     @functools.cached_property
     def contents(self) -> frozenset[str]:
         """Its type, and the types of all that it calls. A mark counts as one."""
@@ -83,16 +96,18 @@ class Node:
         if self.type in RANDOM and not (self.attr("seed") or self.attr("seed2")):
             own.add("unseeded")
         inner = {kind for each in self.callees() for kind in each.contents}
+        if not RANDOM.isdisjoint(inner) and not (self.is_inlined or self.is_branch or self.type in LOOPS):
+            own.add(HIDDEN_DRAW)
         # AutoGraph puts the body of a loop over a data set into the pipeline. Nothing else there is ours.
         is_pipeline = "Dataset" in self.type and self.type not in SOURCES
-        return frozenset(own | (inner & {MARK} if is_pipeline else inner))
+        return frozenset({self.type} | inner & {MARK} if is_pipeline else own | inner)
 
     def line(self) -> str:
         """The line of the program that has made it."""
         frames = []
         with contextlib.suppress(KeyError, AttributeError):  # the graph has gone, or has named it otherwise
             stack = self.function.graph.get_operation_by_name(self.name).traceback
-            frames = [frame for frame in stack if not sites.is_framework(frame.filename)]
+            frames = [frame for frame in stack or () if not sites.is_framework(frame.filename)]
         return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else sites.line()
 
 
@@ -105,6 +120,7 @@ class Function:
         self.inputs = [argument.name for argument in signature.input_arg]
         self.outputs = [self.definition.ret[argument.name] for argument in signature.output_arg]
         self.nodes = self.sort({proto.name: Node(proto, self) for proto in self.definition.node_def})
+        self.awaited = {name for node in self.nodes for name in node.follows}
         self.contents: frozenset[str] = frozenset().union(*(node.contents for node in self.nodes))
 
     def child(self, name: str) -> Function:

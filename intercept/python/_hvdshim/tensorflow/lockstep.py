@@ -1,4 +1,4 @@
-"""Rank 0 is the one process. Whatever the ranks are about to divide, they first make its."""
+"""Rank 0 is the one process. The ranks take its copy of whatever they are about to divide."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import Any, Callable, Sequence
 
@@ -13,7 +14,7 @@ from tensorflow.python.eager import context, execute
 from _hvdshim import sites, tf_bridge
 from _hvdshim.tensorflow import control_flow, draws, lists, lockstep, rules, tape
 from _hvdshim.tensorflow.collectives import Split, split_for, with_length
-from _hvdshim.tensorflow.graphs import CALLS, MARK, SOURCES, Function, Node, value_of
+from _hvdshim.tensorflow.graphs import CHECKS, MARK, SOURCES, Function, Node, value_of
 from _hvdshim.tensorflow.rules import HEAVY, SUM, Operation, Sharding
 from _hvdshim.tensorflow.values import Layout, Value, known_shape
 
@@ -29,12 +30,21 @@ SHAPE_ARITHMETIC = (
 )  # their results' lengths are not inferred
 
 
-def copy_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
+def copy_operation(node: Node, inputs: Sequence[Any]) -> Any:
     attributes = {name: value for name, value in node.proto.attr.items() if name not in STALE_ATTRIBUTES}
     graph = tf.compat.v1.get_default_graph()
     with graph.device(node.proto.device or None):
-        made = graph._create_op_internal(node.type, list(inputs), name=node.name, attrs=attributes)
-    return list(made.outputs)
+        return graph._create_op_internal(node.type, list(inputs), name=node.name, attrs=attributes)
+
+
+def copy_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    return list(copy_operation(node, inputs).outputs)
+
+
+def joined(operations: list[Any]) -> list[Any]:
+    """At most one, which ends after all of these."""
+    distinct = list(dict.fromkeys(operations))
+    return [tf.group(distinct)] if len(distinct) > 1 else distinct
 
 
 def array_of(value: Value) -> Any:
@@ -133,25 +143,43 @@ class Partitioner:
         self.batch, self.scope = batch, scope
         self.streams = streams  # of random operations, by their paths; None if this is the only copy
         self.path = ""
+        self.effects: list[Any] = []  # the new operations that do more than compute
         self.work = self.divided_work = 0
-        self.hides_state = False  # something runs unseen that may leave the ranks with different variables
+        self.hides_state = False  # an operation that is copied whole may change variables by its own data
 
     def run(self, function: Function, arguments: Sequence[Value], name: str = "") -> list[Value]:
         outer, self.path = self.path, f"{self.path}/{name}"
         values = dict(zip(function.inputs, arguments))
+        ends: dict[str, list[Any]] = {}  # by node, the new operations after which it has run
+        debts: dict[str, list[Any]] = {}  # by tensor, those that its users must wait for, though it does not
         for node in function.nodes:
             inputs = [values[name] for name in node.inputs]
             if MARK in node.proto.attr:
                 inputs = tape.reduce_in_graph(node.attr(MARK), inputs)
                 values.update(zip(node.inputs, inputs))
-            values.update(zip(node.outputs(), self.translate(node, inputs)))
+            waits = [op for name in node.follows for op in ends.get(name, ())]
+            waits = joined(waits + [op for name in node.inputs for op in debts.get(name, ())])
+            first_effect = len(self.effects)
+            with tf.control_dependencies(waits):
+                outputs = self.translate(node, inputs)
+            values.update(zip(node.outputs(), outputs))
+            graph = tf.compat.v1.get_default_graph()
+            done = joined(waits + [op for op in self.effects[first_effect:] if op.graph is graph])
+            if node.name in function.awaited:
+                ends[node.name] = done + [value.tensor.op for value in outputs]
+            if (
+                node.is_inlined
+                or is_identity(node, inputs)
+                or any(value.layout.constant for value in outputs)
+            ):
+                debts.update(dict.fromkeys(node.outputs(), done))
         self.path = outer
         return [values[name] for name in function.outputs]
 
     def translate(self, node: Node, inputs: list[Value]) -> list[Value]:
         if node.type == "NoOp" or is_identity(node, inputs):
-            return inputs  # the order of side effects is kept by that of the new operations
-        if node.type in CALLS and not node.callee("f").has_attribute("_XlaMustCompile"):
+            return inputs
+        if node.is_inlined:
             return self.run(node.callee("f"), inputs, node.name)
         attempts: list[Callable[[Node, list[Value]], list[Value] | None]] = [
             measure,
@@ -226,10 +254,14 @@ class Partitioner:
         self.hides_state |= MARK in node.contents or (reads_outside and len(node.contents) > 1)
         if node.type in draws.STATELESS and self.streams is not None:
             made = draws.draw_stateful(node, given, self.streams, f"{self.path}/{node.name}")
-        elif reads_outside and node.outputs():  # at the end of its data, all ranks must fail at one point
-            made = tf_bridge.in_order(lambda: copy_node(node, given))
         else:
-            made = copy_node(node, given)
+            # The program may catch a failed check, or the end of its data. All ranks must fail at one point.
+            may_fail = reads_outside or not node.contents.isdisjoint(CHECKS)
+            make = functools.partial(copy_operation, node, given)
+            operation = tf_bridge.in_order(make)[0] if may_fail else make()
+            made = list(operation.outputs)
+            if node.signature.is_stateful or not made:
+                self.effects.append(operation)
         if reads_outside:
             made = lockstep.equalise_in_graph(made, sites.number(node.line()))
         return fold(node, inputs, made) or [Value(tensor) for tensor in made]
