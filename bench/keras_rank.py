@@ -38,9 +38,7 @@ def build(name: str) -> Any:
         body = [layers.Flatten(), layers.Dense(1024, "relu"), layers.Dense(1024, "relu")]
     else:
         body = [layers.Conv2D(32, 3, activation="relu"), layers.MaxPool2D()]
-        body += [layers.BatchNormalization()] if name == "norm" else []
         body += [layers.Conv2D(64, 3, activation="relu"), layers.MaxPool2D()]
-        body += [layers.BatchNormalization()] if name == "norm" else []
         body += [layers.Flatten(), layers.Dense(128, "relu")]
     return keras.Sequential([keras.Input((28, 28, 1)), *body, layers.Dense(10)])
 

@@ -11,13 +11,16 @@ from tensorflow.python.eager import core, execute, record
 
 from _hvdshim import sites
 from _hvdshim.native import c
-from _hvdshim.state import job
+from _hvdshim.state import job, warn_once
 from _hvdshim.tensorflow import collectives, lockstep, rules, work
 from _hvdshim.tensorflow.partitioner import first_split, own_lengths
 from _hvdshim.tensorflow.values import cut
 
 _fast_path, _execute = pywrap_tfe.TFE_Py_FastPathExecute, execute.execute
 NAMES = {name.encode(): name for name in rules.HEAVY}
+BYTES_BEFORE_ADVICE = 2**30
+
+_exchanged = 0
 
 
 def trains() -> bool:
@@ -30,6 +33,13 @@ def fast_path(runtime: Any, name: str, *args: Any) -> Any:
     if name in rules.HEAVY and trains():
         raise core._FallbackException(name)
     return _fast_path(runtime, name, *args)
+
+
+def note_exchange(size: int) -> None:
+    global _exchanged
+    _exchanged += size
+    if _exchanged > BYTES_BEFORE_ADVICE:
+        warn_once("an eager step gathers every result, so little or no time is gained; make it a tf.function")
 
 
 def divide(name: bytes, inputs: list[Any], attrs: Any, ctx: Any) -> list[Any] | None:
@@ -57,6 +67,7 @@ def divide(name: bytes, inputs: list[Any], attrs: Any, ctx: Any) -> list[Any] | 
     if sharding.lengths:
         own[sharding.lengths[0]] = own_lengths(op, sharding, split, length)
     part, dim = _execute(name, 1, own, attrs, ctx)[0]._numpy(), sharding.outputs[0]
+    note_exchange(part.nbytes)
     if dim == rules.SUM:
         return [tf.constant(collectives.allreduce(part, site))]
     return [tf.constant(collectives.allgather(part, dim, length, split, site))]
