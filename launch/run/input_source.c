@@ -231,7 +231,8 @@ static size_t read_typed(char data[HVD_FRAME_BYTES])
             break;
         length += (size_t)count;
     } while (!has_lines && length < PIPE_BUF / 2 && !strchr("\r\n", data[length - 1]) && has_input());
-    if (!length || (has_lines && data[length - 1] != '\n'))
+    /* A line that was typed before the mode changed still ends with its carriage return. */
+    if (!length || (has_lines && !strchr("\r\n", data[length - 1])))
         data[length++] = CEOF; /* the rank's terminal makes the same of it as this one has */
     return length;
 }

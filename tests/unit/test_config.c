@@ -149,7 +149,7 @@ static void mistakes_name_the_line_and_a_remedy(void **state)
         {"[fusoin]\nthreshold = 1MiB", "unknown section [fusoin]; did you mean [fusion]?"},
         {"[engine]\nthreshold = 1MiB", "did you mean \"threshold\" in [fusion]?"},
         {"threshold = 1MiB", ":1: key \"threshold\" comes before any [section]"},
-        {"[log]\nzzz = 1", "the keys are level, timestamps"},
+        {"[log]\nzzz = 1", "the keys are level, summary, timestamps"},
         {"[engine]\ncompression = bf61", "expected none, fp16 or bf16; did you mean \"bf16\"?"},
         {"[fusion]\ncycle_time = 5", "did you mean \"5ms\""},
         {"[fusion] threshold = 1MiB", ":1: text after a section name"},
