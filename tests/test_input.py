@@ -93,7 +93,8 @@ if os.environ["HVDSHIM_RANK"] == "0":
     up = "\x1b[A"  # readline's history
     dialogue = [
         ["(Pdb) ", 0, "p x.sum()\r"],
-        ["tensor(1520.)", 0, f"{up}\x7f\x7f\x7f\x7f\x7fmax()\r"],
+        # Before the next prompt the terminal would take the erasures itself, as it does for one process.
+        ["tensor(1520.)", 2, f"{up}\x7f\x7f\x7f\x7f\x7fmax()\r"],
         ["tensor(63.)", 0, "c\r"],
         ["word? ", 1, "secret\r"],
         ["go on? ", 8, "\r"],
