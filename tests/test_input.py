@@ -101,6 +101,7 @@ if os.environ["HVDSHIM_RANK"] == "0":
     ]
     env = settings(stall_warn_after="5s", stall_abort_after="6s")
     seen = on_terminal(workplace, dialogue, *distribute(2), installed(CURRENT), "-c", script, env=env)
+    assert str(seen).count("word? ") == 1
     assert results(workplace) == ["secret"] * 2
     assert "tensor(63.)" in seen["out"]
     assert not re.search("secret|hvdshim", seen["out"])

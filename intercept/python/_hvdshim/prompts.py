@@ -38,6 +38,13 @@ class WithoutTerminal:
         raise OSError
 
 
+def share_getpass(getpass: Any) -> None:
+    getpass.os = WithoutTerminal()
+    if os.environ.get("_HVDSHIM_RANK") != "0":  # its prompt would turn up in the middle of rank 0's output
+        ask = getpass.getpass
+        getpass.getpass = lambda prompt="", stream=None, **options: ask(prompt, io.StringIO(), **options)
+
+
 def step_over_adapter(bdb: Any) -> None:
     """The adapter takes other branches on each rank, so the same commands would leave them on other lines."""
     stop_here = bdb.Bdb.stop_here
@@ -51,6 +58,6 @@ def step_over_adapter(bdb: Any) -> None:
 def install() -> None:
     imports.after("bdb", step_over_adapter)
     if os.environ.get("_HVDSHIM_INPUT") == "terminal" and os.isatty(0):
-        imports.after("getpass", lambda getpass: setattr(getpass, "os", WithoutTerminal()))
+        imports.after("getpass", share_getpass)
     if c.input_is_unshared():
         sys.stdin = io.TextIOWrapper(io.BufferedReader(MissingInput()))
