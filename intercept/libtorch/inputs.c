@@ -28,7 +28,6 @@ void hvd_modules_wake(void)
 static void take_up(const HvdDelivery *delivery, uint64_t digest)
 {
     latest = *delivery;
-    hvd_trainer.feed = delivery->feed;
     hvd_trainer.divided =
         hvd_ok(hvd_feed_deliver(delivery->feed, delivery->training, &delivery->batch, digest));
     hvd_trainer.has_divided |= hvd_trainer.divided;

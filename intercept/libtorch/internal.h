@@ -11,7 +11,6 @@ typedef struct {
     bool divided; /* it has plain ones, and the step runs on this rank's own samples */
     bool in_backward, has_sampler, has_optimizer, has_stepped, has_divided;
     uint64_t batches; /* for training; without a sampler, optimizer steps stand in for them */
-    int64_t feed;     /* of the latest batch */
     bool last_batch;  /* no call will tell that its epoch has ended */
     bool has_fed;     /* a backward pass has followed it */
     uint64_t phase;   /* which optimizer stepped last, and how many backward passes ago */
