@@ -12,11 +12,11 @@ PRODUCT = $(COMMON) -I. -fPIC -fvisibility=hidden -ffp-contract=off -pthread
 
 CONFIG = $(wildcard config/*.c)
 SHIM = $(wildcard shim/*/*.c shim/*/*/*.c)
-INTERCEPT = $(wildcard intercept/*/*.c)
+INTERCEPT = $(wildcard intercept/*/*.c intercept/*/*/*.c)
 ifeq ($(filter x86_64%,$(shell $(CC) -dumpmachine)),)
 SHIM := $(filter-out shim/kernel/avx%,$(SHIM))
 # The libtorch adapter relies on how x86-64 returns C++ objects.
-INTERCEPT := $(filter-out intercept/libtorch/%,$(INTERCEPT)) $(addprefix intercept/libtorch/,allocator.c unreachable.c)
+INTERCEPT := $(filter-out intercept/libtorch/%,$(INTERCEPT)) $(addprefix intercept/libtorch/,allocator.c refuse_static.c)
 endif
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 
@@ -30,11 +30,12 @@ all: $(BUILD)/libhvdshim.so $(BUILD)/hvdshim
 $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
-LAUNCH = $(wildcard launch/*.c launch/*/*.c) shim/lifecycle/folders.c \
-    $(patsubst %,shim/base/%.c,cuda digest home identity launcher lines log mpi oldest process slate symbol tree variable waiting)
+LAUNCH = $(wildcard launch/*.c launch/*/*.c launch/*/*/*.c) shim/lifecycle/scratch_dirs.c \
+    $(wildcard shim/job/*.c) shim/bindings/cuda.c shim/bindings/mpi.c \
+    $(patsubst %,shim/base/%.c,blocked_threads digest elf_file env install_paths log proc_info remove_tree symbol)
 $(BUILD)/hvdshim: $(call objects,$(CONFIG) $(LAUNCH))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
-$(BUILD)/obj/launch/doctor_python.o: launch/doctor_probe.py
+$(BUILD)/obj/launch/doctor/python.o: launch/doctor/python_probe.py
 
 # The Python adapter, as "path\0source\0" for each module.
 ADAPTER = $(sort $(shell find intercept/python/_hvdshim -name "*.py"))
@@ -62,9 +63,10 @@ $(BUILD)/obj/no-cuda/pack.fatbin:
 
 # These read C++ objects, and C++ exceptions pass through them.
 $(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions -fno-strict-aliasing
+$(BUILD)/obj/shim/bindings/cxx.o: PRODUCT += -fexceptions
 # A square root is then one instruction, and needs no libm.
-$(BUILD)/obj/intercept/libtorch/norm.o $(BUILD)/obj/shim/engine/search.o: PRODUCT += -O2 -fno-math-errno
-$(BUILD)/obj/launch/verify/%.o: PRODUCT += -O2 -fno-math-errno
+$(BUILD)/obj/intercept/libtorch/batchnorm.o $(BUILD)/obj/shim/engine/autotune/bayes_opt.o: PRODUCT += -O2 -fno-math-errno
+$(BUILD)/obj/launch/verify/%.o $(BUILD)/obj/shim/distribute/step_scaling_and_sync.o: PRODUCT += -O2 -fno-math-errno
 
 AVX2 = -mavx2 -mf16c
 AVX512 = -mavx512f -mavx512bw -mavx512dq -mavx512vl
@@ -75,7 +77,7 @@ $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	$(CC) $(PRODUCT) -MMD -MP -c -o $@ $<
 
-$(BUILD)/obj/config/reader.o: | have-inih
+$(BUILD)/obj/config/ini_reader.o: | have-inih
 .PHONY: have-inih
 have-inih:
 	@echo '#include <ini.h>' | $(CC) $(CPPFLAGS) -E - >/dev/null 2>&1 || { \

@@ -20,8 +20,8 @@ OWN_DATA = $(DESTDIR)$(DATADIR)/hvdshim
 # Only relative ways are compiled in, so a tree can be moved, and another PREFIX rebuilds nothing.
 way = $(shell realpath -m --relative-to='$(DESTDIR)$(1)' '$(DESTDIR)$(2)' 2>/dev/null || echo .)
 LAYOUT = $(BUILD)/obj/layout.h
-$(BUILD)/obj/shim/base/home.o: $(LAYOUT)
-$(BUILD)/obj/shim/base/home.o: PRODUCT += -include $(LAYOUT)
+$(BUILD)/obj/shim/base/install_paths.o: $(LAYOUT)
+$(BUILD)/obj/shim/base/install_paths.o: PRODUCT += -include $(LAYOUT)
 $(LAYOUT): layout-changed
 	@mkdir -p $(@D)
 	@text=$$(printf '#define HVD_%s "%s"\n' TO_LIBDIR '$(call way,$(BINDIR),$(LIBDIR))' \
@@ -48,7 +48,7 @@ uninstall:
 	    $(foreach file,$(notdir $(CLUSTERS)),'$(OWN_DATA)/clusters/$(file)')
 	rmdir '$(OWN_DATA)/clusters' '$(OWN_DATA)' 2>/dev/null || true
 
-# pip calls launch/python/wheel_hook.py, which calls `make install`. The variables of this make reach that one.
+# pip calls python/wheel_hook.py, which calls `make install`. The variables of this make reach that one.
 wheel: have-inih-license all
 	$(PIP) wheel --quiet --disable-pip-version-check --no-deps --wheel-dir $(BUILD)/dist .
 	@ls -t $(BUILD)/dist/hvdshim-*.whl | head -n 1

@@ -12,15 +12,15 @@
 enum { SAMPLES = 9, SAMPLES_IN_A_TURN = 3, NAME_SIZE = 64 };
 static const double sample_seconds = 0.004;
 
-/* PMPI_, so that the timing's own calls are stock in both runs. */
+/* Unwrapped, so that the timing's own calls are stock in both runs. */
 static double sample(const Case *c, int repeats)
 {
-    PMPI_Barrier(MPI_COMM_WORLD);
+    UNWRAPPED(PMPI_Barrier)(MPI_COMM_WORLD);
     double start = MPI_Wtime();
     for (int i = 0; i < repeats; i++)
         c->run(c);
     double seconds = (MPI_Wtime() - start) / repeats;
-    PMPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    UNWRAPPED(PMPI_Allreduce)(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return seconds;
 }
 

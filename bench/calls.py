@@ -19,7 +19,6 @@ from harness import (
 )
 
 TWO_RANKS = [MPIRUN, "-np", "2"]
-TWO_HOSTS = [TESTHOSTS, "2", MPIRUN, "-H", "host1,host2"]
 # Unless told to yield, stock would spin shared cores away.
 YIELD = ["--mca", "mpi_yield_when_idle", "1"]
 SLOW_LINK = [TESTHOSTS, "--rate", "1gbit", "2", MPIRUN, "-H", "host1:2,host2:2", *YIELD]
@@ -53,12 +52,10 @@ class Calls:
         return result
 
     def others(self) -> list[Comparison]:
-        threads_off, bf16 = {"HVDSHIM_INTERCEPT_MPI_THREADS": "off"}, {"HVDSHIM_ENGINE_COMPRESSION": "bf16"}
+        bf16 = {"HVDSHIM_ENGINE_COMPRESSION": "bf16"}
         return [
             compare_training(self.build, self.harness.runs, []),
-            self.compare("One host", TWO_RANKS, ["1000x1024", f"1x{MIB}", "1x8", "pingpong", "churn"]),
-            self.compare("With mpi_threads = off", TWO_RANKS, [4, "pingpong"], threads_off),
-            self.compare("Two hosts, link not limited", TWO_HOSTS, ["1000x1024", "1x8"]),
+            self.compare("One host", TWO_RANKS, [f"1x{MIB}", "churn"]),
             self.compare("Two hosts of two ranks, 1 Gbit/s", SLOW_LINK, [16 * MIB]),
             self.compare("With compression = bf16", SLOW_LINK, [16 * MIB], bf16),
             self.compare("8 ranks on 2 cores", CROWDED, [KIB, MIB, 16 * MIB, "1000x1024"]),

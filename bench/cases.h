@@ -7,6 +7,8 @@
  *   churn        a new communicator, one small allreduce on it, and its end */
 #pragma once
 
+#include "tests/support/unwrapped.h"
+
 #include <mpi.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -93,9 +95,12 @@ static void check(const Case *c, const char *name)
         c->values[i] = (float)(i % 13 + (size_t)rank);
     c->run(c);
     int rank_sum = size * (size - 1) / 2;
-    for (size_t i = 0; i < total && c->run != pingpong; i++)
-        if (c->values[i] != (float)((int)(i % 13) * size + rank_sum))
-            die("wrong sum", name);
+    for (size_t i = 0; i < total; i++) {
+        /* A round trip leaves both its ranks with rank 0's values. */
+        int own = (int)(i % 13), passed = own + (rank < 2 ? 0 : rank);
+        if (c->values[i] != (float)(c->run == pingpong ? passed : own * size + rank_sum))
+            die("wrong value", name);
+    }
     /* Zeros stay finite however often they are summed. */
     memset(c->values, 0, total * sizeof(float));
 }
@@ -133,7 +138,7 @@ static void share(Case *c, size_t bytes, const char *name)
         c->shared[owner] += -(size_t)c->shared[owner] % FLAG_BYTES;
     }
     c->values = (float *)(c->shared[rank] + FLAG_BYTES);
-    PMPI_Barrier(MPI_COMM_WORLD);
+    UNWRAPPED(PMPI_Barrier)(MPI_COMM_WORLD);
 }
 
 /* Both run the case once, and check its sums. */

@@ -43,7 +43,7 @@ int main(int argc, char **argv)
         size_t before[] = {read_counter(messages), read_counter(bytes)};
         close_case(&c, argv[i]);
         unsigned long sent[] = {read_counter(messages) - before[0], read_counter(bytes) - before[1]};
-        PMPI_Allreduce(MPI_IN_PLACE, sent, 2, MPI_UNSIGNED_LONG, MPI_MAX, MPI_COMM_WORLD);
+        UNWRAPPED(PMPI_Allreduce)(MPI_IN_PLACE, sent, 2, MPI_UNSIGNED_LONG, MPI_MAX, MPI_COMM_WORLD);
         if (rank == 0)
             printf("%s %lu %lu\n", argv[i], sent[0], sent[1]);
     }

@@ -65,6 +65,7 @@ def groups(build: Path, gpus: int, turns: int, orders: list[str]) -> dict[str, T
             for rank in range(2):
                 side.start(
                     [sys.executable, str(ROOT / "bench/gpu_rank.py"), str(side.folder)],
+                    PYTHONPATH=os.pathsep.join(sys.path),  # with tests/support, for cuda_api
                     **preload,
                     **of_rank(rank, gpus),
                 )

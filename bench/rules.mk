@@ -2,18 +2,18 @@
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
 
 BENCH_FLAGS = $(COMMON) -I. -O3 -march=native -ffp-contract=fast -fopenmp-simd -o $@ $< -lz -lm
-$(BUILD)/bench/%: bench/%.c bench/cases.h
+$(BUILD)/bench/%: bench/%.c bench/cases.h tests/support/unwrapped.h
 	@mkdir -p $(@D)
 	$(MPICC) $(BENCH_FLAGS)
 
 # GCC takes MPICH's MPI_STATUSES_IGNORE for an empty array.
-$(BUILD)/bench/%-mpich: bench/%.c bench/cases.h
+$(BUILD)/bench/%-mpich: bench/%.c bench/cases.h tests/support/unwrapped.h
 	@mkdir -p $(@D)
 	mpicc.mpich $(BENCH_FLAGS) -Wno-stringop-overflow
 
 TOOLS = $(BUILD)/tools
 MPI5 = $(abspath $(TOOLS))/openmpi5
-$(BUILD)/bench/%-openmpi5: bench/%.c bench/cases.h
+$(BUILD)/bench/%-openmpi5: bench/%.c bench/cases.h tests/support/unwrapped.h
 	@mkdir -p $(@D)
 	$(CC) -isystem $(MPI5)/include $(BENCH_FLAGS) -L$(MPI5)/lib -Wl,-rpath,$(MPI5)/lib -lmpi
 
@@ -23,7 +23,7 @@ PYTHON ?= $(if $(shell python3 -c 'import importlib.util as u; print(u.find_spec
 INSTALL_TORCH = $(if $(filter $(TORCH_VENV)/%,$(PYTHON)),scripts/install-venv $(TORCH_VENV) bench/requirements.txt)
 
 .PHONY: demo bench bench-libtorch bench-keras bench-gpu bench-observe bench-autotune \
-    bench-launch bench-elastic bench-sharded
+    bench-launch bench-files bench-elastic bench-sharded bench-thread-level
 demo:
 	@scripts/install-packages demo
 	@$(INSTALL_TORCH)
@@ -42,6 +42,12 @@ bench:
 	@$(TOOLS)/plots/bin/python bench/plots.py $(BUILD)/bench.json $(PLOTS)
 PLOTS ?= $(BUILD)/plots
 
+bench-thread-level:
+	@scripts/install-packages bench
+	@scripts/install-conda $(TOOLS) openmpi5
+	@$(MAKE) --no-print-directory -s all $(addprefix $(BUILD)/bench/allreduce,-mpich -openmpi5) $(BUILD)/bench/allreduce
+	@python3 bench/thread_level.py --build $(BUILD) $(ARGS)
+
 bench-autotune:
 	@scripts/install-packages bench
 	@$(MAKE) --no-print-directory -s all $(BUILD)/bench/steps
@@ -55,17 +61,17 @@ bench-libtorch bench-observe bench-elastic: bench-%:
 
 bench-sharded:
 	@scripts/install-packages bench
-	@scripts/install-venv $(TORCH_VENV) tests/torch/requirements.txt
+	@scripts/install-venv $(TORCH_VENV) tests/programs/torch/requirements.txt
 	@$(MAKE) --no-print-directory -s all
 	@$(TORCH_VENV)/bin/python bench/sharded.py --build $(BUILD) $(ARGS)
 
-bench-launch: all
+bench-launch bench-files: bench-%: all
 	@scripts/install-packages demo
-	@python3 bench/launch.py --build $(BUILD) $(ARGS)
+	@python3 bench/$*.py --build $(BUILD) $(ARGS)
 
 bench-keras:
 	@scripts/install-packages demo
-	@scripts/install-venv $(BUILD)/tools/keras tests/keras/requirements.txt
+	@scripts/install-venv $(BUILD)/tools/keras tests/programs/keras/requirements.txt
 	@$(MAKE) --no-print-directory -s all
 	@scripts/testhosts 1 $(BUILD)/tools/keras/bin/python bench/keras_steps.py --build $(BUILD) $(ARGS)
 

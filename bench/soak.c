@@ -2,7 +2,7 @@
  * messages and calls that the shim passes on, with the sums checked. After each tenth it prints
  * "OPERATIONS RESIDENT_BYTES DESCRIPTORS THREADS": the most that any rank has. */
 #include "cases.h"
-#include "tests/random.h"
+#include "tests/support/random.h"
 
 #include <dirent.h>
 #include <unistd.h>
@@ -34,7 +34,7 @@ static long resident_bytes(void)
 static void report(long operations)
 {
     long use[] = {resident_bytes(), count_entries("/proc/self/fd"), count_entries("/proc/self/task")};
-    PMPI_Allreduce(MPI_IN_PLACE, use, 3, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
+    UNWRAPPED(PMPI_Allreduce)(MPI_IN_PLACE, use, 3, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
     if (rank == 0)
         printf("%ld %ld %ld %ld\n", operations, use[0], use[1], use[2]);
 }

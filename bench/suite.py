@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import distribute
-import growth
 import peers
 from calls import Calls
-from harness import KIB, MIB, Comparison, positive, run_main, write_json
+from growth_tables import LAYOUTS, describe_counts, describe_soak, measure_counts
+from harness import KIB, MIB, Comparison, growth, positive, run_main, write_json
 from places import GIGABIT, ONE_HOST, TWO_HOSTS
 
 SIZES = [4, 64, *(KIB * 4**power for power in range(10))]
@@ -54,11 +54,11 @@ class Suite:
 
     def growth(self) -> Iterator[Section]:
         yield section_of("Time and memory", Calls(self.build, self.turns // 4).growth())
-        counts = growth.measure_counts(self.build, growth.LAYOUTS)
-        yield "Messages", counts, growth.describe_counts(counts)
+        counts = measure_counts(self.build, LAYOUTS)
+        yield "Messages", counts, describe_counts(counts)
         for place in (ONE_HOST, TWO_HOSTS):
             tenths = growth.soak(self.build, place.hosts, 2 // place.hosts, 10**6)
-            yield f"Soak, {place.title}", tenths, growth.describe_soak(tenths)
+            yield f"Soak, {place.title}", tenths, describe_soak(tenths)
 
 
 def section_of(title: str, results: list[Comparison]) -> Section:

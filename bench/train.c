@@ -3,6 +3,7 @@
  *   train [EPOCHS [DATA_FOLDER]]
  *
  * Each rank takes its share of a batch. A layer's gradients are posted as soon as backward has made them. */
+#include <arpa/inet.h>
 #include <math.h>
 #include <mpi.h>
 #include <stdint.h>
@@ -11,11 +12,12 @@
 #include <string.h>
 #include <zlib.h>
 
-enum { PIXELS = 784, CLASSES = 10, LAYERS = 3, BATCH = 32, TRAIN_IMAGES = 60000, TEST_IMAGES = 10000 };
+enum { PIXELS = 784, CLASSES = 10, LAYERS = 3, BATCH = 32, MOST_IMAGES = 60000 };
 static const int widths[LAYERS + 1] = {PIXELS, 512, 256, CLASSES};
 
 typedef struct {
     uint8_t *images, *labels;
+    int count;
 } Dataset;
 
 typedef struct {
@@ -51,24 +53,35 @@ static uint32_t random_number(void)
     return (uint32_t)(state >> 32);
 }
 
-static uint8_t *read_idx(const char *folder, const char *set, const char *kind, int header, int bytes)
+/* An IDX file starts with its type and the length of each dimension, as big-endian words. */
+static uint8_t *read_idx(const char *folder, const char *set, const char *kind, int dimensions, int *count)
 {
     char path[4096];
+    uint32_t header[4];
     snprintf(path, sizeof path, "%s/%s-%s-ubyte.gz", folder, set, kind);
-    uint8_t *data = allocate((size_t)bytes, 1);
     gzFile file = gzopen(path, "rb");
-    if (!file || gzread(file, data, (unsigned)header) != header ||
-        gzread(file, data, (unsigned)bytes) != bytes)
+    if (!file || !gzfread(header, (size_t)(1 + dimensions) * sizeof *header, 1, file))
+        die("cannot read", path);
+    if (ntohl(header[1]) < BATCH || ntohl(header[1]) > MOST_IMAGES)
+        die("expected 32 to 60,000 images in", path);
+    *count = (int)ntohl(header[1]);
+    size_t bytes = (size_t)*count * (dimensions == 1 ? 1 : PIXELS);
+    uint8_t *data = allocate(bytes, 1);
+    if (!gzfread(data, bytes, 1, file))
         die("cannot read", path);
     gzclose(file);
     return data;
 }
 
-static Dataset load(const char *folder, const char *set, int count)
+static Dataset load(const char *folder, const char *set)
 {
-    Dataset data = {read_idx(folder, set, "images-idx3", 16, count * PIXELS),
-                    read_idx(folder, set, "labels-idx1", 8, count)};
-    for (int i = 0; i < count; i++)
+    Dataset data;
+    int labels = 0;
+    data.images = read_idx(folder, set, "images-idx3", 3, &data.count);
+    data.labels = read_idx(folder, set, "labels-idx1", 1, &labels);
+    if (labels != data.count)
+        die("the numbers of images and labels differ in", folder);
+    for (int i = 0; i < labels; i++)
         if (data.labels[i] >= CLASSES)
             die("a label is out of range in", folder);
     return data;
@@ -210,30 +223,30 @@ static double train_step(const Dataset *data, const int *batch, float rate)
 
 static double train_epoch(const Dataset *data, int epoch, int epochs)
 {
-    static int order[TRAIN_IMAGES];
-    for (int i = 0; i < TRAIN_IMAGES; i++) {
+    static int order[MOST_IMAGES];
+    for (int i = 0; i < data->count; i++) {
         int other = (int)(random_number() % (uint32_t)(i + 1));
         order[i] = order[other];
         order[other] = i;
     }
     double loss = 0;
-    for (int at = 0; at < TRAIN_IMAGES; at += BATCH) {
-        float done = ((float)epoch + (float)at / TRAIN_IMAGES) / (float)epochs;
+    for (int at = 0; at + BATCH <= data->count; at += BATCH) {
+        float done = ((float)epoch + (float)at / (float)data->count) / (float)epochs;
         loss += train_step(data, order + at, 0.1F * (1 - done));
     }
     MPI_Allreduce(MPI_IN_PLACE, &loss, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
-    return loss / TRAIN_IMAGES;
+    return loss / (data->count - data->count % BATCH);
 }
 
 static double accuracy(const Dataset *data)
 {
     int right = 0;
-    for (int i = rank; i < TEST_IMAGES; i += size) {
+    for (int i = rank; i < data->count; i += size) {
         forward(data, &i, 1);
         right += best_class(activations[LAYERS]) == data->labels[i];
     }
     MPI_Allreduce(MPI_IN_PLACE, &right, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    return 100.0 * right / TEST_IMAGES;
+    return 100.0 * right / data->count;
 }
 
 int main(int argc, char **argv)
@@ -246,7 +259,7 @@ int main(int argc, char **argv)
     if (*end || epochs < 1 || epochs > 1000)
         die("expected 1 to 1000 epochs, not", argv[1]);
     const char *folder = argc > 2 ? argv[2] : "/usr/share/datasets/fashion-mnist";
-    Dataset train = load(folder, "train", TRAIN_IMAGES), test = load(folder, "t10k", TEST_IMAGES);
+    Dataset train = load(folder, "train"), test = load(folder, "t10k");
     build_network();
 
     MPI_Barrier(MPI_COMM_WORLD);

@@ -35,7 +35,7 @@ typedef enum {
 } HvdPartitionChoice;
 typedef enum { HVD_SLICE_AUTO, HVD_SLICE_INDICES, HVD_SLICE_BATCH } HvdSliceChoice;
 
-/* A factor is kept in billionths, and its choices count down from -1, as do those of a count. */
+/* A factor is stored in billionths. The named choices of a factor or a count are stored as -1, -2, ... */
 enum { HVD_RESETS_AUTO = -1 };
 enum { HVD_FACTOR_ONE = 1000000000, HVD_PREDIVIDE_AUTO = -1, HVD_LR_LINEAR = -1, HVD_LR_SQRT = -2 };
 
@@ -73,7 +73,7 @@ enum {
     HVD_KEY_COUNT
 };
 
-/* A value from the cluster's file counts as a default. */
+/* Who set a key: nobody (or only the cluster's file), the user, or one of Horovod's variables. */
 typedef enum { HVD_NOT_GIVEN, HVD_GIVEN, HVD_GIVEN_TO_HOROVOD } HvdGiven;
 
 typedef struct {
@@ -120,8 +120,8 @@ typedef struct {
     HvdOrigins *origins;  /* optional: receives "file:line", a variable's name or "default" */
     void (*complain)(void *context, bool is_error, const char *message);
     void *context;
-    bool spare_pipes; /* skip a file that could be read only once */
-    bool has_horovod; /* the program does */
+    bool spare_pipes; /* skip pipes, since reading one would leave it empty for the next reader */
+    bool has_horovod; /* the program has loaded the real Horovod */
 } HvdConfigRequest;
 
 void hvd_config_defaults(HvdConfig *config);
@@ -133,8 +133,8 @@ bool hvd_config_load(HvdConfig *config, const HvdConfigRequest *request);
 void hvd_config_export(const HvdConfig *config, int64_t values[HVD_KEY_COUNT]);
 void hvd_config_import(HvdConfig *config, const int64_t values[HVD_KEY_COUNT]);
 
-/* Calls `set` with the variable and the value of each setting that a child could not find by itself. */
+/* Calls `set` with the variable and value of each setting that the user gave, so that children get it too. */
 void hvd_config_as_variables(const HvdConfig *config, void (*set)(const char *name, const char *format, ...));
 
-/* HVDSHIM_<SECTION>_<KEY> */
+/* Writes the name of the key's environment variable: HVDSHIM_<SECTION>_<KEY>. */
 void hvd_key_variable(const HvdKey *key, char *out, size_t size);

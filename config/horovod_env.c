@@ -1,4 +1,4 @@
-#include "config/horovod.h"
+#include "config/horovod_env.h"
 #include "config/value.h"
 
 #include <stdio.h>
@@ -9,13 +9,13 @@ typedef enum {
     AS_IT_IS,
     INVERTED,  /* a switch that says the opposite */
     DISABLES,  /* a switch that makes a deadline never come */
-    FOR_A_FILE /* or for the tuning that fills one, which Horovod itself would do too */
-} Manner;
+    FOR_A_FILE /* configures the timeline or autotune, which are left to a real Horovod */
+} Kind;
 
 static const struct {
     const char *name;
     int key;
-    Manner manner;
+    Kind kind;
     const char *unit;
 } known[] = {
     {"FUSION_THRESHOLD", HVD_KEY_fusion_threshold, AS_IT_IS, ""},
@@ -57,7 +57,7 @@ static bool is_off(const char *value)
            !strcasecmp(value, "no");
 }
 
-/* A path here has no %r, and Horovod's "DYNAMIC" leaves it to a call in the program. */
+/* Horovod's paths have no %r or %j. "DYNAMIC" is no path: the program would name the file in a call. */
 static const char *as_path(const char *value, char text[PATH_MAX + 2])
 {
     return strcmp(value, "DYNAMIC") ? hvd_value_literal_path(value, text) : NULL;
@@ -70,11 +70,11 @@ void hvd_horovod_read(bool is_its_own,
     for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
         char name[64], text[PATH_MAX + 2];
         const char *value = value_of(known[i].name, name);
-        if (!value || (is_its_own && known[i].manner == FOR_A_FILE))
+        if (!value || (is_its_own && known[i].kind == FOR_A_FILE))
             continue;
-        snprintf(text, sizeof text, "%s%s", value, value[strspn(value, "0123456789.")] ? "" : known[i].unit);
-        value = known[i].manner == INVERTED                ? (is_off(value) ? "on" : "off")
-                : known[i].manner == DISABLES              ? (is_off(value) ? NULL : "never")
+        snprintf(text, sizeof text, "%s%s", value, hvd_value_is_bare_number(value) ? known[i].unit : "");
+        value = known[i].kind == INVERTED                  ? (is_off(value) ? "on" : "off")
+                : known[i].kind == DISABLES                ? (is_off(value) ? NULL : "never")
                 : hvd_key_is_text(&hvd_keys[known[i].key]) ? as_path(value, text)
                                                            : text;
         if (value)

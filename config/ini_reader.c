@@ -1,7 +1,7 @@
-/* inih's limits on line length, indentation and comments differ between builds, and only Debian's can be
- * changed at run time. So it is fed lines that every build reads alike, and a value is taken from the whole
- * line, of which inih may have seen only the start. */
-#include "config/reader.h"
+/* inih parses the sections and keys. Its rules for long lines, indentation and inline comments are fixed when
+ * it is built, and it knows no quotes. So it gets each line unindented and cut to its buffer, and a value is
+ * taken from the whole line. */
+#include "config/ini_reader.h"
 
 #include <ini.h>
 #include <stdbool.h>
@@ -11,7 +11,6 @@ typedef struct {
     const HvdIniEvents *events;
     char *rest, *line;
     int number;
-    bool expects_entry;
 } Reader;
 
 static char *trim(char *text)
@@ -34,33 +33,20 @@ static void fail(const Reader *reader, const char *message)
     reader->events->error(reader->events->context, reader->number, message);
 }
 
-static void check_section(const Reader *reader)
-{
-    const char *close = strchr(reader->line, ']');
-    if (!close)
-        fail(reader, "this section name has no closing \"]\"");
-    else if (!only_comment(close + 1))
-        fail(reader, "text after a section name; put each \"key = value\" on a line of its own");
-}
-
 static char *next_line(char *buffer, int size, void *stream)
 {
     Reader *reader = stream;
-    /* inih returns only its first bad line, so every line that it skipped is reported from here. */
-    if (reader->expects_entry)
-        fail(reader, "expected \"key = value\" or \"[section]\"; a comment starts with \"#\" or \";\"");
-    reader->expects_entry = false;
     char *line = strsep(&reader->rest, "\n");
     if (!line)
         return NULL;
     reader->number++;
     reader->line = trim(line);
-    if (only_comment(reader->line))
-        reader->line[0] = '\0';
-    else if (reader->line[0] == '[')
-        check_section(reader);
-    else
-        reader->expects_entry = true;
+    const char *close = *reader->line == '[' ? strchr(reader->line, ']') : NULL;
+    if (close && !only_comment(close + 1)) /* inih would silently drop that text */
+        fail(reader, "text after a section name; put each \"key = value\" on a line of its own");
+    if (*reader->line == '[' &&
+        !close) /* inih says so last, after its keys have gone to the previous section */
+        fail(reader, "this section name has no closing \"]\"");
     snprintf(buffer, (size_t)size, "%.*s\n", size - 3, reader->line);
     return buffer;
 }
@@ -95,8 +81,7 @@ static int on_entry(void *user, const char *section, const char *name, const cha
 {
     Reader *reader = user;
     if (!name || !value)
-        return 1;
-    reader->expects_entry = false;
+        return !name; /* some builds also report sections, and keys without a value */
     char heading[64];
     snprintf(heading, sizeof heading, "%s", section);
     value = bare_value(reader, reader->line + strcspn(reader->line, "=:") + 1);
@@ -108,6 +93,11 @@ static int on_entry(void *user, const char *section, const char *name, const cha
 void hvd_ini_parse(char *text, const HvdIniEvents *events)
 {
     Reader reader = {.events = events, .rest = text};
-    if (ini_parse_stream(next_line, &reader, on_entry, &reader) < 0)
-        fail(&reader, "out of memory");
+    int first_bad = ini_parse_stream(next_line, &reader, on_entry, &reader);
+    if (first_bad)
+        events->error(
+            events->context, first_bad,
+            first_bad < 0
+                ? "out of memory"
+                : "expected \"key = value\" or \"[section]\"; a comment starts with \"#\" or \";\"");
 }

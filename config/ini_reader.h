@@ -1,4 +1,4 @@
-/* INI syntax. What the keys mean is for load.c. */
+/* Parses the syntax of an INI file. load.c gives the keys their meaning. */
 #pragma once
 
 typedef struct {

@@ -1,3 +1,4 @@
+/* The table of keys, built from keys.def, and the operations that loop over all keys. */
 #include "config/config.h"
 #include "config/value.h"
 
@@ -5,17 +6,8 @@
 #include <string.h>
 
 const HvdKey hvd_keys[HVD_KEY_COUNT] = {
-#define KEY(section, name, kind, scope, fallback, choices, minimum, maximum, help) \
-    {#section,                                                                     \
-     #name,                                                                        \
-     HVD_KIND_##kind,                                                              \
-     HVD_SCOPE_##scope,                                                            \
-     fallback,                                                                     \
-     choices,                                                                      \
-     minimum,                                                                      \
-     maximum,                                                                      \
-     help,                                                                         \
-     offsetof(HvdConfig, section##_##name)},
+#define KEY(section, name, kind, scope, ...) \
+    {#section, #name, HVD_KIND_##kind, HVD_SCOPE_##scope, __VA_ARGS__, offsetof(HvdConfig, section##_##name)},
 #include "config/keys.def"
 #undef KEY
 };

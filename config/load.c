@@ -1,9 +1,9 @@
-/* The layers: defaults, three files, Horovod's variables and our own. */
+/* Loads the settings layer by layer: the defaults, three files, Horovod's variables, and then ours. */
 #include "config/config.h"
-#include "config/horovod.h"
-#include "config/reader.h"
+#include "config/horovod_env.h"
+#include "config/ini_reader.h"
 #include "config/spelling.h"
-#include "config/text.h"
+#include "config/text_file.h"
 #include "config/value.h"
 
 #include <errno.h>
@@ -72,12 +72,12 @@ static void list_add(char *list, size_t size, const char *word)
 
 static void unknown_key(Loader *loader, const char *section, const char *name)
 {
-    /* Several versions share the cluster's file. */
+    /* Several versions of hvdshim may share the cluster's file, so an unknown key there is only a warning. */
     bool is_error = loader->role != FILE_SYSTEM;
     if ((is_error ? loader->errors : loader->warnings) >= MOST_COMPLAINTS)
-        return; /* and spare a file of nonsense the search for each word */
-    HvdSuggestion heading = {.word = section}, sibling = {.word = name}, stranger = {.word = name};
-    const char *home = NULL;
+        return; /* no more complaints are shown, so skip the search for a suggestion */
+    HvdSuggestion heading = {.word = section}, sibling = {.word = name}, elsewhere = {.word = name};
+    const char *its_section = NULL;
     char sections[256] = "", siblings[256] = "";
     for (int i = 0; i < HVD_KEY_COUNT; i++) {
         const HvdKey *key = &hvd_keys[i];
@@ -87,18 +87,18 @@ static void unknown_key(Loader *loader, const char *section, const char *name)
         if (hvd_spelling_equal(section, key->section)) {
             hvd_spelling_consider(&sibling, key->name);
             list_add(siblings, sizeof siblings, key->name);
-        } else if (hvd_spelling_consider(&stranger, key->name)) {
-            home = key->section;
+        } else if (hvd_spelling_consider(&elsewhere, key->name)) {
+            its_section = key->section;
         }
     }
 
     char hint[320];
     if (*section && !*siblings && heading.best[0])
         snprintf(hint, sizeof hint, "did you mean [%s]?", heading.best);
-    else if (sibling.best[0] && (!home || sibling.distance <= stranger.distance))
+    else if (sibling.best[0] && (!its_section || sibling.distance <= elsewhere.distance))
         snprintf(hint, sizeof hint, "did you mean \"%s\"?", sibling.best);
-    else if (home && (*siblings || !*section))
-        snprintf(hint, sizeof hint, "did you mean \"%s\" in [%s]?", stranger.best, home);
+    else if (its_section && (*siblings || !*section))
+        snprintf(hint, sizeof hint, "did you mean \"%s\" in [%s]?", elsewhere.best, its_section);
     else
         snprintf(hint, sizeof hint, "the %s are %s", *siblings ? "keys" : "sections",
                  *siblings ? siblings : sections);
@@ -128,7 +128,7 @@ static void on_entry(void *context, int line, const char *section, const char *n
             complain(loader, false, "%s in [%s] replaces the value on line %d", key->name, key->section,
                      loader->set_on_line[i]);
         loader->set_on_line[i] = line;
-        /* Only in text can these marks be part of the value, so elsewhere they need no space before them. */
+        /* ';' and '#' can be part of a text value only. In other values they start a comment anywhere. */
         char word[256];
         size_t length = strcspn(value, ";#");
         if (!hvd_key_is_text(key) && length < sizeof word) {
@@ -147,7 +147,7 @@ static void on_error(void *context, int line, const char *message)
     complain(context, true, "%s", message);
 }
 
-/* Anyone may have left a file in the working directory. */
+/* Returns why a file in the working directory is not trusted, or NULL. Anyone may have left it there. */
 static const char *distrust(int fd)
 {
     struct stat status;
@@ -216,20 +216,11 @@ static void on_horovod_variable(void *context, const char *name, int key, const 
     loader->config->given[key] = HVD_GIVEN_TO_HOROVOD;
 }
 
-static void load_horovod_variables(Loader *loader)
-{
-    bool has_horovod = loader->request->has_horovod;
-    hvd_horovod_read(has_horovod, on_horovod_variable, loader);
-    if (!has_horovod && !variable("_HVDSHIM_WARNED") &&
-        hvd_horovod_list_meaningless(loader->where, sizeof loader->where))
-        complain(loader, false, "no meaning here, and no effect");
-}
-
 static void load_own_variable(Loader *loader, const char *name, const char *value)
 {
     static const char *const not_settings[] = {"HVDSHIM_CONFIG", "HVDSHIM_RANK", "HVDSHIM_RESTARTS",
                                                "HVDSHIM_SIZE"};
-    /* The common prefix would make every name look near. */
+    /* Compare names without the common prefix, which would make all of them look similar. */
     const size_t prefix = strlen("HVDSHIM_");
     HvdSuggestion near = {.word = name + prefix};
     for (size_t i = 0; i < sizeof not_settings / sizeof *not_settings; i++) {
@@ -271,7 +262,10 @@ bool hvd_config_load(HvdConfig *config, const HvdConfigRequest *request)
     for (int i = 0; request->origins && i < HVD_KEY_COUNT; i++)
         snprintf((*request->origins)[i], HVD_ORIGIN_MAX, "default");
     load_files(&loader);
-    load_horovod_variables(&loader);
+    hvd_horovod_read(request->has_horovod, on_horovod_variable, &loader);
+    if (!request->has_horovod && !variable("_HVDSHIM_WARNED") &&
+        hvd_horovod_list_meaningless(loader.where, sizeof loader.where))
+        complain(&loader, false, "no meaning here, and no effect");
     load_own_variables(&loader);
     return loader.errors == 0;
 }

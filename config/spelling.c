@@ -20,7 +20,7 @@ bool hvd_spelling_equal(const char *a, const char *b)
     return !*a && !*b;
 }
 
-/* Edits from a to b, where swapping two neighbours is one edit. */
+/* The edit distance from a to b, where swapping two adjacent letters counts as one edit. */
 static int distance(const char *a, int rows, const char *b, int columns)
 {
     int cost[LONGEST + 1][LONGEST + 1] = {{0}};

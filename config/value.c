@@ -1,15 +1,18 @@
 #include "config/value.h"
 #include "config/spelling.h"
 
+#include <errno.h>
 #include <inttypes.h>
+#include <locale.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define SECOND 1000000000LL
 
 enum { WORD_MAX = 32 };
 
-/* The first spelling of a unit is the one printed. Largest first, and ended by an empty entry. */
+/* A unit is printed in its first spelling. Tables of units start with the largest, and end with NULL. */
 typedef struct {
     const char *spellings;
     int64_t factor;
@@ -93,6 +96,7 @@ static void format_quantity(const HvdKey *key, int64_t value, char *out, size_t 
 void hvd_value_describe(const HvdKey *key, char *out, size_t size)
 {
     static const char *const plain[] = {
+        [HVD_KIND_CHOICE] = "",
         [HVD_KIND_SWITCH] = "on or off",
         [HVD_KIND_COUNT] = "a whole number",
         [HVD_KIND_SIZE] = "a size, such as 8MiB",
@@ -103,12 +107,8 @@ void hvd_value_describe(const HvdKey *key, char *out, size_t size)
         [HVD_KIND_TEXT] = "text",
         [HVD_KIND_COMMAND] = "words, quoted as in a shell",
     };
-    if (!key->choices) {
-        snprintf(out, size, "%s", plain[key->kind]);
-        return;
-    }
     char word[WORD_MAX], next[WORD_MAX];
-    snprintf(out, size, "%s", key->kind == HVD_KIND_CHOICE ? "" : plain[key->kind]);
+    snprintf(out, size, "%s", plain[key->kind]);
     for (int i = 0; word_at(key->choices, i, word); i++) {
         const char *joint = word_at(key->choices, i + 1, next) ? ", " : " or ";
         size_t used = strlen(out);
@@ -124,11 +124,10 @@ static bool expected(const HvdKey *key, char why[HVD_WHY_MAX])
     return false;
 }
 
-static int parse_switch(const char *text)
+static bool parse_switch(const HvdKey *key, const char *text, int64_t *value, char why[HVD_WHY_MAX])
 {
-    if (word_index("on true yes 1 enabled", text) >= 0)
-        return 1;
-    return word_index("off false no 0 disabled", text) >= 0 ? 0 : -1;
+    *value = word_index("on true yes 1 enabled", text) >= 0;
+    return *value || word_index("off false no 0 disabled", text) >= 0 || expected(key, why);
 }
 
 static bool parse_choice(const HvdKey *key, const char *text, int64_t *value, char why[HVD_WHY_MAX])
@@ -154,24 +153,27 @@ static bool parse_choice(const HvdKey *key, const char *text, int64_t *value, ch
     return false;
 }
 
-/* Digits with at most one point. strtod would follow the program's locale. Returns the rest, or NULL. */
+/* Parses a decimal number, whatever the program's locale. Returns the rest of the text, or NULL. */
 static const char *parse_decimal(const char *text, long double *number)
 {
-    long double digits = 0, divisor = 1;
-    bool any = false, fraction = false;
-    for (;; text++) {
-        if (*text == '.' && !fraction) {
-            fraction = true;
-        } else if (*text >= '0' && *text <= '9') {
-            digits = digits * 10 + (*text - '0');
-            divisor *= fraction ? 10 : 1;
-            any = true;
-        } else {
-            break;
-        }
-    }
-    *number = digits / divisor;
-    return any ? text + strspn(text, " \t") : NULL;
+    char *end = NULL;
+    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+    int error = errno;
+    errno = 0;
+    *number = strtold_l(text, &end, plain);
+    bool underflows = errno == ERANGE && *number < 1;
+    freelocale(plain);
+    errno = error;
+    /* strtold also takes negative and hexadecimal numbers, "inf" and "nan". */
+    bool is_decimal = end > text && *text != '-' && end <= text + strspn(text, "0123456789.eE+-");
+    return is_decimal && !underflows ? end + strspn(end, " \t") : NULL;
+}
+
+bool hvd_value_is_bare_number(const char *text)
+{
+    long double number = 0;
+    const char *rest = parse_decimal(text, &number);
+    return rest && !*rest;
 }
 
 static bool parse_quantity(const HvdKey *key, const char *text, int64_t *value, char why[HVD_WHY_MAX])
@@ -233,23 +235,12 @@ static bool parse_text(const HvdKey *key, const char *text, char *path, char why
 bool hvd_value_parse(const HvdKey *key, const char *text, HvdConfig *config, char why[HVD_WHY_MAX])
 {
     char *field = (char *)config + key->offset;
-    int64_t value = 0;
-    bool ok = false;
-    switch (key->kind) {
-    case HVD_KIND_PATH:
-    case HVD_KIND_TEXT:
-    case HVD_KIND_COMMAND:
+    if (hvd_key_is_text(key))
         return parse_text(key, text, field, why);
-    case HVD_KIND_CHOICE:
-        ok = parse_choice(key, text, &value, why);
-        break;
-    case HVD_KIND_SWITCH:
-        value = parse_switch(text);
-        ok = value >= 0 || expected(key, why);
-        break;
-    default:
-        ok = parse_quantity(key, text, &value, why);
-    }
+    int64_t value = 0;
+    bool ok = key->kind == HVD_KIND_CHOICE   ? parse_choice(key, text, &value, why)
+              : key->kind == HVD_KIND_SWITCH ? parse_switch(key, text, &value, why)
+                                             : parse_quantity(key, text, &value, why);
     if (ok)
         memcpy(field, &value, sizeof value);
     return ok;

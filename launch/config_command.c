@@ -1,14 +1,9 @@
+/* `hvdshim config`: prints the settings in effect, or the reference of all keys. */
 #include "config/value.h"
-#include "launch/commands.h"
+#include "launch/base/commands.h"
 
 #include <getopt.h>
 #include <string.h>
-
-void hvd_print_complaint(void *context, bool is_error, const char *message)
-{
-    (void)context;
-    fprintf(stderr, "hvdshim: %s%s\n", is_error ? "" : "warning: ", message);
-}
 
 static bool opens_section(int index)
 {
@@ -39,7 +34,7 @@ static int print_settings(const char *job_file)
     return 0;
 }
 
-/* docs/settings.md */
+/* Prints the text of docs/settings.md. */
 static int print_reference(void)
 {
     puts("# Settings\n\n"

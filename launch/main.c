@@ -1,42 +1,10 @@
-/* The hvdshim command. */
-#include "launch/commands.h"
-#include "shim/base/variable.h"
+/* The entry point of the hvdshim command, which chooses the subcommand. */
+#include "launch/base/commands.h"
+#include "shim/base/env.h"
 #include "shim/base/version.h"
 
 #include <stdio.h>
 #include <string.h>
-
-int hvd_usage(FILE *out, int status)
-{
-    fputs(
-        "usage: hvdshim distribute [FLAGS] COMMAND...   train a one-process program on several ranks\n"
-        "       hvdshim verify [FLAGS] COMMAND...       compare its first steps on the ranks and alone\n"
-        "       hvdshim run [FLAGS] COMMAND...          start the ranks, in the configured mode\n"
-        "       hvdshim config [--config FILE]   check the settings; print each one and where it came from\n"
-        "       hvdshim config --reference       describe every setting\n"
-        "       hvdshim doctor [--config FILE] [COMMAND...]   what is installed, or what would be "
-        "intercepted\n"
-        "       hvdshim --version\n"
-        "\n"
-        "  -np N                    the number of ranks; if not given, one for each slot\n"
-        "  -H a:4,b:4               hosts and their slots; if not given, Slurm's, LSF's or this host\n"
-        "  --hostfile FILE          the same from a file, with lines such as \"a slots=4\"\n"
-        "  --config FILE            the job's settings\n"
-        "  --steps N                how many backward passes verify compares; 10 if not given\n"
-        "  -p PORT, -i KEY          for ssh\n"
-        "  --network-interface IF   the network between the hosts\n"
-        "  --tag-output             show the output of every rank, behind its number\n"
-        "  --output-dir FOLDER      also keep each rank's output in files\n"
-        "  --on-failure restart     start again after a failure; with \"continue\", the other ranks train "
-        "on\n"
-        "  --host-discovery-script FILE, --min-np N, --max-np N   follow hosts that come and go\n"
-        "\n"
-        "horovodrun's flags work too, and `man hvdshim` lists all. Without -np or hosts, under another "
-        "launcher\n"
-        "or with TF_CONFIG, the command runs as one rank of that job.\n",
-        out);
-    return status;
-}
 
 static int dispatch(int argc, char **argv)
 {
@@ -44,11 +12,13 @@ static int dispatch(int argc, char **argv)
         return hvd_usage(stderr, HVD_EXIT_USAGE);
     if (!strcmp(argv[1], HVD_RANK_COMMAND))
         return hvd_command_rank(argc - 1, argv + 1);
-    if (!strcmp(argv[1], HVD_STEWARD_COMMAND))
-        return hvd_command_steward(argc - 1, argv + 1);
+    if (!strcmp(argv[1], HVD_AGENT_COMMAND))
+        return hvd_command_agent(argc - 1, argv + 1);
+    if (!strcmp(argv[1], HVD_GUARD_COMMAND) && argc > 2)
+        return hvd_command_guard(argv + 2);
     if (!strcmp(argv[1], HVD_PROBE_COMMAND))
         return hvd_command_probe();
-    if (hvd_variable(HVD_SHELL_VARIABLE))
+    if (hvd_env(HVD_SHELL_VARIABLE))
         return hvd_command_shell(argc - 1, argv + 1);
     if (!strcmp(argv[1], "run") || !strcmp(argv[1], "distribute"))
         return hvd_command_run(argv + 1);

@@ -15,7 +15,7 @@ from typing import Any
 # Only pip's build environment has Hatchling.
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface  # type: ignore[import-not-found]
 
-# All are given, because the environment may have its own.
+# Every folder is given, because the environment may set any of them.
 LAYOUT = ["PREFIX=", "BINDIR=/bin", "LIBDIR=/lib", "DATADIR=/share", "MANDIR=/share/man"]
 
 

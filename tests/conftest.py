@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from harness import LOCAL_MPI, MPIRUN, ROOT, execute
+from commands import LOCAL_MPI, MPIRUN, ROOT, execute
 
 BUILD = Path(os.environ.get("HVD_TEST_BUILD", ROOT / "build"))
 LIBRARY = BUILD / "libhvdshim.so"
@@ -14,13 +14,15 @@ TESTHOSTS = ROOT / "scripts/testhosts"
 MPI5 = BUILD / "tools/openmpi5"
 PLACES = ["here", "ompi4", "ompi5"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the frameworks are installed uncompiled
+# Unbuffered, `print` writes a line and its end separately, so the lines of two processes can run together.
+os.environ.pop("PYTHONUNBUFFERED", None)
 
 
 # Two files run at once. Those with time limits go first, beside each other, and then the longest.
 EARLY = [
     "stalls",
     "elastic",
-    "care",
+    "signals_and_output",
     "failures",
     "hosts",
     "distribute",
@@ -161,6 +163,7 @@ class Mpich:
     hosts."""
 
     major = "mpich"
+    launcher = "mpirun.mpich"
 
     def __init__(self, sandbox):
         self.sandbox = sandbox
@@ -178,7 +181,7 @@ class Mpich:
         for before, word in zip([None, *arguments], arguments):
             words += ["-env"] if word == "-x" else word.split("=", 1) if before == "-x" else [word]
         count = 1 if isinstance(ranks, int) else len(ranks)
-        return self.sandbox.run(TESTHOSTS, count, "mpirun.mpich", *where, *words, **options)
+        return self.sandbox.run(TESTHOSTS, count, self.launcher, *where, *words, **options)
 
 
 @pytest.fixture

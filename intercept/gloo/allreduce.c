@@ -1,4 +1,4 @@
-/* gloo::allreduce. Failures leave it as C++ exceptions, which c10d hands to the program as it does Gloo's. */
+/* Wraps gloo::allreduce. Failures are thrown as C++ exceptions, which c10d reports like Gloo's own. */
 #include "intercept/gloo/internal.h"
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
@@ -7,21 +7,11 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
 #define DISAGREEMENT "the ranks disagree on an allreduce; see the message above"
 #define LONGEST_TIMEOUT_MS (INT64_MAX / HVD_MILLISECOND)
-
-static void pass(const GlooOptions *options, const HvdGlooGroup *group, HvdPassReason reason)
-{
-    int64_t start = group->config.intercept_gloo == HVD_INTERCEPT_WATCH ? hvd_now() : 0;
-    hvd_session_passed(reason);
-    hvd_gloo_real_allreduce(options);
-    if (start)
-        hvd_session.report.watched_time += hvd_now() - start;
-}
 
 static _Noreturn void fail(HvdGlooGroup *group)
 {
@@ -33,7 +23,7 @@ static _Noreturn void fail(HvdGlooGroup *group)
     hvd_throw("_ZTIN4gloo11IoExceptionE", group->failure);
 }
 
-/* Programs and their users know Gloo's failures by these words. */
+/* Uses Gloo's wording, by which programs and their users recognise these failures. */
 static void describe_failure(HvdGlooGroup *group)
 {
     const HvdFailure *failure = hvd_group_failure(group->group);
@@ -52,9 +42,9 @@ static void combine_own(const GlooOptions *options, const HvdTensor *tensor)
     GlooBuffer **buffers = options->outputs.begin;
     void *into = tensor->output;
     while (++buffers != options->outputs.end)
-        hvd_kernel_reduce(
-            &hvd_kernels_portable, tensor->type, tensor->op,
-            &(HvdReduction){into, NULL, (const void *[]){into, (*buffers)->data}, 2, tensor->count});
+        hvd_kernel_reduce(&hvd_kernels_portable, tensor->type, tensor->op,
+                          &(HvdReduction){into, NULL, (const void *[]){into, (*buffers)->data}, 2,
+                                          tensor->count, tensor->rounding});
 }
 
 static void route(HvdGlooGroup *group, HvdTensor *tensor)
@@ -72,59 +62,41 @@ static void route(HvdGlooGroup *group, HvdTensor *tensor)
     hvd_session_routed(1, hvd_tensor_bytes(tensor));
 }
 
-static void form(HvdGlooGroup *group)
+/* The entry has a count of 0 if the call is empty, or its options cannot be read. */
+static HvdCallEntry describe(const HvdGlooGroup *group, const GlooOptions *options)
 {
-    group->state = HVD_GLOO_BROKEN; /* unless this gets to its end */
-    snprintf(group->failure, sizeof group->failure, "[hvdshim] the group's first allreduce has failed");
-    hvd_gloo_group_form(group);
-}
-
-/* A count of 0 for a call that is empty, or that cannot be read. */
-static HvdEntry describe(const HvdGlooGroup *group, const GlooOptions *options)
-{
-    HvdTensor tensor = {0};
-    if ((group->state == HVD_GLOO_PASSING && !group->ledger && !group->compares) ||
-        !hvd_gloo_options_fit(options))
-        return (HvdEntry){0};
-    bool is_known = hvd_gloo_identify(options, &tensor);
-    return (HvdEntry){.count = options->count,
-                      .type = (uint8_t)(is_known ? (int)tensor.type : HVD_OTHER_TYPE),
-                      .op = (uint8_t)(is_known ? (int)tensor.op : HVD_OTHER_OP)};
+    bool matters = group->state != HVD_GLOO_PASSING || group->call_log || group->compares || hvd_times.timed;
+    return matters && hvd_gloo_options_fit(options) ? hvd_gloo_identify(options) : (HvdCallEntry){0};
 }
 
 typedef struct {
-    HvdEntry entry;
+    HvdCallEntry entry;
     int64_t id;
 } Claim;
 
-static void free_claims(Claim **claims)
+static void compare(const HvdGlooGroup *group, const GlooOptions *options, HvdCallEntry entry)
 {
-    free(*claims);
-}
-
-static void compare(const HvdGlooGroup *group, const GlooOptions *options, HvdEntry entry)
-{
-    HVD_FINALLY(free_claims) Claim *claims = hvd_allocate((size_t)group->identity.size, sizeof *claims);
+    HVD_FINALLY(hvd_free_variable) Claim *claims = hvd_allocate((size_t)group->identity.size, sizeof *claims);
     if (!claims)
         hvd_throw("_ZTISt13runtime_error", "[hvdshim] out of memory");
     hvd_gloo_gather(options, group->identity, &(Claim){entry, group->id}, claims, sizeof *claims);
     for (int rank = 0; rank < group->identity.size; rank++) {
         if (hvd_entries_differ(entry, claims[rank].entry)) {
-            hvd_watch_mismatch(entry, claims[rank].entry, (int)claims[rank].id);
+            hvd_watchdog_mismatch(entry, claims[rank].entry, (int)claims[rank].id);
             hvd_throw("_ZTIN4gloo11IoExceptionE", "[hvdshim] " DISAGREEMENT);
         }
     }
 }
 
-/* Returns false, and the reason, for a call that is Gloo's. */
-static bool serve(HvdGlooGroup *group, const GlooOptions *options, HvdEntry entry, HvdTrack track,
+/* Routes the call. Returns false, and sets `reason`, if the call must go to Gloo instead. */
+static bool serve(HvdGlooGroup *group, const GlooOptions *options, HvdCallEntry entry, HvdTrack track,
                   HvdPassReason *reason)
 {
     if (group->state == HVD_GLOO_NEW && !hvd_gloo_options_fit(options))
         hvd_gloo_group_decline(group, HVD_PASS_LIBRARY);
     group->call = options;
     if (group->state == HVD_GLOO_NEW && options->count)
-        form(group);
+        hvd_gloo_group_form(group);
     *reason = group->state == HVD_GLOO_PASSING                      ? group->reason
               : group->config.intercept_gloo != HVD_INTERCEPT_ROUTE ? HVD_PASS_SETTING
               : options->count                                      ? HVD_PASS_TYPE
@@ -141,7 +113,8 @@ static bool serve(HvdGlooGroup *group, const GlooOptions *options, HvdEntry entr
                         .count = entry.count,
                         .type = entry.type,
                         .op = entry.op,
-                        .track = track};
+                        .track = track,
+                        .rounding = hvd_kernel_rounding()};
     combine_own(options, &tensor);
     route(group, &tensor);
     return true;
@@ -161,15 +134,19 @@ void hvd_gloo_allreduce(const GlooOptions *options)
         return;
     }
     HvdPassReason reason;
-    HvdEntry entry = describe(group, options);
-    HVD_FINALLY(hvd_ledger_leave)
-    HvdStub stub = hvd_ledger_enter(entry.count ? group->ledger : NULL, entry, HVD_PHASE_NEGOTIATE);
-    if (serve(group, options, entry, stub.track, &reason))
+    HvdCallEntry entry = describe(group, options);
+    HVD_FINALLY(hvd_call_log_leave)
+    HvdCallScope scope = hvd_call_log_enter(entry.count ? group->call_log : NULL, entry, HVD_PHASE_NEGOTIATE);
+    if (serve(group, options, entry, scope.track, &reason))
         return;
     bool compares = group->compares && entry.count;
     hvd_gloo_turn_end(&turn); /* Gloo's own calls may overlap */
     if (compares)
         compare(group, options, entry);
-    hvd_trace(stub.track, HVD_PHASE_ALLREDUCE, hvd_entry_bytes(entry));
-    pass(options, group, reason);
+    hvd_trace(scope.track, HVD_PHASE_ALLREDUCE, hvd_entry_bytes(entry));
+    int64_t start = group->config.intercept_gloo == HVD_INTERCEPT_WATCH ? hvd_now() : 0;
+    hvd_session_passed(reason);
+    hvd_gloo_real_allreduce(options);
+    if (start)
+        hvd_session_add_watched_time(hvd_now() - start);
 }

@@ -1,32 +1,18 @@
-/* The life of each ProcessGroupGloo, and of its connections. */
+/* Keeps a record of each ProcessGroupGloo, from its constructor to its destructor. */
 #include "intercept/gloo/internal.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
-#include "shim/base/thread.h"
 
 #include <dlfcn.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 #define STORE "RKN3c1013intrusive_ptrINS_5StoreENS1_" HVD_NULL_TYPE "S3_EEEE"
-#define TCP "_ZN4gloo9transport3tcp"
-#define SIGNAL TCP "7Context15signalExceptionERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
-#define OLD_SIGNAL TCP "7Context15signalExceptionERKSs"
-
-/* Another library may have a Gloo of its own. */
-#define CALLERS(function)                                                                          \
-    ((__typeof__(function) *)hvd_symbol_for_caller(__builtin_return_address(0), function##_symbol, \
-                                                   &function##_real))
 
 pthread_mutex_t hvd_gloo_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static HvdGlooGroup *groups;
-static HVD_TLS HvdGlooGroup *constructing;
-static _Atomic bool has_lazy_device;
+HvdGlooGroup *hvd_gloo_groups;
 
 static HvdGlooGroup **place_of(const void *process_group)
 {
-    HvdGlooGroup **place = &groups;
+    HvdGlooGroup **place = &hvd_gloo_groups;
     while (*place && (*place)->process_group != process_group)
         place = &(*place)->next;
     return place;
@@ -42,7 +28,7 @@ HvdGlooGroup *hvd_gloo_group_of(const void *process_group)
 static void forget_groups(void)
 {
     pthread_mutex_init(&hvd_gloo_lock, NULL);
-    groups = NULL;
+    hvd_gloo_groups = NULL;
     hvd_gloo_forget_tickets();
 }
 
@@ -53,12 +39,12 @@ static void watch_forks(void)
 
 static void discard(HvdGlooGroup **group)
 {
-    constructing = NULL;
+    hvd_gloo_constructing = NULL;
     if (!*group)
         return;
     hvd_gloo_group_release(*group);
-    hvd_ledger_hold((*group)->ledger, -1);
-    hvd_circle_close((*group)->circle);
+    hvd_call_log_hold((*group)->call_log, -1);
+    hvd_watch_group_close((*group)->watch_group);
     pthread_cond_destroy(&(*group)->turn);
     pthread_mutex_destroy(&(*group)->queue_lock);
     free(*group);
@@ -78,24 +64,26 @@ static void construct(Constructor *real, void *self, void **store, int rank, int
     pthread_cond_init(&group->turn, NULL);
     pthread_mutex_init(&group->queue_lock, NULL);
     hvd_gloo_group_start(group);
-    if (group->state == HVD_GLOO_NEW && has_lazy_device)
+    if (group->state == HVD_GLOO_NEW && hvd_gloo_has_lazy_device)
         hvd_gloo_group_decline(group, HVD_PASS_COMMUNICATOR);
-    int64_t mark = group->state == HVD_GLOO_NEW ? hvd_gloo_sign(*store, rank) : 0;
-    if (mark < 0)
-        hvd_gloo_group_decline(group, HVD_PASS_LIBRARY);
-    constructing = group;
+    int64_t mark = 0;
+    HvdPassReason reason_to_pass =
+        group->state == HVD_GLOO_NEW ? hvd_gloo_sign(*store, rank, &mark) : HVD_PASS_COUNT;
+    if (reason_to_pass != HVD_PASS_COUNT)
+        hvd_gloo_group_decline(group, reason_to_pass);
+    hvd_gloo_constructing = group;
     real(self, store, rank, size, options);
-    /* One that has made no connections yet proves nothing about its peers. */
+    /* A group that has made no connections yet has not waited for its peers, so they may not have signed. */
     if (group->state == HVD_GLOO_NEW && !group->connection_count)
         hvd_gloo_group_decline(group, HVD_PASS_COMMUNICATOR);
     uint64_t key = 0;
     if (group->state == HVD_GLOO_NEW && !hvd_gloo_all_signed(*store, group->identity, mark, &key))
         hvd_gloo_group_decline(group, HVD_PASS_PEER);
-    group->circle = key ? hvd_session_circle(key, group->identity) : NULL;
-    group->ledger = hvd_watch_ledger(group->circle, (HvdLedgerPlan){0});
+    group->watch_group = key ? hvd_session_watch_group(key, group->identity) : NULL;
+    group->call_log = hvd_watchdog_call_log(group->watch_group, (HvdCallLogPlan){0});
     HVD_LOCKED(&hvd_gloo_lock);
-    group->next = groups;
-    groups = group;
+    group->next = hvd_gloo_groups;
+    hvd_gloo_groups = group;
     group = NULL;
 }
 
@@ -126,16 +114,16 @@ static bool holds_python_lock(void)
     return is_running && own && active && is_running() && own() && active() == own();
 }
 
-/* The real destructor waits for the queue and joins the workers, and one may need Python's lock to free a
- * tensor. Older PyTorch holds that lock here, and deadlocks if the last collective has only just ended, which
- * a faster one makes more likely. */
+/* The real destructor waits for the queue and joins the workers, and a worker may need the GIL to free a
+ * tensor. Older PyTorch holds the GIL here, and deadlocks if the last collective has only just ended, which a
+ * faster allreduce makes more likely. So the GIL is released for the call. */
 static void destroy(void (*real)(void *), void *self)
 {
     pthread_mutex_lock(&hvd_gloo_lock);
     HvdGlooGroup **place = place_of(self), *group = *place;
     if (group)
         *place = group->next;
-    bool was_last = group && !groups;
+    bool was_last = group && !hvd_gloo_groups;
     pthread_mutex_unlock(&hvd_gloo_lock);
     void *thread = group && holds_python_lock() ? ((void *(*)(void))python("PyEval_SaveThread"))() : NULL;
     real(self);
@@ -156,7 +144,7 @@ DESTRUCTOR(hvd_gloo_delete, "D0")
 DESTRUCTOR(hvd_gloo_destroy, "D1")
 DESTRUCTOR(hvd_gloo_destroy_base, "D2")
 
-/* Outside the constructor, this gives a group other members. */
+/* Outside the constructor, connectContexts gives a group new members, so the group is no longer routed. */
 HVD_INTERPOSE(void, hvd_gloo_connect, HVD_GLOO_CLASS "15connectContextsEii" STORE, void *self, int rank,
               int size, void *store)
 {
@@ -170,53 +158,4 @@ HVD_INTERPOSE(void, hvd_gloo_connect, HVD_GLOO_CLASS "15connectContextsEii" STOR
         hvd_gloo_group_decline(group, HVD_PASS_COMMUNICATOR);
     }
     HVD_NEXT(hvd_gloo_connect)(self, rank, size, store);
-}
-
-HVD_INTERPOSE(void, hvd_gloo_device, TCP "6DeviceC1ERKNS1_4attrEb", void *self, void *attributes,
-              bool is_lazy)
-{
-    if (is_lazy)
-        has_lazy_device = true;
-    CALLERS(hvd_gloo_device)(self, attributes, is_lazy);
-}
-
-HVD_INTERPOSE(void, hvd_gloo_connections, TCP "7ContextC1ESt10shared_ptrINS1_6DeviceEEii", void *self,
-              void *device, int rank, int size)
-{
-    CALLERS(hvd_gloo_connections)(self, device, rank, size);
-    if (constructing && constructing->connection_count < HVD_GLOO_DEVICES)
-        constructing->connections[constructing->connection_count++] = self;
-}
-
-/* A timeout in any of Gloo's calls closes the group's sockets, so that all its ranks fail at once. Ranks in
- * the engine must learn of that, and ranks in Gloo of the engine's failures. */
-static void abandon(const void *connections)
-{
-    HVD_LOCKED(&hvd_gloo_lock);
-    for (HvdGlooGroup *group = groups; group; group = group->next)
-        for (int i = 0; i < group->connection_count; i++)
-            if (group->connections[i] == connections && group->group)
-                hvd_group_abandon(group->group);
-}
-
-#define SIGNAL_HOOK(function, name)                                      \
-    HVD_INTERPOSE(void, function, name, void *self, const void *message) \
-    {                                                                    \
-        abandon(self);                                                   \
-        CALLERS(function)(self, message);                                \
-    }
-
-SIGNAL_HOOK(hvd_gloo_signal, SIGNAL)
-SIGNAL_HOOK(hvd_gloo_old_signal, OLD_SIGNAL)
-
-void hvd_gloo_group_disconnect(HvdGlooGroup *group)
-{
-    void *current = hvd_symbol_next(SIGNAL);
-    void (*signal)(void *, void *) = current ? current : hvd_symbol_next(OLD_SIGNAL);
-    if (!signal)
-        return;
-    HVD_FINALLY(hvd_string_destroy) HvdString message;
-    hvd_string_create(&message, current, group->failure);
-    for (int i = 0; i < group->connection_count; i++)
-        signal(group->connections[i], message.words);
 }

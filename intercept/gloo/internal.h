@@ -1,11 +1,13 @@
-/* PyTorch's ProcessGroupGloo queues each collective for its worker threads, which call Gloo. We stand at that
- * call, so c10d still does the futures, the hooks, and the copies of strided or GPU tensors. */
+/* The interceptor for Gloo. PyTorch's ProcessGroupGloo queues each collective for its worker threads, which
+ * call Gloo. We intercept that call, so c10d still handles futures, hooks, and copies of strided or GPU
+ * tensors. */
 #pragma once
 
-#include "shim/base/cxx.h"
+#include "shim/base/thread.h"
+#include "shim/bindings/cxx.h"
 #include "shim/lifecycle/session.h"
 
-#include <pthread.h>
+#include <stdlib.h>
 
 #define HVD_GLOO_ALLREDUCE "_ZN4gloo9allreduceERKNS_16AllreduceOptionsE"
 #define HVD_GLOO_CLASS "_ZN4c10d16ProcessGroupGloo"
@@ -22,7 +24,7 @@ typedef struct GlooBuffer {
     size_t bytes;
 } GlooBuffer;
 
-/* gloo::AllreduceOptions. hvd_gloo_options_fit checks each one against this. */
+/* gloo::AllreduceOptions. hvd_gloo_options_fit checks that a real object has this layout. */
 typedef struct {
     void *context, *context_owner;
     int64_t timeout_ms;
@@ -38,6 +40,7 @@ typedef enum { HVD_GLOO_NEW, HVD_GLOO_ROUTED, HVD_GLOO_PASSING, HVD_GLOO_BROKEN 
 
 /* Our side of one ProcessGroupGloo. */
 typedef struct HvdGlooGroup {
+    HvdTransport transport; /* first, so that a pointer to it is a pointer to the group */
     struct HvdGlooGroup *next;
     const void *process_group;
     void *connections[HVD_GLOO_DEVICES]; /* a tcp::Context for each network interface */
@@ -47,13 +50,13 @@ typedef struct HvdGlooGroup {
     int id;                  /* the rank in the job */
     uint64_t queued, served; /* allreduces */
     pthread_cond_t turn;
-    HvdCircle *circle;
-    HvdLedger *ledger;
+    HvdWatchGroup *watch_group;
+    HvdCallLog *call_log;
 
     /* Only for the thread whose turn it is. */
     _Atomic HvdGlooState state;
     HvdPassReason reason;
-    bool compares; /* calls that pass through, too */
+    bool compares; /* compare the ranks' arguments even in allreduces that pass through */
     const GlooOptions *call;
     HvdConfig config;
     HvdEngine *engine;
@@ -61,6 +64,12 @@ typedef struct HvdGlooGroup {
     size_t buffer_bytes;
     char failure[HVD_FAILURE_MAX];
 } HvdGlooGroup;
+
+/* For HVD_FINALLY, on a pointer variable of any type. */
+static inline void hvd_free_variable(void *variable)
+{
+    free(*(void **)variable);
+}
 
 static inline void hvd_unlock(pthread_mutex_t **held)
 {
@@ -70,36 +79,42 @@ static inline void hvd_unlock(pthread_mutex_t **held)
 /* To the end of the scope. */
 #define HVD_LOCKED(lock) HVD_FINALLY(hvd_unlock) pthread_mutex_t *held = (pthread_mutex_lock(lock), lock)
 
-/* groups.c. The lock is for the list of groups and their turns, and is never held over a call into PyTorch.
- */
+/* groups.c. The lock guards the list of groups and their turns. Never hold it in a call into PyTorch. */
 extern pthread_mutex_t hvd_gloo_lock;
+extern HvdGlooGroup *hvd_gloo_groups;
 HvdGlooGroup *hvd_gloo_group_of(const void *process_group);
+
+/* connection_failures.c. Connections that a thread makes are recorded in the group that it is constructing.
+ */
+extern HVD_TLS HvdGlooGroup *hvd_gloo_constructing;
+extern _Atomic bool hvd_gloo_has_lazy_device;
 /* Makes Gloo's own calls fail with group->failure, here and on the peers. */
 void hvd_gloo_group_disconnect(HvdGlooGroup *group);
 
 /* options.c */
 bool hvd_gloo_options_fit(const GlooOptions *options);
 /* Finds the type and the operation that the options' function computes. */
-bool hvd_gloo_identify(const GlooOptions *options, HvdTensor *tensor);
+HvdCallEntry hvd_gloo_identify(const GlooOptions *options);
 void hvd_gloo_real_allreduce(const GlooOptions *options);
-/* An allgather in the place of `call`, which every rank is making. */
+/* Runs an allgather through the Gloo context of `call`, an allreduce that every rank is making. */
 void hvd_gloo_gather(const GlooOptions *call, HvdIdentity identity, const void *mine, void *all,
                      size_t bytes);
 
-/* roster.c. Signing gives a mark for the second call, or -1 for a PyTorch whose stores we cannot call. */
-int64_t hvd_gloo_sign(void *store, int rank);
-/* `key` is the group's for the watch, or 0 if rank 0 has not signed. */
+/* presence_check.c. Signing returns why it has failed, or HVD_PASS_COUNT. Pass `mark` on to
+ * hvd_gloo_all_signed. */
+HvdPassReason hvd_gloo_sign(void *store, int rank, int64_t *mark);
+/* `key` receives the key for the watch group, or 0 if rank 0 has not signed. */
 bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark, uint64_t *key);
 
-/* forming.c */
+/* routing_vote.c */
 void hvd_gloo_group_start(HvdGlooGroup *group);
 void hvd_gloo_group_decline(HvdGlooGroup *group, HvdPassReason reason);
-/* In its first allreduce. */
+/* Collective, in the group's first allreduce: decides whether the group is routed. */
 void hvd_gloo_group_form(HvdGlooGroup *group);
 void hvd_gloo_group_release(HvdGlooGroup *group);
 
-/* queue.c. Waits for the turn of the allreduce that this thread is running, and returns its group, or NULL if
- * it is none of c10d's. */
+/* allreduce_order.c. Waits for the turn of the allreduce that this thread is running, and returns its group.
+ * Returns NULL if c10d did not queue that allreduce. */
 HvdGlooGroup *hvd_gloo_turn_take(void);
 void hvd_gloo_turn_end(HvdGlooGroup **group);
 void hvd_gloo_forget_tickets(void);

@@ -21,7 +21,7 @@ bool hvd_gloo_options_fit(const GlooOptions *options)
     return true;
 }
 
-/* Bits that are a modest number in every floating-point format, with either sign. */
+/* Fills `bytes` with patterns that are modest numbers, of either sign, in every floating-point format. */
 static void fill(uint8_t *bytes, size_t width, uint64_t seed)
 {
     static const uint8_t tops[] = {0x3f, 0x40, 0xbf, 0xc0};
@@ -31,33 +31,40 @@ static void fill(uint8_t *bytes, size_t width, uint64_t seed)
     }
 }
 
-static bool find_twin(const GlooOptions *options, const uint8_t *a, const uint8_t *b, HvdTensor *tensor)
+typedef struct {
+    const HvdFunction *reduce;
+    void *out;
+    const void **sources;
+} Probe;
+
+static void run_probe(void *context)
 {
-    _Alignas(WIDEST) uint8_t theirs[PROBES * WIDEST], ours[PROBES * WIDEST];
-    size_t width = options->element_bytes, count = PROBES;
-    const void *sources[] = {a, b};
-    ((Invoker *)options->reduce.invoke)(&options->reduce, &(void *){theirs}, &sources[0], &sources[1],
-                                        &count);
-    for (tensor->op = 0; tensor->op < HVD_OP_COUNT; tensor->op++) {
-        for (tensor->type = 0; tensor->type <= HVD_F64; tensor->type++) {
-            if (hvd_type_size(tensor->type) != width || !hvd_op_defined(tensor->type, tensor->op))
-                continue;
-            hvd_kernel_reduce(&hvd_kernels_portable, tensor->type, tensor->op,
-                              &(HvdReduction){ours, NULL, sources, 2, PROBES});
-            if (!memcmp(ours, theirs, PROBES * width))
-                return true;
-        }
-    }
-    return false;
+    Probe *probe = context;
+    ((Invoker *)probe->reduce->invoke)(probe->reduce, &probe->out, &probe->sources[0], &probe->sources[1],
+                                       &(size_t){PROBES});
 }
 
 /* A std::function tells nothing about itself, so we try it on numbers that tell all our kernels apart. */
-bool hvd_gloo_identify(const GlooOptions *options, HvdTensor *tensor)
+HvdCallEntry hvd_gloo_identify(const GlooOptions *options)
 {
     _Alignas(WIDEST) uint8_t a[PROBES * WIDEST], b[PROBES * WIDEST];
-    fill(a, options->element_bytes, 1);
-    fill(b, options->element_bytes, 1000);
-    return find_twin(options, a, b, tensor);
+    _Alignas(WIDEST) uint8_t theirs[PROBES * WIDEST], ours[PROBES * WIDEST];
+    size_t width = options->element_bytes;
+    fill(a, width, 1);
+    fill(b, width, 1000);
+    const void *sources[] = {a, b};
+    hvd_kernel_in_default_mode(run_probe, &(Probe){&options->reduce, theirs, sources});
+    for (int op = 0; op < HVD_OP_COUNT; op++) {
+        for (int type = 0; type <= HVD_F64; type++) {
+            if (hvd_type_size(type) != width || !hvd_op_defined(type, op))
+                continue;
+            hvd_kernel_reduce(&hvd_kernels_portable, type, op,
+                              &(HvdReduction){ours, NULL, sources, 2, PROBES, HVD_TO_NEAREST});
+            if (!memcmp(ours, theirs, PROBES * width))
+                return (HvdCallEntry){.count = options->count, .type = (uint8_t)type, .op = (uint8_t)op};
+        }
+    }
+    return (HvdCallEntry){.count = options->count, .type = HVD_OTHER_TYPE, .op = HVD_OTHER_OP};
 }
 
 void hvd_gloo_real_allreduce(const GlooOptions *options)
@@ -70,10 +77,10 @@ static void merge_bytes(const HvdFunction *self, void **out, const void **a, con
 {
     (void)self;
     hvd_kernel_reduce(&hvd_kernels_portable, HVD_U8, HVD_OR,
-                      &(HvdReduction){*out, NULL, (const void *[]){*a, *b}, 2, *count});
+                      &(HvdReduction){*out, NULL, (const void *[]){*a, *b}, 2, *count, HVD_TO_NEAREST});
 }
 
-/* Gloo copies the function, and asks this to copy and destroy its state. Ours has none. */
+/* Gloo copies the std::function, which calls this to copy or destroy its state. Ours has no state. */
 static bool manage_nothing(void)
 {
     return false;

@@ -1,6 +1,6 @@
-/* Whether every rank of a group has the shim. A rank without it would take any message of ours for one of the
- * program's, so each signs in the group's c10d store before it connects, and reads the list once it has.
- * After that the store is the program's again. */
+/* Finds out whether every rank of a group has the shim. A rank without it would mistake our messages for the
+ * program's. So each rank sets a key ("signs") in the group's c10d store before it connects, and reads the
+ * others' keys once it has connected. After that the shim leaves the store alone. */
 #include "intercept/gloo/internal.h"
 #include "shim/base/clock.h"
 #include "shim/base/digest.h"
@@ -11,13 +11,13 @@
 
 enum { VTABLE_HEADER = 2, MOST_METHODS = 16, READERS = -1, LOT = -2 /* keys beside the ranks' */ };
 
-#define PATIENCE (5 * HVD_SECOND)
+#define TIMEOUT (5 * HVD_SECOND)
 
 static int add_method = -1;
 static bool is_cxx11;
-static ptrdiff_t build; /* ranks with different builds of PyTorch might not all pass our checks */
+static ptrdiff_t build; /* a fingerprint of PyTorch's build; another build might fail our checks */
 
-/* Store::add has the same place in every store's table as in PrefixStore's. */
+/* Store::add has the same index in every store's vtable as in PrefixStore's. */
 static void find_add(void)
 {
     void **table = hvd_symbol_find("_ZTVN4c10d11PrefixStoreE");
@@ -44,16 +44,30 @@ static int64_t add(void *store, int rank, int64_t amount)
     return ((int64_t(*)(void *, void *, int64_t))(*(void ***)store)[add_method])(store, key.words, amount);
 }
 
-int64_t hvd_gloo_sign(void *store, int rank)
+typedef struct {
+    void *store;
+    int rank;
+    int64_t *mark;
+} Signing;
+
+static void sign(void *context)
+{
+    Signing *signing = context;
+    *signing->mark = signing->rank ? 0 : add(signing->store, READERS, 0);
+    if (!signing->rank) /* small enough not to overflow when added to earlier groups' numbers */
+        add(signing->store, LOT, (int64_t)(hvd_draw() >> 16) + 1);
+    add(signing->store, signing->rank, 1);
+}
+
+HvdPassReason hvd_gloo_sign(void *store, int rank, int64_t *mark)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_add);
     if (add_method < 0)
-        return -1;
-    add(store, rank, 1);
-    if (!rank) /* small enough to be added to those of earlier groups with this store */
-        add(store, LOT, (int64_t)(hvd_draw() >> 16) + 1);
-    return rank ? 0 : add(store, READERS, 0);
+        return HVD_PASS_LIBRARY;
+    /* Gloo itself never adds, so a store that is written in Python may lack that method. The signature comes
+     * last, so the peers of a rank that fails here pass through too. */
+    return hvd_try(sign, &(Signing){store, rank, mark}) ? HVD_PASS_COUNT : HVD_PASS_STORE;
 }
 
 bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark, uint64_t *key)
@@ -63,7 +77,7 @@ bool hvd_gloo_all_signed(void *store, HvdIdentity identity, int64_t mark, uint64
     for (int rank = 0; rank < identity.size; rank++)
         signatures += rank == identity.rank || add(store, rank, 0) > 0;
     /* Rank 0 often hosts the store, and could end it before the others have read. */
-    int64_t readers = add(store, READERS, 1), deadline = hvd_now() + PATIENCE;
+    int64_t readers = add(store, READERS, 1), deadline = hvd_now() + TIMEOUT;
     while (identity.rank == 0 && readers < mark + signatures && hvd_now() < deadline) {
         nanosleep(&(struct timespec){0, 200 * HVD_MICROSECOND}, NULL);
         readers = add(store, READERS, 0);

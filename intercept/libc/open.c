@@ -1,42 +1,16 @@
 /* Opening files. glibc's own calls to open cannot be interposed, so its callers are here too. */
 #include "intercept/libc/internal.h"
+#include "shim/base/prefault_hook.h"
 
 #include <stdarg.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 
-static unsigned intent_of(int flags)
+static bool enter_for(const char *path, int flags)
 {
-    unsigned intent = flags & O_NOFOLLOW ? HVD_FILE_NOFOLLOW : 0;
-    if (flags & O_PATH)
-        return intent;
-    if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC)
-        intent |= HVD_FILE_WRITE | (flags & O_TRUNC ? HVD_FILE_TRUNCATE : 0);
-    if (flags & O_CREAT)
-        intent |= HVD_FILE_CREATE | (flags & O_EXCL ? HVD_FILE_EXCLUSIVE : 0);
-    return intent;
-}
-
-static bool enter_for(int flags)
-{
-    return intent_of(flags) & (HVD_FILE_WRITE | HVD_FILE_CREATE) ? hvd_files_enter()
-                                                                 : hvd_files_enter_reading();
-}
-
-int hvd_libc_open(int folder, const char *path, int flags, mode_t mode)
-{
-    for (HvdPlace place;;) {
-        if (hvd_files_locate(folder, path, intent_of(flags), &place) != 0)
-            return -1;
-        /* Opening a pipe blocks, and the program's signal handlers must run in its view. */
-        hvd_files_leave();
-        int fd = NEXT(openat)(AT_FDCWD, place.path, place.borrowed ? flags & ~O_CREAT : flags, mode);
-        hvd_files_enter();
-        hvd_files_hold(&place, fd);
-        if (!hvd_files_stale(&place))
-            return fd;
-        if (fd >= 0)
-            close(fd);
-    }
+    if (!(hvd_files_intent(flags) & (HVD_FILE_WRITE | HVD_FILE_CREATE)))
+        return !hvd_files_is_virtual(path) && hvd_files_enter_reading();
+    return (!hvd_files_is_virtual(path) || hvd_files_may_lead_out(path)) && hvd_files_enter();
 }
 
 #define OPEN(name, folder, parameters, ...)                                \
@@ -46,9 +20,9 @@ int hvd_libc_open(int folder, const char *path, int flags, mode_t mode)
         va_start(rest, flags);                                             \
         mode_t mode = __OPEN_NEEDS_MODE(flags) ? va_arg(rest, mode_t) : 0; \
         va_end(rest);                                                      \
-        if (!enter_for(flags))                                             \
+        if (!enter_for(path, flags))                                       \
             return NEXT(name)(__VA_ARGS__, flags, mode);                   \
-        int fd = hvd_libc_open(folder, path, flags, mode);                 \
+        int fd = hvd_files_open(folder, path, flags, mode);                \
         hvd_files_leave();                                                 \
         return fd;                                                         \
     }
@@ -61,25 +35,76 @@ OPEN(openat64, folder, (int folder, const char *path, int flags, ...), folder, p
 static int flags_of(const char *mode)
 {
     size_t length = strcspn(mode, ",");
-    int flags = *mode == 'r' ? 0 : O_CREAT | (*mode == 'w' ? O_TRUNC : 0);
-    flags |= *mode != 'r' || memchr(mode, '+', length) ? O_RDWR : O_RDONLY;
-    return flags | (memchr(mode, 'x', length) ? O_EXCL : 0);
+    int flags = *mode == 'r' ? 0 : O_CREAT | (*mode == 'w' ? O_TRUNC : O_APPEND);
+    flags |= memchr(mode, '+', length) ? O_RDWR : *mode == 'r' ? O_RDONLY : O_WRONLY;
+    return flags | (memchr(mode, 'x', length) ? O_EXCL : 0) | (memchr(mode, 'e', length) ? O_CLOEXEC : 0);
+}
+
+/* For what fdopen cannot do: reusing a stream, and naming a character set. */
+static FILE *reopen(int fd, const char *mode, FILE *reused)
+{
+    HvdLink link = hvd_descriptor_link(fd);
+    char shared_mode[64];
+    snprintf(shared_mode, sizeof shared_mode, "%s", mode);
+    char *exclusive = memchr(shared_mode, 'x', strcspn(shared_mode, ","));
+    if (exclusive)
+        *exclusive = 'b';
+    return reused ? freopen(link.path, shared_mode, reused) : fopen(link.path, shared_mode);
 }
 
 static FILE *open_stream(const char *path, const char *mode, FILE *reused)
 {
-    if (!path)
-        return reused ? freopen(NULL, mode, reused) : NULL;
-    for (HvdPlace place;;) {
-        if (hvd_files_locate(AT_FDCWD, path, intent_of(flags_of(mode)), &place) != 0)
-            return NULL;
-        FILE *stream = reused ? freopen(place.path, mode, reused) : fopen(place.path, mode);
-        hvd_files_hold(&place, stream ? fileno(stream) : -1);
-        if (!hvd_files_stale(&place))
-            return stream;
-        if (stream && !reused)
-            fclose(stream);
-    }
+    int flags = flags_of(mode);
+    hvd_files_leave();
+    bool is_ours = path && *mode && strchr("rwa", *mode) && enter_for(path, flags);
+    hvd_files_enter();
+    if (!is_ours)
+        return reused ? freopen(path, mode, reused) : fopen(path, mode);
+    int fd = hvd_files_open(AT_FDCWD, path, flags, 0666);
+    if (fd < 0)
+        return NULL;
+    if (*mode == 'a' && (flags & O_ACCMODE) == O_WRONLY)
+        lseek(fd, 0, SEEK_END);
+    bool keeps_fd = !reused && !strchr(mode, ',');
+    FILE *stream = keeps_fd ? fdopen(fd, mode) : reopen(fd, mode, reused);
+    if (!stream || !keeps_fd)
+        hvd_close(fd);
+    return stream;
+}
+
+/* Shared memory whose name has this process's id cannot collide with another rank's, so it bypasses the view.
+ * PyTorch's loaders pass every batch through such a file. */
+static bool name_in_memory(const char *name, char path[PATH_MAX])
+{
+    char pid[16];
+    snprintf(pid, sizeof pid, "%d", (int)getpid());
+    name += strspn(name, "/");
+    return *name && !strchr(name, '/') && !strstr(name, pid) &&
+           snprintf(path, PATH_MAX, "/dev/shm/%s", name) < PATH_MAX;
+}
+
+static int open_memory(const char *name, int flags, mode_t mode)
+{
+    char path[PATH_MAX];
+    return name_in_memory(name, path) ? hvd_files_open(AT_FDCWD, path, flags | O_NOFOLLOW | O_CLOEXEC, mode)
+                                      : shm_open(name, flags, mode);
+}
+
+static int remove_memory(const char *name)
+{
+    char path[PATH_MAX];
+    return name_in_memory(name, path) ? hvd_files_remove(AT_FDCWD, path, false) : shm_unlink(name);
+}
+
+HVD_EXPORT ssize_t read(int fd, void *buffer, size_t bytes)
+{
+    void *volatile address = buffer; /* or GCC takes the next call for a read of the buffer */
+    hvd_pages_fill_buffer(address);
+    if (!hvd_files_is_watched(fd) || !hvd_files_enter())
+        return NEXT(read)(fd, buffer, bytes);
+    ssize_t count = hvd_files_read(fd, buffer, bytes);
+    hvd_files_leave();
+    return count;
 }
 
 /* Makes a folder if `flags` has O_DIRECTORY. */
@@ -88,17 +113,17 @@ static int make_temporary(char *pattern, int suffix, int flags)
     static const char letters[] = "abcdefghijklmnopqrstuvwxyz0123456789", blank[] = "XXXXXX";
     unsigned char noise[sizeof blank - 1];
     if (suffix < 0 || strlen(pattern) < sizeof noise + (size_t)suffix)
-        return errno = EINVAL, -1;
+        return hvd_refuse(EINVAL);
     char *name = pattern + strlen(pattern) - suffix - sizeof noise;
     if (strncmp(name, blank, sizeof noise) != 0)
-        return errno = EINVAL, -1;
+        return hvd_refuse(EINVAL);
     int result = -1;
     while (getrandom(noise, sizeof noise, 0) == sizeof noise) {
         for (size_t i = 0; i < sizeof noise; i++)
             name[i] = letters[noise[i] % (sizeof letters - 1)];
         result = flags & O_DIRECTORY ? hvd_files_mkdir(AT_FDCWD, pattern, 0700)
-                                     : hvd_libc_open(AT_FDCWD, pattern,
-                                                     (flags & ~O_ACCMODE) | O_RDWR | O_CREAT | O_EXCL, 0600);
+                                     : hvd_files_open(AT_FDCWD, pattern,
+                                                      (flags & ~O_ACCMODE) | O_RDWR | O_CREAT | O_EXCL, 0600);
         if (result >= 0 || errno != EEXIST)
             break;
     }
@@ -107,11 +132,11 @@ static int make_temporary(char *pattern, int suffix, int flags)
 
 /* clang-format off */
 #define WITH_SUFFIX(bits) \
-    CHANGING(int, __open##bits##_2, (const char *path, int flags), (path, flags), hvd_libc_open(AT_FDCWD, path, flags, 0)) \
+    CHANGING(int, __open##bits##_2, (const char *path, int flags), (path, flags), hvd_files_open(AT_FDCWD, path, flags, 0)) \
     CHANGING(int, __openat##bits##_2, (int folder, const char *path, int flags), (folder, path, flags), \
-             hvd_libc_open(folder, path, flags, 0)) \
+             hvd_files_open(folder, path, flags, 0)) \
     CHANGING(int, creat##bits, (const char *path, mode_t mode), (path, mode), \
-             hvd_libc_open(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC, mode)) \
+             hvd_files_open(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC, mode)) \
     CHANGING(FILE *, fopen##bits, (const char *path, const char *mode), (path, mode), open_stream(path, mode, NULL)) \
     CHANGING(FILE *, freopen##bits, (const char *path, const char *mode, FILE *stream), (path, mode, stream), \
              open_stream(path, mode, stream)) \
@@ -123,5 +148,7 @@ static int make_temporary(char *pattern, int suffix, int flags)
 
 WITH_SUFFIX()
 WITH_SUFFIX(64)
+CHANGING(int, shm_open, (const char *name, int flags, mode_t mode), (name, flags, mode), open_memory(name, flags, mode))
+CHANGING(int, shm_unlink, (const char *name), (name), remove_memory(name))
 CHANGING(char *, mkdtemp, (char *pattern), (pattern), make_temporary(pattern, 0, O_DIRECTORY) == 0 ? pattern : NULL)
 /* clang-format on */

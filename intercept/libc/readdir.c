@@ -35,7 +35,7 @@ static int attach(DIR *handle, HvdListing listing)
         return 0;
     }
     hvd_listing_free(&listing);
-    return errno = EMFILE, -1;
+    return hvd_refuse(EMFILE);
 }
 
 static void detach(const DIR *handle)
@@ -65,7 +65,9 @@ static DIR *adopt(int fd)
 
 static DIR *open_folder(const char *path)
 {
-    int fd = hvd_libc_open(AT_FDCWD, path, O_RDONLY | O_DIRECTORY | O_NONBLOCK | O_CLOEXEC, 0);
+    if (hvd_files_is_virtual(path))
+        return opendir(path);
+    int fd = hvd_files_open(AT_FDCWD, path, O_RDONLY | O_DIRECTORY | O_NONBLOCK | O_CLOEXEC, 0);
     DIR *handle = fd < 0 ? NULL : adopt(fd);
     if (fd >= 0 && !handle)
         close(fd);

@@ -12,7 +12,7 @@ static int call_in_view(Call *call, bool binding, int fd, __CONST_SOCKADDR_ARG a
     const struct sockaddr_un *asked = address.__sockaddr_un__;
     struct sockaddr_un found = {.sun_family = AF_UNIX};
     char path[sizeof found.sun_path + 1] = "";
-    HvdPlace place;
+    HvdResolvedPath place;
     if (!asked || length <= head || length > sizeof found || asked->sun_family != AF_UNIX ||
         !*asked->sun_path || !(binding ? hvd_files_enter() : hvd_files_enter_reading()))
         return call(fd, address, length);
@@ -25,7 +25,7 @@ static int call_in_view(Call *call, bool binding, int fd, __CONST_SOCKADDR_ARG a
     if (place.borrowed || !strcmp(place.path, path))
         return call(fd, address, length);
     if (strlen(place.path) >= sizeof found.sun_path)
-        return errno = ENAMETOOLONG, -1;
+        return hvd_refuse(ENAMETOOLONG);
     stpcpy(found.sun_path, place.path);
     return call(fd, &found, sizeof found);
 }

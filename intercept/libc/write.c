@@ -1,46 +1,28 @@
-/* A compiled program may write a sharded tensor straight from its memory. */
+/* write() and its relatives. They fill a sharded tensor's pages as in prefault_buffers.c, and let the view
+ * divert what a data set logs while it loads samples. */
 #include "intercept/libc/internal.h"
-#include "shim/base/pages.h"
-
-#include <sys/socket.h>
-#include <sys/uio.h>
-
-static const void *filled(const void *buffer)
-{
-    void (*fill)(const void *) = atomic_load_explicit(&hvd_pages_fill, memory_order_relaxed);
-    if (fill)
-        fill(buffer);
-    return buffer;
-}
+#include "shim/base/prefault_hook.h"
 
 HVD_EXPORT ssize_t write(int fd, const void *buffer, size_t bytes)
 {
-    return NEXT(write)(fd, filled(buffer), bytes);
+    hvd_pages_fill_buffer(buffer);
+    return NEXT(write)(hvd_files_before_write(fd), buffer, bytes);
 }
 
 HVD_EXPORT ssize_t pwrite(int fd, const void *buffer, size_t bytes, off_t offset)
 {
-    return NEXT(pwrite)(fd, filled(buffer), bytes, offset);
+    hvd_pages_fill_buffer(buffer);
+    return NEXT(pwrite)(hvd_files_before_write(fd), buffer, bytes, offset);
 }
 
 HVD_EXPORT ssize_t pwrite64(int fd, const void *buffer, size_t bytes, off64_t offset)
 {
-    return NEXT(pwrite64)(fd, filled(buffer), bytes, offset);
+    hvd_pages_fill_buffer(buffer);
+    return NEXT(pwrite64)(hvd_files_before_write(fd), buffer, bytes, offset);
 }
 
 HVD_EXPORT ssize_t writev(int fd, const struct iovec *parts, int count)
 {
-    for (int i = 0; hvd_pages_fill && parts && i < count; i++)
-        filled(parts[i].iov_base);
-    return NEXT(writev)(fd, parts, count);
-}
-
-HVD_EXPORT ssize_t send(int fd, const void *buffer, size_t bytes, int flags)
-{
-    return NEXT(send)(fd, filled(buffer), bytes, flags);
-}
-
-HVD_EXPORT size_t fwrite(const void *buffer, size_t size, size_t count, FILE *file)
-{
-    return NEXT(fwrite)(filled(buffer), size, count, file);
+    hvd_pages_fill_vector(parts, count);
+    return NEXT(writev)(hvd_files_before_write(fd), parts, count);
 }

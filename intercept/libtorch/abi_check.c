@@ -76,7 +76,7 @@ static bool sizes_fit(Tensor tensor)
            strides.items[0] == COLUMNS && hvd_tensor_is_plain(tensor);
 }
 
-/* A reference that we add must be one that libtorch can give up. */
+/* Checks that libtorch can release a reference that we have added. */
 static bool counts_fit(Tensor tensor)
 {
     if (hvd_use_count(tensor) != 1 || *hvd_torch.gradient(hvd_torch.bin) != hvd_torch.undefined)
@@ -86,14 +86,14 @@ static bool counts_fit(Tensor tensor)
     return hvd_use_count(tensor) == 1;
 }
 
-/* The storage is the first thing that a tensor has in common with its alias, and not with a stranger. */
-static bool find_storage(Tensor tensor, Tensor stranger)
+/* The storage is the first word that a tensor shares with its alias, but not with an unrelated tensor. */
+static bool find_storage(Tensor tensor, Tensor unrelated)
 {
     Tensor alias;
     hvd_torch.detach(&alias, &tensor);
     size_t at = 2 * sizeof(void *);
     while (at < hvd_torch.type_at &&
-           (word_at(tensor, at) != word_at(alias, at) || word_at(tensor, at) == word_at(stranger, at)))
+           (word_at(tensor, at) != word_at(alias, at) || word_at(tensor, at) == word_at(unrelated, at)))
         at += sizeof(void *);
     hvd_torch.storage_at = at;
     bool shared = at <= 4 * sizeof(void *) && hvd_tensor_shares_memory(tensor);
@@ -117,7 +117,7 @@ static bool find_flag(void)
     return counts_up;
 }
 
-/* A tuple lies in reverse, and the optional that we make must get its tensor updated. */
+/* Checks that a tuple lies in reverse order, and that libtorch can read an optional that we make. */
 static bool arguments_fit(Tensor matrix)
 {
     OWNED Tensor threes = hvd_tensor_filled_like(matrix, 3);

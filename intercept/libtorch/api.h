@@ -1,13 +1,13 @@
-/* libtorch as C sees it on x86-64: functions by mangled name, and the few layouts that layout.c checks.
+/* libtorch as C sees it on x86-64: functions by mangled name, and the few layouts that abi_check.c checks.
  *
  * A function that returns an object takes its address first, and returns that. Two spellings of a name are
  * for std::optional and the c10::optional of older versions, or for libstdc++'s two kinds of string. */
 #pragma once
 
-#include "shim/base/cuda.h"
-#include "shim/base/cxx.h"
 #include "shim/base/symbol.h"
-#include "shim/replica/replica.h"
+#include "shim/bindings/cuda.h"
+#include "shim/bindings/cxx.h"
+#include "shim/distribute/distribute.h"
 
 /* An at::Tensor is one counted pointer. In our own variables NULL stands for an undefined one. */
 typedef struct TensorImpl *Tensor;
@@ -35,8 +35,6 @@ typedef struct {
     int8_t type, index;
 } TorchDevice;
 
-enum { HVD_OPTIONAL_TRUE = 0x101 }; /* an optional<bool> */
-
 /* c10::ScalarType */
 enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
 
@@ -53,6 +51,7 @@ static inline bool hvd_type_is_real(int64_t type)
     "_ZN3c1010TensorImpl17set_autograd_metaESt10unique_ptrINS_21AutogradMetaInterfaceESt14default_" \
     "deleteIS2_EE"
 #define AS_STRIDED "_ZN2at6native21as_strided_tensorimplE" TENSOR "N3c108ArrayRefIlEES6_"
+#define SPARSE_COO OP("25_sparse_coo_tensor_unsafe", TENSOR "S4_N3c108ArrayRefINS5_6SymIntEEE")
 #define STD_GRAD GRAD("St8optionalIbE")
 #define C10_GRAD GRAD("N3c108optionalIbEE")
 
@@ -73,9 +72,19 @@ static inline bool hvd_type_is_real(int64_t type)
     X(clone, void, (Tensor *, const Tensor *, int64_t none),                                                 \
       OP("5clone", TENSOR "St8optionalIN3c1012MemoryFormatEE"),                                              \
       OP("5clone", TENSOR "N3c108optionalINS5_12MemoryFormatEEE"))                                           \
-    X(cast, void, (Tensor *, const Tensor *, int8_t type, bool non_blocking, bool copy, int64_t none),       \
-      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbSt8optionalINS5_12MemoryFormatEE"),                        \
-      OP("8to_dtype", TENSOR "N3c1010ScalarTypeEbbNS5_8optionalINS5_12MemoryFormatEEE"))                     \
+    X(to, void,                                                                                              \
+      (Tensor *, const Tensor *, TorchDevice, int8_t type, bool non_blocking, bool copy, int64_t none),      \
+      OP("9to_device", TENSOR "N3c106DeviceENS5_10ScalarTypeEbbSt8optionalINS5_12MemoryFormatEE"),           \
+      OP("9to_device", TENSOR "N3c106DeviceENS5_10ScalarTypeEbbNS5_8optionalINS5_12MemoryFormatEEE"))        \
+    X(narrow, void, (Tensor *, const Tensor *, int64_t dim, const int64_t *first, const int64_t *length),    \
+      OP("6narrow", TENSOR "lN3c106SymIntES6_"), NULL)                                                       \
+    X(indices, void, (Tensor *, const Tensor *), OP("8_indices", TENSOR), NULL)                              \
+    X(values, void, (Tensor *, const Tensor *), OP("7_values", TENSOR), NULL)                                \
+    X(coalesce, void, (Tensor *, const Tensor *), OP("8coalesce", TENSOR), NULL)                             \
+    X(sparse, void,                                                                                          \
+      (Tensor *, const Tensor *, const Tensor *, Ints, int64_t, int64_t, int64_t, int64_t, int64_t),         \
+      SPARSE_COO "St8optionalINS5_10ScalarTypeEES9_INS5_6LayoutEES9_INS5_6DeviceEES9_IbESG_",                \
+      SPARSE_COO "NS5_8optionalINS5_10ScalarTypeEEENS9_INS5_6LayoutEEENS9_INS5_6DeviceEEENS9_IbEESG_")       \
     X(detach, void, (Tensor *, const Tensor *), OP("6detach", TENSOR), NULL)                                 \
     X(item, void, (Scalar *, const Tensor *), OP("19_local_scalar_dense", TENSOR), NULL)                     \
     X(copy_, void, (Tensor *, const Tensor *, bool), OP("5copy_", "RNS_6TensorERKS2_b"), NULL)               \
@@ -134,7 +143,7 @@ static inline bool hvd_type_is_real(int64_t type)
 typedef struct {
     HVD_TORCH_FUNCTIONS(HVD_TORCH_FIELD)
     void *(*data[TORCH_TYPES])(const Tensor *);
-    Tensor undefined, bin, number; /* the last two are ours, to drop tensors and to make scalars with */
+    Tensor undefined, bin, number; /* `bin` serves to drop tensors, `number` to make scalars */
     size_t storage_at, type_at;    /* in a TensorImpl */
     bool flag_first;               /* in an optional */
 } HvdTorch;
@@ -148,7 +157,7 @@ typedef struct {
 
 void *hvd_torch_real(HvdTorchHook *hook);
 
-/* Begins the definition of an entry point. A libtorch that lacks one is refused. */
+/* Begins the definition of a hook on a libtorch function. A libtorch that lacks the function is refused. */
 #define HVD_HOOK_AS(Result, function, name, other_name, ...)                                              \
     static HvdTorchHook function##_hook = {name, other_name, NULL};                                       \
     __attribute__((used, section("hvd_hooks"))) static HvdTorchHook *function##_entry = &function##_hook; \
@@ -160,7 +169,7 @@ void *hvd_torch_real(HvdTorchHook *hook);
     HVD_HOOK_AS(Result, function, name, other_name, __VA_ARGS__)
 #define REAL(function) ((__typeof__(function) *)hvd_torch_real(&function##_hook))
 
-/* layout.c. Fills hvd_torch. Returns what is wrong with this libtorch, or NULL. */
+/* abi_check.c. Fills hvd_torch. Returns what is wrong with this libtorch, or NULL. */
 const char *hvd_torch_examine(void);
 
 /* ---- tensor.c. Functions that return a Tensor give a new reference. Only the main thread may use these. */
@@ -175,7 +184,18 @@ static inline Tensor hvd_defined(Tensor tensor)
     return tensor == hvd_torch.undefined ? NULL : tensor;
 }
 
-/* These two borrow. */
+/* The items of a std::vector<Tensor>. */
+static inline Tensor *hvd_tensors(const HvdVector *list)
+{
+    return list->begin;
+}
+
+static inline size_t hvd_tensors_count(const HvdVector *list)
+{
+    return HVD_VECTOR_LENGTH(list, Tensor);
+}
+
+/* These two take no reference. */
 OptionalTensor hvd_optional(Tensor tensor);
 Tensor hvd_optional_value(const OptionalTensor *optional);
 
@@ -194,14 +214,14 @@ bool hvd_tensor_shares_memory(Tensor tensor);
 /* The memory of a dense tensor, which may be on a GPU. */
 HvdArray hvd_tensor_array(Tensor tensor);
 uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor);
-uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor);
+uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor, size_t most_bytes);
 
 Tensor hvd_tensor_empty(Ints sizes, int type);
 Tensor hvd_tensor_copy(Tensor tensor);
 Tensor hvd_tensor_filled_like(Tensor model, double value);
 Tensor hvd_tensor_converted(Tensor tensor, int type); /* a contiguous copy on the CPU */
 Tensor hvd_tensor_cast(Tensor tensor, int type);
-Tensor hvd_tensor_like(Tensor model, Tensor values); /* with the first's type, device and shape */
+Tensor hvd_tensor_like(Tensor model, Tensor values); /* with the model's type, device and shape */
 Tensor hvd_tensor_times(Tensor tensor, double factor);
 void hvd_tensor_scale(Tensor tensor, double factor);
 void hvd_tensor_add(Tensor tensor, Tensor other, double factor);
@@ -218,10 +238,10 @@ CuStream hvd_tensor_stream(Tensor tensor);
 void hvd_tensor_use_gpu(Tensor tensor);
 void hvd_tensor_copy_on_gpu(Tensor tensor, const HvdArray *from);
 
-/* Autograd would run a GPU's nodes in a thread of their own, where the hooks do not follow. */
+/* Keeps backward in this thread. Autograd would run a GPU's nodes in another, which the hooks ignore. */
 void hvd_gpu_keep_backward_here(Tensor root);
 
-/* For the rest of the scope. */
+/* Turns gradients off for the rest of the scope. */
 #define NO_GRAD HVD_FINALLY(hvd_grad_restore) bool grad_was_on = hvd_grad_set(false)
 bool hvd_grad_set(bool on);
 void hvd_grad_restore(const bool *on);

@@ -1,7 +1,7 @@
-/* torch::save, in an elastic job. */
+/* Makes torch::save atomic in an elastic job, and reports the checkpoint. */
 #include "intercept/libtorch/internal.h"
-#include "shim/base/cxx.h"
-#include "shim/replica/pause.h"
+#include "shim/bindings/cxx.h"
+#include "shim/distribute/elastic/pause.h"
 
 #include <stdio.h>
 
@@ -9,35 +9,34 @@
 #define SAVE_TO_CXX11 SAVE_TO "RKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
 
 typedef struct {
-    const char *path;
-    char text[PATH_MAX];
+    const char *path, *temporary;
     HvdString string;
     int lock;
     bool has_ended;
-} Draft;
+} AtomicSave;
 
-static void discard(Draft *draft)
+static void discard(AtomicSave *save)
 {
-    if (!draft->has_ended)
-        hvd_draft_end(draft->path, draft->text, draft->lock, false);
-    hvd_string_destroy(&draft->string);
+    if (!save->has_ended)
+        hvd_atomic_save_end(save->path, save->temporary, save->lock, false);
+    hvd_string_destroy(&save->string);
 }
 
 /* In both ABIs, a string begins with the address of its text. */
 HVD_HOOK2(void, hvd_save_to, SAVE_TO_CXX11, SAVE_TO "RKSs", void *archive, const char *const *path)
 {
     char text[PATH_MAX];
-    int lock = hvd_draft_begin(*path, text);
+    int lock = hvd_atomic_save_begin(*path, text);
     if (lock < 0) {
         REAL(hvd_save_to)(archive, path);
         hvd_pause_note_checkpoint();
         return;
     }
-    HVD_FINALLY(discard) Draft draft = {.path = *path, .lock = lock};
-    hvd_string_create(&draft.string, hvd_symbol_next(SAVE_TO_CXX11), memcpy(draft.text, text, sizeof text));
-    REAL(hvd_save_to)(archive, (const char *const *)draft.string.words);
-    draft.has_ended = true;
-    int error = hvd_draft_end(*path, text, lock, true);
+    HVD_FINALLY(discard) AtomicSave save = {.path = *path, .temporary = text, .lock = lock};
+    hvd_string_create(&save.string, hvd_symbol_next(SAVE_TO_CXX11), text);
+    REAL(hvd_save_to)(archive, (const char *const *)save.string.words);
+    save.has_ended = true;
+    int error = hvd_atomic_save_end(*path, text, lock, true);
     if (error && snprintf(text, sizeof text, "cannot write %s: %s", *path, strerror(error)))
         hvd_throw("", text);
     hvd_pause_note_checkpoint();

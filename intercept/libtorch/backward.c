@@ -1,6 +1,6 @@
-/* torch::autograd::backward, which Tensor::backward calls, and grad. They weight the loss, and return with
- * the gradients of the whole batch. */
-#include "intercept/libtorch/sharded.h"
+/* Hooks on torch::autograd::backward, which Tensor::backward calls, and on torch::autograd::grad. They weight
+ * the loss, and return with the gradients of the whole batch. */
+#include "intercept/libtorch/sharded/sharded.h"
 
 #include <stdlib.h>
 
@@ -8,34 +8,26 @@
 
 enum { LOOKS_AT_BUFFERS = 3 };
 
-static Tensor *items(const HvdVector *list)
-{
-    return list->begin;
-}
-
-static size_t length(const HvdVector *list)
-{
-    return HVD_VECTOR_LENGTH(list, Tensor);
-}
-
 static Tensor loss_of(const HvdVector *outputs)
 {
-    return length(outputs) == 1 && hvd_tensor_is_number(*items(outputs)) ? *items(outputs) : NULL;
+    return hvd_tensors_count(outputs) == 1 && hvd_tensor_is_number(*hvd_tensors(outputs))
+               ? *hvd_tensors(outputs)
+               : NULL;
 }
 
 static Tensor given_for(const HvdVector *given, size_t index)
 {
-    return index < length(given) ? hvd_defined(items(given)[index]) : NULL;
+    return index < hvd_tensors_count(given) ? hvd_defined(hvd_tensors(given)[index]) : NULL;
 }
 
 /* A call that libtorch will reject is left to raise its error. */
 static bool is_ours(const HvdVector *outputs, const HvdVector *given)
 {
-    if (!hvd_torch_must_follow() || hvd_trainer.in_backward || !length(outputs) ||
-        (length(given) && length(given) != length(outputs)))
+    if (!hvd_torch_must_follow() || hvd_trainer.in_backward || !hvd_tensors_count(outputs) ||
+        (hvd_tensors_count(given) && hvd_tensors_count(given) != hvd_tensors_count(outputs)))
         return false;
-    for (size_t i = 0; i < length(outputs); i++) {
-        Tensor output = hvd_defined(items(outputs)[i]);
+    for (size_t i = 0; i < hvd_tensors_count(outputs); i++) {
+        Tensor output = hvd_defined(hvd_tensors(outputs)[i]);
         if (!output || !hvd_torch.requires_grad(output) ||
             (!given_for(given, i) && hvd_tensor_count(output) != 1))
             return false;
@@ -45,17 +37,17 @@ static bool is_ours(const HvdVector *outputs, const HvdVector *given)
 
 static void free_weighted(HvdVector *list)
 {
-    for (size_t i = 0; i < length(list); i++)
-        hvd_tensor_drop(&items(list)[i]);
+    for (size_t i = 0; i < hvd_tensors_count(list); i++)
+        hvd_tensor_drop(&hvd_tensors(list)[i]);
     free(list->begin);
 }
 
 static HvdVector weighted(const HvdVector *outputs, const HvdVector *given, double factor)
 {
-    size_t count = length(outputs);
+    size_t count = hvd_tensors_count(outputs);
     Tensor *roots = hvd_torch_grow(NULL, count, sizeof *roots);
     for (size_t i = 0; i < count; i++)
-        roots[i] = !given_for(given, i) ? hvd_tensor_filled_like(items(outputs)[i], factor)
+        roots[i] = !given_for(given, i) ? hvd_tensor_filled_like(hvd_tensors(outputs)[i], factor)
                    : factor == 1        ? hvd_tensor_share(given_for(given, i))
                                         : hvd_tensor_times(given_for(given, i), factor);
     return (HvdVector){roots, roots + count, roots + count};
@@ -63,18 +55,18 @@ static HvdVector weighted(const HvdVector *outputs, const HvdVector *given, doub
 
 static HvdPass describe(const HvdVector *outputs)
 {
-    hvd_ok(hvd_replica_join());
+    hvd_ok(hvd_distribute_join());
     hvd_modules_wake();
     if (!hvd_trainer.shards)
-        hvd_input_report_root(*items(outputs));
+        hvd_input_report_root(*hvd_tensors(outputs));
     hvd_random_note_backward();
     HvdPass pass = {.model_digest = hvd_known_prepare(), .from_scalar = true};
     pass.site = hvd_mix(hvd_trainer.phase, pass.model_digest);
     pass.weights_digest = hvd_step_due() & HVD_DUE_WEIGHTS ? hvd_weights_digest() : 0;
-    for (size_t i = 0; i < length(outputs); i++)
-        pass.from_scalar &= hvd_tensor_count(items(outputs)[i]) == 1;
+    for (size_t i = 0; i < hvd_tensors_count(outputs); i++)
+        pass.from_scalar &= hvd_tensor_count(hvd_tensors(outputs)[i]) == 1;
     pass.loss = loss_of(outputs) && !hvd_trainer.shards ? hvd_number(loss_of(outputs)) : 0;
-    pass.divided = hvd_lockstep_is_divided();
+    pass.divided = hvd_lockstep->is_divided;
     return pass;
 }
 
@@ -104,22 +96,22 @@ static void carry_over(double factor)
             hvd_tensor_scale(*hvd_torch.gradient(known->tensor), factor);
 }
 
-/* Still being in backward here means that it has thrown. */
+/* If in_backward is still set here, the backward pass has thrown an exception. */
 static void leave_backward(const bool *trains)
 {
     bool threw = hvd_trainer.in_backward;
     hvd_trainer.in_backward = false;
     if (!threw || !*trains)
         return;
-    hvd_replica_refuse(NULL);
-    hvd_exchange_give_back();
+    hvd_distribute_refuse(NULL);
+    hvd_reducer_give_back();
 }
 
 static void warn_of_no_model(void)
 {
     static bool warned;
     if (!warned)
-        hvd_replica_warn(
+        hvd_distribute_warn(
             "a backward pass has reached only tensors that were made after its batch was taken. They count "
             "as inputs, so if they are weights, each rank now has its own; update weights in place");
     warned = true;
@@ -147,29 +139,22 @@ HVD_HOOK2(void, hvd_backward, BACKWARD("St8optionalIbE"), BACKWARD("N3c108option
     bool exchanges = pass.role == HVD_PASS_REDUCES || pass.role == HVD_PASS_CLOSES;
     HVD_FINALLY(free_weighted) HvdVector roots = weighted(outputs, given, pass.root);
     if (exchanges)
-        hvd_exchange_begin(&pass, true);
+        hvd_reducer_begin(&pass, true);
     {
         SEEN;
         HVD_FINALLY(leave_backward) bool of_model = true;
-        hvd_gpu_keep_backward_here(*items(outputs));
+        hvd_gpu_keep_backward_here(*hvd_tensors(outputs));
         hvd_trainer.in_backward = true;
         REAL(hvd_backward)(outputs, &roots, retain, create, inputs);
         hvd_trainer.in_backward = false;
     }
-    if (exchanges && !hvd_exchange_finish() && pass.divided && !hvd_trainer.has_stepped &&
-        !hvd_trainer.shards)
+    if (exchanges && !hvd_reducer_finish() && pass.divided && !hvd_trainer.has_stepped && !hvd_trainer.shards)
         warn_of_no_model();
     end_pass(&pass, outputs);
     hvd_torch_record(NULL, NULL);
 }
 
-static HvdKnown *shared_input(const HvdVector *inputs, size_t index)
-{
-    HvdKnown *known = hvd_known_find(items(inputs)[index]);
-    return known && hvd_known_is_shared(known) ? known : NULL;
-}
-
-/* It skips the accumulation, so the gradients of parameters are summed here. */
+/* grad() returns its gradients and does not accumulate them, so those of parameters are summed here. */
 HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const HvdVector *outputs,
           const HvdVector *inputs, const HvdVector *given, int64_t retain, bool create, bool unused)
 {
@@ -177,9 +162,9 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
         return REAL(hvd_grad)(found, outputs, inputs, given, retain, create, unused);
     UNSEEN;
     bool trains = false;
-    for (size_t i = 0; i < length(inputs); i++) {
-        const HvdKnown *known = shared_input(inputs, i);
-        trains |= known && (!create || known->role == HVD_PARAMETER);
+    for (size_t i = 0; i < hvd_tensors_count(inputs); i++) {
+        const HvdKnown *known = hvd_known_find(hvd_tensors(inputs)[i]);
+        trains |= known && hvd_known_is_shared(known) && (!create || known->role == HVD_PARAMETER);
     }
     if (trains && create && hvd_trainer.divided && hvd_policy.partition == HVD_PARTITION_SLICE)
         hvd_ok(hvd_refuse_second_order());
@@ -191,22 +176,14 @@ HVD_HOOK2(HvdVector *, hvd_grad, STD_GRAD, C10_GRAD, HvdVector *found, const Hvd
     {
         SEEN;
         HVD_FINALLY(leave_backward) bool of_model = trains;
-        hvd_gpu_keep_backward_here(*items(outputs));
+        hvd_gpu_keep_backward_here(*hvd_tensors(outputs));
         hvd_trainer.in_backward = true;
         REAL(hvd_grad)(found, outputs, inputs, &roots, retain, create, unused);
         hvd_trainer.in_backward = false;
     }
     if (!trains)
         return found;
-    for (size_t i = 0; i < length(inputs); i++) {
-        HvdKnown *known = shared_input(inputs, i);
-        if (!known)
-            continue;
-        OWNED Tensor own = items(found)[i];
-        Tensor sum = hvd_exchange_one(&pass, hvd_defined(own), known->tensor);
-        items(found)[i] = sum ? sum : hvd_torch.undefined;
-        known->trained = true;
-    }
+    hvd_reducer_sum_returned(&pass, inputs, found);
     end_pass(&pass, outputs);
     hvd_torch_record(inputs, found);
     return found;

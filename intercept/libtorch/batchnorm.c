@@ -1,7 +1,7 @@
-/* Batch norm over the samples of all ranks. We stand below autograd, in the CPU's kernels and on the way to a
- * GPU's, because C cannot make a node of its own. The saved inverse deviations carry the count of all ranks'
- * values as one more element, which is how the backward kernel knows its own. */
-#include "intercept/libtorch/internal.h"
+/* Batch norm over the samples of all ranks. C cannot add a node to autograd, so the hooks sit below it: in
+ * the CPU's kernels, and on the way to a GPU's. The saved inverse deviations get one more element, the count
+ * of all ranks' values, by which the backward hook recognises a synchronised forward pass. */
+#include "intercept/libtorch/sharded/sharded.h"
 
 #define NATIVE(name, tensors, optional, more) "_ZN2at6native" name "E" TENSOR tensors optional more
 #define STD "RKSt8optionalIS1_ES7_S7_S7_"
@@ -46,7 +46,7 @@ static void move_towards(Tensor running, Tensor statistic, double momentum, doub
     hvd_tensor_overwrite(running, moved);
 }
 
-/* With fixed statistics. */
+/* Batch norm with the given statistics, as in evaluation. */
 static Tensor normalise(Tensor x, Tensor weight, Tensor bias, Tensor mean, Tensor variance, double eps)
 {
     OWNED Tensor scale = widened(weight, x);
@@ -69,11 +69,11 @@ static bool is_shared(const Tensor *input, bool training)
     return training && hvd_torch_follows() && hvd_policy.sync_norm && hvd_tensor_is_plain(*input);
 }
 
-static void synchronise(Tensor *results, const Tensor *input, Maybe weight, Maybe bias, Maybe running_mean,
-                        Maybe running_variance, double momentum, double eps)
+static void synchronise(Tensor *results, Tensor input, Tensor weight, Tensor bias, Tensor running_mean,
+                        Tensor running_variance, double momentum, double eps)
 {
     NO_GRAD;
-    OWNED Tensor x = widened(*input, *input);
+    OWNED Tensor x = widened(input, input);
     Tensor own[2];
     hvd_torch.moments(own, &x, MAYBE(NULL), MAYBE(NULL), 0);
     OWNED Tensor own_variance = own[0];
@@ -83,9 +83,8 @@ static void synchronise(Tensor *results, const Tensor *input, Maybe weight, Mayb
     HvdArray means = hvd_tensor_array(wide_mean), variances = hvd_tensor_array(wide_variance);
     double count = hvd_norm_moments(&means, &variances, hvd_tensor_count(x) / means.count);
     hvd_ok((int64_t)count);
-    move_towards(hvd_optional_value(running_mean), wide_mean, momentum, 1);
-    move_towards(hvd_optional_value(running_variance), wide_variance, momentum,
-                 count / (count > 1 ? count - 1 : 1));
+    move_towards(running_mean, wide_mean, momentum, 1);
+    move_towards(running_variance, wide_variance, momentum, count / (count > 1 ? count - 1 : 1));
 
     Tensor saved = row_of(means.count + 1);
     for (int64_t i = 0; i < means.count; i++)
@@ -93,26 +92,33 @@ static void synchronise(Tensor *results, const Tensor *input, Maybe weight, Mayb
     values(saved)[means.count] = count;
     OWNED Tensor variance = hvd_tensor_like(own_variance, wide_variance);
     OWNED Tensor mean = hvd_tensor_like(own_mean, wide_mean);
-    OWNED Tensor output =
-        normalise(x, hvd_optional_value(weight), hvd_optional_value(bias), mean, variance, eps);
-    results[FIRST] =
-        x == *input ? hvd_tensor_share(output) : hvd_tensor_cast(output, hvd_tensor_type(*input));
+    OWNED Tensor output = normalise(x, weight, bias, mean, variance, eps);
+    results[FIRST] = x == input ? hvd_tensor_share(output) : hvd_tensor_cast(output, hvd_tensor_type(input));
     results[SECOND] = hvd_tensor_share(mean);
     results[THIRD] = saved;
 }
 
-void hvd_norm_sharded(Tensor results[3], const Tensor tensors[5], double momentum, double eps)
+void hvd_norm_sharded(const HvdOperation *operation, int64_t length)
 {
-    synchronise(results, &tensors[0], MAYBE(tensors[1]), MAYBE(tensors[2]), MAYBE(tensors[3]),
-                MAYBE(tensors[4]), momentum, eps);
+    (void)length;
+    const HvdValue *given = hvd_values(operation->stack);
+    if (!given[5].flag || !hvd_policy.sync_norm) {
+        hvd_operation_run(operation);
+        return;
+    }
+    Tensor results[3];
+    synchronise(results, hvd_value_tensor(&given[0]), hvd_value_tensor(&given[1]),
+                hvd_value_tensor(&given[2]), hvd_value_tensor(&given[3]), hvd_value_tensor(&given[4]),
+                given[6].real, given[7].real);
     /* The backward pass may run whole, and so gets what the real kernel would have saved. */
     OWNED Tensor saved = results[THIRD];
     OWNED Tensor inverses = row_of(hvd_tensor_count(saved) - 1);
     memcpy(values(inverses), values(saved), (size_t)hvd_tensor_count(inverses) * sizeof(double));
     results[THIRD] = hvd_tensor_like(results[SECOND], inverses);
+    hvd_operation_answer(operation, results, 3);
 }
 
-/* For plain batches. False if the real kernel will do. */
+/* The forward pass with plain batches. Returns false if the real kernel is to run instead. */
 static bool forward(Tensor *results, FORWARD_PARAMETERS)
 {
     if (hvd_trainer.shards || !is_shared(input, training))
@@ -123,7 +129,8 @@ static bool forward(Tensor *results, FORWARD_PARAMETERS)
         hvd_input_report(*input, NULL);
     if (!hvd_trainer.divided || !hvd_tensor_count(*input))
         return false;
-    synchronise(results, input, weight, bias, running_mean, running_variance, momentum, eps);
+    synchronise(results, *input, hvd_optional_value(weight), hvd_optional_value(bias),
+                hvd_optional_value(running_mean), hvd_optional_value(running_variance), momentum, eps);
     return true;
 }
 
@@ -146,7 +153,7 @@ HVD_HOOK2(Tensor *, hvd_batch_norm_onward, ONWARD("17native_batch_norm", "", STD
     return REAL(hvd_batch_norm_onward)(results, keys, FORWARD_ARGUMENTS);
 }
 
-/* cuDNN's has a backward of its own, so the native one takes its place. The fourth result is a work space. */
+/* cuDNN's kernel has its own backward, so the native one runs instead. The fourth result is a workspace. */
 HVD_HOOK2(Tensor *, hvd_cudnn_norm, OP("16cudnn_batch_norm", TENSOR "S4_RKSt8optionalIS2_ES8_S8_bdd"),
           OP("16cudnn_batch_norm", TENSOR "S4_RKN3c108optionalIS2_EES9_S9_bdd"), Tensor *results,
           const Tensor *input, const Tensor *scale, Maybe bias, Maybe mean, Maybe variance, bool training,
@@ -159,9 +166,10 @@ HVD_HOOK2(Tensor *, hvd_cudnn_norm, OP("16cudnn_batch_norm", TENSOR "S4_RKSt8opt
     return results;
 }
 
-/* Adds what the input's gradient gets by way of the statistics, which is batch norm again with other weights.
- */
-static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, Tensor variance, Tensor saved)
+/* Adds the part of the input's gradient that flows through the statistics. That part has the form of batch
+ * norm with another weight and bias. */
+static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, Tensor variance, Tensor saved,
+                         double count)
 {
     int64_t channels = hvd_tensor_count(mean);
     OWNED Tensor wide_scale = hvd_tensor_converted(scale, TORCH_DOUBLE);
@@ -172,9 +180,9 @@ static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, T
     const double *inverses = values(saved), *scales = values(wide_scale);
     memcpy(sums, slopes, (size_t)channels * sizeof *sums);
     memcpy(sums + channels, offsets, (size_t)channels * sizeof *sums);
-    hvd_ok(hvd_replica_sum(&(HvdArray){sums, 2 * channels, HVD_F64}));
+    hvd_ok(hvd_distribute_sum(&(HvdArray){sums, 2 * channels, HVD_F64}));
     for (int64_t i = 0; i < channels; i++) {
-        double factor = -scales[i] * inverses[i] / inverses[channels];
+        double factor = -scales[i] * inverses[i] / count;
         slopes[i] = factor * sums[i];
         offsets[i] = factor * sums[channels + i];
     }
@@ -190,11 +198,11 @@ static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, T
 #define BACKWARD_ARGUMENTS \
     gradient, input, weight, running_mean, running_variance, saved_mean, saved_inverses, training, eps, wanted
 
-static void derive(Tensor *results, const Tensor *gradient, const Tensor *input, Tensor given, Tensor mean,
-                   Tensor saved, uint32_t wanted)
+static void derive(Tensor *results, Tensor gradient, Tensor input, Tensor given, Tensor mean, Tensor saved,
+                   double count, uint32_t wanted)
 {
-    OWNED Tensor x = widened(*input, *input);
-    OWNED Tensor incoming = widened(*gradient, x);
+    OWNED Tensor x = widened(input, input);
+    OWNED Tensor incoming = widened(gradient, x);
     OWNED Tensor scale = given ? widened(given, x) : hvd_tensor_filled_like(mean, 1);
     OWNED Tensor wide = row_of(hvd_tensor_count(mean));
     for (int64_t i = 0; i < hvd_tensor_count(mean); i++)
@@ -207,21 +215,24 @@ static void derive(Tensor *results, const Tensor *gradient, const Tensor *input,
                                    MAYBE(mean), MAYBE(inverses), false, 0,
                                    (wanted & FOR_INPUT) | FOR_WEIGHT | FOR_BIAS);
     if (wanted & FOR_INPUT)
-        add_indirect(results, x, scale, mean, variance, saved);
+        add_indirect(results, x, scale, mean, variance, saved, count);
 }
 
-void hvd_norm_sharded_backward(Tensor results[3], const Tensor tensors[7], int64_t length, bool for_input)
+void hvd_norm_sharded_backward(const HvdOperation *operation, int64_t length)
 {
+    const HvdValue *given = hvd_values(operation->stack);
+    if (!given[7].flag || !hvd_policy.sync_norm) {
+        hvd_operation_run(operation);
+        return;
+    }
     NO_GRAD;
-    Tensor input = tensors[1];
-    int64_t channels = hvd_tensor_size(input, 1);
-    OWNED Tensor mean = widened(tensors[5], input);
-    OWNED Tensor inverses = hvd_tensor_converted(tensors[6], TORCH_DOUBLE);
-    OWNED Tensor saved = row_of(channels + 1);
-    memcpy(values(saved), values(inverses), (size_t)channels * sizeof(double));
-    int64_t count = hvd_tensor_count(input) / channels / hvd_tensor_size(input, 0) * length;
-    values(saved)[channels] = (double)count;
-    derive(results, &tensors[0], &input, tensors[2], mean, saved, for_input ? FOR_INPUT : 0);
+    Tensor input = hvd_value_tensor(&given[1]), results[3];
+    OWNED Tensor mean = widened(hvd_value_tensor(&given[5]), input);
+    OWNED Tensor inverses = hvd_tensor_converted(hvd_value_tensor(&given[6]), TORCH_DOUBLE);
+    int64_t count = hvd_tensor_count(input) / hvd_tensor_size(input, 1) / hvd_tensor_size(input, 0) * length;
+    derive(results, hvd_value_tensor(&given[0]), input, hvd_value_tensor(&given[2]), mean, inverses,
+           (double)count, hvd_values(hvd_value_list(&given[9]))->flag ? FOR_INPUT : 0);
+    hvd_operation_answer(operation, results, 3);
 }
 
 static bool backward(Tensor *results, const Tensor *gradient, const Tensor *input, Maybe weight,
@@ -235,8 +246,8 @@ static bool backward(Tensor *results, const Tensor *gradient, const Tensor *inpu
             "the program takes a second derivative through batch norm, which cannot be done over "
             "all ranks; with sync_batchnorm = off in [optimizer] each uses its own statistics");
     UNSEEN;
-    derive(results, gradient, input, hvd_optional_value(weight), hvd_optional_value(saved_mean), saved,
-           wanted);
+    derive(results, *gradient, *input, hvd_optional_value(weight), hvd_optional_value(saved_mean), saved,
+           values(saved)[hvd_tensor_count(saved) - 1], wanted);
     return true;
 }
 
@@ -261,7 +272,7 @@ HVD_HOOK2(Tensor *, hvd_batch_norm_backward_onward,
                : REAL(hvd_batch_norm_backward_onward)(results, keys, BACKWARD_ARGUMENTS);
 }
 
-/* It is batch norm on a reshaped batch, and needs no other samples. */
+/* Instance norm calls batch norm on a reshaped batch, but needs no samples from other ranks. */
 HVD_HOOK2(Tensor *, hvd_instance_norm, NATIVE("13instance_norm", "", STD, "bddb"),
           NATIVE("13instance_norm", "", C10, "bddb"), Tensor *result, const Tensor *input, Maybe weight,
           Maybe bias, Maybe mean, Maybe variance, bool own_statistics, double momentum, double eps,

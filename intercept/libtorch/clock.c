@@ -1,5 +1,5 @@
-/* The clock. A program may log or stop by it, and a log may gather a tensor, so its main thread reads rank
- * 0's. Libraries keep their own. */
+/* Gives the program's main thread rank 0's clock. A program may stop or log by the time, and logging may
+ * gather a tensor, so all ranks must decide alike. Libraries keep their own clock. */
 #include "intercept/libtorch/internal.h"
 
 #include <inttypes.h>
@@ -27,7 +27,7 @@ static int find_program(struct dl_phdr_info *program, size_t size, void *unused)
 static bool is_shared(uintptr_t caller)
 {
     static bool has_looked;
-    if (hvd_seat.job.size < 2 || !hvd_torch_is_main_thread())
+    if (hvd_rank_context.job.size < 2 || !hvd_torch_is_main_thread())
         return false;
     if (!has_looked && hvd_library_loaded("libtorch_cpu") && !hvd_library_loaded("libtorch_python"))
         dl_iterate_phdr(find_program, NULL);
@@ -59,12 +59,12 @@ static int64_t of_rank_0(int64_t value, const void *caller)
 {
     if (!is_shared((uintptr_t)caller))
         return value;
-    UNSEEN; /* a signal handler may read it meanwhile */
+    UNSEEN; /* a signal handler may read the clock meanwhile */
     hvd_ok(hvd_readings_clock(&value, site_of((uintptr_t)caller)));
     return value;
 }
 
-/* Another host counts from its own start. Deadlines need this one's, so only the progress is rank 0's. */
+/* Each host's steady clock has its own origin, which deadlines need. So only elapsed time is rank 0's. */
 HVD_INTERPOSE(int64_t, hvd_steady_now, "_ZNSt6chrono3_V212steady_clock3nowEv", void)
 {
     static int64_t offset;
@@ -73,7 +73,7 @@ HVD_INTERPOSE(int64_t, hvd_steady_now, "_ZNSt6chrono3_V212steady_clock3nowEv", v
     if (!is_shared((uintptr_t)__builtin_return_address(0)))
         return own;
     int64_t shared = of_rank_0(own, __builtin_return_address(0));
-    if (!has_offset && !hvd_seat_on_one_host())
+    if (!has_offset && !hvd_ranks_on_one_host())
         offset = own - shared;
     has_offset = true;
     return shared + offset;

@@ -2,13 +2,14 @@
  * mode, and what the operators that we see are given. */
 #include "intercept/libtorch/internal.h"
 
-enum { MOST_RESTING = 64 };
+enum { MOST_RESTING = 64, SAMPLE_BYTES = 4096 };
 
 /* Modules that the program has put into evaluation mode since the last backward pass. */
 static const void *resting[MOST_RESTING];
 static size_t resting_count;
 
-static HvdDelivery latest, pending; /* a training batch is pending until the next one, or its epoch's end */
+static HvdBatchEvent latest, pending; /* `pending` is the open epoch's last training batch */
+static bool has_fed;                  /* a backward pass has followed `pending` */
 
 bool hvd_is_training(void)
 {
@@ -25,41 +26,41 @@ void hvd_modules_wake(void)
     resting_count = 0;
 }
 
-static void take_up(const HvdDelivery *delivery, uint64_t digest)
+static void take_up(const HvdBatchEvent *event, uint64_t digest)
 {
-    latest = *delivery;
+    latest = *event;
     hvd_trainer.divided =
-        hvd_ok(hvd_feed_deliver(delivery->feed, delivery->training, &delivery->batch, digest));
+        hvd_ok(hvd_loader_state_deliver(event->loader_state, event->training, &event->batch, digest));
     hvd_trainer.has_divided |= hvd_trainer.divided;
-    hvd_trainer.last_batch = delivery->is_last;
+    hvd_trainer.last_batch = event->is_last;
     hvd_random_use_own(hvd_trainer.divided);
 }
 
-void hvd_batch_begin(const HvdDelivery *delivery)
+void hvd_batch_begin(const HvdBatchEvent *event)
 {
-    if (delivery->training) {
-        pending = *delivery;
-        hvd_trainer.has_fed = false;
+    if (event->training) {
+        pending = *event;
+        has_fed = false;
         hvd_trainer.batches++;
         hvd_optimizers_note_batch();
     }
-    take_up(delivery, delivery->digest);
+    take_up(event, event->digest);
 }
 
 /* A validation may have come between a training batch and its step. */
 static void return_to_training(void)
 {
-    if (pending.batch.size && !latest.training && !hvd_trainer.has_fed)
+    if (pending.batch.size && !latest.training && !has_fed)
         take_up(&pending, 0);
 }
 
-void hvd_batches_end(int64_t feed)
+void hvd_batches_end(int64_t loader_state)
 {
-    hvd_feed_pause(feed, true);
+    hvd_loader_state_pause(loader_state, true);
     hvd_trainer.divided = false;
     hvd_random_use_own(false);
-    latest = (HvdDelivery){0};
-    if (pending.feed == feed)
+    latest = (HvdBatchEvent){0};
+    if (pending.loader_state == loader_state)
         pending = latest;
     return_to_training();
 }
@@ -67,7 +68,7 @@ void hvd_batches_end(int64_t feed)
 static void report(HvdInput input, Tensor tensor, Tensor target)
 {
     if (hvd_step_is_unsure())
-        input.digest = hvd_tensor_sample(hvd_tensor_sample(0, tensor), target);
+        input.digest = hvd_tensor_sample(hvd_tensor_sample(0, tensor, SAMPLE_BYTES), target, SAMPLE_BYTES);
     hvd_trainer.divided = hvd_ok(hvd_step_forward(NULL, &input));
 }
 
@@ -82,7 +83,7 @@ void hvd_input_report(Tensor input, Tensor target)
 
 void hvd_input_report_root(Tensor root)
 {
-    hvd_trainer.has_fed = true;
+    has_fed = true;
     report((HvdInput){true, latest.batch.division == HVD_WHOLE ? latest.batch.size : 0, 0, true, 0}, root,
            NULL);
 }

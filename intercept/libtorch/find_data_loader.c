@@ -12,7 +12,7 @@ typedef struct {
     HvdLoaderOptions options;
 } Loader;
 
-/* Through a pipe, so that an address which is none gives an error and not a crash. */
+/* Reads memory through a pipe, so that an invalid address gives an error and not a crash. */
 static bool peek(const int pipe[2], void *to, const void *from, size_t bytes)
 {
     ssize_t written = write(pipe[1], from, bytes);

@@ -28,7 +28,7 @@ CuStream hvd_tensor_stream(Tensor tensor)
 
 void hvd_tensor_use_gpu(Tensor tensor)
 {
-    hvd_ok(hvd_replica_use_gpu(hvd_torch.device(tensor).index, hvd_tensor_stream(tensor)));
+    hvd_ok(hvd_distribute_use_gpu(hvd_torch.device(tensor).index, hvd_tensor_stream(tensor)));
     if (!in_use)
         hvd_torch_leave_first();
     in_use = true;
@@ -43,7 +43,8 @@ void hvd_tensor_copy_on_gpu(Tensor tensor, const HvdArray *from)
         hvd_torch_refuse("cannot write a tensor on the GPU");
 }
 
-/* The switch is an inline function. Its bit lies with that of the gradient mode, which we can watch move. */
+/* Finds the byte with autograd's multithreading flag, whose setter is inline. The same byte holds the
+ * gradient mode, so it is the one that changes when that mode is toggled. */
 static uint8_t *find_switches(void)
 {
     static void *_Atomic cache;

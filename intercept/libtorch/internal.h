@@ -1,4 +1,4 @@
-/* The adapter for programs that are compiled against libtorch. It reports to shim/replica/ what it can see
+/* The adapter for programs that are compiled against libtorch. It reports to shim/distribute/ what it can see
  * from libtorch's exported functions. A model's forward pass and the data loader are templates inside the
  * program, so it sees only the operators and the sampler that those call. */
 #pragma once
@@ -8,11 +8,10 @@
 
 typedef struct {
     bool shards;  /* the program sees whole batches, as sharded.h explains */
-    bool divided; /* it has plain ones, and the step runs on this rank's own samples */
+    bool divided; /* with plain batches: the step runs on this rank's own samples */
     bool in_backward, has_sampler, has_optimizer, has_stepped, has_divided;
     uint64_t batches; /* for training; without a sampler, optimizer steps stand in for them */
-    bool last_batch;  /* no call will tell that its epoch has ended */
-    bool has_fed;     /* a backward pass has followed it */
+    bool last_batch;  /* no later call will report the end of this batch's epoch */
     uint64_t phase;   /* which optimizer stepped last, and how many backward passes ago */
 } HvdTrainer;
 
@@ -20,32 +19,34 @@ enum { HVD_PHASES = 4 }; /* for each optimizer */
 
 extern HvdTrainer hvd_trainer;
 
-/* ---- attach.c */
+/* ---- rank_lifecycle.c */
 
-/* Whether this thread is the rank's, and in a call of the program's rather than one that such a call makes.
- */
+/* Whether the hooks handle this call: the rank's main thread makes it, and not from inside another hook. */
 bool hvd_torch_follows(void);
 
-/* The same for a call that trains. In any other thread or process of a compiled rank, it stops the job. */
+/* Like hvd_torch_follows, for a call that trains. Training anywhere else makes the program run whole. */
 bool hvd_torch_must_follow(void);
+
+/* Call in the main thread before dividing anything. Once it returns false, the hooks pass all calls on. */
+bool hvd_torch_may_divide(void);
 
 bool hvd_torch_is_main_thread(void);
 
-/* Whether this process is a compiled rank. */
+/* Whether this process is a rank, and a compiled program rather than Python. */
 bool hvd_torch_attached(void);
 
-/* For the rest of the scope, the hooks pass calls on. */
+/* For the rest of the scope, UNSEEN makes the hooks pass calls on, and SEEN makes them handle calls again. */
 #define UNSEEN HVD_FINALLY(hvd_torch_hide_again) bool was_hidden = hvd_torch_hide(true)
 #define SEEN HVD_FINALLY(hvd_torch_hide_again) bool was_unseen = hvd_torch_hide(false)
 bool hvd_torch_hide(bool hidden);
 void hvd_torch_hide_again(const bool *hidden);
 
-/* Has the rank part from the others before what was started so far is shut down. */
+/* Registers the exit handler, so that the rank leaves the job before libraries started so far shut down. */
 void hvd_torch_leave_first(void);
 
 _Noreturn void hvd_torch_refuse(const char *why);
 
-/* Takes a result from the replica, and ends the process if the job has failed. */
+/* Passes on a result from shim/distribute, or ends the process if the job has failed. */
 int64_t hvd_ok(int64_t result);
 
 /* Returns the array, with room for one more item. */
@@ -59,7 +60,7 @@ typedef struct {
     Tensor tensor;
     HvdRole role;
     uint64_t born; /* in which batch */
-    bool equalised, trained, drifts;
+    bool made_equal, trained, drifts;
 } HvdKnown;
 
 typedef struct {
@@ -74,35 +75,38 @@ extern HvdKnownList hvd_known;
 
 void hvd_known_add(Tensor tensor, HvdRole role);
 
-/* Whether its gradient is the model's, and so to be summed, rather than an input's. */
+/* Whether the tensor belongs to the model, so that its gradient is summed, and is not an input. */
 bool hvd_known_is_shared(const HvdKnown *known);
 HvdKnown *hvd_known_find(Tensor tensor);
 
-/* Gives all ranks rank 0's values of what is new. If `final`, it is not new any more. */
-void hvd_known_equalise(bool final);
+/* Gives all ranks rank 0's values of new parameters and buffers. With `final`, they stop being new. */
+void hvd_known_make_equal(bool final);
 
 /* Before a backward pass. Returns a digest of what is to be summed. */
 uint64_t hvd_known_prepare(void);
 uint64_t hvd_weights_digest(void);
 void hvd_buffers_average(double share, bool look_for_more);
 
-/* ---- exchange.c */
+/* ---- reducer.c */
 
-void hvd_exchange_begin(const HvdPass *pass, bool in_backward);
+void hvd_reducer_begin(const HvdPass *pass, bool in_backward);
 /* Returns whether any rank had a gradient. */
-bool hvd_exchange_finish(void);
-void hvd_exchange_give_back(void);
-void hvd_exchange_flush(void);
+bool hvd_reducer_finish(void);
+void hvd_reducer_give_back(void);
+void hvd_reducer_flush(void);
 
-/* Returns the sum of one gradient over the ranks, or NULL if none has it. */
-Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter);
+/* Replaces the parameters' gradients that grad() has found by their sums over the ranks. */
+void hvd_reducer_sum_returned(const HvdPass *pass, const HvdVector *inputs, const HvdVector *found);
+
+/* sparse.c. All ranks call it, with NULL for a gradient that they lack. */
+Tensor hvd_sparse_sum(Tensor gradient, Tensor parameter);
 
 /* ---- verify.c */
 
 /* After a backward pass, for `hvdshim verify`. grad() gives its inputs and results, and backward() NULL. */
 void hvd_torch_record(const HvdVector *inputs, const HvdVector *found);
 
-/* ---- loader.c */
+/* ---- find_data_loader.c */
 
 /* torch::data::FullDataLoaderOptions */
 typedef struct {
@@ -114,39 +118,36 @@ typedef struct {
 /* Gives NULL for a sampler that is in no loader. Returns false if that cannot be told. */
 bool hvd_loader_find(void *sampler, HvdLoaderOptions **options);
 
-/* ---- samplers.c, inputs.c */
+/* ---- samplers.c, current_batch.c */
 
 typedef struct {
-    int64_t feed;
+    int64_t loader_state;
     HvdBatch batch; /* its size is 0 after the last */
     uint64_t digest;
     bool training, is_last;
-} HvdDelivery;
+} HvdBatchEvent;
 
 void hvd_samplers_check_used(void);
 bool hvd_is_training(void);
 bool hvd_modules_rest(void); /* the program has called eval() */
 void hvd_modules_wake(void);
-void hvd_batch_begin(const HvdDelivery *delivery);
-void hvd_batches_end(int64_t feed);
+void hvd_batch_begin(const HvdBatchEvent *event);
+void hvd_batches_end(int64_t loader_state);
 
-/* An operator has got this input, or backward this root. Both set hvd_trainer.divided. */
+/* Report an operator's input, or the root of a backward pass. Both set hvd_trainer.divided. */
 void hvd_input_report(Tensor input, Tensor target);
 void hvd_input_report_root(Tensor root);
 
 /* ---- random.c */
 
 void hvd_random_start(void);
+/* A thread that seeds or builds a model is no loader's worker, and so uses the shared stream. */
+void hvd_random_note_no_worker(void);
 void hvd_random_use_own(bool own);
 void hvd_random_divide_helpers(void);
 void hvd_random_note_backward(void);
 
-/* ---- norm.c, optimizers.c */
-
-/* Over the rows of all ranks. The tensors are the first arguments of native_batch_norm and of its backward,
- * with NULL for one that is not given, and the results are their tuples. */
-void hvd_norm_sharded(Tensor results[3], const Tensor tensors[5], double momentum, double eps);
-void hvd_norm_sharded_backward(Tensor results[3], const Tensor tensors[7], int64_t length, bool for_input);
+/* ---- batchnorm.c, optimizer_step.c */
 
 bool hvd_norm_is_reached(Tensor probe);
 void hvd_optimizers_note_batch(void);

@@ -61,13 +61,12 @@ static void combine(Tensor *result, Call *call)
         return;
     HvdLoss loss = {
         .has_gradient = has_gradient,
-        .digest = hvd_tensor_sample(hvd_tensor_sample(0, input), target),
         .value = hvd_number(*result),
         .terms = is_sum ? 1 : count_terms(call, input, target),
     };
     if (!hvd_ok(hvd_loss_combine(&loss)))
         return;
-    if (!loss.terms) { /* the mean of nothing is NaN, and so might its gradient be */
+    if (!loss.terms) { /* a mean of no terms is NaN, and its gradient may be too */
         hvd_tensor_drop(result);
         memcpy(&call->words[call->reduction_at], &(intptr_t){SUM}, sizeof(intptr_t));
         run(result, call);
@@ -128,6 +127,6 @@ LOSS(hvd_cosine, "21cosine_embedding_loss", "S4_dl", 3)
 LOSS(hvd_poisson, "16poisson_nll_loss", "bbdl", 4)
 LOSS(hvd_triplet, "19triplet_margin_loss", "S4_dddbl", 4)
 LOSS(hvd_ctc, "15ctc_loss_Tensor", "S4_S4_llb", 5)
-/* Its second list does not fit the registers, and so changes places with the blank. */
+/* The second list does not fit the registers, and so changes places with the argument `blank`. */
 LOSS(hvd_ctc_of_lists, "16ctc_loss_IntList", "N3c108ArrayRefIlEES7_llb", 7)
 /* clang-format on */

@@ -5,8 +5,8 @@
 
 typedef struct {
     void *optimizer;
-    size_t group_bytes;
     int64_t steps;
+    bool has_loaded; /* it has loaded a state since its last step */
 } Optimizer;
 
 typedef struct {
@@ -16,44 +16,43 @@ typedef struct {
 
 /* What a step has to put back or finish. */
 typedef struct {
-    const Optimizer *known;
+    void *optimizer;
     Rate rate;
     double *rates;
-    Tensor *before;
+    Tensor *before; /* for Adasum: each parameter's value, or NULL for a frozen one */
     size_t before_count;
 } Step;
 
 static Optimizer *optimizers;
 static size_t optimizer_count;
+static size_t group_bytes;                  /* the size of an OptimizerParamGroup, once one has been added */
 static uint64_t steps_in_batch, most_steps; /* in any batch since the last optimizer was made */
 
+/* The result is valid until the next call. */
 static Optimizer *find(void *optimizer)
 {
     for (size_t i = optimizer_count; i--;)
         if (optimizers[i].optimizer == optimizer)
             return &optimizers[i];
     optimizers = hvd_torch_grow(optimizers, optimizer_count, sizeof *optimizers);
-    /* One that the program has moved has groups like any other's. */
-    optimizers[optimizer_count] = (Optimizer){optimizer, optimizer_count ? optimizers->group_bytes : 0, 0};
+    optimizers[optimizer_count] = (Optimizer){.optimizer = optimizer};
     return &optimizers[optimizer_count++];
 }
 
-static size_t group_count(const Optimizer *known)
+static size_t group_count(void *optimizer)
 {
-    return known->group_bytes
-               ? HVD_VECTOR_LENGTH(hvd_torch.groups(known->optimizer), char) / known->group_bytes
-               : 0;
+    return group_bytes ? HVD_VECTOR_LENGTH(hvd_torch.groups(optimizer), char) / group_bytes : 0;
 }
 
-static void *group_at(const Optimizer *known, size_t index)
+static void *group_at(void *optimizer, size_t index)
 {
-    return (char *)hvd_torch.groups(known->optimizer)->begin + index * known->group_bytes;
+    return (char *)hvd_torch.groups(optimizer)->begin + index * group_bytes;
 }
 
-#define EACH_PARAMETER(parameter, known)                                                    \
-    for (size_t group = 0; group < group_count(known); group++)                             \
-        for (Tensor *parameter = hvd_torch.group_parameters(group_at(known, group))->begin; \
-             parameter != hvd_torch.group_parameters(group_at(known, group))->end; parameter++)
+#define EACH_PARAMETER(parameter, optimizer)                                                    \
+    for (size_t group = 0; group < group_count(optimizer); group++)                             \
+        for (Tensor *parameter = hvd_torch.group_parameters(group_at(optimizer, group))->begin; \
+             parameter != hvd_torch.group_parameters(group_at(optimizer, group))->end; parameter++)
 
 HVD_HOOK(void, hvd_add_group, "_ZN5torch5optim9Optimizer15add_param_groupERKNS0_19OptimizerParamGroupE",
          void *optimizer, const void *added)
@@ -64,15 +63,29 @@ HVD_HOOK(void, hvd_add_group, "_ZN5torch5optim9Optimizer15add_param_groupERKNS0_
     if (!follows)
         return;
     UNSEEN;
-    Optimizer *known = find(optimizer);
-    known->group_bytes = HVD_VECTOR_LENGTH(hvd_torch.groups(optimizer), char) - before;
-    known->steps = before ? known->steps : 0;
-    EACH_PARAMETER (parameter, known)
+    group_bytes = HVD_VECTOR_LENGTH(hvd_torch.groups(optimizer), char) - before;
+    if (!before) /* a new optimizer may lie at the address of an old one */
+        *find(optimizer) = (Optimizer){.optimizer = optimizer};
+    EACH_PARAMETER (parameter, optimizer)
         hvd_known_add(*parameter, HVD_PARAMETER);
     hvd_trainer.has_optimizer = true;
     most_steps = steps_in_batch = 0;
-    hvd_known_equalise(false);
+    hvd_known_make_equal(false);
     hvd_random_use_own(false);
+}
+
+/* In another thread, zero_grad counts as training, since a divided pass would restore the gradients. */
+HVD_INTERPOSE(void, hvd_optimizer_zero_grad, "_ZN5torch5optim9Optimizer9zero_gradEb", void *optimizer,
+              bool to_none)
+{
+    hvd_torch_must_follow();
+    HVD_NEXT(hvd_optimizer_zero_grad)(optimizer, to_none);
+}
+
+HVD_INTERPOSE(void, hvd_module_zero_grad, "_ZN5torch2nn6Module9zero_gradEb", void *module, bool to_none)
+{
+    hvd_torch_must_follow();
+    HVD_NEXT(hvd_module_zero_grad)(module, to_none);
 }
 
 void hvd_optimizers_note_batch(void)
@@ -81,24 +94,24 @@ void hvd_optimizers_note_batch(void)
     steps_in_batch = 0;
 }
 
-/* Only for the step, so that schedulers and checkpoints keep the program's own rate. */
+/* Scales the learning rates for this step only, so that schedulers and checkpoints see the program's own. */
 static void scale_rates(Step *step)
 {
-    size_t groups = group_count(step->known);
+    size_t groups = group_count(step->optimizer);
     double *rates = hvd_torch_grow(NULL, groups, sizeof *rates);
     for (size_t i = 0; i < groups; i++)
-        rates[i] = step->rate.get(hvd_torch.group_options(group_at(step->known, i)));
+        rates[i] = step->rate.get(hvd_torch.group_options(group_at(step->optimizer, i)));
     step->rates = rates;
-    Optimizer *known = find(step->known->optimizer);
-    double factor = hvd_step_optimizer(hvd_digest(0, rates, groups * sizeof *rates), known->steps++);
+    double factor =
+        hvd_step_optimizer(hvd_digest(0, rates, groups * sizeof *rates), find(step->optimizer)->steps++);
     for (size_t i = 0; factor != 1 && i < groups; i++)
-        step->rate.set(hvd_torch.group_options(group_at(known, i)), rates[i] * factor);
+        step->rate.set(hvd_torch.group_options(group_at(step->optimizer, i)), rates[i] * factor);
 }
 
 static void end_step(Step *step)
 {
-    for (size_t i = 0; step->rates && i < group_count(step->known); i++)
-        step->rate.set(hvd_torch.group_options(group_at(step->known, i)), step->rates[i]);
+    for (size_t i = 0; step->rates && i < group_count(step->optimizer); i++)
+        step->rate.set(hvd_torch.group_options(group_at(step->optimizer, i)), step->rates[i]);
     while (step->before_count)
         hvd_tensor_drop(&step->before[--step->before_count]);
     free(step->before);
@@ -119,14 +132,36 @@ static void combine_change(Tensor parameter, Tensor before)
     hvd_torch.copy_(&parameter, &change, false);
 }
 
-static void check_followed(const Optimizer *known)
+static void check_followed(void *optimizer)
 {
     bool has_unseen = false;
     if (!hvd_training.passes) {
-        EACH_PARAMETER (parameter, known)
+        EACH_PARAMETER (parameter, optimizer)
             has_unseen |= hvd_defined(*hvd_torch.gradient(*parameter)) != NULL;
     }
     hvd_ok(hvd_check_step(hvd_trainer.in_backward, has_unseen));
+}
+
+/* An optimizer's state lies in a map that C can neither compare nor copy. But if the ranks have loaded
+ * different states, their weights differ after the next step. If only some have loaded one, the others do not
+ * come here, and the consistency check stops the job with this site's name. */
+static void check_loaded(void *optimizer)
+{
+    static int64_t site;
+    if (!site)
+        site = hvd_ok(hvd_site_open("its first step after loading an optimizer's state"));
+    uint64_t digest = 0;
+    EACH_PARAMETER (parameter, optimizer)
+        digest = hvd_tensor_digest(digest, *parameter);
+    /* A rank that has ended would not agree on a digest, but it adds zeros to a sum. */
+    uint64_t of_rank_0 = digest;
+    hvd_site_enter(site);
+    hvd_ok(hvd_distribute_broadcast(&of_rank_0, sizeof of_rank_0));
+    hvd_site_enter(0);
+    int64_t differing = digest != of_rank_0;
+    hvd_ok(hvd_distribute_sum(&(HvdArray){&differing, 1, HVD_I64}));
+    if (differing)
+        hvd_torch_refuse("the ranks have loaded different states of an optimizer; load the same one on each");
 }
 
 typedef Tensor *StepFunction(Tensor *loss, void *optimizer, HvdFunction *closure);
@@ -136,15 +171,14 @@ static Tensor *take_step(StepFunction *real, Rate rate, Tensor *loss, void *opti
     if (!hvd_torch_must_follow())
         return real(loss, optimizer, closure);
     UNSEEN;
-    Optimizer known = *find(optimizer); /* a closure might make another, and move the list */
-    HVD_FINALLY(end_step) Step step = {.known = &known, .rate = rate};
+    HVD_FINALLY(end_step) Step step = {.optimizer = optimizer, .rate = rate};
     if (closure->manage && hvd_policy.defers_sums && !hvd_trainer.shards)
         hvd_torch_refuse("an optimizer with a closure needs backward_passes_per_step = 1 in [optimizer]");
-    check_followed(&known);
-    hvd_exchange_flush();
+    check_followed(optimizer);
+    hvd_reducer_flush();
     scale_rates(&step);
     if (hvd_policy.adasum) {
-        EACH_PARAMETER (parameter, &known) {
+        EACH_PARAMETER (parameter, optimizer) {
             step.before = hvd_torch_grow(step.before, step.before_count, sizeof(Tensor));
             step.before[step.before_count++] =
                 hvd_torch.requires_grad(*parameter)
@@ -158,11 +192,15 @@ static Tensor *take_step(StepFunction *real, Rate rate, Tensor *loss, void *opti
     }
     size_t index = 0;
     if (hvd_policy.adasum) {
-        EACH_PARAMETER (parameter, &known)
+        EACH_PARAMETER (parameter, optimizer)
             if (index < step.before_count && step.before[index++])
                 combine_change(*parameter, step.before[index - 1]);
     }
-    hvd_trainer.phase = (uint64_t)(find(optimizer) - optimizers) * HVD_PHASES;
+    Optimizer *known = find(optimizer);
+    if (known->has_loaded && hvd_torch_may_divide())
+        check_loaded(optimizer);
+    known->has_loaded = false;
+    hvd_trainer.phase = (uint64_t)(known - optimizers) * HVD_PHASES;
     hvd_trainer.has_stepped = true;
     hvd_trainer.batches += !hvd_trainer.has_sampler;
     /* What follows the batch's last step, such as noise on the weights, must be the same on all ranks. */
@@ -179,6 +217,13 @@ static Tensor *take_step(StepFunction *real, Rate rate, Tensor *loss, void *opti
         Rate rate = {hvd_symbol_real(&get, "_ZNK5torch5optim" options "6get_lrEv"),                         \
                      hvd_symbol_real(&set, "_ZN5torch5optim" options "6set_lrEd")};                         \
         return take_step(REAL(function), rate, loss, optimizer, closure);                                   \
+    }                                                                                                       \
+    HVD_HOOK(void, function##_load, "_ZN5torch5optim" name "4loadERNS_9serialize12InputArchiveE",           \
+             void *optimizer, void *archive)                                                                \
+    {                                                                                                       \
+        REAL(function##_load)(optimizer, archive);                                                          \
+        if (hvd_torch_follows())                                                                            \
+            find(optimizer)->has_loaded = true;                                                             \
     }
 
 OPTIMIZER(hvd_sgd_step, "3SGD", "10SGDOptions")

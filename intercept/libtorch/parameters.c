@@ -6,7 +6,7 @@
 
 HvdKnownList hvd_known;
 
-/* Lets go of what only we still hold. */
+/* Drops the tensors to which only this list still refers. */
 static void prune(void)
 {
     HvdKnown *kept = hvd_known.items;
@@ -42,7 +42,7 @@ void hvd_known_add(Tensor tensor, HvdRole role)
         (HvdKnown){.tensor = hvd_tensor_share(tensor), .role = role, .born = hvd_trainer.batches};
 }
 
-/* A leaf that is older than the batch cannot be made of it. */
+/* A leaf that is older than the batch cannot have been made from the batch, so it counts as a weight. */
 bool hvd_known_is_shared(const HvdKnown *known)
 {
     return known->role == HVD_PARAMETER || (known->role == HVD_LEAF && known->born < hvd_trainer.batches);
@@ -50,10 +50,10 @@ bool hvd_known_is_shared(const HvdKnown *known)
 
 static bool is_new(const HvdKnown *known)
 {
-    return known->role != HVD_LEAF && !known->equalised;
+    return known->role != HVD_LEAF && !known->made_equal;
 }
 
-void hvd_known_equalise(bool final)
+void hvd_known_make_equal(bool final)
 {
     uint64_t digests[HVD_PARAMETER + 1] = {0};
     bool any = false;
@@ -63,15 +63,15 @@ void hvd_known_equalise(bool final)
         if (is_new(known))
             digests[known->role] = hvd_tensor_digest(digests[known->role], known->tensor);
     }
-    bool same = !any || hvd_ok(hvd_replica_agree(hvd_mix(digests[HVD_PARAMETER], digests[HVD_BUFFER])));
-    if (!same && final && !hvd_trainer.shards && !hvd_ok(hvd_replica_agree(digests[HVD_PARAMETER])))
-        hvd_replica_warn(
+    bool same = !any || hvd_ok(hvd_distribute_agree(hvd_mix(digests[HVD_PARAMETER], digests[HVD_BUFFER])));
+    if (!same && final && !hvd_trainer.shards && !hvd_ok(hvd_distribute_agree(digests[HVD_PARAMETER])))
+        hvd_distribute_warn(
             "the ranks' weights differed in a forward pass, and have only now been made rank 0's; "
             "draw the first weights from libtorch's generator, or seed the program's own");
     EACH_KNOWN (known) {
         if (!same && is_new(known))
             hvd_tensor_broadcast(known->tensor);
-        known->equalised |= final && known->role != HVD_LEAF;
+        known->made_equal |= final && known->role != HVD_LEAF;
     }
 }
 
@@ -94,7 +94,7 @@ uint64_t hvd_known_prepare(void)
                 "a parameter is not a dense tensor of a usual type on the CPU or a CUDA device, and so "
                 "cannot be distributed");
     }
-    hvd_known_equalise(true);
+    hvd_known_make_equal(true);
     return digest;
 }
 
@@ -115,18 +115,19 @@ static void average(Tensor buffer, double share)
     }
     OWNED Tensor part = hvd_tensor_converted(buffer, TORCH_DOUBLE);
     HvdArray array = hvd_tensor_array(part);
-    hvd_ok(hvd_replica_mean(&array, share));
+    hvd_ok(hvd_distribute_mean(&array, share));
     hvd_tensor_overwrite(buffer, part);
 }
 
-/* Running statistics see one rank's samples. Finding which buffers those are means reading them all. */
+/* Averages the buffers that differ between ranks, such as running statistics of one rank's samples. Finding
+ * them means reading all buffers, so that is done only with `look_for_more`. */
 void hvd_buffers_average(double share, bool look_for_more)
 {
     EACH_KNOWN (known) {
         if (known->role != HVD_BUFFER || !hvd_tensor_is_plain(known->tensor))
             continue;
         if (look_for_more && !known->drifts)
-            known->drifts = !hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, known->tensor)));
+            known->drifts = !hvd_ok(hvd_distribute_agree(hvd_tensor_digest(0, known->tensor)));
         if (known->drifts)
             average(known->tensor, share);
     }
@@ -139,7 +140,7 @@ HVD_HOOK(void, hvd_set_requires_grad, "_ZN3c1010TensorImpl17set_requires_gradEb"
         hvd_known_add(tensor, HVD_LEAF);
 }
 
-/* How a factory such as torch::ones makes a leaf. Views have a subclass. */
+/* A factory such as torch::ones makes a leaf through this call. Views pass a subclass of AutogradMeta. */
 HVD_HOOK(void, hvd_set_autograd_meta, SET_AUTOGRAD_META, Tensor tensor, void **meta)
 {
     bool may_be_leaf =
@@ -151,11 +152,12 @@ HVD_HOOK(void, hvd_set_autograd_meta, SET_AUTOGRAD_META, Tensor tensor, void **m
 
 static Tensor *note(Tensor *registered, HvdRole role)
 {
+    hvd_random_note_no_worker();
     if (!hvd_torch_follows())
         return registered;
     hvd_known_add(*registered, role);
     if (role == HVD_PARAMETER)
-        hvd_random_use_own(false); /* it is initialised next */
+        hvd_random_use_own(false); /* the parameter is initialised next */
     return registered;
 }
 

@@ -1,22 +1,24 @@
-/* The two random streams. libtorch's default generator is the shared one, and whoever asks for it while the
- * rank works on its own samples gets another. */
+/* The shared random stream and the rank's own. libtorch's default generator is the shared stream. While the
+ * rank works on its own samples, a request for the default generator gets the rank's own instead. */
 #include "intercept/libtorch/internal.h"
+#include "shim/base/thread.h"
 
 #include <sys/random.h>
 #include <unistd.h>
 
 typedef void *Generator;
 
-/* A loader's workers draw while the main thread does, so they have a third. */
+/* A loader's workers draw at the same time as the main thread, so they have a third generator, `helpers`. */
 static Generator shared, own, helpers, shared_on_gpu, own_on_gpu;
 static bool uses_own, drew_shared; /* since the rank's own was in use */
 static _Atomic bool helpers_divided;
+static HVD_TLS bool is_no_worker;
 static uint64_t last_seed;
 
 HVD_HOOK(const Generator *, hvd_default_generator, "_ZN2at6detail22getDefaultCPUGeneratorEv", void)
 {
     if (hvd_torch_attached() && gettid() != getpid())
-        return helpers_divided ? &helpers : REAL(hvd_default_generator)();
+        return helpers_divided && !is_no_worker ? &helpers : REAL(hvd_default_generator)();
     drew_shared |= shared && !uses_own;
     return uses_own ? &own : REAL(hvd_default_generator)();
 }
@@ -41,7 +43,7 @@ HVD_INTERPOSE(const Generator *, hvd_gpu_generator, "_ZN2at4cuda6detail23getDefa
             hvd_symbol_real(&cache, "_ZN2at4cuda6detail19createCUDAGeneratorEa");
         create(&own_on_gpu, index);
         seed_on_gpu(shared_on_gpu = *real, last_seed);
-        seed_on_gpu(own_on_gpu, hvd_replica_seed(last_seed));
+        seed_on_gpu(own_on_gpu, hvd_distribute_seed(last_seed));
     }
     drew_shared |= !uses_own;
     return uses_own && *real == shared_on_gpu ? &own_on_gpu : real;
@@ -50,16 +52,23 @@ HVD_INTERPOSE(const Generator *, hvd_gpu_generator, "_ZN2at4cuda6detail23getDefa
 HVD_HOOK(void, hvd_set_seed, "_ZN2at16CPUGeneratorImpl16set_current_seedEm", Generator generator,
          uint64_t seed)
 {
-    if (!shared || (generator != shared && generator != own)) {
+    if (!shared ||
+        (generator != shared && generator != own && (generator != helpers || !hvd_trainer.shards))) {
         REAL(hvd_set_seed)(generator, seed);
         return;
     }
+    hvd_random_note_no_worker();
     REAL(hvd_set_seed)(shared, last_seed = seed);
-    REAL(hvd_set_seed)(own, hvd_replica_seed(seed));
+    REAL(hvd_set_seed)(own, hvd_distribute_seed(seed));
     if (gettid() == getpid())
         hvd_random_use_own(false);
     if (!helpers_divided) /* no worker is using it */
-        REAL(hvd_set_seed)(helpers, hvd_replica_seed(seed));
+        REAL(hvd_set_seed)(helpers, hvd_distribute_seed(seed));
+}
+
+void hvd_random_note_no_worker(void)
+{
+    is_no_worker = hvd_trainer.shards;
 }
 
 void hvd_random_start(void)
@@ -67,7 +76,7 @@ void hvd_random_start(void)
     hvd_torch.create_generator(&own, 0);
     hvd_torch.create_generator(&helpers, 0);
     shared = *REAL(hvd_default_generator)();
-    hvd_set_seed(shared, hvd_mix(hvd_seat.seed, 0));
+    hvd_set_seed(shared, hvd_mix(hvd_rank_context.seed, 0));
 }
 
 void hvd_random_use_own(bool wanted)
@@ -77,8 +86,8 @@ void hvd_random_use_own(bool wanted)
     drew_shared &= !uses_own;
 }
 
-/* A step that seemed to be over has gone on. If it drew for slices of two sizes, the shared streams have
- * parted. */
+/* Handles a backward pass in a step that seemed to be over. If the step has drawn from the shared stream for
+ * slices of different sizes, that stream differs between the ranks, and is seeded again. */
 void hvd_random_note_backward(void)
 {
     if (!hvd_trainer.divided || uses_own)
@@ -96,7 +105,8 @@ static void restore(const bool (*before)[2])
     drew_shared = (*before)[1];
 }
 
-/* A program that has left its loop early may split its data anew. Only mixup and the like shuffle a slice. */
+/* randperm uses the shared stream, since a program that has left its loop early may split its data anew. The
+ * exception is a permutation of a slice's size, as in mixup. */
 HVD_HOOK2(Tensor *, hvd_permute, "_ZN2at6native16randperm_out_cpuElSt8optionalINS_9GeneratorEERNS_6TensorE",
           "_ZN2at6native16randperm_out_cpuElN3c108optionalINS_9GeneratorEEERNS_6TensorE", int64_t count,
           void *generator, Tensor *result)
@@ -114,20 +124,21 @@ void hvd_random_divide_helpers(void)
     hvd_random_use_own(false);
 }
 
-/* std::random_device, from which programs seed their splits and shuffles. It may be called before libtorch is
- * ready, so it cannot be what attaches us. */
+/* std::random_device, from which programs seed their splits and shuffles, gives the same numbers on all
+ * ranks. It may be called before libtorch is ready, so this hook must not attach the process. */
 HVD_INTERPOSE(unsigned, hvd_random_device, "_ZNSt13random_device9_M_getvalEv", void *device)
 {
     static uint64_t drawn;
     static pid_t compiled_rank; /* -1 for any other process */
-    bool asks = hvd_seat.job.size && gettid() == getpid();
+    bool asks = hvd_rank_context.job.size && gettid() == getpid();
     if (asks && !compiled_rank)
         compiled_rank =
             hvd_library_loaded("libtorch_cpu") && !hvd_library_loaded("libtorch_python") ? getpid() : -1;
     if (asks && compiled_rank == getpid())
-        return (unsigned)(uses_own ? hvd_replica_seed(hvd_seat.seed) : hvd_mix(hvd_seat.seed, ++drawn));
-    /* Some libraries bring their own copy of the class, with another layout, so the next may be the wrong
-     * one. */
+        return (unsigned)(uses_own ? hvd_distribute_seed(hvd_rank_context.seed)
+                                   : hvd_mix(hvd_rank_context.seed, ++drawn));
+    /* Some libraries bring their own copy of the class, with another layout, so the next definition of this
+     * symbol may be the wrong one. */
     unsigned value = 0;
     return getrandom(&value, sizeof value, 0) == sizeof value ? value : HVD_NEXT(hvd_random_device)(device);
 }

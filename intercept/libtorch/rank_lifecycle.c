@@ -1,12 +1,11 @@
-/* When a compiled program becomes a rank, and how it ends. In any other process the hooks only pass calls on.
- */
-#include "intercept/libtorch/sharded.h"
+/* Makes a compiled program a rank, and handles its exit. In other processes the hooks pass calls on. */
+#include "intercept/libtorch/sharded/sharded.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/pages.h"
+#include "shim/base/prefault_hook.h"
 #include "shim/base/thread.h"
-#include "shim/base/variable.h"
+#include "shim/distribute/elastic/pause.h"
 #include "shim/lifecycle/session.h"
-#include "shim/replica/pause.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -17,6 +16,7 @@
 HvdTrainer hvd_trainer;
 
 static _Atomic enum { UNDECIDED, IN_PYTHON, CHILD, RANK } role;
+static _Atomic bool is_whole; /* the ranks have stopped dividing the work */
 static HVD_TLS bool is_hidden;
 static HVD_TLS enum { UNKNOWN_THREAD, MAIN_THREAD, OTHER_THREAD } thread;
 
@@ -36,7 +36,7 @@ int64_t hvd_ok(int64_t result)
 
 void hvd_torch_refuse(const char *why)
 {
-    hvd_replica_refuse(why);
+    hvd_distribute_refuse(why);
     end();
 }
 
@@ -63,7 +63,7 @@ static void explain_failure(void)
 {
     if (role == RANK && hvd_trainer.has_divided && !hvd_training.divided_passes &&
         hvd_policy.partition == HVD_PARTITION_SLICE)
-        hvd_replica_warn(
+        hvd_distribute_warn(
             "the program has failed in the first step on a slice of the batch. If it takes the batch's size "
             "from a constant, use x.size(0), or set partition = alternate in [data]");
 }
@@ -85,7 +85,7 @@ static void leave(int status, void *context)
         return;
     UNSEEN;
     if (status || hvd_trainer.in_backward || gettid() != getpid())
-        hvd_replica_refuse(NULL);
+        hvd_distribute_refuse(NULL);
     if (status)
         explain_failure();
     else
@@ -104,13 +104,13 @@ void hvd_torch_leave_first(void)
 static void become_child(void)
 {
     role = CHILD;
-    hvd_pages_fill = NULL; /* its lock may be that of a thread which is gone */
+    hvd_pages_fill = NULL; /* its lock may be held by a thread that the fork left behind */
 }
 
 static void check_library(void)
 {
     const char *problem = hvd_torch_examine();
-    bool shards = hvd_policy.partition == HVD_PARTITION_SLICE && !hvd_policy.adasum;
+    bool shards = hvd_policy_shards();
     if (!problem && shards)
         problem = hvd_dispatch_start();
     hvd_trainer.shards = shards;
@@ -138,20 +138,21 @@ static void attach(void)
     UNSEEN;
     check_library();
     /* OpenMP has counted the cores before this rank got its share of them. */
-    int cores = hvd_variable_number("OMP_NUM_THREADS");
+    int cores = hvd_env_number("OMP_NUM_THREADS");
     if (cores > 0 && hvd_torch.threads() > cores)
         hvd_torch.set_threads(cores);
     hvd_random_start();
     pthread_atfork(NULL, NULL, become_child);
     hvd_torch_leave_first();
     terminate = hvd_torch.set_terminate(on_terminate);
+    is_whole = hvd_whole_from_the_start();
     role = RANK;
 }
 
 bool hvd_torch_attached(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (role == UNDECIDED && hvd_seat.job.size && !is_hidden)
+    if (role == UNDECIDED && hvd_rank_context.job.size && !is_hidden)
         pthread_once(&once, attach);
     return role == RANK;
 }
@@ -165,16 +166,32 @@ bool hvd_torch_is_main_thread(void)
 
 bool hvd_torch_follows(void)
 {
-    return hvd_torch_attached() && !is_hidden && hvd_torch_is_main_thread();
+    return hvd_torch_attached() && !is_hidden && hvd_torch_is_main_thread() && !is_whole;
+}
+
+bool hvd_torch_may_divide(void)
+{
+    UNSEEN;
+    if (!is_whole && !hvd_trainer.in_backward && hvd_ok(hvd_whole_decide())) {
+        hvd_sharded_gather_all(); /* while all ranks still hold the same sharded tensors */
+        is_whole = true;
+    }
+    return !is_whole;
 }
 
 bool hvd_torch_must_follow(void)
 {
-    bool follows = hvd_torch_follows();
+    bool follows = hvd_torch_follows() && hvd_torch_may_divide();
     if (follows)
         hvd_dispatch_watch();
-    if (!follows && role >= CHILD && !is_hidden)
-        hvd_torch_refuse("the program trains in a child process or another thread, which cannot be followed; "
-                         "only the main thread of the first process that uses libtorch is a rank");
-    return follows;
+    if (follows || role < CHILD || is_hidden)
+        return follows;
+    if (is_whole && role == RANK) {
+        hvd_ok(hvd_whole_decide()); /* it logs the reason, if that has not been done */
+        return false;
+    }
+    hvd_ok(role == RANK ? hvd_whole_request_for_thread() : hvd_whole_request_for_child());
+    if (role == RANK && hvd_known.count)
+        hvd_whole_await();
+    return false;
 }

@@ -1,12 +1,10 @@
-/* Hands the gradients of a backward pass to the replica, as early as is safe. A gradient on its way is taken
- * from its parameter, so that autograd cannot add to it meanwhile. */
-#include "intercept/libtorch/sharded.h"
-
-#include <stdlib.h>
+/* Hands the gradients of a backward pass to shim/distribute, as early as is safe. While a gradient is being
+ * summed it is detached from its parameter, so that autograd cannot add to it. */
+#include "intercept/libtorch/sharded/sharded.h"
 
 typedef struct {
     HvdKnown *known;
-    Tensor *place; /* of the parameter's gradient */
+    Tensor *place; /* of the gradient: in the parameter, or in what grad() returns */
     Tensor total;  /* what has been summed already, in this pass or an earlier one */
     Tensor summing;
     bool is_large;
@@ -16,8 +14,9 @@ static Slot *slots;
 static HvdArray *table;
 static size_t slot_count;
 static double before_sum, after_sum;
-static bool offers, has_stream;
-static Tensor on_gpu; /* any parameter that is */
+static bool sends_early, has_stream;
+static bool must_copy; /* grad() may return one tensor twice, or one that the program gave it */
+static Tensor on_gpu;  /* any parameter on a GPU */
 
 static Tensor take(Tensor *place)
 {
@@ -26,13 +25,12 @@ static Tensor take(Tensor *place)
     return gradient;
 }
 
-/* One that is dense, laid out as on the other ranks, and whose memory nothing else reads. */
+/* Returns the scaled gradient as a dense tensor, laid out as on the other ranks, that shares no memory. */
 static Tensor make_summable(Tensor gradient, Tensor parameter, double factor)
 {
-    NO_GRAD;
     if (!hvd_tensor_is_plain(parameter))
         hvd_torch_refuse("a tensor with a gradient is not a dense one, which cannot be distributed");
-    if (hvd_tensor_is_plain(gradient) && hvd_tensor_is_dense(gradient) &&
+    if (!must_copy && hvd_tensor_is_plain(gradient) && hvd_tensor_is_dense(gradient) &&
         hvd_tensor_is_laid_out_like(gradient, parameter) && !hvd_tensor_shares_memory(gradient)) {
         hvd_tensor_scale(gradient, factor);
         return gradient;
@@ -49,10 +47,11 @@ static double unless_on_gpu(const Slot *slot, double factor)
     return hvd_tensor_is_on_gpu(slot->known->tensor) ? 1 : factor;
 }
 
-/* With sharded tensors a gradient is the true one. This is the rank's term of it: a whole one is rank 0's. */
+/* Returns this rank's term of the sum. With sharded tensors, a gradient that is not a partial sum is already
+ * complete, so only rank 0 contributes it. */
 static Tensor own_term(Tensor gradient, Tensor parameter)
 {
-    if (!hvd_trainer.shards || !gradient)
+    if (!hvd_trainer.shards)
         return hvd_tensor_share(gradient);
     if (hvd_sharded_is_partial(gradient))
         return hvd_sharded_part(gradient);
@@ -60,20 +59,24 @@ static Tensor own_term(Tensor gradient, Tensor parameter)
     return hvd_policy.rank ? hvd_tensor_filled_like(parameter, 0) : hvd_tensor_share(gradient);
 }
 
-/* Every rank has all of a sparse one, so it stays as it is. */
-static bool is_kept(Tensor gradient)
+/* Only the COO layout can be gathered. With sharded tensors nothing is gathered, so any layout is kept. */
+static bool is_sparse(Tensor gradient)
 {
-    return hvd_trainer.shards && gradient && !hvd_tensor_is_plain(gradient);
+    if (hvd_trainer.shards)
+        return gradient && !hvd_tensor_is_plain(gradient);
+    return gradient && !strcmp(hvd_class_name(gradient), "N2at16SparseTensorImplE");
 }
 
+/* Takes the gradient from its place, and returns its entry in the table. A sparse one is not scaled yet. With
+ * sharded tensors every rank has the whole of a sparse gradient, so the round need not know of it. */
 static HvdArray collect(Slot *slot)
 {
     NO_GRAD;
     Tensor gradient = take(slot->place), parameter = slot->known->tensor;
-    if (is_kept(gradient)) {
-        hvd_tensor_scale(slot->summing = gradient,
-                         hvd_tensor_is_on_gpu(parameter) ? before_sum * after_sum : before_sum);
-        return (HvdArray){0};
+    /* make_summable refuses a leaf that is sparse itself. */
+    if (is_sparse(gradient) && (hvd_trainer.shards || hvd_tensor_is_plain(parameter))) {
+        slot->summing = gradient;
+        return (HvdArray){.type = hvd_trainer.shards ? 0 : HVD_SPARSE};
     }
     Tensor term = own_term(gradient, parameter);
     hvd_tensor_drop(&gradient);
@@ -81,31 +84,40 @@ static HvdArray collect(Slot *slot)
     return hvd_tensor_array(slot->summing);
 }
 
-void hvd_exchange_begin(const HvdPass *pass, bool in_backward)
+static void reset(const HvdPass *pass, size_t most_slots)
 {
-    slots = hvd_torch_grow(slots, hvd_known.count, sizeof *slots);
-    table = hvd_torch_grow(table, hvd_known.count, sizeof *table);
+    slots = hvd_torch_grow(slots, most_slots, sizeof *slots);
+    table = hvd_torch_grow(table, most_slots, sizeof *table);
     slot_count = 0;
     on_gpu = NULL;
-    EACH_KNOWN (known) {
-        if (!hvd_known_is_shared(known))
-            continue;
-        HvdArray array = hvd_tensor_is_plain(known->tensor) ? hvd_tensor_array(known->tensor) : (HvdArray){0};
-        Tensor *place = hvd_torch.gradient(known->tensor);
-        on_gpu = array.type & HVD_ON_GPU ? known->tensor : on_gpu;
-        slots[slot_count++] =
-            (Slot){known, place, in_backward && pass->role == HVD_PASS_REDUCES ? take(place) : NULL, NULL,
-                   (int64_t)hvd_array_bytes(&array) >= hvd_policy.early_bytes};
-    }
+    sends_early = has_stream = must_copy = false;
     before_sum = pass->before_sum;
     after_sum = pass->after_sum;
     hvd_gradients_scale(before_sum, after_sum);
-    has_stream = false;
-    offers = in_backward && pass->role == HVD_PASS_REDUCES;
+}
+
+static void add_slot(HvdKnown *known, Tensor *place, Tensor total)
+{
+    HvdArray array = hvd_tensor_is_plain(known->tensor) ? hvd_tensor_array(known->tensor) : (HvdArray){0};
+    on_gpu = array.type & HVD_ON_GPU ? known->tensor : on_gpu;
+    slots[slot_count++] =
+        (Slot){known, place, total, NULL, (int64_t)hvd_array_bytes(&array) >= hvd_policy.early_bytes};
+}
+
+void hvd_reducer_begin(const HvdPass *pass, bool in_backward)
+{
+    reset(pass, hvd_known.count);
+    sends_early = in_backward && pass->role == HVD_PASS_REDUCES;
+    EACH_KNOWN (known) {
+        if (!hvd_known_is_shared(known))
+            continue;
+        Tensor *place = hvd_torch.gradient(known->tensor);
+        add_slot(known, place, sends_early ? take(place) : NULL);
+    }
     hvd_ok(hvd_gradients_begin((int64_t)slot_count, in_backward));
 }
 
-/* Autograd orders its streams only when it ends, so gradients from several must wait for that. */
+/* Autograd synchronises its CUDA streams only at its end, so gradients from several streams must wait. */
 static bool is_on_one_stream(void)
 {
     static CuStream first;
@@ -115,53 +127,63 @@ static bool is_on_one_stream(void)
     return stream == first;
 }
 
-/* Autograd's temporaries refer to the newest gradient, so each goes when the next is about to arrive. */
+/* Autograd's temporaries still refer to the newest gradient, so each is sent when the next one arrives. */
 HVD_HOOK(HvdVector *, hvd_accumulate,
          "_ZN5torch8autograd14AccumulateGrad5applyEOSt6vectorIN2at6TensorESaIS4_EE", HvdVector *result,
          void *node, HvdVector *gradients)
 {
-    if (hvd_torch_follows() && offers && (offers = is_on_one_stream())) {
+    if (hvd_torch_follows() && sends_early && (sends_early = is_on_one_stream())) {
         UNSEEN;
         for (size_t i = 0; i < slot_count; i++) {
             Tensor arrived = hvd_defined(*slots[i].place);
-            if (slots[i].is_large && !slots[i].summing && arrived && !is_kept(arrived)) {
+            if (slots[i].is_large && !slots[i].summing && arrived && !is_sparse(arrived)) {
                 HvdArray array = collect(&slots[i]);
-                hvd_ok(hvd_gradients_offer((int64_t)i, array.data, array.count, array.type));
+                hvd_ok(hvd_gradients_mark_ready((int64_t)i, array.data, array.count, array.type));
             }
         }
     }
     return REAL(hvd_accumulate)(result, node, gradients);
 }
 
-/* Makes what only other ranks have. */
-static void supply(Slot *slot, HvdArray *wanted)
+/* Supplies a dense gradient that only other ranks have. This rank has none, or a sparse one. */
+static void fill_unused(Slot *slot, HvdArray *wanted)
 {
+    OWNED Tensor sparse = slot->summing;
     slot->summing = hvd_tensor_filled_like(slot->known->tensor, 0);
-    HvdArray zeros = hvd_tensor_array(slot->summing);
-    if (zeros.count != wanted->count || zeros.type != wanted->type)
+    if (sparse)
+        hvd_tensor_add(slot->summing, sparse, unless_on_gpu(slot, before_sum));
+    HvdArray own = hvd_tensor_array(slot->summing);
+    if (own.count != wanted->count || own.type != wanted->type)
         hvd_torch_refuse("another rank has a gradient for a parameter that this one has in another shape");
-    wanted->data = zeros.data;
+    wanted->data = own.data;
 }
 
-static void settle(Slot *slot)
+static void sum_sparse(Slot *slot)
 {
+    OWNED Tensor own = slot->summing;
+    OWNED Tensor scaled = own ? hvd_tensor_times(own, before_sum * after_sum) : NULL;
+    slot->summing =
+        hvd_trainer.shards ? hvd_tensor_share(scaled) : hvd_sparse_sum(scaled, slot->known->tensor);
+}
+
+/* Adds the finished sum to the slot's total. */
+static void finalize(Slot *slot)
+{
+    OWNED Tensor sum = slot->summing;
+    double factor = is_sparse(sum) ? 1 : unless_on_gpu(slot, after_sum);
+    slot->summing = NULL;
     slot->known->trained = true;
-    if (is_kept(slot->total) && !is_kept(slot->summing)) {
-        OWNED Tensor sparse = slot->total;
-        slot->total = hvd_tensor_filled_like(slot->known->tensor, 0);
-        hvd_tensor_add(slot->total, sparse, 1);
-    }
+    if (is_sparse(slot->total) && !is_sparse(sum))
+        slot->total = make_summable(slot->total, slot->known->tensor, 1);
     if (slot->total) {
-        hvd_tensor_add(slot->total, slot->summing, unless_on_gpu(slot, after_sum));
-        hvd_tensor_drop(&slot->summing);
+        hvd_tensor_add(slot->total, sum, factor);
     } else {
-        hvd_tensor_scale(slot->summing, unless_on_gpu(slot, after_sum));
-        slot->total = slot->summing;
-        slot->summing = NULL;
+        hvd_tensor_scale(sum, factor);
+        slot->total = hvd_tensor_share(sum);
     }
 }
 
-/* Returns whether another is needed, for what a pass inside this one added after a gradient had gone. */
+/* Returns whether another round is needed, because a nested pass added to a gradient already sent. */
 static bool run_round(void)
 {
     bool late = false;
@@ -173,18 +195,21 @@ static bool run_round(void)
     hvd_ok(hvd_gradients_agree(table, late));
     for (size_t i = 0; i < slot_count; i++)
         if (table[i].count && !table[i].data)
-            supply(&slots[i], &table[i]);
+            fill_unused(&slots[i], &table[i]);
     if (on_gpu)
         hvd_tensor_use_gpu(on_gpu);
     bool more = hvd_ok(hvd_gradients_finish(table));
-    for (size_t i = 0; i < slot_count; i++)
+    for (size_t i = 0; i < slot_count; i++) {
+        if (table[i].type == HVD_SPARSE || is_sparse(slots[i].summing))
+            sum_sparse(&slots[i]);
         if (slots[i].summing)
-            settle(&slots[i]);
+            finalize(&slots[i]);
+    }
     return more;
 }
 
-/* What is still being summed stays allocated: other ranks may write to it. */
-void hvd_exchange_give_back(void)
+/* Gives the parameters their gradients back. Unfinished sums stay allocated: other ranks may write there. */
+void hvd_reducer_give_back(void)
 {
     for (size_t i = 0; i < slot_count; i++) {
         if (slots[i].total) {
@@ -193,43 +218,37 @@ void hvd_exchange_give_back(void)
         }
     }
     slot_count = 0;
-    offers = false;
+    sends_early = false;
 }
 
-bool hvd_exchange_finish(void)
+bool hvd_reducer_finish(void)
 {
     NO_GRAD;
     uint64_t before = hvd_training.gradients;
     while (run_round())
         hvd_ok(hvd_gradients_begin((int64_t)slot_count, false));
-    hvd_exchange_give_back();
+    hvd_reducer_give_back();
     return hvd_training.gradients != before;
 }
 
-void hvd_exchange_flush(void)
+void hvd_reducer_flush(void)
 {
     HvdPass pass = {0};
     if (!hvd_step_flush(&pass))
         return;
-    hvd_exchange_begin(&pass, false);
-    hvd_exchange_finish();
+    hvd_reducer_begin(&pass, false);
+    hvd_reducer_finish();
 }
 
-Tensor hvd_exchange_one(const HvdPass *pass, Tensor gradient, Tensor parameter)
+void hvd_reducer_sum_returned(const HvdPass *pass, const HvdVector *inputs, const HvdVector *found)
 {
-    NO_GRAD;
-    if (is_kept(gradient))
-        return hvd_tensor_times(gradient, pass->before_sum * pass->after_sum);
-    OWNED Tensor term = own_term(gradient, parameter);
-    int64_t holders = gradient != NULL;
-    hvd_ok(hvd_replica_sum(&(HvdArray){&holders, 1, HVD_I64}));
-    if (!holders)
-        return NULL;
-    Tensor sum = hvd_tensor_filled_like(parameter, 0);
-    if (gradient)
-        hvd_tensor_add(sum, term, pass->before_sum);
-    HvdArray array = hvd_tensor_array(sum);
-    hvd_ok(hvd_replica_sum(&array));
-    hvd_tensor_scale(sum, pass->after_sum);
-    return sum;
+    reset(pass, hvd_tensors_count(inputs));
+    must_copy = true;
+    for (size_t i = 0; i < hvd_tensors_count(inputs); i++) {
+        HvdKnown *known = hvd_known_find(hvd_tensors(inputs)[i]);
+        if (known && hvd_known_is_shared(known))
+            add_slot(known, &hvd_tensors(found)[i], NULL);
+    }
+    hvd_ok(hvd_gradients_begin((int64_t)slot_count, false));
+    hvd_reducer_finish();
 }

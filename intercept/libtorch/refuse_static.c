@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Less than any program with libtorch in it has, and more than the shells and tools around it. */
+/* A program with libtorch linked in is larger than this, and the shells and tools around it are smaller. */
 enum { LEAST_BYTES = 16 << 20 };
 
 /* Looks for a class's name, which stripping leaves, in the first object: the executable. */
@@ -34,7 +34,7 @@ __attribute__((constructor(HVD_STARTUP_PRIORITY + 1))) static void start_up(void
 {
     const char *why = NULL;
     bool is_static = false;
-    if (!hvd_seat.job.size)
+    if (!hvd_rank_context.job.size)
         return;
     if (!hvd_library_loaded("libtorch_cpu"))
         dl_iterate_phdr(holds_libtorch, &is_static);

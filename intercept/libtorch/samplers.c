@@ -1,12 +1,11 @@
-/* The samplers. With plain batches their indices are divided, so a rank loads only its own samples.
- * A loader with workers asks for its batches `max_jobs` calls before the program gets them, so they are
- * reported that much later. */
-#include "intercept/libtorch/sharded.h"
+/* Hooks on libtorch's samplers. With plain batches their indices are divided, so a rank loads only its own
+ * samples. A loader with workers asks for a batch `max_jobs` calls before the program gets it, so the batch
+ * is reported that many calls later. */
+#include "intercept/libtorch/sharded/sharded.h"
 
 #include <stdlib.h>
-#include <sys/param.h>
 
-enum { MOST_FEEDS = 32, INVALID_BYTE = 0x7f };
+enum { MOST_LOADER_STATES = 32, INVALID_BYTE = 0x7f };
 
 typedef struct {
     void *sampler;
@@ -15,11 +14,11 @@ typedef struct {
     bool is_opaque, drops_last, is_open;
     uint64_t used;
     size_t calls, lag; /* in this epoch */
-    HvdDelivery *history;
+    HvdBatchEvent *history;
     size_t history_length;
     uint64_t sliced, passes_before; /* batches in this epoch; divided passes before it */
     size_t *latest, latest_count;   /* to repeat when other ranks have more */
-} Feed;
+} LoaderState;
 
 /* An optional<vector<size_t>> */
 typedef struct {
@@ -28,7 +27,7 @@ typedef struct {
 
 typedef Indices *Next(Indices *, void *sampler, size_t size);
 
-static Feed feeds[MOST_FEEDS];
+static LoaderState states[MOST_LOADER_STATES];
 
 static HvdVector *list_of(Indices *indices)
 {
@@ -41,92 +40,95 @@ static uint64_t digest_of(uint64_t digest, const HvdVector *list)
     return hvd_digest(digest, list->begin, HVD_VECTOR_LENGTH(list, char));
 }
 
-static void check_used(Feed *feed)
+static void check_used(LoaderState *state)
 {
     static bool warned;
-    if (feed->sliced > 1 && feed->passes_before == hvd_training.divided_passes && !warned) {
-        hvd_replica_warn("the program took slices of a training loader's batches, and trained on none. If it "
-                         "skips batches that are not full, use drop_last instead, or set partition = "
-                         "alternate in [data]. If it only counts or evaluates, each rank has seen one slice; "
-                         "under eval() or NoGradGuard it would have seen all");
+    if (state->sliced > 1 && state->passes_before == hvd_training.divided_passes && !warned) {
+        hvd_distribute_warn(
+            "the program took slices of a training loader's batches, and trained on none. If it "
+            "skips batches that are not full, use drop_last instead, or set partition = "
+            "alternate in [data]. If it only counts or evaluates, each rank has seen one slice; "
+            "under eval() or NoGradGuard it would have seen all");
         warned = true;
     }
-    feed->sliced = 0;
-    feed->passes_before = hvd_training.divided_passes;
+    state->sliced = 0;
+    state->passes_before = hvd_training.divided_passes;
 }
 
 void hvd_samplers_check_used(void)
 {
-    for (Feed *feed = feeds; feed < feeds + MOST_FEEDS; feed++)
-        check_used(feed);
+    for (LoaderState *state = states; state < states + MOST_LOADER_STATES; state++)
+        check_used(state);
 }
 
-static void close_feed(Feed *feed)
+static void close_state(LoaderState *state)
 {
-    if (feed->is_open)
-        hvd_batches_end(feed->number);
-    feed->is_open = false;
-    check_used(feed);
+    if (state->is_open)
+        hvd_batches_end(state->number);
+    state->is_open = false;
+    check_used(state);
 }
 
-static void open_feed(Feed *feed, void *sampler)
+static void open_state(LoaderState *state, void *sampler)
 {
-    close_feed(feed);
-    free(feed->latest);
-    free(feed->history);
-    *feed = (Feed){.sampler = sampler, .number = hvd_ok(hvd_feed_open())};
-    feed->is_opaque = !hvd_loader_find(sampler, &feed->loader);
-    if (feed->is_opaque)
-        hvd_feed_obstacle("a data loader is laid out in a way that the shim does not know");
-    if (feed->loader) {
-        feed->drops_last = feed->loader->drop_last;
-        feed->lag = feed->loader->workers ? feed->loader->max_jobs : 0;
-        feed->loader->in_order = true; /* or the ranks would work on parts of different batches */
+    close_state(state);
+    free(state->latest);
+    free(state->history);
+    *state = (LoaderState){.sampler = sampler, .number = hvd_ok(hvd_loader_state_open())};
+    state->is_opaque = !hvd_loader_find(sampler, &state->loader);
+    if (state->is_opaque)
+        hvd_loader_note_not_sharded("a data loader is laid out in a way that the shim does not know");
+    if (state->loader) {
+        state->drops_last = state->loader->drop_last;
+        state->lag = state->loader->workers ? state->loader->max_jobs : 0;
+        state->loader->in_order = true; /* or the ranks would work on parts of different batches */
     }
-    if (feed->lag && !hvd_trainer.shards)
-        hvd_feed_obstacle("each new data loader with workers runs its first max_jobs + 1 batches whole");
-    feed->history_length = feed->lag + 1;
-    feed->history = hvd_torch_grow(NULL, feed->lag, sizeof *feed->history);
+    if (state->lag && !hvd_trainer.shards)
+        hvd_loader_note_not_sharded(
+            "each new data loader with workers runs its first max_jobs + 1 batches whole");
+    state->history_length = state->lag + 1;
+    state->history = hvd_torch_grow(NULL, state->lag, sizeof *state->history);
 }
 
-/* A sampler that has handed out nothing is a new one, though it may lie where an old one did. */
-static Feed *feed_of(void *sampler, bool is_new)
+/* `is_new` is for a sampler that has handed out nothing yet, and may lie at the address of an old one. */
+static LoaderState *state_of(void *sampler, bool is_new)
 {
     static uint64_t uses;
-    Feed *found = NULL, *stalest = feeds;
-    for (Feed *feed = feeds; feed < feeds + MOST_FEEDS; feed++) {
-        found = feed->sampler == sampler ? feed : found;
-        stalest = feed->used < stalest->used ? feed : stalest;
+    LoaderState *found = NULL, *stalest = states;
+    for (LoaderState *state = states; state < states + MOST_LOADER_STATES; state++) {
+        found = state->sampler == sampler ? state : found;
+        stalest = state->used < stalest->used ? state : stalest;
     }
     if (!found || is_new)
-        open_feed(found = found ? found : stalest, sampler);
+        open_state(found = found ? found : stalest, sampler);
     found->used = ++uses;
     return found;
 }
 
-/* The loader would take a slice for a short last batch. So while it is given slices, we drop that in its
- * place. */
-static void let_loader_drop(const Feed *feed, bool allowed)
+/* With drop_last, the loader would mistake a slice for a short last batch. So drop_last is off while it gets
+ * slices, and fetch() drops the short batch instead. */
+static void let_loader_drop(const LoaderState *state, bool allowed)
 {
-    if (feed->drops_last)
-        feed->loader->drop_last = allowed;
+    if (state->drops_last)
+        state->loader->drop_last = allowed;
 }
 
-static HvdVector *fetch(const Feed *feed, Indices *indices, Next *next, size_t size)
+static HvdVector *fetch(const LoaderState *state, Indices *indices, Next *next, size_t size)
 {
-    HvdVector *list = list_of(next(indices, feed->sampler, size));
-    if (!list || !feed->drops_last || HVD_VECTOR_LENGTH(list, size_t) == size)
+    HvdVector *list = list_of(next(indices, state->sampler, size));
+    if (!list || !state->drops_last || HVD_VECTOR_LENGTH(list, size_t) == size)
         return list;
     hvd_torch.operator_delete(list->begin);
     *indices = (Indices){0};
     return NULL;
 }
 
-/* This rank's of the next N batches. If too few are left, it is a repeat with no weight. */
-static void take_turn(const Feed *feed, HvdDelivery *planned, Indices *indices, Next *next, size_t size)
+/* Picks this rank's batch of the next N. If too few are left, the rank repeats one, with no weight. */
+static void take_turn(const LoaderState *state, HvdBatchEvent *planned, Indices *indices, Next *next,
+                      size_t size)
 {
     int64_t taken = 1;
-    for (Indices other; taken < hvd_policy.size && fetch(feed, &other, next, size); taken++) {
+    for (Indices other; taken < hvd_policy.size && fetch(state, &other, next, size); taken++) {
         planned->digest = digest_of(planned->digest, list_of(&other));
         hvd_torch.operator_delete(list_of(taken == hvd_policy.rank ? indices : &other)->begin);
         if (taken == hvd_policy.rank)
@@ -135,44 +137,44 @@ static void take_turn(const Feed *feed, HvdDelivery *planned, Indices *indices, 
     planned->batch.count = hvd_policy.rank < taken ? planned->batch.size : 0;
 }
 
-/* Where ranks have data of their own, one that has run out goes on with the others. */
-static bool repeat(Feed *feed, Indices *indices, bool training)
+/* Where ranks have data of their own, a rank that runs out repeats its last batch while others go on. */
+static bool repeat(LoaderState *state, Indices *indices, bool training)
 {
     static void *_Atomic operator_new;
     HvdVector *list = list_of(indices);
-    if (hvd_policy.partition < HVD_PARTITION_RESEED)
+    if (!hvd_ranks_own_data())
         return false;
     if (list) {
-        feed->latest_count = HVD_VECTOR_LENGTH(list, size_t);
-        feed->latest = hvd_torch_grow(feed->latest, feed->latest_count, sizeof(size_t));
-        memcpy(feed->latest, list->begin, feed->latest_count * sizeof(size_t));
+        state->latest_count = HVD_VECTOR_LENGTH(list, size_t);
+        state->latest = hvd_torch_grow(state->latest, state->latest_count, sizeof(size_t));
+        memcpy(state->latest, list->begin, state->latest_count * sizeof(size_t));
     }
-    if (!hvd_ok(hvd_feed_continues(feed->number, training, list != NULL)) || list || !feed->latest)
+    if (!hvd_ok(hvd_loader_state_continues(state->number, training, list != NULL)) || list || !state->latest)
         return false;
-    size_t bytes = feed->latest_count * sizeof(size_t);
+    size_t bytes = state->latest_count * sizeof(size_t);
     char *copy =
-        memcpy(((void *(*)(size_t))hvd_symbol_real(&operator_new, "_Znwm"))(bytes), feed->latest, bytes);
+        memcpy(((void *(*)(size_t))hvd_symbol_real(&operator_new, "_Znwm"))(bytes), state->latest, bytes);
     *(bool *)&indices->words[hvd_torch.flag_first ? 0 : 3] = true;
     *(HvdVector *)&indices->words[hvd_torch.flag_first] = (HvdVector){copy, copy + bytes, copy + bytes};
     return true;
 }
 
-static HvdDelivery plan(Feed *feed, Indices *indices, Next *next, size_t size)
+static HvdBatchEvent plan(LoaderState *state, Indices *indices, Next *next, size_t size)
 {
-    HvdDelivery planned = {.feed = feed->number, .training = hvd_is_training()};
-    fetch(feed, indices, next, size);
-    bool repeats = repeat(feed, indices, planned.training);
+    HvdBatchEvent planned = {.loader_state = state->number, .training = hvd_is_training()};
+    fetch(state, indices, next, size);
+    bool repeats = repeat(state, indices, planned.training);
     HvdVector *list = list_of(indices);
     if (!list)
         return planned;
     planned.batch.size = (int64_t)HVD_VECTOR_LENGTH(list, size_t);
     planned.digest = digest_of(0, list);
     planned.batch.count = planned.batch.size;
-    int64_t division = feed->is_opaque
-                           ? HVD_WHOLE
-                           : hvd_ok(hvd_feed_plan(feed->number, planned.training, 1, &planned.batch));
+    int64_t division =
+        state->is_opaque ? HVD_WHOLE
+                         : hvd_ok(hvd_loader_state_plan(state->number, planned.training, 1, &planned.batch));
     if (division == HVD_ALTERNATED) {
-        take_turn(feed, &planned, indices, next, size);
+        take_turn(state, &planned, indices, next, size);
     } else if (division == HVD_SLICED) {
         memmove(list->begin, (size_t *)list->begin + planned.batch.first,
                 (size_t)planned.batch.count * sizeof(size_t));
@@ -184,31 +186,22 @@ static HvdDelivery plan(Feed *feed, Indices *indices, Next *next, size_t size)
     return planned;
 }
 
-static void deliver(Feed *feed, size_t call)
+static void deliver(LoaderState *state, size_t call)
 {
-    HvdDelivery delivery = feed->history[call % feed->history_length];
-    if (!delivery.batch.size) {
-        close_feed(feed);
+    HvdBatchEvent event = state->history[call % state->history_length];
+    if (!event.batch.size) {
+        close_state(state);
         return;
     }
     /* With workers, the program makes no call that tells it that the epoch is over. */
-    delivery.is_last = feed->lag && !feed->history[(call + 1) % feed->history_length].batch.size;
-    if (delivery.training && hvd_trainer.has_optimizer && !feed->is_open)
-        hvd_known_equalise(false);
-    feed->is_open = true;
-    feed->sliced += delivery.batch.division == HVD_SLICED;
-    hvd_batch_begin(&delivery);
-    if (delivery.is_last && !delivery.training)
-        hvd_feed_pause(feed->number, true);
-}
-
-static Indices *watch_batch(Indices *indices, size_t size)
-{
-    bool trains = list_of(indices) && hvd_is_training();
-    hvd_dispatch_watch();
-    hvd_lockstep_note_batch((int64_t)size, trains);
-    hvd_trainer.batches += trains;
-    return indices;
+    event.is_last = state->lag && !state->history[(call + 1) % state->history_length].batch.size;
+    if (event.training && hvd_trainer.has_optimizer && !state->is_open)
+        hvd_known_make_equal(false);
+    state->is_open = true;
+    state->sliced += event.batch.division == HVD_SLICED;
+    hvd_batch_begin(&event);
+    if (event.is_last && !event.training)
+        hvd_loader_state_pause(state->number, true);
 }
 
 static Indices *next_batch(Next *next, Indices *indices, void *sampler, size_t size)
@@ -216,17 +209,22 @@ static Indices *next_batch(Next *next, Indices *indices, void *sampler, size_t s
     if (!hvd_torch_follows())
         return next(indices, sampler, size);
     UNSEEN;
-    Feed *feed = feed_of(sampler, false);
+    LoaderState *state = state_of(sampler, false);
     hvd_trainer.has_sampler = true;
-    if (hvd_trainer.shards)
-        return watch_batch(next(indices, sampler, size), size);
-    size_t call = feed->calls++;
-    HvdDelivery planned = feed->history[call % feed->history_length] = plan(feed, indices, next, size);
-    let_loader_drop(feed, planned.batch.division != HVD_SLICED);
-    if (call >= feed->lag)
-        deliver(feed, call - feed->lag);
+    if (hvd_trainer.shards) {
+        bool trains = list_of(next(indices, sampler, size)) && hvd_is_training();
+        hvd_dispatch_watch();
+        hvd_lockstep_note_batch((int64_t)size, trains);
+        hvd_trainer.batches += trains;
+        return indices;
+    }
+    size_t call = state->calls++;
+    HvdBatchEvent planned = state->history[call % state->history_length] = plan(state, indices, next, size);
+    let_loader_drop(state, planned.batch.division != HVD_SLICED);
+    if (call >= state->lag)
+        deliver(state, call - state->lag);
     else if (!planned.batch.size) /* the loader has asked for all in advance */
-        feed->lag = feed->calls;
+        state->lag = state->calls;
     return indices;
 }
 
@@ -234,11 +232,11 @@ static void reset(void (*real)(void *, void *, void *), size_t (*position)(void 
                   void *b)
 {
     if (hvd_torch_follows()) {
-        Feed *feed = feed_of(sampler, position(sampler) == 0);
-        close_feed(feed);
-        let_loader_drop(feed, true);
-        feed->calls = 0;
-        feed->lag = feed->history_length - 1;
+        LoaderState *state = state_of(sampler, position(sampler) == 0);
+        close_state(state);
+        let_loader_drop(state, true);
+        state->calls = 0;
+        state->lag = state->history_length - 1;
         hvd_random_divide_helpers();
     }
     real(sampler, a, b);
@@ -264,11 +262,11 @@ SAMPLER(hvd_sequential_sampler, "17SequentialSampler")
 SAMPLER(hvd_distributed_random_sampler, "24DistributedRandomSampler")
 SAMPLER(hvd_distributed_sequential_sampler, "28DistributedSequentialSampler")
 
-/* The only sign that a program has left its loop early, for good. The other samplers' are inline. */
+/* This destructor is the only sign that a program has left its loop for good. Other samplers' are inline. */
 HVD_HOOK(void, hvd_random_sampler_end, "_ZN" SAMPLERS "13RandomSamplerD1Ev", void *sampler)
 {
-    for (Feed *feed = feeds; hvd_torch_follows() && feed < feeds + MOST_FEEDS; feed++)
-        if (feed->sampler == sampler)
-            close_feed(feed);
+    for (LoaderState *state = states; hvd_torch_follows() && state < states + MOST_LOADER_STATES; state++)
+        if (state->sampler == sampler)
+            close_state(state);
     REAL(hvd_random_sampler_end)(sampler);
 }

@@ -1,7 +1,5 @@
-/* Tensors, through libtorch's own operators wherever there is one. */
-#include "intercept/libtorch/sharded.h"
-
-enum { SAMPLE_BYTES = 4096 };
+/* Helpers for tensors, built on libtorch's own operators wherever there is one. */
+#include "intercept/libtorch/sharded/sharded.h"
 
 HvdTorch hvd_torch;
 
@@ -9,7 +7,7 @@ static const HvdType types[TORCH_TYPES] = {
     HVD_U8,  HVD_I8,  HVD_I16,       HVD_I32,  HVD_I64, HVD_F16,
     HVD_F32, HVD_F64, [9] = HVD_C64, HVD_C128, HVD_U8,  [TORCH_BFLOAT16] = HVD_BF16};
 
-/* It follows the pointer to the virtual table. */
+/* The reference count follows the pointer to the virtual table. */
 static _Atomic uint32_t *counter(const void *counted)
 {
     return (_Atomic uint32_t *)((void **)counted + 1);
@@ -36,7 +34,7 @@ void hvd_tensor_drop(Tensor *tensor)
     for (uint32_t count = *counter(dropped); count > 1;)
         if (atomic_compare_exchange_weak(counter(dropped), &count, count - 1))
             return;
-    /* Tensor's destructor is inline. So it becomes a gradient, which libtorch is then made to destroy. */
+    /* Tensor's destructor is inline. So the tensor becomes the gradient of `bin`, for libtorch to destroy. */
     *hvd_torch.gradient(hvd_torch.bin) = dropped;
     hvd_torch.set_autograd_meta(hvd_torch.bin, &(void *){NULL});
 }
@@ -149,7 +147,7 @@ HvdArray hvd_tensor_array(Tensor tensor)
                       types[type] | (on_gpu ? HVD_ON_GPU : 0)};
 }
 
-static uint64_t digest_of(uint64_t digest, Tensor tensor, size_t most)
+uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor, size_t most_bytes)
 {
     if (!hvd_tensor_is_plain(tensor))
         return digest;
@@ -158,17 +156,12 @@ static uint64_t digest_of(uint64_t digest, Tensor tensor, size_t most)
                          : hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor)
                                                        : hvd_tensor_copy(tensor);
     HvdArray array = hvd_tensor_array(dense);
-    return hvd_digest_sample(digest, array.data, hvd_array_bytes(&array), most);
+    return hvd_digest_sample(digest, array.data, hvd_array_bytes(&array), most_bytes);
 }
 
 uint64_t hvd_tensor_digest(uint64_t digest, Tensor tensor)
 {
-    return digest_of(digest, tensor, 0);
-}
-
-uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor)
-{
-    return digest_of(digest, tensor, SAMPLE_BYTES);
+    return hvd_tensor_sample(digest, tensor, 0);
 }
 
 Tensor hvd_tensor_empty(Ints sizes, int type)
@@ -178,7 +171,7 @@ Tensor hvd_tensor_empty(Ints sizes, int type)
     return tensor;
 }
 
-/* It is dense, and has the original's strides if that is. */
+/* The copy is dense, and has the original's strides if the original is dense too. */
 Tensor hvd_tensor_copy(Tensor tensor)
 {
     NO_GRAD;
@@ -187,14 +180,9 @@ Tensor hvd_tensor_copy(Tensor tensor)
     return copy;
 }
 
-static double *scratch(void)
-{
-    return hvd_torch.data[TORCH_DOUBLE](&hvd_torch.number);
-}
-
 static const Scalar *scalar(Scalar *room, double value)
 {
-    *scratch() = value;
+    *(double *)hvd_torch.data[TORCH_DOUBLE](&hvd_torch.number) = value;
     hvd_torch.item(room, &hvd_torch.number);
     return room;
 }
@@ -220,7 +208,7 @@ Tensor hvd_tensor_cast(Tensor tensor, int type)
 {
     NO_GRAD;
     Tensor copy;
-    hvd_torch.cast(&copy, &tensor, (int8_t)type, false, true, 0);
+    hvd_torch.to(&copy, &tensor, hvd_torch.device(tensor), (int8_t)type, false, true, 0);
     return copy;
 }
 
@@ -283,6 +271,6 @@ void hvd_tensor_broadcast(Tensor tensor)
         return;
     OWNED Tensor copy = hvd_tensor_converted(tensor, hvd_tensor_type(tensor));
     HvdArray array = hvd_tensor_array(copy);
-    hvd_ok(hvd_replica_broadcast(array.data, (int64_t)hvd_array_bytes(&array)));
+    hvd_ok(hvd_distribute_broadcast(array.data, (int64_t)hvd_array_bytes(&array)));
     hvd_tensor_overwrite(tensor, copy);
 }

@@ -1,14 +1,14 @@
 /* Hands the model to the recorder of `hvdshim verify`. libtorch keeps names in the program's own templates,
  * so a tensor goes by its place among those that the program has made, and by its shape. */
 #include "intercept/libtorch/internal.h"
-#include "shim/replica/recorder.h"
+#include "shim/distribute/verify/recorder.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
 static void flush_output(void)
 {
-    /* It has a buffer of its own after sync_with_stdio(false). */
+    /* std::cout has a buffer of its own after sync_with_stdio(false). */
     void *(*flush)(void *) = hvd_symbol_find("_ZNSo5flushEv");
     void *cout = hvd_symbol_find("_ZSt4cout");
     if (flush && cout)
@@ -40,9 +40,9 @@ static Tensor gradient_of(Tensor tensor, const HvdVector *inputs, const HvdVecto
 {
     if (!inputs)
         return hvd_torch.requires_grad(tensor) ? *hvd_torch.gradient(tensor) : NULL;
-    for (size_t i = 0; i < HVD_VECTOR_LENGTH(inputs, Tensor); i++)
-        if (((Tensor *)inputs->begin)[i] == tensor)
-            return ((Tensor *)found->begin)[i];
+    for (size_t i = 0; i < hvd_tensors_count(inputs); i++)
+        if (hvd_tensors(inputs)[i] == tensor)
+            return hvd_tensors(found)[i];
     return NULL;
 }
 

@@ -2,27 +2,13 @@
  * all ranks, so they all decide alike. */
 #include "intercept/mpi/internal.h"
 #include "shim/base/clock.h"
-#include "shim/base/log.h"
-
-#include <stdlib.h>
-
-typedef struct {
-    HvdTensor tensor;
-    MpiHandle request;
-    HvdStaging staging;
-    HvdLedger *ledger;
-} Posted;
-
-HVD_DECLARE_REAL(MPI_Allreduce);
-HVD_DECLARE_REAL(MPI_Iallreduce);
-HVD_DECLARE_REAL(MPI_Allreduce_c);
-HVD_DECLARE_REAL(MPI_Iallreduce_c);
+#include "shim/kernel/kernel.h"
 
 HVD_EXPORT int MPI_Allreduce(const void *, void *, int, MpiHandle, MpiHandle, MpiHandle);
 HVD_EXPORT int MPI_Iallreduce(const void *, void *, int, MpiHandle, MpiHandle, MpiHandle, MpiHandle *);
 
-/* MPI 4's forms, which match the others. A program that probes for them also finds ours where MPI has none,
- * so they are passed on only with a count that needs them. */
+/* MPI 4's large-count forms, which match the plain ones. A program that probes for them finds ours even if
+ * its MPI has none, so the real _c form is called only for a count that needs it. */
 HVD_EXPORT int MPI_Allreduce_c(const void *, void *, int64_t, MpiHandle, MpiHandle, MpiHandle);
 HVD_EXPORT int MPI_Iallreduce_c(const void *, void *, int64_t, MpiHandle, MpiHandle, MpiHandle, MpiHandle *);
 #define PASS_ON(name, input, output, count, ...)                                        \
@@ -31,111 +17,96 @@ HVD_EXPORT int MPI_Iallreduce_c(const void *, void *, int64_t, MpiHandle, MpiHan
 
 typedef struct {
     HvdTensor tensor;
-    HvdEntry entry;
-    HvdMpiComm *record; /* NULL: the call is not even in a ledger */
+    HvdCallEntry entry;
+    HvdMpiComm *record; /* NULL: the call is not even in a call log */
     HvdPassReason why;  /* HVD_PASS_COUNT: it is routed */
 } Call;
 
-static HvdPassReason obstacle(const Call *call, bool is_valid)
+/* A nonblocking call is routed only if it will advance while the program blocks in MPI, since a peer may wait
+ * for it. A local group needs no MPI. Without can_defer, only blocking calls form groups, so all ranks agree
+ * on whether the group exists. */
+static bool is_sure_to_progress(const HvdMpiComm *record)
+{
+    return hvd_mpi_job.can_defer || record->members.size == 1 ||
+           (record->group && hvd_group_is_local(record->group));
+}
+
+static HvdPassReason reason_to_pass(const Call *call, bool is_valid, bool is_nonblocking)
 {
     if (!hvd_session.engine)
         return hvd_mpi_job.idle_reason;
-    if (call->tensor.done && !hvd_mpi_job.can_defer)
-        return HVD_PASS_THREADS;
     if (call->entry.type == HVD_OTHER_TYPE)
         return HVD_PASS_TYPE;
     if (call->entry.op == HVD_OTHER_OP || !hvd_op_defined(call->entry.type, call->entry.op))
         return HVD_PASS_OPERATION;
-    return !is_valid ? HVD_PASS_EMPTY : call->record ? HVD_PASS_COUNT : HVD_PASS_COMMUNICATOR;
+    if (!call->record)
+        return is_valid ? HVD_PASS_COMMUNICATOR : HVD_PASS_EMPTY;
+    return is_nonblocking && !is_sure_to_progress(call->record) ? HVD_PASS_THREADS : HVD_PASS_COUNT;
 }
 
-static void admit(Call *call, int64_t count, MpiHandle type, MpiHandle op, MpiHandle comm)
+/* Fills in `call` field by field. An initializer would use a string instruction, which is slow to start. */
+static void admit(Call *call, const void *input, void *output, int64_t count, MpiHandle type, MpiHandle op,
+                  MpiHandle comm, bool is_nonblocking)
 {
-    HvdTensor *tensor = &call->tensor;
-    /* Apart from a count of 0 these are errors, and MPI's to report. */
-    bool is_valid = count > 0 && tensor->input && tensor->output && tensor->output != hvd_mpi.in_place;
+    /* Apart from a count of 0, these cases are errors, which are left for MPI to report. */
+    bool is_valid = count > 0 && input && output && output != hvd_mpi.in_place;
+    call->entry = (HvdCallEntry){0};
+    call->record = NULL;
     if (hvd_mpi_job.follows) {
-        call->entry = hvd_mpi_describe(count, type, op);
+        hvd_mpi_describe(is_valid ? count : 0, type, op, &call->entry);
         call->record = is_valid ? hvd_mpi_comm(comm) : NULL;
+        hvd_mpi_serve_watchdog();
     }
     if (call->record)
-        hvd_watch_caller(call->record->ledger);
-    call->why = obstacle(call, is_valid);
-    tensor->count = call->entry.count;
-    tensor->type = call->entry.type;
-    tensor->op = call->entry.op;
-    if (tensor->input == hvd_mpi.in_place)
-        tensor->input = tensor->output;
+        hvd_watchdog_caller(call->record->call_log);
+    call->why = reason_to_pass(call, is_valid, is_nonblocking);
+    call->tensor = (HvdTensor){.input = input == hvd_mpi.in_place ? output : input,
+                               .output = output,
+                               .count = call->entry.count,
+                               .type = call->entry.type,
+                               .op = call->entry.op,
+                               .rounding = hvd_kernel_rounding()};
 }
 
-static HvdPassReason route(Call *call, MpiHandle comm)
+static HvdStatus route(Call *call, MpiHandle comm)
 {
-    HvdGroup *group = hvd_mpi_group(call->record, comm, true);
+    HvdGroup *group = call->record->has_failed ? NULL : hvd_mpi_group(call->record, comm, true);
+    if (!group)
+        return HVD_FAILED;
     HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&call->tensor) : (HvdStaging){0};
     HvdStatus status = hvd_allreduce(group, &call->tensor);
     if (staging.stage)
         hvd_mpi_unstage(staging, &call->tensor, status == HVD_OK);
-    if (status == HVD_FAILED)
-        hvd_mpi_abort();
-    return status == HVD_OK ? HVD_PASS_COUNT : HVD_PASS_MEMORY;
+    return status;
 }
 
 static int allreduce(const void *input, void *output, int64_t count, MpiHandle type, MpiHandle op,
                      MpiHandle comm)
 {
-    Call call = {.tensor = {.input = input, .output = output}};
-    admit(&call, count, type, op, comm);
-    bool is_routed = call.why == HVD_PASS_COUNT;
-    __attribute__((cleanup(hvd_ledger_leave))) HvdStub stub =
-        hvd_ledger_enter(call.record ? call.record->ledger : NULL, call.entry,
-                         is_routed || hvd_mpi_job.compares ? HVD_PHASE_NEGOTIATE : HVD_PHASE_ALLREDUCE);
-    call.tensor.track = stub.track;
-    if (is_routed && (call.why = route(&call, comm)) == HVD_PASS_COUNT)
+    Call call;
+    admit(&call, input, output, count, type, op, comm, false);
+    bool is_routed = call.record && call.why == HVD_PASS_COUNT;
+    __attribute__((cleanup(hvd_call_log_leave))) HvdCallScope scope =
+        hvd_call_log_enter(call.record ? call.record->call_log : NULL, call.entry,
+                           is_routed || hvd_mpi_job.compares ? HVD_PHASE_NEGOTIATE : HVD_PHASE_ALLREDUCE);
+    call.tensor.track = scope.track;
+    HvdStatus status = is_routed ? route(&call, comm) : HVD_DECLINED;
+    if (status == HVD_OK)
         return HVD_MPI_SUCCESS;
-    hvd_session_passed(call.why);
+    if (status == HVD_FAILED) {
+        call.record->has_failed = true;
+        hvd_call_log_fail(call.record->call_log, HVD_BLOCKING);
+        return hvd_mpi_fail(comm);
+    }
+    hvd_session_passed(is_routed ? HVD_PASS_MEMORY : call.why);
     int64_t start = hvd_mpi_job.watching ? hvd_now() : 0;
     if (call.record && hvd_mpi_job.compares)
         hvd_mpi_compare(call.entry, comm);
-    hvd_trace(stub.track, HVD_PHASE_ALLREDUCE, hvd_entry_bytes(call.entry));
+    hvd_trace(scope.track, HVD_PHASE_ALLREDUCE, hvd_entry_bytes(call.entry));
     int error = PASS_ON(MPI_Allreduce, input, output, count, type, op, comm);
     if (start)
-        hvd_session.report.watched_time += hvd_now() - start;
+        hvd_session_add_watched_time(hvd_now() - start);
     return error;
-}
-
-static int request_query(void *state, MpiStatus *status)
-{
-    (void)state;
-    MpiStatus empty = {0};
-    empty.words[hvd_mpi.source_word] = hvd_mpi.any_source;
-    empty.words[hvd_mpi.source_word + 1] = HVD_MPI_ANY_TAG;
-    memcpy(status, &empty, hvd_mpi.status_bytes);
-    return HVD_MPI_SUCCESS;
-}
-
-static int request_free(void *state)
-{
-    (void)state;
-    return HVD_MPI_SUCCESS;
-}
-
-/* A collective cannot be cancelled. */
-static int request_cancel(void *state, int complete)
-{
-    (void)state, (void)complete;
-    return hvd_mpi.other_error;
-}
-
-static void on_done(HvdTensor *tensor, HvdStatus status)
-{
-    if (status != HVD_OK)
-        hvd_mpi_abort();
-    Posted *posted = (Posted *)tensor;
-    if (posted->staging.stage)
-        hvd_mpi_unstage(posted->staging, tensor, true);
-    hvd_ledger_complete(posted->ledger, tensor->track);
-    HVD_MPI(Grequest_complete, posted->request);
-    free(posted);
 }
 
 static int iallreduce(const void *input, void *output, int64_t count, MpiHandle type, MpiHandle op,
@@ -145,31 +116,29 @@ static int iallreduce(const void *input, void *output, int64_t count, MpiHandle 
         hvd_session_passed(HVD_PASS_EMPTY);
         return PASS_ON(MPI_Iallreduce, input, output, count, type, op, comm, request);
     }
-    Call call = {.tensor = {.input = input, .output = output, .done = on_done}};
-    admit(&call, count, type, op, comm);
-    HvdLedger *ledger = call.record ? call.record->ledger : NULL;
-    if (call.why != HVD_PASS_COUNT) {
+    Call call;
+    admit(&call, input, output, count, type, op, comm, true);
+    HvdCallLog *call_log = call.record ? call.record->call_log : NULL;
+    if (!call.record || call.why != HVD_PASS_COUNT) {
         hvd_session_passed(call.why);
         HvdPassed *passed = call.record ? hvd_mpi_passed_begin(call.record, call.entry, comm) : NULL;
+        if (!passed)
+            hvd_call_log_note(NULL, call.entry);
         int error = PASS_ON(MPI_Iallreduce, input, output, count, type, op, comm, request);
-        if (passed)
-            hvd_mpi_passed_keep(passed, error == HVD_MPI_SUCCESS ? hvd_mpi_stored(request, 0) : NULL);
-        return error;
+        return hvd_mpi_passed_keep(passed, request, error);
     }
-    HvdGroup *group = hvd_mpi_group(call.record, comm, false);
-    HvdTensor tensor = call.tensor;
-    tensor.track = hvd_ledger_post(ledger, call.entry, HVD_PHASE_NEGOTIATE);
-    Posted *posted = malloc(sizeof *posted);
-    if (!posted) {
-        hvd_log(HVD_FATAL, "out of memory in MPI_Iallreduce");
-        hvd_mpi_abort();
+    HvdGroup *group = call.record->has_failed ? NULL : hvd_mpi_group(call.record, comm, false);
+    if (!group) {
+        call.record->has_failed = true;
+        return hvd_mpi_fail(comm);
     }
-    /* A generalized request works in every MPI call that takes one, from any language. */
-    HVD_MPI(Grequest_start, request_query, request_free, request_cancel, NULL, request);
-    HvdStaging staging = hvd_mpi_job.stages ? hvd_mpi_stage(&tensor) : (HvdStaging){0};
-    *posted = (Posted){tensor, hvd_mpi_stored(request, 0), staging, ledger};
-    if (hvd_allreduce_post(group, &posted->tensor) != HVD_OK)
-        hvd_mpi_abort();
+    bool needs_callers = hvd_mpi_excludes_our_threads && !hvd_group_is_local(group);
+    if (call_log)
+        atomic_store_explicit(&call_log->needs_callers, needs_callers, memory_order_relaxed);
+    call.tensor.track = hvd_call_log_post(call_log, call.entry, HVD_PHASE_NEGOTIATE);
+    hvd_mpi_post(call.record, &call.tensor, request);
+    if (needs_callers)
+        hvd_mpi_progress_resume();
     return HVD_MPI_SUCCESS;
 }
 

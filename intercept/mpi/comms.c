@@ -1,15 +1,13 @@
 /* Our record of each communicator. It is kept in an attribute, because MPI reuses handles. */
 #include "intercept/mpi/internal.h"
-#include "shim/base/log.h"
 #include "shim/base/thread.h"
-#include "shim/transport/mpi_wire.h"
+#include "shim/transport/mpi_transport.h"
 
 #include <stdlib.h>
 
 static int group_key;
 
-/* Looking up an attribute takes a lock, so each thread remembers its last answer until any communicator goes.
- */
+/* An attribute lookup takes a lock, so each thread caches its last one until any communicator is freed. */
 static _Atomic uint64_t generation = 1;
 static HVD_TLS struct {
     MpiHandle comm;
@@ -23,10 +21,6 @@ typedef struct Dying {
     const struct Dying *outer;
 } Dying;
 static HVD_TLS const Dying *dying;
-
-HVD_DECLARE_REAL(MPI_Comm_free);
-HVD_DECLARE_REAL(MPI_Comm_disconnect);
-HVD_DECLARE_REAL(MPI_Comm_idup);
 
 static int do_not_copy(MpiHandle comm, int key, void *state, void *in, void *out, int *copied)
 {
@@ -42,6 +36,31 @@ int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete)
     return key;
 }
 
+/* The records of freed communicators. A record's last request ends under MPI's locks, where its error handler
+ * cannot be freed, so the next MPI_Comm_free releases the record. */
+static HvdMpiComm *_Atomic freed;
+
+static void retire(HvdMpiComm *record)
+{
+    record->next_freed = freed;
+    while (!atomic_compare_exchange_weak(&freed, &record->next_freed, record))
+        continue;
+}
+
+static void release_retired(void)
+{
+    for (HvdMpiComm *record = atomic_exchange(&freed, NULL), *next; record; record = next) {
+        next = record->next_freed;
+        if (record->requests) {
+            retire(record);
+            continue;
+        }
+        if (record->handler)
+            HVD_MPI(Errhandler_free, &record->handler);
+        free(record);
+    }
+}
+
 static int on_comm_free(MpiHandle comm, int key, void *value, void *state)
 {
     (void)key, (void)state;
@@ -49,12 +68,14 @@ static int on_comm_free(MpiHandle comm, int key, void *value, void *state)
     bool is_late = hvd_mpi.is_mpich && !(dying && dying->comm == hvd_mpi_given(comm));
     HvdMpiComm *record = value;
     generation++;
-    /* In MPI_Finalize the engine has gone first, and its groups with it. */
+    /* In MPI_Finalize, the engine and its groups have already been destroyed. */
     if (record && record->group && hvd_session.engine)
         (is_late ? hvd_group_close_later : hvd_group_close)(record->group);
-    if (record)
-        hvd_ledger_hold(record->ledger, -1);
-    free(record);
+    if (record) {
+        hvd_call_log_hold(record->call_log, -1);
+        record->comm = NULL;
+        retire(record);
+    }
     return HVD_MPI_SUCCESS;
 }
 
@@ -63,7 +84,7 @@ void hvd_mpi_comms_setup(void)
     group_key = hvd_mpi_attribute_key(on_comm_free);
 }
 
-/* False if the communicator reaches into another job. Then it does so from every rank's point of view. */
+/* Finds each rank's world rank and host. False, on all ranks, if some rank belongs to another job. */
 static bool locate(MpiHandle comm, int size, int *world_ranks, int *hosts)
 {
     MpiHandle group = NULL, world = NULL;
@@ -97,9 +118,10 @@ static HvdMpiComm *make_record(MpiHandle comm)
         free(record);
         return NULL;
     }
-    record->ledger =
-        hvd_watch_ledger(hvd_mpi_job.circle, (HvdLedgerPlan){.members = record->numbers, .size = size});
-    record->members = (HvdMembers){rank, size, record->numbers + size, record->numbers, record->ledger};
+    record->comm = comm;
+    record->call_log = hvd_watchdog_call_log(hvd_mpi_job.watch_group,
+                                             (HvdCallLogPlan){.members = record->numbers, .size = size});
+    record->members = (HvdMembers){rank, size, record->numbers + size, record->numbers, record->call_log};
     return record;
 }
 
@@ -114,7 +136,7 @@ HvdMpiComm *hvd_mpi_comm(MpiHandle comm)
         return recent.record;
     HvdMpiComm *record = NULL;
     int found = 0;
-    /* What is not a communicator is for MPI to report. */
+    /* An invalid handle is left for MPI to report. */
     if (!comm || comm == hvd_mpi.comm_null ||
         hvd_mpi.Comm_get_attr(comm, group_key, &record, &found) != HVD_MPI_SUCCESS)
         return NULL;
@@ -131,23 +153,30 @@ HvdGroup *hvd_mpi_group(HvdMpiComm *record, MpiHandle comm, bool blocking)
     if (record->group)
         return record->group;
     const HvdMembers *members = &record->members;
-    HvdWire *wire =
-        hvd_mpi_wire_create(comm, blocking && record->was_duplicated, members->ids, members->size);
-    if (!wire || !(record->group = hvd_group_open(hvd_session.engine, members, wire)))
-        hvd_mpi_abort();
+    /* The bootstrap blocks if the program's call does. A nonblocking bootstrap inside a blocking call could
+     * match one of the collectives that a pending MPI_Comm_idup starts. */
+    HvdTransport *transport = hvd_mpi_transport_create(comm, blocking, members->ids, members->size);
+    record->group = transport ? hvd_group_open(hvd_session.engine, members, transport) : NULL;
     return record->group;
 }
 
-/* The program's attribute callbacks may reduce on a communicator as it goes. Those calls pass through: our
- * own attribute may be gone by then, on some ranks only, and a new one would outlive the handle. */
+/* The program's attribute callbacks may reduce on a communicator while it is being freed. Such calls pass
+ * through: our attribute may be gone by then on some ranks only, and a new one would outlive the handle. */
 static int free_comm(int (*real)(MpiHandle *), MpiHandle *comm)
 {
     if (!hvd_mpi_job.follows || !comm)
         return real(comm);
     Dying entry = {hvd_mpi_stored(comm, 0), dying};
+    HvdMpiComm *record = NULL;
+    int found = 0;
+    if (entry.comm && entry.comm != hvd_mpi.comm_null &&
+        hvd_mpi.Comm_get_attr(entry.comm, group_key, &record, &found) == HVD_MPI_SUCCESS && found && record &&
+        record->requests)
+        hvd_mpi_keep_handler(record);
     dying = &entry;
     int error = real(comm);
     dying = entry.outer;
+    release_retired();
     return error;
 }
 
@@ -159,14 +188,4 @@ HVD_EXPORT int MPI_Comm_free(MpiHandle *comm)
 HVD_EXPORT int MPI_Comm_disconnect(MpiHandle *comm)
 {
     return free_comm(HVD_REAL(MPI_Comm_disconnect), comm);
-}
-
-/* Open MPI's idup starts nonblocking collectives on its parent at moments that differ between ranks, and a
- * nonblocking one of ours could match one of them. */
-HVD_EXPORT int MPI_Comm_idup(MpiHandle comm, MpiHandle *copy, MpiHandle *request)
-{
-    HvdMpiComm *record = hvd_mpi_job.follows ? hvd_mpi_comm(comm) : NULL;
-    if (record)
-        record->was_duplicated = true;
-    return HVD_REAL(MPI_Comm_idup)(comm, copy, request);
 }

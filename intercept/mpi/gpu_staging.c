@@ -1,6 +1,6 @@
-/* Buffers on a CUDA device. They may be there on one rank only, so they change nothing that the others see.
- * MPI knows no streams: the input is ready when the call is made, and the output must be when it completes.
- */
+/* Stages buffers that are on a CUDA device through host memory. Only some ranks may have such buffers, so
+ * staging must be invisible to the others. MPI knows no streams: the input is ready when the call is made,
+ * or is being written on the default stream, and the output must be ready when the call completes. */
 #include "intercept/mpi/internal.h"
 
 static void copy(const HvdStage *stage, void *to, const void *from, size_t bytes)

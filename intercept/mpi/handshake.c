@@ -6,12 +6,10 @@
  * MPICH keeps the messages of MPI_Comm_create_group apart from all others, but that call cannot time out. */
 #include "intercept/mpi/internal.h"
 #include "shim/base/clock.h"
-#include "shim/base/log.h"
-#include "shim/base/thread.h"
+#include "shim/base/timer.h"
 #include "shim/base/version.h"
 
 #include <sched.h>
-#include <semaphore.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -23,8 +21,6 @@ enum { UNUSED_TAG = -5, GROUP_TAG = 0x6864 };
 
 static MpiHandle channel;
 static int tag;
-
-typedef enum { HEARD, SILENT, REFUSED } Answer;
 
 static bool await(MpiHandle *request, int64_t deadline)
 {
@@ -41,71 +37,52 @@ static bool await(MpiHandle *request, int64_t deadline)
     return false;
 }
 
-static Answer exchange(int to, int from, int64_t deadline)
+/* A dissemination barrier. In the first step each rank hears from its predecessor, so a rank without the shim
+ * is named by its successor. The later steps hold the other ranks back until the successor has stopped the
+ * job. Returns false if MPI refuses the tag. */
+static bool barrier(HvdIdentity identity, int64_t timeout)
 {
     static const int mine = HVD_PROTOCOL;
     static int theirs;
-    MpiHandle receiving = NULL, sending = NULL;
-    if (hvd_mpi.Irecv(&theirs, 1, hvd_mpi.integer, from, tag, channel, &receiving) != HVD_MPI_SUCCESS)
-        return REFUSED;
-    HVD_MPI(Isend, &mine, 1, hvd_mpi.integer, to, tag, channel, &sending);
-    if (!await(&receiving, deadline))
-        return SILENT;
-    if (theirs != mine) {
-        hvd_log(HVD_FATAL, HVD_OTHER_VERSION, from);
-        hvd_mpi_abort();
-    }
-    /* A send that cannot end is to a silent rank, which its successor reports. */
-    await(&sending, deadline);
-    return HEARD;
-}
-
-/* A dissemination barrier. In its first step each rank hears from the one before it, so a rank without the
- * shim is named by its successor. The later steps hold the others back until that one has stopped the job. */
-static bool barrier(HvdIdentity identity, int64_t timeout)
-{
     int64_t start = hvd_now();
     int size = identity.size;
     for (int distance = 1; distance < size; distance *= 2) {
-        int from = (identity.rank - distance + size) % size;
-        Answer answer =
-            exchange((identity.rank + distance) % size, from, start + (distance == 1 ? 1 : 3) * timeout);
-        if (answer == REFUSED)
+        int from = (identity.rank - distance + size) % size, to = (identity.rank + distance) % size;
+        int64_t deadline = start + (distance == 1 ? 1 : 3) * timeout;
+        MpiHandle receiving = NULL, sending = NULL;
+        if (hvd_mpi.Irecv(&theirs, 1, hvd_mpi.integer, from, tag, channel, &receiving) != HVD_MPI_SUCCESS)
             return false;
-        if (answer == SILENT) {
-            hvd_log(
-                HVD_FATAL,
-                "rank %d has not answered in %.1f s: %s not preloaded, or starts MPI from Fortran. " ADVICE,
-                from, hvd_seconds(hvd_now() - start), distance == 1 ? "it is" : "it or another rank is");
+        HVD_MPI(Isend, &mine, 1, hvd_mpi.integer, to, tag, channel, &sending);
+        if (!await(&receiving, deadline)) {
+            hvd_log(HVD_FATAL, "rank %d has not answered in %.1f s: %s not preloaded. " ADVICE, from,
+                    hvd_seconds(hvd_now() - start), distance == 1 ? "it is" : "it or another rank is");
             hvd_mpi_abort();
         }
+        if (theirs != mine) {
+            hvd_log(HVD_FATAL, HVD_OTHER_VERSION, from);
+            hvd_mpi_abort();
+        }
+        /* If the send cannot end, its receiver is silent, and the receiver's successor reports that. */
+        await(&sending, deadline);
     }
     return true;
 }
 
-static sem_t has_channel;
-
-static void *keep_time(void *timeout)
+static int64_t give_up(int64_t waited)
 {
-    struct timespec until = hvd_wall_deadline(*(int64_t *)timeout);
-    if (sem_timedwait(&has_channel, &until) == 0)
-        return NULL;
     hvd_log(HVD_FATAL, "some rank has not answered in %.1f s: it is not preloaded. " ADVICE,
-            hvd_seconds(*(int64_t *)timeout));
+            hvd_seconds(waited));
     _exit(EXIT_FAILURE);
 }
 
-static bool greet_mpich(HvdIdentity identity, int64_t timeout)
+static bool handshake_mpich(HvdIdentity identity, int64_t timeout)
 {
     MpiHandle all = NULL;
-    pthread_t timer;
-    sem_init(&has_channel, 0, 0);
-    bool is_timed = hvd_thread_start(&timer, keep_time, &timeout) == 0;
+    HvdTimer timer;
+    hvd_timer_start(&timer, timeout, give_up);
     HVD_MPI(Comm_group, hvd_mpi.world, &all);
     HVD_MPI(Comm_create_group, hvd_mpi.world, all, GROUP_TAG, &channel);
-    sem_post(&has_channel);
-    if (is_timed)
-        pthread_join(timer, NULL);
+    hvd_timer_stop(&timer);
     bool carried = barrier(identity, timeout);
     HVD_MPI(Group_free, &all);
     HVD_MPI(Comm_free, &channel);
@@ -115,7 +92,7 @@ static bool greet_mpich(HvdIdentity identity, int64_t timeout)
 bool hvd_mpi_handshake(HvdIdentity identity, int64_t timeout)
 {
     if (hvd_mpi.is_mpich)
-        return greet_mpich(identity, timeout);
+        return handshake_mpich(identity, timeout);
     bool *checks = hvd_symbol_find("ompi_mpi_param_check"), checked = checks && *checks;
     if (!checks)
         return false;

@@ -2,39 +2,100 @@
 #pragma once
 
 #include "shim/base/log.h"
-#include "shim/base/mpi.h"
 #include "shim/base/symbol.h"
+#include "shim/bindings/mpi.h"
 #include "shim/lifecycle/session.h"
-#include "shim/transport/stage.h"
+#include "shim/transport/gpu_staging.h"
+#include "shim/transport/oob.h"
 
-/* The function that the program would have called without the shim. Used inside the exported `name`. */
-#define HVD_REAL(name) ((__typeof__(&name))hvd_symbol_real(&real_##name, #name))
-#define HVD_DECLARE_REAL(name) static void *_Atomic real_##name
+/* The function that the program would have called without the shim. `name` must be declared already.
+ * pmpi_wrappers.c defines these functions, with the arguments as plain words. */
+#define HVD_REAL(name)                                                                     \
+    __extension__({                                                                        \
+        extern __attribute__((visibility("hidden"))) __typeof__(name) hvd_mpi_next_##name; \
+        hvd_mpi_next_##name;                                                               \
+    })
 
 /* Set inside MPI_Init, alike on all ranks. */
 typedef struct {
     HvdPassReason idle_reason; /* why nothing is routed, while hvd_session.engine is NULL */
-    HvdCircle *circle;
-    int rank;
+    HvdWatchGroup *watch_group;
+    int rank, size;
     bool follows; /* communicators have records */
     bool watching;
-    bool compares;  /* calls that pass through, too */
-    bool can_defer; /* every rank has MPI_THREAD_MULTIPLE */
-    bool stages;    /* on this rank alone: a buffer may be on a CUDA device */
-    int *hosts;     /* for each rank of MPI_COMM_WORLD */
+    bool compares;  /* compare the ranks' arguments even in allreduces that pass through */
+    bool can_defer; /* on every rank, posted calls can make progress inside any MPI call */
+    bool on_one_host, tolerates_faults;
+    MpiHandle own_comm; /* our copy of MPI_COMM_WORLD */
+    uint64_t key;       /* never used by another job */
+    bool stages;        /* on this rank alone: a buffer may be on a CUDA device */
+    int *hosts;         /* for each rank of MPI_COMM_WORLD */
 } HvdMpiJob;
 
 extern HvdMpiJob hvd_mpi_job;
 
-/* Stops every rank. The cause has been logged. Returning an error instead would let a program that ignores
- * error codes train on a wrong gradient. */
+/* bootstrap.c. After the real MPI_Init, call the first if the shim knows this MPI, and otherwise the second.
+ */
+void hvd_mpi_join(bool settings_valid);
+void hvd_mpi_stand_aside(HvdIdentity identity);
+
+/* errors.c. The caller has logged the cause. hvd_mpi_abort stops every rank. So does hvd_mpi_fail, unless the
+ * program has given the communicator another error handler; then it returns the error code. */
 _Noreturn void hvd_mpi_abort(void);
+int hvd_mpi_fail(MpiHandle comm);
+extern _Atomic bool hvd_mpi_has_failed; /* a call has failed, and the program has gone on */
+
+/* Sends MPI_Abort's request directly to MPICH's launcher, for threads that may not call MPI. Call
+ * hvd_mpi_find_launcher before MPI starts. */
+void hvd_mpi_find_launcher(void);
+void hvd_mpi_tell_launcher(void);
+
+/* The two steps of hvd_mpi_fail, for a request, which may outlive its communicator. */
+struct HvdMpiComm;
+void hvd_mpi_abort_if_fatal(const struct HvdMpiComm *record);
+void hvd_mpi_call_handler(const struct HvdMpiComm *record, int error);
+void hvd_mpi_keep_handler(struct HvdMpiComm *record); /* before the communicator is freed */
+
+/* finalize.c. Arranges for the shim to shut down inside MPI_Finalize. */
+void hvd_mpi_finalize_setup(void);
+
+/* progress.c. Setting up returns whether posted calls can make progress inside any MPI call of this rank. */
+bool hvd_mpi_progress_setup(void);
+void hvd_mpi_progress_resume(void); /* after posting a call that needs the transport */
+void hvd_mpi_progress_pause(void);  /* until the next resume */
+void hvd_mpi_progress_end(void);
+/* hvd_engine_work_until, for the calls that wait for requests. */
+bool hvd_mpi_work_until(bool (*finished)(void *context), void *context);
+/* Once this returns, none of the shim's threads calls MPI. */
+void hvd_mpi_exclude_our_threads(void);
+/* The engine's progress callback. */
+void hvd_mpi_poll(void);
+extern _Atomic bool hvd_mpi_excludes_our_threads;
+
+/* Whether a routed nonblocking call is pending. */
+static inline bool hvd_mpi_is_busy(void)
+{
+    return hvd_session.engine && hvd_engine_busy(hvd_session.engine);
+}
+
+/* mpich_progress_hook.c. Setting up returns whether this MPI has the hook. Once it is started, MPI's progress
+ * loop calls `callback` in each turn, until that returns false. */
+bool hvd_mpich_hook_setup(bool (*callback)(void));
+void hvd_mpich_hook_start(void);
+void hvd_mpich_hook_end(void);
+
+/* Moves the watchdog's messages over MPI, if any may be waiting. The program's threads call this. */
+static inline void hvd_mpi_serve_watchdog(void)
+{
+    if (atomic_load_explicit(&hvd_oob_mpi_is_due, memory_order_relaxed))
+        hvd_oob_mpi_serve();
+}
 
 /* handshake.c: returns once every rank is known to run this shim, and otherwise stops the job. False, on
  * every rank, if this MPI cannot carry the handshake. */
 bool hvd_mpi_handshake(HvdIdentity identity, int64_t timeout);
 
-/* staging.c */
+/* gpu_staging.c */
 typedef struct {
     HvdStage *stage; /* NULL if both buffers are in host memory */
     void *output;    /* the program's */
@@ -42,24 +103,38 @@ typedef struct {
 
 /* Points the tensor at host memory that holds its input. */
 HvdStaging hvd_mpi_stage(HvdTensor *tensor);
-/* From any thread. */
+/* From any thread: copies the result to the program's buffer if `is_reduced`, and releases the stage. */
 void hvd_mpi_unstage(HvdStaging staging, const HvdTensor *tensor, bool is_reduced);
+
+/* requests.c */
+void hvd_mpi_requests_setup(void);
+void hvd_mpi_post(struct HvdMpiComm *record, const HvdTensor *tensor, MpiHandle *request);
+/* Call begin and end around a real call that may complete requests. The end passes a routed request's failure
+ * to its communicator's error handler, and returns the call's result. `count` is NULL for a call with one
+ * status, and otherwise the number of statuses that were filled in. */
+typedef struct {
+    bool is_open;
+    struct HvdMpiComm *failed;
+} HvdCompletion;
+HvdCompletion hvd_mpi_completion_begin(void); /* returns the outer call's state, for the end to restore */
+int hvd_mpi_completion_end(HvdCompletion outer, int error, const int *count, MpiStatus *statuses);
+/* Completes the requests whose tensors the progress thread has finished. Returns whether there were any. */
+bool hvd_mpi_complete_finished(void);
 
 /* types.c */
 void hvd_mpi_types_setup(void);
-HvdEntry hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op);
+void hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op, HvdCallEntry *entry);
 
-/* passed.c */
+/* passthrough_tracking.c */
 typedef struct HvdPassed HvdPassed;
-struct HvdMpiComm;
 extern _Atomic size_t hvd_mpi_passed_count;
 
 /* Collective. Stops the job if the ranks disagree. */
-void hvd_mpi_compare(HvdEntry entry, MpiHandle comm);
+void hvd_mpi_compare(HvdCallEntry entry, MpiHandle comm);
 
-/* Before and after the real MPI_Iallreduce. The request is NULL if that has failed. */
-HvdPassed *hvd_mpi_passed_begin(const struct HvdMpiComm *record, HvdEntry entry, MpiHandle comm);
-void hvd_mpi_passed_keep(HvdPassed *passed, MpiHandle request);
+/* Call these around a real nonblocking collective. The second takes and returns its result. */
+HvdPassed *hvd_mpi_passed_begin(const struct HvdMpiComm *record, HvdCallEntry entry, MpiHandle comm);
+int hvd_mpi_passed_keep(HvdPassed *passed, const MpiHandle *request, int error); /* `passed` may be NULL */
 
 typedef enum { HVD_TESTS, HVD_WAITS_FOR_ANY, HVD_WAITS_FOR_ALL } HvdAwaiting;
 
@@ -67,7 +142,7 @@ typedef struct {
     HvdPassed *first;
     MpiHandle *requests;
     int64_t start;
-    bool waits;
+    bool waits, has_allreduce;
 } HvdAwaited;
 
 /* Before and after a real call that may complete these requests. */
@@ -76,19 +151,24 @@ void hvd_mpi_passed_settle(const HvdAwaited *awaited);
 
 /* comms.c */
 typedef struct HvdMpiComm {
-    HvdLedger *ledger;
+    HvdCallLog *call_log;
     HvdGroup *group;
-    bool was_duplicated; /* by MPI_Comm_idup */
+    bool has_failed;      /* then every later allreduce fails too */
+    MpiHandle comm;       /* NULL once it is freed */
+    MpiHandle handler;    /* its error handler, if it was freed while it had requests */
+    _Atomic int requests; /* pending requests, which keep the record alive */
+    struct HvdMpiComm *next_freed;
     HvdMembers members;
-    int numbers[]; /* for those */
+    int numbers[]; /* storage for the arrays of `members` */
 } HvdMpiComm;
 
 void hvd_mpi_comms_setup(void);
-/* Each is made on first use. NULL for a communicator that cannot be served. Only the second is collective. */
+/* Each creates its result on first use. hvd_mpi_comm returns NULL for a communicator that cannot be served.
+ * hvd_mpi_group is collective, and returns NULL on failure. */
 HvdMpiComm *hvd_mpi_comm(MpiHandle comm);
 HvdGroup *hvd_mpi_group(HvdMpiComm *record, MpiHandle comm, bool blocking);
 
-/* An MPI attribute that is not inherited, and calls `on_delete` when its communicator goes. */
+/* An attribute key that copies do not inherit. MPI calls `on_delete` when the communicator is freed. */
 int hvd_mpi_attribute_key(MpiAttributeDelete *on_delete);
 
 void hvd_mpi_check(int error, const char *call);

@@ -1,5 +1,5 @@
-/* Allreduces that MPI itself runs. They are in the ledger too, and may be compared with the other ranks'
- * first. */
+/* Tracks collectives that MPI itself runs. They are entered in the call log, and allreduces may first be
+ * compared across the ranks. */
 #include "intercept/mpi/internal.h"
 #include "shim/base/digest.h"
 
@@ -8,9 +8,9 @@
 
 enum { ID_BITS = 22, BUCKETS = 1024 };
 
-/* Merged by maximum: the highest and, negated, the lowest of the ranks' calls. */
+/* A call as a number, and its negation. Their maxima give the highest and the lowest call of any rank. */
 typedef struct {
-    HvdEntry entry;
+    HvdCallEntry entry;
     long own[2], extremes[2];
 } Check;
 
@@ -18,7 +18,7 @@ struct HvdPassed {
     HvdPassed *next;
     MpiHandle request, checking;
     int index; /* in the list that is being waited for */
-    HvdLedger *ledger;
+    HvdCallLog *call_log;
     HvdTrack track;
     Check check;
 };
@@ -28,7 +28,7 @@ _Atomic size_t hvd_mpi_passed_count;
 static HvdPassed *buckets[BUCKETS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static Check check_for(HvdEntry entry)
+static Check check_for(HvdCallEntry entry)
 {
     long call = (long)(entry.count << 9 | entry.type << 4U | entry.op) << ID_BITS | hvd_mpi_job.rank;
     return (Check){entry, {call, -call}, {call, -call}};
@@ -38,15 +38,15 @@ static void judge(const Check *check)
 {
     for (int end = 0; end < 2; end++) {
         long call = labs(check->extremes[end]) >> ID_BITS;
-        HvdEntry theirs = {.count = (uint64_t)call >> 9, .type = call >> 4 & 31, .op = call & 15};
+        HvdCallEntry theirs = {.count = (uint64_t)call >> 9, .type = call >> 4 & 31, .op = call & 15};
         if (hvd_entries_differ(check->entry, theirs)) {
-            hvd_watch_mismatch(check->entry, theirs, (int)(labs(check->extremes[end]) % (1 << ID_BITS)));
+            hvd_watchdog_mismatch(check->entry, theirs, (int)(labs(check->extremes[end]) % (1 << ID_BITS)));
             hvd_mpi_abort();
         }
     }
 }
 
-void hvd_mpi_compare(HvdEntry entry, MpiHandle comm)
+void hvd_mpi_compare(HvdCallEntry entry, MpiHandle comm)
 {
     Check check = check_for(entry);
     if (hvd_mpi.Allreduce(check.own, check.extremes, 2, hvd_mpi.wide, hvd_mpi.max, comm) == HVD_MPI_SUCCESS)
@@ -63,7 +63,7 @@ static void finish_check(HvdPassed *passed)
 static void finish(HvdPassed *passed)
 {
     finish_check(passed);
-    hvd_ledger_complete(passed->ledger, passed->track);
+    hvd_call_log_complete(passed->call_log, passed->track);
     hvd_mpi_passed_count--;
     free(passed);
 }
@@ -90,25 +90,27 @@ static void put(HvdPassed *passed)
     pthread_mutex_unlock(&lock);
 }
 
-HvdPassed *hvd_mpi_passed_begin(const HvdMpiComm *record, HvdEntry entry, MpiHandle comm)
+HvdPassed *hvd_mpi_passed_begin(const HvdMpiComm *record, HvdCallEntry entry, MpiHandle comm)
 {
-    HvdLedger *ledger = record->ledger;
     HvdPassed *passed = hvd_allocate(1, sizeof *passed);
     if (!passed)
         hvd_mpi_abort();
-    *passed = (HvdPassed){.ledger = ledger,
-                          .track = hvd_ledger_post(ledger, entry, HVD_PHASE_ALLREDUCE),
+    *passed = (HvdPassed){.call_log = record->call_log,
+                          .track = hvd_call_log_post(record->call_log, entry, HVD_PHASE_ALLREDUCE),
                           .check = check_for(entry)};
-    if (hvd_mpi_job.compares && !record->was_duplicated)
+    if (hvd_mpi_job.compares && hvd_entry_is_allreduce(entry))
         HVD_MPI(Iallreduce, passed->check.own, passed->check.extremes, 2, hvd_mpi.wide, hvd_mpi.max, comm,
                 &passed->checking);
     hvd_mpi_passed_count++;
     return passed;
 }
 
-void hvd_mpi_passed_keep(HvdPassed *passed, MpiHandle request)
+int hvd_mpi_passed_keep(HvdPassed *passed, const MpiHandle *stored, int error)
 {
-    /* MPI has used the handle again, so its earlier call has ended where we do not look, as in Fortran. */
+    if (!passed)
+        return error;
+    MpiHandle request = error == HVD_MPI_SUCCESS ? hvd_mpi_stored(stored, 0) : NULL;
+    /* If MPI has reused the handle, its earlier call has ended in a function that we do not intercept. */
     HvdPassed *earlier = take(request);
     if (earlier)
         finish(earlier);
@@ -116,11 +118,12 @@ void hvd_mpi_passed_keep(HvdPassed *passed, MpiHandle request)
         put(passed);
     else
         finish(passed);
+    return error;
 }
 
 HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manner)
 {
-    HvdAwaited awaited = {NULL, requests, 0, manner != HVD_TESTS};
+    HvdAwaited awaited = {.requests = requests, .waits = manner != HVD_TESTS};
     for (int index = 0; requests && index < count; index++) {
         HvdPassed *passed = take(hvd_mpi_stored(requests, index));
         if (!passed)
@@ -132,6 +135,7 @@ HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manne
         /* Before the call, which may hang or fail if the ranks disagree. */
         if (manner == HVD_WAITS_FOR_ALL)
             finish_check(passed);
+        awaited.has_allreduce |= hvd_entry_is_allreduce(passed->check.entry);
         passed->index = index;
         passed->next = awaited.first;
         awaited.first = passed;
@@ -142,7 +146,7 @@ HvdAwaited hvd_mpi_passed_find(int count, MpiHandle *requests, HvdAwaiting manne
 void hvd_mpi_passed_settle(const HvdAwaited *awaited)
 {
     if (awaited->waits)
-        hvd_wait_end(awaited->start);
+        hvd_wait_end(awaited->has_allreduce ? awaited->start : 0);
     for (HvdPassed *passed = awaited->first, *next; passed; passed = next) {
         next = passed->next;
         if (hvd_mpi_stored(awaited->requests, passed->index) == passed->request)

@@ -1,9 +1,17 @@
-/* MPI's predefined types and operations, in our terms. */
+/* Maps MPI's predefined types and operations to the engine's. */
 #include "intercept/mpi/internal.h"
 
 #include <stdio.h>
 
-typedef enum { SIGNED, UNSIGNED, REAL, COMPLEX, LONG_REAL, LONG_COMPLEX } Family;
+/* Each is a set of the engine's types, no two of which have the same size. */
+typedef enum {
+    SIGNED = 1 << HVD_I8 | 1 << HVD_I16 | 1 << HVD_I32 | 1 << HVD_I64,
+    UNSIGNED = 1 << HVD_U8 | 1 << HVD_U16 | 1 << HVD_U32 | 1 << HVD_U64,
+    REAL = 1 << HVD_F16 | 1 << HVD_F32 | 1 << HVD_F64,
+    COMPLEX = 1 << HVD_C64 | 1 << HVD_C128,
+    LONG_REAL = 1 << HVD_LONG_DOUBLE,
+    LONG_COMPLEX = 1 << HVD_LONG_COMPLEX,
+} Family;
 
 /* Commonest first. Open MPI is asked for the sizes, because those of the Fortran types depend on how it was
  * built. In MPICH the size is a byte of the number, so a type of another size is not recognised. */
@@ -61,31 +69,11 @@ static const struct {
 
 enum { PREDEFINED = sizeof predefined / sizeof *predefined };
 
-static struct {
+static struct Known {
     MpiHandle handle;
     HvdType type;
 } known[PREDEFINED];
 static int known_count;
-
-static bool match(Family family, size_t size, HvdType *type)
-{
-    static const struct {
-        Family family;
-        HvdType type;
-    } ours[] = {
-        {SIGNED, HVD_I8},    {SIGNED, HVD_I16},   {SIGNED, HVD_I32},
-        {SIGNED, HVD_I64},   {UNSIGNED, HVD_U8},  {UNSIGNED, HVD_U16},
-        {UNSIGNED, HVD_U32}, {UNSIGNED, HVD_U64}, {REAL, HVD_F16},
-        {REAL, HVD_F32},     {REAL, HVD_F64},     {LONG_REAL, HVD_LONG_DOUBLE},
-        {COMPLEX, HVD_C64},  {COMPLEX, HVD_C128}, {LONG_COMPLEX, HVD_LONG_COMPLEX},
-    };
-    for (size_t i = 0; i < sizeof ours / sizeof *ours; i++) {
-        *type = ours[i].type;
-        if (ours[i].family == family && hvd_type_size(*type) == size)
-            return true;
-    }
-    return false;
-}
 
 void hvd_mpi_types_setup(void)
 {
@@ -94,13 +82,15 @@ void hvd_mpi_types_setup(void)
         snprintf(symbol, sizeof symbol, "ompi_mpi_%s", predefined[i].name);
         MpiHandle handle = hvd_mpi_predefined(symbol, predefined[i].number);
         int size = (int)(predefined[i].number >> 8 & 0xff);
-        if (handle && (hvd_mpi.is_mpich || hvd_mpi.Type_size(handle, &size) == HVD_MPI_SUCCESS) &&
-            match(predefined[i].family, (size_t)size, &known[known_count].type))
-            known[known_count++].handle = handle;
+        if (!handle || (!hvd_mpi.is_mpich && hvd_mpi.Type_size(handle, &size) != HVD_MPI_SUCCESS))
+            continue;
+        for (int type = 0; type < HVD_TYPE_COUNT; type++)
+            if (predefined[i].family & 1 << type && hvd_type_size(type) == (size_t)size)
+                known[known_count++] = (struct Known){handle, type};
     }
 }
 
-HvdEntry hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op)
+void hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op, HvdCallEntry *entry)
 {
     const MpiHandle ops[HVD_OP_COUNT] = {hvd_mpi.sum,  hvd_mpi.product, hvd_mpi.min, hvd_mpi.max,
                                          hvd_mpi.band, hvd_mpi.bor,     hvd_mpi.bxor};
@@ -109,7 +99,7 @@ HvdEntry hvd_mpi_describe(int64_t count, MpiHandle type, MpiHandle op)
         i++;
     while (j < HVD_OP_COUNT && ops[j] != hvd_mpi_given(op))
         j++;
-    return (HvdEntry){.count = (uint64_t)count,
-                      .type = (uint8_t)(i < known_count ? (int)known[i].type : HVD_OTHER_TYPE),
-                      .op = (uint8_t)(j < HVD_OP_COUNT ? j : HVD_OTHER_OP)};
+    *entry = (HvdCallEntry){.count = (uint64_t)count,
+                            .type = (uint8_t)(i < known_count ? (int)known[i].type : HVD_OTHER_TYPE),
+                            .op = (uint8_t)(j < HVD_OP_COUNT ? j : HVD_OTHER_OP)};
 }

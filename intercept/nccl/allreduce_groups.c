@@ -1,4 +1,4 @@
-/* ncclAllReduce, and the groups of a thread. A call outside any group is a group of one. */
+/* Wraps ncclAllReduce, ncclGroupStart and ncclGroupEnd. A call outside any group is a group of one. */
 #include "intercept/nccl/internal.h"
 #include "shim/base/clock.h"
 
@@ -21,13 +21,13 @@ static HVD_TLS Group group;
 
 void *hvd_nccl_grow(void *array, size_t count, size_t item_bytes)
 {
-    /* Passing through instead would be this rank's decision alone. */
+    /* Stop, because passing the call through would be a decision that the other ranks do not share. */
     if (!(array = reallocarray(array, count + 1, item_bytes)))
         hvd_nccl_stop("out of memory");
     return array;
 }
 
-static void welcome(bool created)
+static void add_new_comms(bool created)
 {
     HvdComm **comms = NULL;
     size_t count = 0;
@@ -40,7 +40,7 @@ static void welcome(bool created)
     group.places = NULL;
     group.place_count = 0;
     if (count && hvd_nccl_mode == HVD_INTERCEPT_ROUTE)
-        hvd_nccl_greet(comms, count);
+        hvd_nccl_handshake(comms, count);
     free(comms);
 }
 
@@ -52,7 +52,7 @@ void hvd_nccl_expect(NcclComm *place, int count, uint64_t key)
         group.places[group.place_count++] = (Place){&place[i], key};
     }
     if (!group.depth)
-        welcome(true);
+        add_new_comms(true);
 }
 
 static bool is_capturing(const HvdNcclCall *call)
@@ -68,7 +68,7 @@ static void forget_calls(void)
 {
     for (HvdNcclCall *call = group.calls; call < group.calls + group.call_count; call++) {
         call->comm->facts.reserved = call->comm->facts.has_joined = 0;
-        hvd_books_mark(call->comm, call->stream);
+        hvd_nccl_log_mark(call->comm, call->stream);
         call->comm->open_calls--;
     }
     free(group.calls);
@@ -76,7 +76,7 @@ static void forget_calls(void)
     group.call_count = 0;
 }
 
-/* The group is timed on the stream of its first call, which NCCL makes wait for the communicator's others. */
+/* A group is timed on its first call's stream, which NCCL makes wait for the communicator's others. */
 static NcclResult end_group(void)
 {
     const HvdNcclCall *first = group.call_count ? group.calls : NULL;
@@ -86,18 +86,16 @@ static NcclResult end_group(void)
     if (timed) {
         uint64_t calls = 0, bytes = 0;
         for (const HvdNcclCall *call = first; call < first + group.call_count; call++) {
+            HvdCallEntry entry = {.count = call->piece.count, .type = (uint8_t)hvd_packing_type(call->type)};
             calls += call->comm == first->comm;
-            bytes += call->comm == first->comm
-                         ? hvd_entry_bytes((HvdEntry){.count = call->piece.count,
-                                                      .type = (uint8_t)hvd_packing_type(call->type)})
-                         : 0;
+            bytes += call->comm == first->comm ? hvd_entry_bytes(entry) : 0;
         }
         hvd_timing_end(&first->comm->facts, first->stream, calls, bytes);
     }
     if (first && hvd_nccl_mode == HVD_INTERCEPT_WATCH)
-        hvd_session.report.watched_time += hvd_now() - start;
+        hvd_session_add_watched_time(hvd_now() - start);
     forget_calls();
-    welcome(result == NCCL_OK);
+    add_new_comms(result == NCCL_OK);
     return result;
 }
 
@@ -110,7 +108,7 @@ static NcclResult take(HvdNcclCall call)
     bool is_wrapped = is_lone && (hvd_times.timed || hvd_packing_compresses(&call));
     if (is_kept)
         call.comm->open_calls++;
-    hvd_books_note(&call);
+    hvd_nccl_log_note(&call);
     if (is_wrapped)
         hvd_nccl.ncclGroupStart();
     NcclResult result =
@@ -119,7 +117,7 @@ static NcclResult take(HvdNcclCall call)
         : capturing ? hvd_packing_pass(&call, HVD_PASS_CAPTURE)
                     : hvd_packing_admit(&call);
     if (hvd_nccl_mode == HVD_INTERCEPT_WATCH)
-        hvd_session.report.watched_time += hvd_now() - start;
+        hvd_session_add_watched_time(hvd_now() - start);
     if (is_kept) {
         group.calls = hvd_nccl_grow(group.calls, group.call_count, sizeof call);
         group.calls[group.call_count++] = call;
@@ -134,7 +132,7 @@ static NcclResult allreduce(const void *input, void *output, size_t count, NcclT
                             NcclComm handle, CuStream stream)
 {
     __typeof__(hvd_nccl.ncclAllReduce) real = REAL(ncclAllReduce);
-    if (hvd_nccl_inside || hvd_seat.job.size)
+    if (hvd_nccl_inside || hvd_rank_context.job.size)
         return real(input, output, count, type, op, handle, stream);
     if (hvd_nccl_mode == HVD_INTERCEPT_OFF) {
         hvd_session_passed(HVD_PASS_SETTING);
@@ -159,7 +157,7 @@ HVD_EXPORT NcclResult ncclAllReduceConfig(const void *input, void *output, size_
         return allreduce(input, output, count, type, op, handle, stream);
     if (!hvd_nccl_inside) {
         hvd_session_passed(HVD_PASS_OPERATION);
-        hvd_books_note(&(HvdNcclCall){{input, output, count}, type, op, .comm = hvd_comm_find(handle)});
+        hvd_nccl_log_note(&(HvdNcclCall){{input, output, count}, type, op, .comm = hvd_comm_find(handle)});
     }
     HVD_INSIDE_NCCL;
     return REAL(ncclAllReduceConfig)(input, output, count, type, op, handle, stream, config);
@@ -185,7 +183,7 @@ HVD_EXPORT NcclResult ncclGroupEnd(void)
     return outermost ? end_group() : real();
 }
 
-/* It ends the group and runs nothing. */
+/* This ends the group without running its calls. */
 HVD_EXPORT NcclResult ncclGroupSimulateEnd(NcclEstimate *estimate)
 {
     bool outermost = closes();
@@ -196,7 +194,7 @@ HVD_EXPORT NcclResult ncclGroupSimulateEnd(NcclEstimate *estimate)
     NcclResult result = REAL(ncclGroupSimulateEnd)(estimate);
     if (outermost) {
         forget_calls();
-        welcome(result == NCCL_OK);
+        add_new_comms(result == NCCL_OK);
     }
     return result;
 }

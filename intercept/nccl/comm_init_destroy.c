@@ -1,26 +1,14 @@
 /* The calls that make and end communicators. */
 #include "intercept/nccl/internal.h"
 #include "shim/base/digest.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
 _Atomic HvdInterceptChoice hvd_nccl_mode = HVD_INTERCEPT_OFF;
-HVD_TLS bool hvd_nccl_inside;
-
-bool hvd_nccl_enter(void)
-{
-    bool before = hvd_nccl_inside;
-    hvd_nccl_inside = true;
-    return before;
-}
-
-void hvd_nccl_leave(const bool *inside)
-{
-    hvd_nccl_inside = *inside;
-}
+HVD_TLS int hvd_nccl_inside;
 
 void hvd_nccl_stop(const char *why)
 {
@@ -39,26 +27,26 @@ static bool begin(int rank, int size)
 {
     if (hvd_nccl_inside || size < 1)
         return false;
-    if (hvd_seat.job.size && size > 1)
-        hvd_nccl_stop(HVD_DISTRIBUTED_ALREADY("makes an NCCL communicator"));
-    if (hvd_seat.job.size)
+    if (size > 1)
+        hvd_forbid_in_distribute("makes an NCCL communicator");
+    if (hvd_rank_context.job.size)
         return false;
     hvd_session_attend((HvdIdentity){rank, size}, "NCCL");
     hvd_nccl_mode = (HvdInterceptChoice)hvd_session.config.intercept_nccl;
     return hvd_nccl_mode != HVD_INTERCEPT_OFF;
 }
 
-/* NCCL's variable goes before the program's choice. */
+/* Whether the communicator is a blocking one. NCCL's variable overrides the program's choice. */
 static bool blocks(const NcclConfig *config)
 {
-    int forced = hvd_variable_number("NCCL_COMM_BLOCKING");
+    int forced = hvd_env_number("NCCL_COMM_BLOCKING");
     return forced == 0 || forced == 1 ? forced : !config || config->blocking != 0;
 }
 
-/* With that variable, NCCL gives the same id every time. */
+/* With NCCL_COMM_ID set, NCCL returns the same id every time, so the id cannot serve as a key. */
 static uint64_t key_of(const NcclId *id)
 {
-    return id && !hvd_variable("NCCL_COMM_ID") ? hvd_digest(0, id, sizeof *id) : 0;
+    return id && !hvd_env("NCCL_COMM_ID") ? hvd_digest(0, id, sizeof *id) : 0;
 }
 
 /* A non-blocking communicator may not have queued its kernels when a call returns, so nothing can be put
@@ -125,7 +113,7 @@ HVD_EXPORT NcclResult ncclCommShrink(NcclComm parent, int *excluded, int count, 
            flags);
 }
 
-/* All ranks register a window together. NCCL has faster kernels for such memory than for our buffer. */
+/* All ranks register a window together. NCCL has faster kernels for such memory, so packing stops. */
 HVD_EXPORT NcclResult ncclCommWindowRegister(NcclComm handle, void *memory, size_t bytes, NcclWindow *window,
                                              int flags)
 {
@@ -140,7 +128,7 @@ HVD_EXPORT NcclResult ncclCommWindowRegister(NcclComm handle, void *memory, size
 
 HVD_EXPORT NcclResult ncclCommDestroy(NcclComm handle)
 {
-    /* First, because another thread may be given the same handle as soon as it is free. */
+    /* Clear the handle first, because another thread may be given the same one as soon as it is free. */
     HvdComm *comm = hvd_nccl_inside ? NULL : hvd_comm_find(handle);
     if (comm)
         comm->handle = NULL;
@@ -151,9 +139,12 @@ HVD_EXPORT NcclResult ncclCommDestroy(NcclComm handle)
     return result;
 }
 
+/* A framework's watchdog calls this while the program hangs, so we use neither a lock nor the driver. */
 HVD_EXPORT NcclResult ncclCommAbort(NcclComm handle)
 {
-    hvd_comm_abort(handle);
+    HvdComm *comm = hvd_comm_find(handle);
+    if (comm && atomic_compare_exchange_strong(&comm->handle, &(NcclComm){handle}, NULL))
+        comm->state = HVD_COMM_ABORTED;
     HVD_INSIDE_NCCL;
     return REAL(ncclCommAbort)(handle);
 }

@@ -62,20 +62,12 @@ void hvd_comm_remove(HvdComm *comm)
     HVD_IN_CONTEXT(facts->context);
     hvd_comm_strip(facts);
     hvd_timing_read(facts);
-    for (HvdTimer *timer = facts->timers; timer < facts->timers + HVD_TIMERS; timer++) {
+    for (HvdGpuTimer *timer = facts->timers; timer < facts->timers + HVD_TIMERS; timer++) {
         destroy_event(&timer->begin);
         destroy_event(&timer->end);
     }
-    hvd_books_close(facts);
+    hvd_call_log_hold(facts->call_log, -1);
     comm->state = HVD_COMM_FREE;
-}
-
-/* A watchdog calls this while the program hangs, so it takes no lock and leaves the driver alone. */
-void hvd_comm_abort(NcclComm handle)
-{
-    HvdComm *comm = hvd_comm_find(handle);
-    if (comm && atomic_compare_exchange_strong(&comm->handle, &handle, NULL))
-        comm->state = HVD_COMM_ABORTED;
 }
 
 static void reap(HvdComm *comm)
@@ -112,7 +104,7 @@ HvdComm *hvd_comm_add(NcclComm handle, uint64_t key)
     facts.context = hvd_cuda_context(facts.ordinal);
     HvdComm *comm = take_record();
     comm->facts = facts;
-    hvd_books_open(comm, key);
+    hvd_nccl_log_open(comm, key);
     comm->handle = handle;
     return comm;
 }

@@ -1,12 +1,11 @@
-/* Two small allreduces on each new communicator: for rank 0's settings, and for whether all have a buffer.
- * One thread may hold several ranks, so it greets on all its communicators in one group. */
+/* The handshake on each new communicator: one small allreduce spreads rank 0's settings, and another checks
+ * that all ranks have a buffer. One thread may hold several ranks, so it handles all its communicators in one
+ * NCCL group. */
 #include "intercept/nccl/internal.h"
-#include "shim/base/clock.h"
 #include "shim/base/log.h"
+#include "shim/base/timer.h"
 #include "shim/base/version.h"
 
-#include <errno.h>
-#include <semaphore.h>
 #include <stdlib.h>
 
 #define SIGNATURE (INT64_C(0x687664) << 16 | HVD_PROTOCOL)
@@ -14,17 +13,18 @@
 /* Summed over the ranks. */
 typedef struct {
     int64_t signature, threshold, compression, without_kernels, without_buffer;
-} Card;
+} PeerInfo;
 
 typedef struct {
     HvdComm *comm;
-    Card *card; /* pinned */
+    PeerInfo *peer_info; /* pinned */
     CuAddress on_device;
     CuStream stream;
-} Greeting;
+} Handshake;
 
-static _Noreturn void stop_for_peer(void)
+static int64_t stop_for_peer(int64_t waited)
 {
+    (void)waited;
     hvd_nccl_stop(
         "a rank of a new NCCL communicator has not answered the shim. With nccl = route in [intercept], "
         "every rank needs that setting and the same libhvdshim.so. If NCCL is only slow to connect, "
@@ -38,110 +38,98 @@ static void insist(bool succeeded)
             "cannot greet the other ranks of an NCCL communicator; set nccl = watch in [intercept]");
 }
 
-/* NCCL may block in any call while a peer is missing. */
-static void *await_end(void *ended)
-{
-    struct timespec deadline = hvd_timespec(hvd_now() + hvd_session.config.launch_start_timeout);
-    while (sem_clockwait(ended, CLOCK_MONOTONIC, &deadline) != 0)
-        if (errno == ETIMEDOUT)
-            stop_for_peer();
-    return NULL;
-}
-
-static void prepare(Greeting *greeting, HvdComm *comm)
+static void prepare(Handshake *handshake, HvdComm *comm)
 {
     const HvdConfig *config = &hvd_session.config;
     insist(comm->facts.context);
     HVD_IN_CONTEXT(comm->facts.context);
-    greeting->comm = comm;
-    insist(HVD_CUDA(allocate_pinned, (void **)&greeting->card, sizeof(Card), 0) &&
-           HVD_CUDA(allocate, &greeting->on_device, sizeof(Card)) && hvd_cuda_side_stream(&greeting->stream));
+    handshake->comm = comm;
+    insist(HVD_CUDA(allocate_pinned, (void **)&handshake->peer_info, sizeof(PeerInfo), 0) &&
+           HVD_CUDA(allocate, &handshake->on_device, sizeof(PeerInfo)) &&
+           hvd_cuda_side_stream(&handshake->stream));
     bool decides = comm->facts.rank == 0;
-    *greeting->card = (Card){.threshold = decides ? config->fusion_threshold : 0,
-                             .compression = decides ? config->engine_compression : 0,
-                             .without_kernels = !hvd_gpu_open(comm->facts.ordinal)};
+    *handshake->peer_info = (PeerInfo){.threshold = decides ? config->fusion_threshold : 0,
+                                       .compression = decides ? config->engine_compression : 0,
+                                       .without_kernels = !hvd_gpu_open(comm->facts.ordinal)};
 }
 
-#define EACH_GREETING(greeting) for (Greeting *greeting = greetings; greeting < greetings + count; greeting++)
+#define EACH_HANDSHAKE(handshake) \
+    for (Handshake *handshake = handshakes; handshake < handshakes + count; handshake++)
 
-static void exchange(Greeting *greetings, size_t count)
+static void exchange(Handshake *handshakes, size_t count)
 {
     insist(HVD_NCCL(ncclGroupStart));
-    EACH_GREETING (greeting) {
-        HVD_IN_CONTEXT(greeting->comm->facts.context);
-        void *sums = hvd_cuda_pointer(greeting->on_device);
-        greeting->card->signature = SIGNATURE;
-        insist(
-            HVD_CUDA(copy, greeting->on_device, (CuAddress)greeting->card, sizeof(Card), greeting->stream) &&
-            HVD_NCCL(ncclAllReduce, sums, sums, sizeof(Card) / sizeof(int64_t), NCCL_I64, NCCL_SUM,
-                     greeting->comm->handle, greeting->stream));
+    EACH_HANDSHAKE (handshake) {
+        HVD_IN_CONTEXT(handshake->comm->facts.context);
+        void *sums = hvd_cuda_pointer(handshake->on_device);
+        handshake->peer_info->signature = SIGNATURE;
+        insist(HVD_CUDA(copy, handshake->on_device, (CuAddress)handshake->peer_info, sizeof(PeerInfo),
+                        handshake->stream) &&
+               HVD_NCCL(ncclAllReduce, sums, sums, sizeof(PeerInfo) / sizeof(int64_t), NCCL_I64, NCCL_SUM,
+                        handshake->comm->handle, handshake->stream));
     }
     insist(HVD_NCCL(ncclGroupEnd));
-    EACH_GREETING (greeting) {
-        HVD_IN_CONTEXT(greeting->comm->facts.context);
-        insist(
-            HVD_CUDA(copy, (CuAddress)greeting->card, greeting->on_device, sizeof(Card), greeting->stream) &&
-            HVD_CUDA(stream_finish, greeting->stream));
-        if (greeting->card->signature != SIGNATURE * greeting->comm->facts.size)
-            stop_for_peer();
+    EACH_HANDSHAKE (handshake) {
+        HVD_IN_CONTEXT(handshake->comm->facts.context);
+        insist(HVD_CUDA(copy, (CuAddress)handshake->peer_info, handshake->on_device, sizeof(PeerInfo),
+                        handshake->stream) &&
+               HVD_CUDA(stream_finish, handshake->stream));
+        if (handshake->peer_info->signature != SIGNATURE * handshake->comm->facts.size)
+            stop_for_peer(0);
     }
 }
 
-static void take_settings(HvdCommFacts *facts, Card *card)
+static void take_settings(HvdCommFacts *facts, PeerInfo *peer_info)
 {
-    facts->capacity = card->without_kernels ? 0 : (size_t)card->threshold;
-    facts->compression = card->compression;
-    facts->idle_reason = card->without_kernels ? HVD_PASS_KERNELS : HVD_PASS_SETTING;
-    *card = (Card){.without_buffer = facts->capacity && !hvd_comm_equip(facts)};
+    facts->capacity = peer_info->without_kernels ? 0 : (size_t)peer_info->threshold;
+    facts->compression = peer_info->compression;
+    facts->idle_reason = peer_info->without_kernels ? HVD_PASS_KERNELS : HVD_PASS_SETTING;
+    *peer_info = (PeerInfo){.without_buffer = facts->capacity && !hvd_comm_equip(facts)};
 }
 
-static void conclude(const Greeting *greeting)
+static void conclude(const Handshake *handshake)
 {
     static const char *const causes[HVD_PASS_COUNT] = {
         [HVD_PASS_KERNELS] = "some rank's libhvdshim.so has no CUDA kernels for its GPU",
         [HVD_PASS_MEMORY] =
             "a buffer of threshold in [fusion] does not fit memory_limit in [engine], or the GPU",
     };
-    static _Atomic bool warned[HVD_PASS_COUNT];
-    HvdCommFacts *facts = &greeting->comm->facts;
+    HvdCommFacts *facts = &handshake->comm->facts;
     HVD_IN_CONTEXT(facts->context);
-    if (greeting->card->without_buffer) {
+    if (handshake->peer_info->without_buffer) {
         hvd_comm_strip(facts);
         facts->idle_reason = HVD_PASS_MEMORY;
     }
-    if (facts->rank == 0 && causes[facts->idle_reason] && !atomic_exchange(&warned[facts->idle_reason], true))
-        hvd_log(HVD_WARNING, "the allreduces of an NCCL communicator pass through: %s",
-                causes[facts->idle_reason]);
+    if (facts->rank == 0)
+        hvd_join_warn_of_passing("the allreduces of an NCCL communicator", facts->idle_reason,
+                                 causes[facts->idle_reason]);
     if (facts->rank == 0 && facts->capacity)
         hvd_log(HVD_INFO, "version " HVD_VERSION " routes the allreduces of an NCCL communicator; ranks: %d",
                 facts->size);
-    hvd_cuda.stream_destroy(greeting->stream);
-    hvd_cuda.free(greeting->on_device);
-    hvd_cuda.free_pinned(greeting->card);
+    hvd_cuda.stream_destroy(handshake->stream);
+    hvd_cuda.free(handshake->on_device);
+    hvd_cuda.free_pinned(handshake->peer_info);
 }
 
-void hvd_nccl_greet(HvdComm **comms, size_t all)
+void hvd_nccl_handshake(HvdComm **comms, size_t all)
 {
-    Greeting *greetings = hvd_nccl_grow(NULL, all, sizeof *greetings);
+    Handshake *handshakes = hvd_nccl_grow(NULL, all, sizeof *handshakes);
     size_t count = 0;
     for (size_t i = 0; i < all; i++) {
         if (comms[i]->facts.size > 1)
-            prepare(&greetings[count++], comms[i]);
+            prepare(&handshakes[count++], comms[i]);
         else
             comms[i]->facts.idle_reason = HVD_PASS_COMMUNICATOR;
     }
-    sem_t ended;
-    pthread_t watchdog;
-    sem_init(&ended, 0, 0);
-    insist(hvd_thread_start(&watchdog, await_end, &ended) == 0);
-    exchange(greetings, count);
-    EACH_GREETING (greeting)
-        take_settings(&greeting->comm->facts, greeting->card);
-    exchange(greetings, count);
-    sem_post(&ended);
-    pthread_join(watchdog, NULL);
-    sem_destroy(&ended);
-    EACH_GREETING (greeting)
-        conclude(greeting);
-    free(greetings);
+    HvdTimer timer; /* NCCL may block in any call while a peer is missing */
+    hvd_timer_start(&timer, hvd_session.config.launch_start_timeout, stop_for_peer);
+    insist(timer.is_started);
+    exchange(handshakes, count);
+    EACH_HANDSHAKE (handshake)
+        take_settings(&handshake->comm->facts, handshake->peer_info);
+    exchange(handshakes, count);
+    hvd_timer_stop(&timer);
+    EACH_HANDSHAKE (handshake)
+        conclude(handshake);
+    free(handshakes);
 }

@@ -1,14 +1,14 @@
 /* The interceptor for NCCL. Whatever decides how a call is served is equal on all ranks of its communicator:
- * the call's count, type and operation, its place in the group, and what the ranks agreed when they greeted.
- */
+ * the call's count, type and operation, its place in the NCCL group, and what the ranks agreed in the
+ * handshake. */
 #pragma once
 
-#include "shim/base/nccl.h"
 #include "shim/base/symbol.h"
 #include "shim/base/thread.h"
+#include "shim/bindings/nccl.h"
+#include "shim/distribute/rank_context.h"
 #include "shim/kernel/gpu.h"
 #include "shim/lifecycle/session.h"
-#include "shim/replica/seat.h"
 
 enum { HVD_TIMERS = 32 };
 
@@ -16,12 +16,12 @@ typedef struct {
     CuEvent begin, end;
     uint64_t calls, bytes;
     int64_t queued_at;
-} HvdTimer;
+} HvdGpuTimer;
 
 typedef struct {
     CuContext context;
     CuEvent events[2];
-    _Atomic uint64_t numbers[2]; /* of the calls that they follow, or 0 */
+    _Atomic uint64_t numbers[2]; /* the number of the call that each event follows, or 0 */
 } HvdMarks;
 
 typedef enum { HVD_COMM_FREE, HVD_COMM_IN_USE, HVD_COMM_ABORTED } HvdCommState;
@@ -38,17 +38,16 @@ typedef struct {
     int64_t compression;
     CuEvent last_use, link;
 
-    /* In the open group. */
+    /* State within the currently open NCCL group. */
     size_t reserved;
     bool has_joined;
 
-    HvdTimer timers[HVD_TIMERS];
+    HvdGpuTimer timers[HVD_TIMERS];
     size_t timers_started, timers_read;
     int64_t timed_until;
 
     uint64_t key, children, marked;
-    HvdCircle *circle;
-    HvdLedger *ledger;
+    HvdCallLog *call_log;
     HvdTrack track;
 } HvdCommFacts;
 
@@ -73,23 +72,26 @@ typedef struct {
     enum {
         HVD_CALL_PASSED,
         HVD_CALL_HELD,
-        HVD_CALL_GATHERED, /* into the batch of an earlier one */
-        HVD_CALL_ISSUED,   /* on the buffer's start, and yet to be packed */
+        HVD_CALL_GATHERED, /* added to the batch of an earlier call */
+        HVD_CALL_ISSUED,   /* given to NCCL on the start of the buffer, and yet to be packed */
     } fate;
 } HvdNcclCall;
 
-/* ---- entries.c */
+/* ---- comm_init_destroy.c */
 
 /* [intercept] nccl, and `off` until the program makes a communicator. */
 extern _Atomic HvdInterceptChoice hvd_nccl_mode;
 
-/* NCCL calls its own exported functions. For the rest of the scope, ours pass calls on. */
-extern HVD_TLS bool hvd_nccl_inside;
-#define HVD_INSIDE_NCCL __attribute__((cleanup(hvd_nccl_leave), unused)) bool was_inside = hvd_nccl_enter()
-bool hvd_nccl_enter(void);
-void hvd_nccl_leave(const bool *inside);
+/* NCCL calls its own exported functions. Within this scope, our wrappers pass such calls straight on. */
+extern HVD_TLS int hvd_nccl_inside; /* how many such scopes this thread is in */
+#define HVD_INSIDE_NCCL __attribute__((cleanup(hvd_nccl_leave), unused)) int outer_scopes = hvd_nccl_inside++
 
-/* The function that ours hides. Without one the process ends. */
+static inline void hvd_nccl_leave(const int *outer_scopes)
+{
+    hvd_nccl_inside = *outer_scopes;
+}
+
+/* The real NCCL function. If there is none, the process exits. */
 #define REAL(symbol) ((__typeof__(hvd_nccl.symbol))hvd_nccl_real((void *)&hvd_nccl.symbol, #symbol))
 void *hvd_nccl_real(void *const *field, const char *name);
 
@@ -100,20 +102,19 @@ _Noreturn void hvd_nccl_stop(const char *why);
 HvdComm *hvd_comm_find(NcclComm handle);
 HvdComm *hvd_comm_add(NcclComm handle, uint64_t key);
 void hvd_comm_remove(HvdComm *comm);
-void hvd_comm_abort(NcclComm handle);
 
-/* Gives it a buffer of its capacity, if that fits memory_limit. */
+/* Gives the communicator a buffer of `capacity` bytes, if that fits memory_limit. Stripping frees it. */
 bool hvd_comm_equip(HvdCommFacts *facts);
 void hvd_comm_strip(HvdCommFacts *facts);
 
-/* ---- greeting.c. Decides, with the peers, whether the calls on these new communicators are routed. */
+/* ---- handshake.c. Decides, with the peers, whether the calls on these new communicators are routed. */
 
-void hvd_nccl_greet(HvdComm **comms, size_t count);
+void hvd_nccl_handshake(HvdComm **comms, size_t count);
 
-/* ---- group.c */
+/* ---- allreduce_groups.c */
 
-/* The communicator will be in `place` once the thread's group has ended, or is there now if none is open.
- * `key` is the same on its ranks, or 0 if they are not to be watched. */
+/* Registers new communicators. They are in `place` now, or once the thread's open NCCL group has ended. `key`
+ * is equal on a communicator's ranks, or 0 if it is not to be watched. */
 void hvd_nccl_expect(NcclComm *place, int count, uint64_t key);
 void *hvd_nccl_grow(void *array, size_t count, size_t item_bytes);
 
@@ -130,16 +131,15 @@ NcclResult hvd_packing_end(HvdNcclCall *calls, size_t count);
 
 /* ---- timing.c */
 
-/* Brackets work on a stream. Without a free timer it is not timed. */
+/* Call begin and end around work on a stream. If no timer is free, begin returns false. */
 bool hvd_timing_begin(HvdCommFacts *facts, CuStream stream);
 void hvd_timing_end(HvdCommFacts *facts, CuStream stream, uint64_t calls, uint64_t bytes);
-bool hvd_timing_record(CuEvent *event, unsigned flags, CuStream stream); /* makes it if need be */
+bool hvd_timing_record(CuEvent *event, unsigned flags, CuStream stream); /* creates the event if need be */
 void hvd_timing_read(HvdCommFacts *facts);
 
-/* ---- books.c */
+/* ---- call_log.c */
 
-void hvd_books_open(HvdComm *comm, uint64_t key);
-void hvd_books_close(HvdCommFacts *facts);
-void hvd_books_note(const HvdNcclCall *call);
-/* Once the calls so far have been launched. */
-void hvd_books_mark(HvdComm *comm, CuStream stream);
+void hvd_nccl_log_open(HvdComm *comm, uint64_t key);
+void hvd_nccl_log_note(const HvdNcclCall *call);
+/* Records an event on `stream`. Call it once the calls logged so far have been launched. */
+void hvd_nccl_log_mark(HvdComm *comm, CuStream stream);

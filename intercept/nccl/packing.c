@@ -1,4 +1,4 @@
-/* Calls that go through a communicator's buffer. NCCL queues a group's kernels when the group ends, and the
+/* Packs calls into a communicator's buffer. NCCL queues a group's kernels when the group ends, and the
  * program may write its inputs until then. So:
  *
  *   ncclAllReduce ...  ncclGroupEnd
@@ -10,8 +10,8 @@
 
 #include <stdlib.h>
 
-/* Beyond the first, two more copies cost more than a ring of its own. Below the second, 16 bits save no time,
- * and the values are often counts or metrics. */
+/* Above MOST_PACKED_BYTES, the two extra copies cost more than a separate NCCL call. Below
+ * LEAST_COMPRESSED_BYTES, 16 bits save no time, and the values are often counts or metrics. */
 enum { MOST_PACKED_BYTES = 512 * 1024, LEAST_COMPRESSED_BYTES = 4096 };
 
 static const HvdType types[] = {
@@ -58,26 +58,26 @@ static NcclResult issue(const HvdNcclCall *call, char *memory, size_t bytes, CuS
                                   hvd_nccl_type(call->packed_type), call->op, call->handle, stream);
 }
 
-static bool is_eligible(const HvdNcclCall *call, HvdPassReason *why)
+/* HVD_PASS_COUNT if the call may be packed. */
+static HvdPassReason reason_to_pass(const HvdNcclCall *call)
 {
     const HvdPiece *piece = &call->piece;
-    *why = !call->comm->facts.capacity                        ? call->comm->facts.idle_reason
+    return !call->comm->facts.capacity                        ? call->comm->facts.idle_reason
            : hvd_packing_type(call->type) == HVD_OTHER_TYPE   ? HVD_PASS_TYPE
            : call->op > NCCL_AVERAGE                          ? HVD_PASS_OPERATION
            : !piece->count || !piece->input || !piece->output ? HVD_PASS_EMPTY
                                                               : HVD_PASS_COUNT;
-    return *why == HVD_PASS_COUNT;
 }
 
 NcclResult hvd_packing_admit(HvdNcclCall *call)
 {
     HvdCommFacts *facts = &call->comm->facts;
-    HvdPassReason why;
+    HvdPassReason why = reason_to_pass(call);
     /* Older NCCLs start a group's communicators in the order of their first calls, and peers may count on
      * that. So the first is never held back. */
     bool is_first = !facts->has_joined;
     facts->has_joined |= call->piece.count != 0;
-    if (!is_eligible(call, &why))
+    if (why != HVD_PASS_COUNT)
         return hvd_packing_pass(call, why);
     HvdType type = types[call->type];
     bool compresses = hvd_packing_compresses(call);
@@ -98,7 +98,7 @@ static bool belongs(const HvdNcclCall *call, const HvdNcclCall *first)
            call->type == first->type && call->packed_type == first->packed_type && call->op == first->op;
 }
 
-/* Takes `first` and the later calls like it. Their pieces go to `pieces`. */
+/* Makes a batch of `first` and the later calls that can be packed with it. Their pieces go to `pieces`. */
 static Batch gather(HvdNcclCall *first, HvdNcclCall *end, HvdPiece *pieces)
 {
     Batch batch = {first, {pieces, 1, types[first->type], first->packed_type, NULL}};
@@ -138,7 +138,7 @@ static bool release(const Load *load, const HvdNcclCall *calls, const HvdNcclCal
     return ordered;
 }
 
-/* NCCL keeps the errors of its calls for the group's end. */
+/* The results of NCCL's calls are ignored here, because ncclGroupEnd reports their errors. */
 static void pack(const Load *load, const HvdNcclCall *calls, const HvdNcclCall *end)
 {
     HVD_IN_CONTEXT(load->facts->context);
@@ -171,7 +171,7 @@ static bool unpack(const Load *load, const HvdNcclCall *calls, const HvdNcclCall
     return release(load, calls, end) && unpacked;
 }
 
-/* Takes the communicator's calls from `first` on, and returns how many pieces that is. */
+/* Makes batches of the communicator's calls from `first` on. Returns how many pieces they have. */
 static size_t plan(Load *load, HvdNcclCall *first, HvdNcclCall *end, HvdPiece *pieces)
 {
     size_t used = 0;

@@ -1,5 +1,4 @@
-/* How long allreduces take on the GPU. A call returns before that, so events are read when they have passed.
- */
+/* Times allreduces on the GPU. A call returns before its work ends, so its events are read later. */
 #include "intercept/nccl/internal.h"
 #include "shim/base/clock.h"
 
@@ -8,13 +7,13 @@
 void hvd_timing_read(HvdCommFacts *facts)
 {
     for (; facts->timers_read < facts->timers_started; facts->timers_read++) {
-        const HvdTimer *timer = &facts->timers[facts->timers_read % HVD_TIMERS];
+        const HvdGpuTimer *timer = &facts->timers[facts->timers_read % HVD_TIMERS];
         float milliseconds = 0;
         if (hvd_cuda.event_query(timer->end) != CUDA_OK ||
             hvd_cuda.elapsed(&milliseconds, timer->begin, timer->end) != CUDA_OK)
             return;
         int64_t spent = (int64_t)((double)milliseconds * HVD_MILLISECOND);
-        /* Events tell how long, and not when. It began no sooner than this. */
+        /* Events give a duration but no start time, so assume the earliest possible start. */
         int64_t start = MAX(timer->queued_at, facts->timed_until);
         facts->timed_until = start + spent;
         if (facts->track) {
@@ -23,8 +22,7 @@ void hvd_timing_read(HvdCommFacts *facts)
         }
         hvd_times.waited += spent;
         hvd_times.busy += spent;
-        hvd_session.report.gpu_time += spent;
-        hvd_session.report.gpu_timed += timer->calls;
+        hvd_session_add_gpu_time(spent, timer->calls);
     }
 }
 
@@ -47,7 +45,7 @@ bool hvd_timing_begin(HvdCommFacts *facts, CuStream stream)
 void hvd_timing_end(HvdCommFacts *facts, CuStream stream, uint64_t calls, uint64_t bytes)
 {
     HVD_IN_CONTEXT(facts->context);
-    HvdTimer *timer = &facts->timers[facts->timers_started % HVD_TIMERS];
+    HvdGpuTimer *timer = &facts->timers[facts->timers_started % HVD_TIMERS];
     timer->calls = calls;
     timer->bytes = bytes;
     timer->queued_at = hvd_now();

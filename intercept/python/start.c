@@ -1,9 +1,9 @@
 /* Starts the adapter inside CPython. An audit hook can be added before the interpreter exists, and is called
  * just before the script runs, so this needs no PYTHONPATH and works under -I and -S. */
-#include "intercept/python/calls.h"
+#include "intercept/python/interface.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/slate.h"
-#include "shim/base/variable.h"
+#include "shim/job/control_page.h"
 #include "shim/lifecycle/startup.h"
 
 #include <dlfcn.h>
@@ -20,7 +20,7 @@ __asm__(".section .rodata\n"
 extern const char hvd_adapter[] __attribute__((visibility("hidden"))),
     hvd_adapter_end[] __attribute__((visibility("hidden")));
 
-/* It runs in __main__, and leaves no name there. */
+/* This Python expression runs in __main__, and defines no name there. */
 static const char bootstrap[] =
     "(lambda words: (lambda sources: exec(compile(sources['boot.py'], '<hvdshim>/boot.py', 'exec'), "
     "{'__name__': '_hvdshim.boot', 'ARGUMENTS': (sources, %" PRIuPTR ", %d, %" PRIu64 ", %d, %d)}))"
@@ -51,8 +51,8 @@ static bool imports_framework(const char *event, void *arguments)
 /* Outside `distribute`, a process without PyTorch or Keras is left as it is. */
 static bool is_time(const char *event, void *arguments)
 {
-    return hvd_seat.job.size ? !strncmp(event, "cpython.run_", strlen("cpython.run_"))
-                             : imports_framework(event, arguments);
+    return hvd_rank_context.job.size ? !strncmp(event, "cpython.run_", strlen("cpython.run_"))
+                                     : imports_framework(event, arguments);
 }
 
 static int on_audit(const char *event, void *arguments, void *context)
@@ -63,11 +63,11 @@ static int on_audit(const char *event, void *arguments, void *context)
         return 0;
     started = true;
     char code[sizeof bootstrap + 128];
-    snprintf(code, sizeof code, bootstrap, (uintptr_t)hvd_python_lookup, hvd_seat.job.size != 0,
-             hvd_seat.seed, hvd_seat.job.rank, gives_hint, (uintptr_t)hvd_adapter,
+    snprintf(code, sizeof code, bootstrap, (uintptr_t)hvd_python_interface, hvd_rank_context.job.size != 0,
+             hvd_rank_context.seed, hvd_rank_context.job.rank, gives_hint, (uintptr_t)hvd_adapter,
              hvd_adapter_end - hvd_adapter);
     int (*run)(const char *, void *) = dlsym(RTLD_DEFAULT, "PyRun_SimpleStringFlags");
-    if ((!run || run(code, NULL) != 0) && hvd_seat.job.size) {
+    if ((!run || run(code, NULL) != 0) && hvd_rank_context.job.size) {
         hvd_log(HVD_FATAL, "cannot start in this Python; it needs CPython 3.8 or later, with ctypes");
         _exit(EXIT_FAILURE);
     }
@@ -76,16 +76,16 @@ static int on_audit(const char *event, void *arguments, void *context)
 
 __attribute__((constructor(HVD_STARTUP_PRIORITY + 1))) static void start_up(void)
 {
-    /* Outside `distribute`, rank 0 looks out for a program that should have been in it, and the ranks of an
-     * elastic job for checkpoints. */
+    /* Outside `distribute` the adapter has two uses: rank 0 suggests `distribute` to a program that needs it,
+     * and the ranks of an elastic job watch for checkpoints. */
     HvdIdentity job = hvd_launcher_find().job;
     gives_hint = job.size > 1 && job.rank == 0;
-    if (!hvd_seat.job.size && !gives_hint && !hvd_variable(HVD_SLATE_VARIABLE))
+    if (!hvd_rank_context.job.size && !gives_hint && !hvd_env(HVD_CONTROL_PAGE_VARIABLE))
         return;
     int (*add_hook)(int (*)(const char *, void *, void *), void *) =
         dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
     if (add_hook)
         add_hook(on_audit, NULL);
     else
-        dlerror(); /* the program must not find our miss there */
+        dlerror(); /* clears the failed lookup, which the program must not see */
 }

@@ -1,13 +1,13 @@
-/* Each stream has a thread, so that a reader that stalls holds up nothing but that stream. */
-#include "launch/run/output.h"
-#include "launch/run/input.h"
-#include "launch/run/steward.h"
+/* Each stream has its own thread, so that a stalled reader blocks only that stream. */
+#include "launch/agent/rank_output.h"
+#include "launch/agent/rank_agent.h"
+#include "launch/protocol/stdin_frames.h"
 #include "shim/base/clock.h"
-#include "shim/base/lines.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/slate.h"
 #include "shim/base/thread.h"
-#include "shim/base/variable.h"
+#include "shim/job/control_page.h"
+#include "shim/job/output_line_splitter.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -22,15 +22,16 @@
 #include <termios.h>
 #include <unistd.h>
 
-/* A prompt has no line end. And a daemon of the program may write for ever. */
+/* An unfinished line, such as a prompt, is shown after a short wait. Reads after the rank's end are limited,
+ * because a daemon of the program may write for ever. */
 enum { MILLISECONDS_FOR_A_LINE = 200, LAST_READS = 64, LABEL_MAX = 80 };
 
-/* Writes whole lines where it can, so that those of several ranks do not mix. */
+/* A destination for output. It writes whole lines where it can, so that ranks' lines do not mix. */
 typedef struct {
     int fd; /* -1: nowhere */
     bool tags, times, in_line;
-    char held[PIPE_BUF - LABEL_MAX]; /* with the start of a note, one write */
-    size_t used, whole;              /* of which so many bytes end with a line */
+    char held[PIPE_BUF - LABEL_MAX]; /* leaves room for a control message's header in one write */
+    size_t used, whole;              /* the bytes held, and how many of them are complete lines */
 } Sink;
 
 typedef struct {
@@ -40,7 +41,7 @@ typedef struct {
     size_t line_count;
     pthread_t thread;
     int from;
-    bool is_hushed; /* the screen gets `lines` */
+    bool is_hushed; /* the screen gets only finished lines, through `lines` */
     _Atomic bool is_running;
 } Stream;
 
@@ -54,7 +55,7 @@ static void drain(Sink *sink, size_t length)
 {
     if (is_supervised && sink->fd == STDOUT_FILENO) {
         if (length)
-            hvd_note_send(STDERR_FILENO, rank, HVD_NOTE_OUTPUT, sink->held, length);
+            hvd_message_send(STDERR_FILENO, rank, HVD_MESSAGE_OUTPUT, sink->held, length);
     } else if (sink->fd >= 0 && !hvd_write_all(sink->fd, sink->held, length)) {
         if (errno != EPIPE && errno != EIO) {
             hvd_log(HVD_ERROR, "cannot write the output of rank %d: %s", rank, strerror(errno));
@@ -107,7 +108,7 @@ static void *relay(void *context)
 {
     Stream *stream = context;
     Sink *screen = &stream->screen;
-    /* Once nobody reads, the rank gets its SIGPIPE. But one that has lost mpirun may still be saving. */
+    /* Once nobody reads, stop, so the rank gets SIGPIPE. Not under mpirun: the rank may still be saving. */
     bool needs_reader = screen->fd >= 0 && !is_supervised;
     struct pollfd waits[] = {{stream->from, POLLIN, 0}, {ending, POLLIN, 0}};
     for (int reads = 0; reads < LAST_READS && (!needs_reader || screen->fd >= 0);
@@ -142,7 +143,7 @@ void hvd_output_resize(void)
             ioctl(streams[i].from, TIOCSWINSZ, &size);
 }
 
-/* A program that would have written to a terminal still does, and so buffers and draws as usual. */
+/* A rank that would have written to a terminal gets a pseudoterminal, so it buffers and draws as usual. */
 static bool open_channel(bool as_terminal, int *ours, int *theirs)
 {
     struct termios mode;
@@ -161,17 +162,14 @@ static bool open_channel(bool as_terminal, int *ours, int *theirs)
     return fcntl(*ours, F_SETFL, O_NONBLOCK) == 0;
 }
 
-/* As horovodrun lays them out. */
+/* Opens the rank's file for one stream, in horovodrun's layout: FOLDER/rank.N/stdout. */
 static int open_file(const char *folder, int size, const char *name)
 {
     char path[PATH_MAX + 64];
     snprintf(path, sizeof path, "%s/rank.%0*d/%s", folder, snprintf(NULL, 0, "%d", size - 1), rank, name);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0777);
-    }
-    int manner = hvd_variable_number(HVD_RESTARTS_VARIABLE) > 0 ? O_APPEND : O_TRUNC;
-    int fd = open(path, O_WRONLY | O_CREAT | manner | O_CLOEXEC, 0666);
+    hvd_make_parents(path);
+    int flags = hvd_env_number(HVD_RESTARTS_VARIABLE) > 0 ? O_APPEND : O_TRUNC;
+    int fd = open(path, O_WRONLY | O_CREAT | flags | O_CLOEXEC, 0666);
     if (fd < 0)
         hvd_log(HVD_FATAL, "cannot write %s: %s; set output_dir in [launch] to another folder", path,
                 strerror(errno));
@@ -187,11 +185,10 @@ static bool lead_to_one_place(void)
 
 bool hvd_output_open(HvdIdentity job, int ends[2])
 {
-    const char *style = hvd_variable(HVD_OUTPUT_STYLE_VARIABLE),
-               *folder = hvd_variable(HVD_OUTPUT_FOLDER_VARIABLE);
+    const char *style = hvd_env(HVD_OUTPUT_STYLE_VARIABLE), *folder = hvd_env(HVD_OUTPUT_FOLDER_VARIABLE);
     style = style ? style : "";
     rank = job.rank;
-    is_supervised = hvd_variable(HVD_SUPERVISED_VARIABLE);
+    is_supervised = hvd_env(HVD_SUPERVISED_VARIABLE);
     bool is_hushed = rank && strchr(style, HVD_STYLE_RANK_0_SPEAKS), times = strchr(style, HVD_STYLE_TIMES);
     ending = eventfd(0, EFD_CLOEXEC);
     for (int i = 0; i < 2; i++) {
@@ -205,9 +202,9 @@ bool hvd_output_open(HvdIdentity job, int ends[2])
         stream->from = -1;
         if (folder && stream->file.fd < 0)
             return false;
-        /* readline edits a line only if it can show it, and all ranks must make the same of the keys. */
+        /* readline edits a line only if it can draw it, and every rank must interpret the keys alike. */
         bool may_draw = !is_hushed || (!i && hvd_input_is_terminal());
-        if (i && !is_hushed && !folder && lead_to_one_place()) /* one channel keeps the two in order */
+        if (i && !is_hushed && !folder && lead_to_one_place()) /* one channel keeps both in order */
             ends[1] = fcntl(ends[0], F_DUPFD_CLOEXEC, 0);
         else if (!open_channel(may_draw && isatty(STDOUT_FILENO + i), &stream->from, &ends[i]))
             return false;
@@ -246,12 +243,12 @@ bool hvd_output_has_failed(void)
     return has_failed;
 }
 
-void hvd_output_note_last_lines(int fd)
+void hvd_output_send_last_lines(int fd)
 {
     const Stream *stream = &streams[streams[1].line_count > 0];
     size_t count = stream->line_count;
     for (size_t i = count < HVD_LAST_LINES ? 0 : count - HVD_LAST_LINES; i < count; i++) {
         const char *line = stream->last_lines[i % HVD_LAST_LINES];
-        hvd_note_send(fd, rank, HVD_NOTE_LINE, line, strlen(line));
+        hvd_message_send(fd, rank, HVD_MESSAGE_LINE, line, strlen(line));
     }
 }

@@ -1,16 +1,18 @@
-/* A thread takes frames as fast as they come and keeps them in a file, so a rank that reads less than another
- * holds nobody up. It hands them on one by one, so every rank's reads return the same pieces. */
-#include "launch/run/family.h"
-#include "launch/run/input.h"
+/* The agent's side of standard input. A thread spools frames to a file as they arrive, so a rank that reads
+ * less than the others blocks nobody. It delivers them one by one, so all ranks read the same pieces. */
+#include "launch/agent/rank_agent.h"
+#include "launch/base/process_tree.h"
+#include "launch/protocol/control_messages.h"
+#include "launch/protocol/stdin_frames.h"
 #include "shim/base/digest.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
 #include "shim/base/thread.h"
-#include "shim/base/variable.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdatomic.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,11 +22,11 @@
 #include <termios.h>
 #include <unistd.h>
 
-/* In milliseconds. Pauses grow, so a key is passed on at once, and a line typed ahead costs little. */
+/* In milliseconds. Pauses start short and grow, so a key arrives at once and idle polling costs little. */
 enum { LONGEST_PAUSE = 250, PAUSE_FOR_MODES = 20, PAUSE_AFTER_FAILURE = 2000 };
 
 static struct {
-    int rank, notes;
+    int rank, messages;
     bool is_open, is_terminal;
     int ours, theirs; /* the two ends of the rank's input */
     struct stat identity;
@@ -34,17 +36,11 @@ static struct {
     off_t spooled, unspooled;
     HvdFrame frame;
     bool has_frame, has_ended;
-    size_t handed;          /* of the frame's data */
-    _Atomic uint64_t given; /* of all data */
+    size_t handed;          /* the bytes of this frame that were delivered */
+    _Atomic uint64_t given; /* the bytes of all frames that were delivered */
     int mode, pause;
-    char failure[PATH_MAX + 128]; /* why no more will come */
+    char failure[PATH_MAX + 128]; /* why no more input will come */
 } sink = {.spool = -1};
-
-bool hvd_input_is_terminal(void)
-{
-    const char *kind = hvd_variable(HVD_INPUT_VARIABLE);
-    return kind && !strcmp(kind, HVD_INPUT_TERMINAL);
-}
 
 static bool open_terminal(void)
 {
@@ -68,13 +64,13 @@ static bool open_pipe(void)
     return fcntl(sink.ours, F_SETPIPE_SZ, PIPE_BUF) >= 0;
 }
 
-int hvd_sink_open(int rank, int notes)
+int hvd_sink_open(int rank, int messages)
 {
-    if (!hvd_input_has_frames())
+    if (!hvd_input_has_frames() || !hvd_input_reaches(rank))
         return STDIN_FILENO;
     sink.rank = rank;
-    sink.notes = notes;
-    sink.mailbox = hvd_variable(HVD_MAILBOX_VARIABLE);
+    sink.messages = messages;
+    sink.mailbox = hvd_env(HVD_MAILBOX_VARIABLE);
     sink.is_terminal = hvd_input_is_terminal();
     sink.is_open = (sink.is_terminal ? open_terminal() : open_pipe()) &&
                    fcntl(sink.ours, F_SETFL, O_NONBLOCK) == 0 && fstat(sink.theirs, &sink.identity) == 0;
@@ -83,19 +79,20 @@ int hvd_sink_open(int rank, int notes)
     return sink.is_open ? sink.theirs : -1;
 }
 
-static void send_number(HvdNoteKind kind, uint64_t number)
+static void send_number(HvdControlMessageKind kind, uint64_t number)
 {
     char text[24];
-    hvd_note_send(sink.notes, sink.rank, kind, text, (size_t)snprintf(text, sizeof text, "%" PRIu64, number));
+    hvd_message_send(sink.messages, sink.rank, kind, text,
+                     (size_t)snprintf(text, sizeof text, "%" PRIu64, number));
 }
 
 static const char *spool_folder(void)
 {
-    const char *folder = hvd_variable("TMPDIR");
+    const char *folder = hvd_env("TMPDIR");
     return folder && access(folder, W_OK) == 0 ? folder : "/tmp";
 }
 
-/* What is typed may be a password, and is never much. */
+/* Typed input is spooled in memory, because it is small and may be a password. */
 static int open_spool(void)
 {
     char path[PATH_MAX];
@@ -106,7 +103,7 @@ static int open_spool(void)
     return fd;
 }
 
-/* After a failure the frames are dropped, so that the other ranks still get theirs. */
+/* Spools data. After a failure it drops the data, so that the other ranks still get their frames. */
 static void keep(const void *data, size_t bytes)
 {
     sink.pause = 0;
@@ -123,7 +120,7 @@ static void keep(const void *data, size_t bytes)
                  strerror(errno));
 }
 
-/* These two return whether more may come. */
+/* `receive` and `fetch` return whether more frames may come. */
 static bool receive(void)
 {
     char chunk[HVD_FRAME_BYTES];
@@ -144,7 +141,7 @@ static bool fetch(void)
             "which reaches other hosts through %s: %s; set journal_dir in [files] to a folder that all hosts "
             "share",
             sink.mailbox, strerror(errno));
-        send_number(HVD_NOTE_FETCHED, UINT64_MAX);
+        send_number(HVD_MESSAGE_FETCHED, UINT64_MAX);
         return false;
     }
     ssize_t count = read(fd, &frame, sizeof frame);
@@ -153,7 +150,7 @@ static bool fetch(void)
         (size_t)count == sizeof *header + header->length &&
         header->digest == hvd_digest(0, frame.data, header->length)) {
         keep(&frame, (size_t)count);
-        send_number(HVD_NOTE_FETCHED, ++sink.fetched);
+        send_number(HVD_MESSAGE_FETCHED, ++sink.fetched);
     }
     return true;
 }
@@ -183,7 +180,7 @@ static bool is_ready(int fd, short event)
 
 static bool is_awaited(void)
 {
-    return !is_ready(sink.theirs, POLLIN) && hvd_family_awaits(&sink.identity);
+    return !is_ready(sink.theirs, POLLIN) && hvd_process_tree_awaits(&sink.identity);
 }
 
 static bool hand_on(void)
@@ -195,8 +192,8 @@ static bool hand_on(void)
     return count > 0;
 }
 
-/* These two return whether they are done with the frame. A terminal gets its keys only while the rank waits,
- * since what it makes of them depends on the mode that the rank has set by then. */
+/* Both `serve` functions return whether the frame is finished. A terminal gets keys only while the rank is
+ * waiting for them, because their effect depends on the mode that the rank has set by then. */
 static bool serve_terminal(void)
 {
     if (sink.frame.header.kind == HVD_FRAME_DATA)
@@ -205,7 +202,7 @@ static bool serve_terminal(void)
         return true;
     if (!is_awaited())
         return false;
-    send_number(HVD_NOTE_TAKEN, sink.given);
+    send_number(HVD_MESSAGE_TAKEN, sink.given);
     return true;
 }
 
@@ -217,7 +214,7 @@ static bool serve_pipe(void)
     }
     while (is_ready(sink.ours, POLLOUT)) {
         if (sink.handed == sink.frame.header.length) {
-            send_number(HVD_NOTE_TAKEN, sink.given);
+            send_number(HVD_MESSAGE_TAKEN, sink.given);
             return true;
         }
         if (!hand_on())
@@ -229,7 +226,7 @@ static bool serve_pipe(void)
 static void report_mode(void)
 {
     char echo[PIPE_BUF];
-    while (read(sink.ours, echo, sizeof echo) > 0) /* the real terminal has shown it already */
+    while (read(sink.ours, echo, sizeof echo) > 0) /* the real terminal has echoed it already */
         continue;
     struct termios now;
     if (tcgetattr(sink.theirs, &now) != 0)
@@ -237,14 +234,14 @@ static void report_mode(void)
     int mode = (now.c_lflag & ICANON ? 0 : HVD_MODE_NO_LINES) | (now.c_lflag & ECHO ? 0 : HVD_MODE_NO_ECHO) |
                (now.c_iflag & ICRNL ? 0 : HVD_MODE_NO_NEWLINE);
     if (mode != sink.mode && !sink.rank)
-        send_number(HVD_NOTE_MODE, (uint64_t)mode);
+        send_number(HVD_MESSAGE_MODE, (uint64_t)mode);
     sink.mode = mode;
 }
 
 static int find_pause(void)
 {
     bool has_to_look = (sink.is_terminal && sink.has_frame) || *sink.failure || sink.mailbox;
-    /* Rank 0 may change its mode at any time, and without lines each key is awaited. */
+    /* Poll often while rank 0 may change its mode, or while a rank reads single keys. */
     bool is_alert = sink.is_terminal && (sink.mode & HVD_MODE_NO_LINES || (!sink.rank && !sink.has_frame));
     int longest = is_alert ? PAUSE_FOR_MODES : *sink.failure ? PAUSE_AFTER_FAILURE : LONGEST_PAUSE;
     sink.pause = MIN(longest, sink.pause + 1 + sink.pause / 4);
@@ -265,10 +262,10 @@ static void *relay(void *context)
         while (!sink.has_ended && (sink.has_frame || (sink.has_frame = unspool())) &&
                (sink.is_terminal ? serve_terminal() : serve_pipe()))
             sink.has_frame = false;
-        /* An end of file would be a lie. A rank that does not read on needs nothing. */
+        /* Lost input must not look like an end of file. So kill the rank, but only if it tries to read. */
         if (*sink.failure && !sink.has_ended && !sink.has_frame && is_awaited()) {
             hvd_log(HVD_FATAL, "rank %d reads standard input, %s", sink.rank, sink.failure);
-            hvd_family_signal(SIGKILL, true);
+            hvd_process_tree_signal(SIGKILL, true);
             break;
         }
     }
@@ -292,5 +289,5 @@ void hvd_sink_finish(bool is_orphan)
     int unread = 0;
     if (sink.is_open && !sink.is_terminal && ioctl(sink.theirs, FIONREAD, &unread) == 0 &&
         given > (uint64_t)unread)
-        send_number(HVD_NOTE_TAKEN, given - (uint64_t)unread);
+        send_number(HVD_MESSAGE_TAKEN, given - (uint64_t)unread);
 }

@@ -1,4 +1,4 @@
-#include "launch/run/words.h"
+#include "launch/base/argv.h"
 #include "shim/base/log.h"
 
 #include <ctype.h>
@@ -7,36 +7,36 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Returns a new word with room for that many bytes. */
-static char *append(HvdWords *words, size_t length)
+/* Appends an empty argument with room for `length` bytes, and returns it. */
+static char *append(HvdArgv *args, size_t length)
 {
-    char **more = reallocarray(words->at, words->count + 2, sizeof *more), *word = calloc(length + 1, 1);
+    char **more = reallocarray(args->at, args->count + 2, sizeof *more), *word = calloc(length + 1, 1);
     if (!more || !word) {
         hvd_log(HVD_FATAL, "out of memory");
         exit(EXIT_FAILURE);
     }
-    words->at = more;
-    more[words->count++] = word;
-    more[words->count] = NULL;
+    args->at = more;
+    more[args->count++] = word;
+    more[args->count] = NULL;
     return word;
 }
 
-void hvd_words_add(HvdWords *words, const char *format, ...)
+void hvd_argv_add(HvdArgv *args, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
     size_t length = (size_t)vsnprintf(NULL, 0, format, arguments);
     va_end(arguments);
     va_start(arguments, format);
-    vsnprintf(append(words, length), length + 1, format, arguments);
+    vsnprintf(append(args, length), length + 1, format, arguments);
     va_end(arguments);
 }
 
-bool hvd_words_split(HvdWords *words, const char *text)
+bool hvd_argv_split(HvdArgv *args, const char *text)
 {
     char quote = 0;
     while (*(text += strspn(text, " \t\n"))) {
-        for (char *out = append(words, strlen(text)); *text && (quote || !strchr(" \t\n", *text)); text++) {
+        for (char *out = append(args, strlen(text)); *text && (quote || !strchr(" \t\n", *text)); text++) {
             if (*text == '\\' && text[1] && (!quote || (quote == '"' && strchr("\"\\$`", text[1]))))
                 *out++ = *++text;
             else if (quote ? *text == quote : *text == '"' || *text == '\'')
@@ -48,15 +48,15 @@ bool hvd_words_split(HvdWords *words, const char *text)
     return !quote;
 }
 
-void hvd_words_add_wrapped(HvdWords *words, const char *word)
+void hvd_argv_add_wrapped(HvdArgv *args, const char *word)
 {
-    char *out = append(words, 3 * strlen(word) + 1);
+    char *out = append(args, 3 * strlen(word) + 1);
     *out++ = '+';
     for (const unsigned char *c = (const unsigned char *)word; *c; c++)
         out += snprintf(out, 4, isalnum(*c) || strchr("-_./", *c) ? "%c" : "%%%02x", *c);
 }
 
-void hvd_word_unwrap(char *word)
+void hvd_argv_unwrap(char *word)
 {
     const char *in = word + (*word == '+');
     while (*in) {
@@ -67,9 +67,9 @@ void hvd_word_unwrap(char *word)
     *word = '\0';
 }
 
-void hvd_words_add_quoted(HvdWords *words, const char *word)
+void hvd_argv_add_quoted(HvdArgv *args, const char *word)
 {
-    char *out = append(words, 4 * strlen(word) + 2);
+    char *out = append(args, 4 * strlen(word) + 2);
     *out++ = '\'';
     for (; *word; word++)
         out = stpcpy(out, *word == '\'' ? "'\\''" : (char[]){*word, '\0'});

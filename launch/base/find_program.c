@@ -1,6 +1,6 @@
-/* Matching names, and finding programs by theirs. */
-#include "launch/commands.h"
-#include "shim/base/variable.h"
+/* Matches names against patterns, and finds programs on PATH. */
+#include "launch/base/commands.h"
+#include "shim/base/env.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -30,7 +30,7 @@ bool hvd_find_program(const char *name, char path[PATH_MAX])
 {
     if (strchr(name, '/'))
         return snprintf(path, PATH_MAX, "%s", name) < PATH_MAX && hvd_is_runnable(path);
-    for (const char *folder = hvd_variable("PATH") ? hvd_variable("PATH") : "/bin:/usr/bin";; folder++) {
+    for (const char *folder = hvd_env("PATH") ? hvd_env("PATH") : "/bin:/usr/bin";; folder++) {
         int length = (int)strcspn(folder, ":");
         if (snprintf(path, PATH_MAX, "%.*s/%s", length ? length : 1, length ? folder : ".", name) <
                 PATH_MAX &&

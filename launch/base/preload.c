@@ -1,9 +1,9 @@
-/* Running a command with the library. This program goes first, so that a rank has its seat even if the
- * command is static, and so that a library that does not load is noticed. */
-#include "launch/commands.h"
-#include "shim/base/home.h"
+/* Runs a command with the library preloaded. `hvdshim _rank` is run first and then executes the command, so
+ * that the rank is set up even for a static command, and a library that fails to load is noticed. */
+#include "launch/base/commands.h"
+#include "shim/base/env.h"
+#include "shim/base/install_paths.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@ const char *hvd_find_library(char self[PATH_MAX], char library[PATH_MAX])
     stpcpy(library, "libhvdshim.so");
     if (!realpath("/proc/self/exe", self))
         return "the command cannot find its own file in /proc";
-    if (!hvd_home_find_library(self, library))
+    if (!hvd_install_find_library(self, library))
         return strerror(errno);
     return strpbrk(library, " :") ? "LD_PRELOAD cannot hold a path with a space or a colon" : NULL;
 }
@@ -36,24 +36,24 @@ void hvd_exec_preloaded(char **command)
     size_t count = 0;
     while (command[count])
         count++;
-    char **words = hvd_allocate(count + 3, sizeof *words);
-    if (!words || !hvd_need_library(self, library))
+    char **args = hvd_allocate(count + 3, sizeof *args);
+    if (!args || !hvd_need_library(self, library))
         _exit(EXIT_FAILURE);
-    const char *others = hvd_variable("LD_PRELOAD");
+    const char *others = hvd_env("LD_PRELOAD");
     if (!others || !strstr(others, "libhvdshim"))
-        hvd_variable_set("LD_PRELOAD", "%s%s%s", others ? others : "", others ? ":" : "", library);
-    hvd_variable_set("_HVDSHIM_START", "1");
-    hvd_variable_unset(HVD_SHELL_VARIABLE);
-    memcpy(mempcpy(words, (char *[]){self, HVD_RANK_COMMAND}, 2 * sizeof *words), command,
-           count * sizeof *words);
-    execv(self, words);
+        hvd_env_set("LD_PRELOAD", "%s%s%s", others ? others : "", others ? ":" : "", library);
+    hvd_env_set("_HVDSHIM_START", "1");
+    hvd_env_unset(HVD_SHELL_VARIABLE);
+    memcpy(mempcpy(args, (char *[]){self, HVD_RANK_COMMAND}, 2 * sizeof *args), command,
+           count * sizeof *args);
+    execv(self, args);
     hvd_log(HVD_FATAL, "cannot start itself again: %s", strerror(errno));
     _exit(EXIT_FAILURE);
 }
 
 int hvd_command_rank(int argc, char **argv)
 {
-    if (argc < 2 || hvd_variable("_HVDSHIM_START")) {
+    if (argc < 2 || hvd_env("_HVDSHIM_START")) {
         hvd_log(HVD_FATAL, "libhvdshim.so did not load, so the command was not started");
         return EXIT_FAILURE;
     }

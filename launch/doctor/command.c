@@ -1,8 +1,8 @@
-/* `hvdshim doctor`: its options, the rows about the shim and its settings, and the order of the rest. */
-#include "launch/commands.h"
-#include "launch/doctor.h"
-#include "launch/run/run.h"
-#include "shim/base/variable.h"
+/* `hvdshim doctor`: parses its options, checks the library and the settings, and runs the other checks. */
+#include "launch/base/commands.h"
+#include "launch/doctor/doctor.h"
+#include "launch/hosts/hosts.h"
+#include "shim/base/env.h"
 #include "shim/base/version.h"
 
 #include <errno.h>
@@ -11,15 +11,21 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool check_shim(char library[PATH_MAX])
+static bool check_shim(HvdCommand *command, char library[PATH_MAX])
 {
+    /* CUDA kernels are embedded as a fat binary, which begins with this header. */
+    static const struct {
+        uint32_t magic;
+        uint16_t version, size;
+    } fatbin = {0xBA55ED50, 1, 16};
     char self[PATH_MAX];
     HvdElf elf;
     const char *problem = hvd_find_library(self, library);
     if (problem || (problem = hvd_elf_open(&elf, library)))
         return hvd_problem("hvdshim", "cannot use %s: %s", library, problem);
+    command->has_kernels = memmem(elf.bytes, elf.size, &fatbin, sizeof fatbin);
     hvd_elf_close(&elf);
-    hvd_row("hvdshim", HVD_VERSION, "%s CUDA kernels; %s", hvd_shim_has_kernels() ? "with" : "without",
+    hvd_row("hvdshim", HVD_VERSION, "%s CUDA kernels; %s", command->has_kernels ? "with" : "without",
             library);
     return true;
 }
@@ -65,18 +71,18 @@ static void check_preload(const HvdCommand *command, const char *library)
                 library);
 }
 
-/* As shim/lifecycle/startup.c decides it. */
-static bool is_seated(const HvdCommand *command, const HvdConfig *config)
+/* Whether the program would be a rank of `distribute`. This must agree with shim/lifecycle/startup.c. */
+static bool is_rank(const HvdCommand *command, const HvdConfig *config)
 {
     const char *pattern = basename(config->launch_program);
-    bool is_named = *pattern && (fnmatch(pattern, basename(command->words[0]), 0) == 0 ||
+    bool is_named = *pattern && (fnmatch(pattern, basename(command->args[0]), 0) == 0 ||
                                  fnmatch(pattern, basename(command->path), 0) == 0);
     return config->job_mode == HVD_MODE_DISTRIBUTE &&
            (command->has_ranks || command->by_torchrun || (is_named && hvd_config_names_ranks(config)) ||
-            hvd_variable("TF_CONFIG"));
+            hvd_env("TF_CONFIG"));
 }
 
-/* Returns whether it is a compiled program, and says what it is otherwise. */
+/* Returns whether the program is compiled. If it is not, prints what it is. */
 static bool is_compiled(const HvdCommand *command)
 {
     char start[256];
@@ -86,7 +92,7 @@ static bool is_compiled(const HvdCommand *command)
     size_t size = fread(start, 1, sizeof start, file);
     fclose(file);
     bool is_elf = size >= SELFMAG && !memcmp(start, ELFMAG, SELFMAG);
-    if (is_elf && !hvd_matches(basename(command->words[0]), "sh bash dash zsh ksh csh tcsh fish"))
+    if (is_elf && !hvd_matches(basename(command->args[0]), "sh bash dash zsh ksh csh tcsh fish"))
         return true;
     if (!is_elf && (!size || memchr(start, 0, size)))
         return hvd_problem("Program", "%s is neither an ELF program nor a script", command->path);
@@ -100,12 +106,11 @@ static void examine(const HvdCommand *command, const HvdConfig *config)
 {
     static HvdUses uses;
     if (command->by_hvdshim && !command->is_placed && !hvd_config_names_ranks(config) &&
-        !hvd_allocation_scheduler() &&
-        !(config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG")))
+        !hvd_allocation_scheduler() && !(config->job_mode == HVD_MODE_DISTRIBUTE && hvd_env("TF_CONFIG")))
         hvd_problem("Ranks", "how many? Give -np N, or set np in [launch]");
     if (command->form ? hvd_examine_python(&uses, command)
                       : is_compiled(command) && hvd_examine_binary(&uses, command->path))
-        hvd_judge(&uses, command, config, is_seated(command, config));
+        hvd_judge(&uses, command, config, is_rank(command, config));
 }
 
 int hvd_command_doctor(int argc, char **argv)
@@ -121,14 +126,14 @@ int hvd_command_doctor(int argc, char **argv)
         hvd_take_job_file(&command, optarg);
     }
     char library[PATH_MAX];
-    bool has_shim = check_shim(library);
+    bool has_shim = check_shim(&command, library);
     if (optind == argc) {
         bool valid = check_settings(&config, &command);
         hvd_list_machine();
         return !(has_shim && valid);
     }
-    /* The command comes first, because it may change the settings. */
-    command.preload = hvd_variable("LD_PRELOAD");
+    /* Examine the command first, because its launchers may change the settings. */
+    command.preload = hvd_env("LD_PRELOAD");
     bool found = hvd_look_through(&command, argv + optind), valid = check_settings(&config, &command);
     if (*command.through)
         hvd_row("Launcher", "looked through", "%s%s", command.through,

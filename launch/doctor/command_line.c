@@ -1,20 +1,21 @@
 /* Follows a command through its launchers, wrappers and #! lines to the program. */
-#include "launch/doctor.h"
+#include "launch/doctor/doctor.h"
+#include "shim/base/file_io.h"
+#include "shim/job/launcher_env.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Strict, because what has such a name gets run. */
+/* The pattern is strict, because the doctor runs any program that matches it. */
 static const char pythons[] = "@(python|pypy)*([0-9.])?([dmt])";
 
-/* The kernel reads as much of a #! line. */
+/* The kernel reads this many bytes of a #! line. */
 enum { LINE_BYTES = 256 };
 
-/* A wrapper may change the folder before the file is read. */
+/* Stores an absolute path, because a wrapper may change the folder before the file is read. */
 void hvd_take_job_file(HvdCommand *command, const char *path)
 {
     char folder[PATH_MAX / 2];
@@ -45,11 +46,7 @@ static bool find(HvdCommand *command, const char *name, char path[PATH_MAX])
 /* The interpreter in a script's #! line, past any `env`. NULL for other files. */
 static const char *interpreter_of(const char *path, char line[LINE_BYTES])
 {
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t size = fd < 0 ? -1 : read(fd, line, LINE_BYTES - 1);
-    if (fd >= 0)
-        close(fd);
-    line[size > 0 ? size : 0] = '\0';
+    hvd_read_text(path, line, LINE_BYTES);
     if (strncmp(line, "#!", 2) != 0)
         return NULL;
     line[strcspn(line, "\n")] = '\0';
@@ -65,7 +62,13 @@ static void pass(HvdCommand *command, const char *name)
     snprintf(command->through + used, sizeof command->through - used, "%s%s", used ? ", " : "", name);
 }
 
-/* torchrun starts its own Python. Where pip could not name that in the #! line, it lies beside it. */
+static bool is_torchrun(const char *script)
+{
+    return hvd_launcher_command(script, true) == HVD_BY_TORCHRUN;
+}
+
+/* torchrun starts the Python that it runs in. If pip could not name that in the #! line, it is in the same
+ * folder as torchrun. */
 static bool find_python_of_torchrun(HvdCommand *command)
 {
     char line[LINE_BYTES], beside[PATH_MAX];
@@ -77,23 +80,22 @@ static bool find_python_of_torchrun(HvdCommand *command)
     return hvd_find_program(beside, command->python) || find(command, "python3", command->python);
 }
 
-/* Returns the words from the Python program on, or from what torchrun starts instead. NULL after a problem.
- */
-static char **enter_python(HvdCommand *command, char **words)
+/* Skips the options of Python and torchrun, and returns the arguments from the script or program on. Returns
+ * NULL after a problem. */
+static char **enter_python(HvdCommand *command, char **args)
 {
-    if (!strcmp(basename(*words), "torchrun")) {
+    if (is_torchrun(*args)) {
         if (!find_python_of_torchrun(command))
             return NULL;
     } else {
         memcpy(command->python, command->path, PATH_MAX);
-        words = hvd_skip_python(command, words);
-        if (!*words || strcmp(command->form, "module") != 0 ||
-            !hvd_matches(*words, "torch.distributed.run torch.distributed.launch mpi4py mpi4py.run"))
-            return words;
+        args = hvd_skip_python(command, args);
+        if (!*args || strcmp(command->form, "module") != 0 ||
+            !(is_torchrun(*args) || hvd_matches(*args, "mpi4py mpi4py.run")))
+            return args;
     }
-    pass(command, basename(*words));
-    return hvd_matches(*words, "mpi4py*") ? hvd_skip_python(command, words)
-                                          : hvd_skip_torchrun(command, words);
+    pass(command, basename(*args));
+    return hvd_matches(*args, "mpi4py*") ? hvd_skip_python(command, args) : hvd_skip_torchrun(command, args);
 }
 
 static bool arrive(HvdCommand *command)
@@ -105,30 +107,30 @@ static bool arrive(HvdCommand *command)
     if (!interpreter || !hvd_matches(basename(interpreter), pythons))
         return true;
     command->form = "file";
-    command->words[0] = command->path;
+    command->args[0] = command->path;
     return find(command, interpreter, command->python);
 }
 
-bool hvd_look_through(HvdCommand *command, char **words)
+bool hvd_look_through(HvdCommand *command, char **args)
 {
-    while (*words) {
-        const char *name = basename(*words);
-        char **after = hvd_skip_launcher(command, words);
+    while (*args) {
+        const char *name = basename(*args);
+        char **after = hvd_skip_launcher(command, args);
         if (after) {
             pass(command, name);
-            words = after;
+            args = after;
             continue;
         }
-        command->words = words;
-        if (!find(command, *words, command->path))
+        command->args = args;
+        if (!find(command, *args, command->path))
             return false;
-        if (!hvd_matches(name, pythons) && strcmp(name, "torchrun") != 0)
+        if (!hvd_matches(name, pythons) && !is_torchrun(name))
             return arrive(command);
-        if (!(command->words = words = enter_python(command, words)))
+        if (!(command->args = args = enter_python(command, args)))
             return false;
         if (!command->form)
             continue;
-        if (!*words || !strcmp(*words, "-"))
+        if (!*args || !strcmp(*args, "-"))
             return hvd_problem("Program", "%s is given no script", name);
         return true;
     }

@@ -1,5 +1,5 @@
 /* What a compiled program uses, from its symbols and those of the libraries that it would load. */
-#include "launch/doctor.h"
+#include "launch/doctor/doctor.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,27 +9,27 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-/* These can call MPI or NCCL in a program that never does. */
+/* These libraries refer to MPI or NCCL even in a program that never uses them, so they are not examined. */
 static const char frameworks[] = "libmpi* libtorch* libc10* libnccl* libnv* libcu* libgloo* libhvdshim*";
 
-static void own_loader(char loader[PATH_MAX])
+static const char *own_loader(void)
 {
+    static char loader[PATH_MAX];
     HvdElf self;
-    *loader = '\0';
     if (hvd_elf_open(&self, "/proc/self/exe"))
-        return;
-    snprintf(loader, PATH_MAX, "%s", self.loader ? self.loader : "");
+        return "";
+    snprintf(loader, sizeof loader, "%s", self.loader ? self.loader : "");
     hvd_elf_close(&self);
+    return loader;
 }
 
-/* Unlike ldd, this runs neither the program nor a loader that it names. */
+/* Lists the program's libraries. Unlike ldd, this runs neither the program nor the loader that it names. */
 static bool list_libraries(HvdAnswer *listing, const char *path)
 {
-    char loader[PATH_MAX], real[PATH_MAX];
-    own_loader(loader);
+    char real[PATH_MAX];
     /* $ORIGIN is the folder of the file, not that of a link to it. */
-    return hvd_ask_program(listing,
-                           (const char *[]){loader, "--list", realpath(path, real) ? real : path, NULL});
+    const char *argv[] = {own_loader(), "--list", realpath(path, real) ? real : path, NULL};
+    return hvd_ask_program(listing, argv);
 }
 
 /* The lines are "\tname => path (address)", or "\tpath (address)". */
@@ -53,7 +53,7 @@ static void probe_listed_mpi(HvdLibrary *library, const HvdAnswer *listing)
         if (!strstr(basename(path), "mpi") || hvd_elf_open(&elf, path))
             continue;
         if (hvd_elf_defines(&elf, "PMPI_Init"))
-            hvd_probe_mpi(library, path);
+            hvd_probe_library(library, HVD_LIBRARY_MPI, path);
         hvd_elf_close(&elf);
     }
 }
@@ -65,27 +65,27 @@ void hvd_find_linked_mpi(HvdLibrary *library, const char *path)
         probe_listed_mpi(library, &listing);
 }
 
-static void note(HvdLinking *linking, HvdLinking found, bool is_so)
+static void record(HvdLinking *linking, HvdLinking found, bool is_so)
 {
     if (is_so && found > *linking)
         *linking = found;
 }
 
-static void note_calls(HvdUses *uses, const HvdElf *elf)
+static void record_calls(HvdUses *uses, const HvdElf *elf)
 {
-    bool reduces = hvd_elf_imports(elf, "MPI_Allreduce") || hvd_elf_imports(elf, "MPI_Iallreduce");
+    bool reduces = hvd_elf_imports(elf, "MPI_Allreduce") || hvd_elf_imports(elf, "MPI_Iallreduce") ||
+                   hvd_elf_imports(elf, "mpi_allreduce_*") || hvd_elf_imports(elf, "mpi_iallreduce_*");
     uses->mpi_reduces |= reduces;
-    uses->mpi_from_fortran |= hvd_elf_imports(elf, "mpi_init_*");
     uses->gloo |= hvd_elf_imports(elf, "*ProcessGroupGloo*");
-    note(&uses->mpi, HVD_LINKED_DYNAMICALLY,
-         reduces || uses->mpi_from_fortran || hvd_elf_imports(elf, "MPI_Init*"));
-    note(&uses->nccl, HVD_LINKED_DYNAMICALLY,
-         hvd_elf_imports(elf, "ncclAllReduce") || hvd_elf_imports(elf, "*ProcessGroupNCCL*"));
-    note(&uses->nccl, HVD_LINKED_STATICALLY, hvd_elf_defines(elf, "ncclAllReduce"));
+    record(&uses->mpi, HVD_LINKED_DYNAMICALLY,
+           reduces || hvd_elf_imports(elf, "mpi_init_*") || hvd_elf_imports(elf, "MPI_Init*"));
+    record(&uses->nccl, HVD_LINKED_DYNAMICALLY,
+           hvd_elf_imports(elf, "ncclAllReduce") || hvd_elf_imports(elf, "*ProcessGroupNCCL*"));
+    record(&uses->nccl, HVD_LINKED_STATICALLY, hvd_elf_defines(elf, "ncclAllReduce"));
 }
 
-/* Stripping leaves a library's messages, and the names of its classes. */
-static void note_contents(HvdUses *uses, const HvdElf *program)
+/* Detects static linking. A stripped program still has a library's messages and class names. */
+static void record_contents(HvdUses *uses, const HvdElf *program)
 {
     if (!uses->mpi && (hvd_elf_defines(program, "PMPI_Init") || hvd_elf_holds(program, "MPIR_CVAR_") ||
                        hvd_elf_holds(program, "ompi_mpi_init")))
@@ -112,9 +112,7 @@ static const char *privilege_of(const char *path)
 
 static bool can_be_preloaded(const HvdElf *program, const char *path)
 {
-    char loader[PATH_MAX];
     const char *privilege = privilege_of(path);
-    own_loader(loader);
     if (program->is_foreign)
         return hvd_problem("Program", "%s is for another architecture than this build of the shim", path);
     if (!program->loader && hvd_matches(basename(path), "*.so *.so.[0-9]*"))
@@ -127,7 +125,7 @@ static bool can_be_preloaded(const HvdElf *program, const char *path)
                            privilege);
     if (access(program->loader, X_OK) != 0)
         return hvd_problem("Program", "%s needs the loader %s, which is missing", path, program->loader);
-    if (strcmp(basename(program->loader), basename(loader)) != 0)
+    if (strcmp(basename(program->loader), basename(own_loader())) != 0)
         return hvd_problem("Program", "%s is for another C library (%s); build the shim with that one", path,
                            program->loader);
     return true;
@@ -146,16 +144,16 @@ static bool examine(HvdUses *uses, const HvdElf *program, const char *path)
                            strstr(listing.failure, "No such") ? "; add its folder to LD_LIBRARY_PATH" : "");
     }
     hvd_row("Program", "compiled", "%s; libraries that it opens while it runs were not read", path);
-    note_calls(uses, program);
+    record_calls(uses, program);
     for (size_t at = 0; next_library(&listing, &at, library);) {
         HvdElf elf;
-        note(&uses->libtorch, HVD_LINKED_DYNAMICALLY, hvd_matches(basename(library), "libtorch_cpu*"));
+        record(&uses->libtorch, HVD_LINKED_DYNAMICALLY, hvd_matches(basename(library), "libtorch_cpu*"));
         if (hvd_matches(basename(library), frameworks) || hvd_elf_open(&elf, library))
             continue;
-        note_calls(uses, &elf);
+        record_calls(uses, &elf);
         hvd_elf_close(&elf);
     }
-    note_contents(uses, program);
+    record_contents(uses, program);
     if (uses->mpi == HVD_LINKED_DYNAMICALLY)
         probe_listed_mpi(&uses->libmpi, &listing);
     return true;

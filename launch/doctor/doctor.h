@@ -1,12 +1,11 @@
-/* `hvdshim doctor`: a command is reduced to its program, that to what it uses, and that to verdicts. */
+/* `hvdshim doctor` finds the program in a command, finds what it uses, and prints verdicts on that. */
 #pragma once
 
 #include "config/config.h"
-#include "launch/commands.h"
+#include "launch/base/commands.h"
+#include "shim/base/elf_file.h"
 
-#include <link.h>
-
-/* doctor_print.c */
+/* print.c */
 
 typedef enum {
     HVD_ROUTED,
@@ -21,112 +20,91 @@ typedef enum {
 
 __attribute__((format(printf, 3, 4))) void hvd_row(const char *label, const char *state, const char *format,
                                                    ...);
-/* Rows that count towards the conclusion. A problem keeps the command from being served, and returns false.
- */
+/* These rows count towards the conclusion. A problem makes that "not served", and returns false. */
 __attribute__((format(printf, 3, 4))) void hvd_verdict(const char *label, HvdVerdict verdict,
                                                        const char *format, ...);
 __attribute__((format(printf, 2, 3))) bool hvd_problem(const char *label, const char *format, ...);
 /* Prints the last row, and returns the exit status. */
 int hvd_conclude(void);
 
-/* doctor_child.c */
+/* run_in_child.c */
 
 typedef struct {
     char lines[1 << 16]; /* what the child printed, with a zero after each line */
     size_t size;
-    char failure[256]; /* empty if it ended with status 0 */
+    char failure[256]; /* empty if the child ended with status 0 */
 } HvdAnswer;
 
-/* Both run in a child with a time limit, and return whether that ended well. */
+/* Both run a probe in a child with a time limit, and return whether it succeeded. */
 bool hvd_ask(HvdAnswer *answer, void (*probe)(const void *), const void *argument);
 bool hvd_ask_program(HvdAnswer *answer, const char *const *argv);
 /* The rest of the line that begins with `key` and a space, or NULL. */
 const char *hvd_fact(const HvdAnswer *answer, const char *key);
 
-/* doctor_elf.c */
-
-typedef struct {
-    const char *bytes;
-    size_t size;
-    bool is_foreign;    /* for another processor; then nothing below is set */
-    const char *loader; /* NULL for a static program, and for most libraries */
-    const ElfW(Shdr) * sections;
-    size_t section_count;
-} HvdElf;
-
-/* Returns what is wrong with the file, or NULL; only then must it be closed. */
-const char *hvd_elf_open(HvdElf *elf, const char *path);
-void hvd_elf_close(HvdElf *elf);
-/* Both take an fnmatch pattern. */
-bool hvd_elf_imports(const HvdElf *elf, const char *pattern);
-bool hvd_elf_defines(const HvdElf *elf, const char *pattern);
-bool hvd_elf_holds(const HvdElf *elf, const char *text);
-
-/* doctor_libraries.c */
+/* libraries.c */
 
 typedef struct {
     bool found, usable; /* a usable MPI is one that is routed */
     char path[PATH_MAX], version[64];
-    char remark[512]; /* why a library without a version has none, or the driver's GPUs */
+    char remark[512]; /* why there is no version; for the CUDA driver, its GPUs */
 } HvdLibrary;
 
-/* Each loads the library of that name or path, in a child. */
-void hvd_probe_mpi(HvdLibrary *library, const char *name);
-void hvd_probe_nccl(HvdLibrary *library, const char *name);
-void hvd_probe_cuda(HvdLibrary *library);
-void hvd_probe_any(HvdLibrary *library, const char *name);
-bool hvd_shim_has_kernels(void);
+typedef enum { HVD_LIBRARY_MPI, HVD_LIBRARY_NCCL, HVD_LIBRARY_CUDA, HVD_LIBRARY_OTHER } HvdLibraryKind;
 
-/* doctor_words.c */
+/* Loads the library with that name or path in a child, and fills in `library`. */
+void hvd_probe_library(HvdLibrary *library, HvdLibraryKind kind, const char *name);
+
+/* command_line.c */
 
 typedef struct {
-    char **words; /* from the program on; for Python, from its script */
+    char **args; /* from the program on; for Python, from its script */
     char path[PATH_MAX];
     char python[PATH_MAX]; /* empty unless it is a Python program */
-    char python_flags[8];  /* those that change where it finds modules */
-    const char *form;      /* of words[0], for Python: "file", "module" or "code" */
+    char python_flags[8];  /* the flags that change where Python finds modules */
+    const char *form;      /* what args[0] is, for Python: "file", "module" or "code" */
     char through[256];     /* the launchers and wrappers */
     char job_file[PATH_MAX];
     const char *preload;    /* LD_PRELOAD, as the program would have it */
-    const char *dropped_by; /* the word that takes the shim out of it */
+    const char *dropped_by; /* the option or variable that removes the shim from LD_PRELOAD */
     bool by_hvdshim, by_mpirun, by_torchrun, has_ranks, spans_hosts, has_more_programs;
-    bool is_placed; /* hvdshim needs no -np: it has hosts, or a launcher before it */
+    bool has_kernels; /* the shim that would be preloaded has CUDA kernels */
+    bool is_placed;   /* hvdshim needs no -np: it has hosts, or a launcher before it */
 } HvdCommand;
 
-/* Takes on the variables and the folder that the launchers would give the program. False after a problem. */
-bool hvd_look_through(HvdCommand *command, char **words);
+/* Finds the program, and adopts the variables and folder that its launchers set. False after a problem. */
+bool hvd_look_through(HvdCommand *command, char **args);
 void hvd_take_job_file(HvdCommand *command, const char *path);
 
-/* doctor_options.c */
+/* launcher_options.c */
 
-/* If the first word is a launcher or wrapper, heeds its options and returns the words after them. */
-char **hvd_skip_launcher(HvdCommand *command, char **words);
-char **hvd_skip_torchrun(HvdCommand *command, char **words);
-char **hvd_skip_python(HvdCommand *command, char **words);
+/* If the first word is a launcher or wrapper, applies its options and returns the words after them. */
+char **hvd_skip_launcher(HvdCommand *command, char **args);
+char **hvd_skip_torchrun(HvdCommand *command, char **args);
+char **hvd_skip_python(HvdCommand *command, char **args);
 
-/* doctor_binary.c and doctor_python.c */
+/* compiled_program.c and python.c */
 
-/* In rising order: of several, the program counts as using the last. */
+/* Of several findings about one library, the highest value counts. */
 typedef enum { HVD_NOT_LINKED, HVD_LINKED_STATICALLY, HVD_LINKED_DYNAMICALLY } HvdLinking;
 
 typedef struct {
     HvdLinking mpi, nccl, libtorch;
     HvdLibrary libmpi;
-    bool mpi_from_fortran, mpi_reduces, gloo;
-    /* Only for Python */
+    bool mpi_reduces, gloo;
+    /* The probe's facts about a Python script, or NULL for a compiled program. */
     const HvdAnswer *script;
 } HvdUses;
 
 /* Both return false after a problem. */
 bool hvd_examine_binary(HvdUses *uses, const char *path);
 bool hvd_examine_python(HvdUses *uses, const HvdCommand *command);
-/* The MPI that a program or library is linked to. */
+/* Finds the MPI that a program or library is linked to. */
 void hvd_find_linked_mpi(HvdLibrary *library, const char *path);
-/* What is installed, and with command->form what its script does. doctor_probe.py has the facts' names. */
+/* Runs python_probe.py, to learn the installed packages and, with command->form, what the script uses. */
 bool hvd_ask_python(HvdAnswer *answer, const HvdCommand *command);
 
-/* doctor_machine.c and doctor_verdicts.c */
+/* installed_software.c and verdicts.c */
 
 void hvd_list_machine(void);
-/* `seated`: the program would run as a rank of `distribute`. */
-void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *config, bool seated);
+/* `is_rank`: the program would run as a rank of `distribute`. */
+void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *config, bool is_rank);

@@ -1,7 +1,7 @@
 /* `hvdshim doctor` without a command: what is installed here. */
-#include "launch/doctor.h"
-#include "shim/base/oldest.h"
-#include "shim/base/variable.h"
+#include "launch/doctor/doctor.h"
+#include "shim/base/env.h"
+#include "shim/job/min_versions.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@ static void list_mpi(const char *name, int *count)
 {
     static char seen[MOST_MPIS][PATH_MAX];
     HvdLibrary mpi;
-    hvd_probe_mpi(&mpi, name);
+    hvd_probe_library(&mpi, HVD_LIBRARY_MPI, name);
     for (int i = 0; i < *count; i++)
         mpi.found &= strcmp(seen[i], mpi.path) != 0;
     if (!mpi.found || *count == MOST_MPIS)
@@ -26,7 +26,7 @@ static void list_mpi(const char *name, int *count)
         hvd_row("MPI", mpi.version, "%s; %s", mpi.usable ? "routed" : "passed through", mpi.path);
 }
 
-/* Those that the loader finds, and those beside an mpiexec on the path. */
+/* Lists the MPIs that the loader finds, and those installed beside an mpiexec on the path. */
 static void list_mpis(void)
 {
     static const char *const names[] = {"libmpi.so.40", "libmpi.so.20", "libmpi.so.12", "libmpich.so.12",
@@ -35,7 +35,7 @@ static void list_mpis(void)
     int count = 0;
     for (int i = 0; i < NAMES; i++)
         list_mpi(names[i], &count);
-    for (const char *folder = hvd_variable("PATH"); folder && *folder; folder += *folder == ':') {
+    for (const char *folder = hvd_env("PATH"); folder && *folder; folder += *folder == ':') {
         char path[PATH_MAX + 64], launcher[PATH_MAX];
         int length = (int)strcspn(folder, ":");
         snprintf(path, sizeof path, "%.*s/mpiexec", length, folder);
@@ -57,7 +57,7 @@ static void list_mpis(void)
 static bool list_nccl(const char *name, const char *whose)
 {
     HvdLibrary nccl;
-    hvd_probe_nccl(&nccl, name);
+    hvd_probe_library(&nccl, HVD_LIBRARY_NCCL, name);
     if (nccl.usable)
         hvd_row("NCCL", nccl.version, "%s; %s", whose, nccl.path);
     else if (nccl.found)
@@ -72,13 +72,10 @@ static void list_gpus(const HvdAnswer *python)
     if (!(wheel && list_nccl(wheel, "PyTorch's")) && !has_nccl)
         hvd_row("NCCL", "not found", "%s", "");
     HvdLibrary cuda;
-    hvd_probe_cuda(&cuda);
+    hvd_probe_library(&cuda, HVD_LIBRARY_CUDA, "libcuda.so.1");
+    const char *state = *cuda.version ? cuda.version : cuda.usable ? "found" : "unusable";
     if (cuda.found)
-        hvd_row("CUDA driver",
-                *cuda.version ? cuda.version
-                : cuda.usable ? "found"
-                              : "unusable",
-                "%s; %s", cuda.remark, cuda.path);
+        hvd_row("CUDA driver", state, "%s; %s", cuda.remark, cuda.path);
     else
         hvd_row("CUDA driver", "not found", "%s", "");
 }
@@ -86,7 +83,7 @@ static void list_gpus(const HvdAnswer *python)
 static void list_unwinder(void)
 {
     HvdLibrary unwind;
-    hvd_probe_any(&unwind, "libunwind.so.8");
+    hvd_probe_library(&unwind, HVD_LIBRARY_OTHER, "libunwind.so.8");
     if (unwind.usable)
         hvd_row("libunwind", "found", "%s", unwind.path);
     else if (unwind.found)

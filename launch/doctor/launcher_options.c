@@ -1,7 +1,9 @@
 /* The options of launchers, wrappers and Python: where they end, and what they change for the program. */
-#include "launch/doctor.h"
+#include "launch/doctor/doctor.h"
 #include "launch/run/run.h"
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
+#include "shim/job/interpreter_args.h"
+#include "shim/job/launcher_env.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,12 +11,10 @@
 #include <unistd.h>
 
 typedef struct {
-    const char *names;
     const char *bare, *valued, *paired; /* options with no, one and two values, without their dashes */
     int operands;                       /* words between the options and the command */
-    bool starts_ranks;
     void (*heed)(HvdCommand *command, const char *option, const char *value, const char *second);
-} Launcher;
+} Syntax;
 
 static void set_variable(HvdCommand *command, const char *name, const char *value)
 {
@@ -22,9 +22,9 @@ static void set_variable(HvdCommand *command, const char *name, const char *valu
         command->preload = value;
         command->dropped_by = value && strstr(value, "libhvdshim") ? NULL : "LD_PRELOAD";
     } else if (value) {
-        hvd_variable_set(name, "%s", value);
+        hvd_env_set(name, "%s", value);
     } else {
-        hvd_variable_unset(name);
+        hvd_env_unset(name);
     }
 }
 
@@ -91,7 +91,7 @@ static void heed_hvdshim(HvdCommand *command, const char *option, const char *va
 {
     (void)second;
     if (hvd_matches(option, "n np num-proc"))
-        hvd_variable_set("HVDSHIM_LAUNCH_NP", "%s", value);
+        hvd_env_set("HVDSHIM_LAUNCH_NP", "%s", value);
     else if (hvd_matches(option, "H hosts hostfile host-discovery-script"))
         command->is_placed = true;
     else if (!strcmp(option, "config"))
@@ -109,111 +109,110 @@ static void heed_torchrun(HvdCommand *command, const char *option, const char *v
         command->spans_hosts |= strtol(value, NULL, 10) > 1;
 }
 
-static const Launcher hvdshim = {"", "", "", "", .heed = heed_hvdshim};
-static const Launcher torchrun = {
-    "", "m module standalone no[-_]python run[-_]path use[-_]env virtual[-_]local[-_]rank", "*", "",
+static const Syntax hvdshim = {"", "", "", .heed = heed_hvdshim};
+static const Syntax mpirun = {
+    "*oversubscribe allow-run-as-root *-output [qvl]",
+    "[ncNHxf] np ppn host hosts *file wd wdir path prefix *-by bind-to output-filename launcher rsh",
+    "*mca env genv", .heed = heed_mpirun};
+static const Syntax srun = {"[lOuvQK] label pty exclusive overlap unbuffered",
+                            "[nNcpJoeiAtwxDGCq] ntasks nodes job-name partition account output error chdir "
+                            "export mpi *prolog *epilog",
+                            "", .heed = heed_srun};
+static const Syntax torchrun = {
+    "m module standalone no[-_]python run[-_]path use[-_]env virtual[-_]local[-_]rank", "*", "",
     .heed = heed_torchrun};
-static const Launcher launchers[] = {
-    {"mpirun mpirun.* mpiexec mpiexec.* orterun prterun", "*oversubscribe allow-run-as-root *-output [qvl]",
-     "[ncNHxf] np ppn host hosts *file wd wdir path prefix *-by bind-to output-filename launcher rsh",
-     "*mca env genv", .starts_ranks = true, .heed = heed_mpirun},
-    {"srun", "[lOuvQK] label pty exclusive overlap unbuffered",
-     "[nNcpJoeiAtwxDGCq] ntasks nodes job-name partition account output error chdir export mpi *prolog "
-     "*epilog",
-     "", .starts_ranks = true, .heed = heed_srun},
-    {"horovodrun", "gloo mpi verbose autotune", "np num-proc [Hp] hosts *file *-script *-filename", "",
-     .starts_ranks = true},
-    {"env", "[iv0] ignore-environment", "[uC] unset chdir", "", .heed = heed_env},
-    {"nohup time nice stdbuf numactl setsid", "", "[nof]", "", .operands = 0},
-    {"timeout taskset", "[acv] cpu-list foreground preserve-status verbose", "[sk] signal kill-after", "",
-     .operands = 1},
-};
+static const Syntax horovodrun = {"gloo mpi verbose autotune",
+                                  "np num-proc [Hp] hosts *file *-script *-filename", "", .operands = 0};
+static const Syntax env = {"[iv0] ignore-environment", "[uC] unset chdir", "", .heed = heed_env};
+static const Syntax wrapper = {"", "[nof]", "", .operands = 0};
+static const Syntax wrapper_with_operand = {"[acv] cpu-list foreground preserve-status verbose",
+                                            "[sk] signal kill-after", "", .operands = 1};
 
-/* No list of options is complete. The word after an unknown one is its value, unless it is a program. */
-static int count_values(const Launcher *launcher, const char *option, char **after)
+/* The option lists are incomplete. The word after an unknown option is its value, unless it is a program. */
+static int count_values(const Syntax *syntax, const char *option, char **after)
 {
     char path[PATH_MAX];
-    if (launcher == &hvdshim)
+    if (syntax == &hvdshim)
         return hvd_flags_count_values(option);
-    if (!*option || hvd_matches(option, launcher->bare))
+    if (!*option || hvd_matches(option, syntax->bare))
         return 0;
-    if (hvd_matches(option, launcher->paired))
+    if (hvd_matches(option, syntax->paired))
         return 2;
-    return hvd_matches(option, launcher->valued) ||
+    return hvd_matches(option, syntax->valued) ||
            (after[0] && after[1] && !hvd_matches(after[0], "-* ./*") && !hvd_find_program(after[0], path));
 }
 
-static char **skip_options(const Launcher *launcher, HvdCommand *command, char **words)
+static char **skip_options(const Syntax *syntax, HvdCommand *command, char **args)
 {
-    while (*words && **words == '-') {
-        const char *word = *words++, *values[2] = {"", ""};
+    while (*args && **args == '-') {
+        const char *word = *args++, *values[2] = {"", ""};
         if (!strcmp(word, "--"))
             break;
         char option[64];
         word += strspn(word, "-");
         size_t length = strcspn(word, "=0123456789"); /* --nodes=2 and -N2 */
         snprintf(option, sizeof option, "%.*s", (int)length, word);
-        int count = word[length] ? 0 : count_values(launcher, option, words);
+        int count = word[length] ? 0 : count_values(syntax, option, args);
         if (word[length])
             values[0] = word + length + (word[length] == '=');
-        for (int i = 0; i < count && *words; i++)
-            values[i] = *words++;
-        if (launcher->heed)
-            launcher->heed(command, option, values[0], values[1]);
+        for (int i = 0; i < count && *args; i++)
+            values[i] = *args++;
+        if (syntax->heed)
+            syntax->heed(command, option, values[0], values[1]);
     }
-    for (int i = 0; i < launcher->operands && *words; i++)
-        words++;
-    return words;
+    for (int i = 0; i < syntax->operands && *args; i++)
+        args++;
+    return args;
 }
 
-char **hvd_skip_launcher(HvdCommand *command, char **words)
+char **hvd_skip_launcher(HvdCommand *command, char **args)
 {
-    const char *name = basename(words[0]);
-    if (!strcmp(name, "hvdshim") && words[1] && hvd_matches(words[1], "run distribute")) {
-        if (!strcmp(words[1], "distribute"))
-            hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
+    const char *name = basename(args[0]);
+    HvdLauncherCommand launcher = hvd_launcher_command(name, false);
+    if (launcher == HVD_BY_HVDSHIM && args[1] && hvd_matches(args[1], "run distribute verify")) {
+        if (strcmp(args[1], "run") != 0)
+            hvd_env_set("HVDSHIM_JOB_MODE", "distribute");
         command->is_placed = command->has_ranks || command->by_torchrun;
         command->by_hvdshim = command->has_ranks = true;
         command->dropped_by = NULL;
-        return skip_options(&hvdshim, command, words + 2);
+        return skip_options(&hvdshim, command, args + 2);
     }
-    for (const Launcher *it = launchers; it < launchers + sizeof launchers / sizeof *launchers; it++) {
-        if (!hvd_matches(name, it->names))
-            continue;
-        command->has_ranks |= it->starts_ranks;
-        command->by_mpirun |= it->heed == heed_mpirun;
-        words = skip_options(it, command, words + 1);
-        while (it->heed == heed_env && *words && strchr(*words, '='))
-            assign(command, *words++);
-        for (char **word = words; it->heed == heed_mpirun && *word; word++)
+    if (launcher == HVD_BY_MPIRUN) {
+        command->by_mpirun = command->has_ranks = true;
+        args = skip_options(&mpirun, command, args + 1);
+        for (char **word = args; *word; word++)
             command->has_more_programs |= !strcmp(*word, ":");
         command->has_ranks |= command->has_more_programs;
-        return words;
+        return args;
     }
-    return NULL;
+    if (launcher == HVD_BY_SRUN || hvd_launcher_command(name, true) == HVD_BY_HOROVODRUN) {
+        command->has_ranks = true;
+        return skip_options(launcher == HVD_BY_SRUN ? &srun : &horovodrun, command, args + 1);
+    }
+    if (!strcmp(name, "env")) {
+        for (args = skip_options(&env, command, args + 1); *args && strchr(*args, '='); args++)
+            assign(command, *args);
+        return args;
+    }
+    if (hvd_matches(name, "nohup time nice stdbuf numactl setsid"))
+        return skip_options(&wrapper, command, args + 1);
+    return hvd_matches(name, "timeout taskset") ? skip_options(&wrapper_with_operand, command, args + 1)
+                                                : NULL;
 }
 
-char **hvd_skip_torchrun(HvdCommand *command, char **words)
+char **hvd_skip_torchrun(HvdCommand *command, char **args)
 {
     command->by_torchrun = true;
     command->form = "file";
-    return skip_options(&torchrun, command, words + 1);
+    return skip_options(&torchrun, command, args + 1);
 }
 
-char **hvd_skip_python(HvdCommand *command, char **words)
+char **hvd_skip_python(HvdCommand *command, char **args)
 {
-    command->form = "file";
-    for (words++; *words && **words == '-' && words[0][1]; words++) {
-        char *flag = *words + 1;
-        for (; *flag && !strchr("-cmWX", *flag); flag++)
-            if (strchr("EIsS", *flag) && !strchr(command->python_flags, *flag))
-                command->python_flags[strlen(command->python_flags)] = *flag;
-        if (*flag == 'c' || *flag == 'm') {
-            command->form = *flag == 'c' ? "code" : "module";
-            *words = flag + 1;
-            return words + !flag[1];
-        }
-        words += (*flag == 'W' || *flag == 'X') && !flag[1] && words[1];
-    }
-    return words;
+    HvdScript script = hvd_interpreter_script(args, true);
+    command->form = script.option == 'c' ? "code" : script.option == 'm' ? "module" : "file";
+    if (!*command->python_flags) /* `-m mpi4py` is followed by a second list of options */
+        memcpy(command->python_flags, script.flags, sizeof script.flags);
+    *script.arg = script.name;
+    return script.arg;
 }

@@ -1,55 +1,20 @@
-/* Asks MPI, NCCL and the CUDA driver what they are. The shim's own code decides whether they will do. */
-#include "launch/commands.h"
-#include "launch/doctor.h"
-#include "shim/base/cuda.h"
-#include "shim/base/mpi.h"
+/* Finds the versions of MPI, NCCL and the CUDA driver. The shim's own bindings judge if they are usable. */
+#include "launch/doctor/doctor.h"
+#include "shim/bindings/cuda.h"
+#include "shim/bindings/mpi.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef struct {
     const char *name;
-    void (*describe)(void *handle);
+    HvdLibraryKind kind;
 } Question;
 
-static void load(const void *argument)
+/* MPI allows asking for the library's version before MPI_Init. */
+static void describe_mpi(void)
 {
-    const Question *question = argument;
-    void *handle = dlopen(question->name, RTLD_LAZY | RTLD_GLOBAL);
-    struct link_map *map;
-    if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &map) != 0) {
-        const char *error = dlerror();
-        /* The message names a dependency instead, if that is what is missing. */
-        bool absent =
-            !strncmp(error, question->name, strlen(question->name)) && strstr(error, "No such file");
-        printf("\n%s %s\n", absent ? "absent" : "remark", error);
-        return;
-    }
-    printf("\npath %s\n", map->l_name);
-    fflush(stdout);
-    question->describe(handle);
-}
-
-static void probe(HvdLibrary *library, const char *name, void (*describe)(void *handle))
-{
-    static HvdAnswer answer;
-    bool ended = hvd_ask(&answer, load, &(Question){name, describe});
-    const char *path = hvd_fact(&answer, "path"), *version = hvd_fact(&answer, "version");
-    const char *remark = ended ? hvd_fact(&answer, "remark") : answer.failure;
-    *library =
-        (HvdLibrary){.found = !hvd_fact(&answer, "absent"), .usable = ended && hvd_fact(&answer, "usable")};
-    if (!path || !realpath(path, library->path))
-        snprintf(library->path, sizeof library->path, "%s", name);
-    snprintf(library->version, sizeof library->version, "%s", version ? version : "");
-    snprintf(library->remark, sizeof library->remark, "%s", remark ? remark : "");
-}
-
-/* MPI allows this question before MPI_Init. */
-static void describe_mpi(void *handle)
-{
-    (void)handle;
     if (hvd_mpi_resolve())
         puts("usable yes");
     const char *text = hvd_mpi.version;
@@ -104,43 +69,41 @@ static void describe_cuda(void *handle)
         puts("remark the shim needs a driver for CUDA 11.4 or later");
 }
 
-static void describe_any(void *handle)
+static void load(const void *argument)
 {
-    (void)handle;
-    puts("usable yes");
+    const Question *question = argument;
+    void *handle = dlopen(question->name, RTLD_LAZY | RTLD_GLOBAL);
+    struct link_map *map;
+    if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &map) != 0) {
+        const char *error = dlerror();
+        /* If only a dependency is missing, the message begins with the dependency's name. */
+        bool absent =
+            !strncmp(error, question->name, strlen(question->name)) && strstr(error, "No such file");
+        printf("\n%s %s\n", absent ? "absent" : "remark", error);
+        return;
+    }
+    printf("\npath %s\n", map->l_name);
+    fflush(stdout);
+    if (question->kind == HVD_LIBRARY_MPI)
+        describe_mpi();
+    else if (question->kind == HVD_LIBRARY_NCCL)
+        describe_nccl(handle);
+    else if (question->kind == HVD_LIBRARY_CUDA)
+        describe_cuda(handle);
+    else
+        puts("usable yes");
 }
 
-void hvd_probe_mpi(HvdLibrary *library, const char *name)
+void hvd_probe_library(HvdLibrary *library, HvdLibraryKind kind, const char *name)
 {
-    probe(library, name, describe_mpi);
-}
-
-void hvd_probe_nccl(HvdLibrary *library, const char *name)
-{
-    probe(library, name, describe_nccl);
-}
-
-void hvd_probe_cuda(HvdLibrary *library)
-{
-    probe(library, "libcuda.so.1", describe_cuda);
-}
-
-void hvd_probe_any(HvdLibrary *library, const char *name)
-{
-    probe(library, name, describe_any);
-}
-
-bool hvd_shim_has_kernels(void)
-{
-    static const struct {
-        uint32_t magic;
-        uint16_t version, size;
-    } fatbin = {0xBA55ED50, 1, 16};
-    char self[PATH_MAX], library[PATH_MAX];
-    HvdElf elf;
-    if (hvd_find_library(self, library) || hvd_elf_open(&elf, library))
-        return false;
-    bool found = memmem(elf.bytes, elf.size, &fatbin, sizeof fatbin);
-    hvd_elf_close(&elf);
-    return found;
+    static HvdAnswer answer;
+    bool ended = hvd_ask(&answer, load, &(Question){name, kind});
+    const char *path = hvd_fact(&answer, "path"), *version = hvd_fact(&answer, "version");
+    const char *remark = ended ? hvd_fact(&answer, "remark") : answer.failure;
+    *library =
+        (HvdLibrary){.found = !hvd_fact(&answer, "absent"), .usable = ended && hvd_fact(&answer, "usable")};
+    if (!path || !realpath(path, library->path))
+        snprintf(library->path, sizeof library->path, "%s", name);
+    snprintf(library->version, sizeof library->version, "%s", version ? version : "");
+    snprintf(library->remark, sizeof library->remark, "%s", remark ? remark : "");
 }

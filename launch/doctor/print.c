@@ -1,5 +1,5 @@
 /* The doctor's rows, and the conclusion that follows from them. */
-#include "launch/doctor.h"
+#include "launch/doctor/doctor.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,7 +11,7 @@ enum { LABEL_WIDTH = 12, STATE_WIDTH = 16, INDENT = LABEL_WIDTH + STATE_WIDTH + 
 
 static bool given[HVD_REFUSED + 1], has_problem;
 
-/* A file's name may hold a newline, or a terminal's escape. */
+/* Replaces control characters, since a file's name may hold a newline or a terminal's escape sequence. */
 static void print_plainly(const char *text, size_t length)
 {
     for (size_t i = 0; i < length; i++)

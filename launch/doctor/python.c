@@ -1,30 +1,23 @@
-/* What a Python has installed and what a script uses, as doctor_probe.py finds it. */
-#include "launch/doctor.h"
+/* What a Python has installed and what a script uses, as python_probe.py finds it. */
+#include "launch/doctor/doctor.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 __asm__(".pushsection .rodata\n"
-        "hvd_probe_source: .incbin \"launch/doctor_probe.py\"\n"
+        "hvd_probe_source: .incbin \"launch/doctor/python_probe.py\"\n"
         ".byte 0\n"
         ".popsection");
 extern const char hvd_probe_source[] __attribute__((visibility("hidden")));
 
-/* The working folder comes first on the path, and may have an ast.py of its own. */
+/* Take the working folder off sys.path, because an ast.py there would replace the standard module. */
 static const char bootstrap[] = "import sys; sys.path[:] = filter(None, sys.path); exec(sys.argv.pop(1))";
 
 bool hvd_ask_python(HvdAnswer *answer, const HvdCommand *command)
 {
     char flags[sizeof command->python_flags + 4];
     snprintf(flags, sizeof flags, "-B%sc", command->python_flags);
-    const char *argv[] = {command->python,
-                          flags,
-                          bootstrap,
-                          hvd_probe_source,
-                          command->form,
-                          command->form ? command->words[0] : NULL,
-                          NULL};
+    const char *script = command->form ? command->args[0] : NULL;
+    const char *argv[] = {command->python, flags, bootstrap, hvd_probe_source, command->form, script, NULL};
     if (hvd_ask_program(answer, argv) && !hvd_fact(answer, "python"))
         snprintf(answer->failure, sizeof answer->failure, "it does not answer as Python does");
     return !answer->failure[0];
@@ -37,9 +30,9 @@ static void find_mpi(HvdLibrary *library, const HvdAnswer *answer)
     if (linked)
         hvd_find_linked_mpi(library, linked);
     else if (chosen)
-        hvd_probe_mpi(library, chosen);
+        hvd_probe_library(library, HVD_LIBRARY_MPI, chosen);
     for (size_t i = 0; !linked && !library->found && i < sizeof names / sizeof *names; i++)
-        hvd_probe_mpi(library, names[i]);
+        hvd_probe_library(library, HVD_LIBRARY_MPI, names[i]);
 }
 
 static HvdLinking nccl_of_torch(const HvdAnswer *answer)

@@ -1,4 +1,4 @@
-"""Prints "name value" lines about this Python's packages and about a script. It imports and runs neither."""
+"""Prints "name value" lines about this Python's packages and about a script, without running either."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ STRATEGIES = (
     "Server",
 )
 
-# Where the script finds modules first. On sys.path, it could make our own late imports run the user's code.
+# Where the script looks for modules first. These stay off sys.path, or our imports could run the user's code.
 own_folders: list[str] = []
 
 
@@ -44,7 +44,7 @@ def say(name: str, value: object) -> None:
 
 
 def find(name: str) -> machinery.ModuleSpec | None:
-    """util.find_spec would import the packages above a module."""
+    """Finds a module without importing the packages above it, as util.find_spec would."""
     top, *parts = name.split(".")
     try:
         own = machinery.PathFinder.find_spec(top, own_folders)
@@ -97,7 +97,7 @@ def describe_packages() -> None:
 
 
 def describe_mpi4py() -> None:
-    """A build from source is linked to one MPI. A wheel has an extension for each, and chooses."""
+    """mpi4py built from source is linked to one MPI. A wheel has an extension for each, and picks one."""
     extensions = files_of("mpi4py", "MPI.*so")
     say("mpi_user", len(extensions) == 1 and extensions[0])
     say("libmpi", os.environ.get("MPI4PY_LIBMPI", "").split(":")[0])
@@ -172,18 +172,18 @@ class Script:
             branches = isinstance(node, (ast.If, ast.IfExp, ast.Try)) and not is_main
             nodes += [(child, always and not branches) for child in ast.iter_child_nodes(node)]
             if isinstance(node, (ast.Import, ast.ImportFrom)):
-                self.note_import(node, always)
+                self.record_import(node, always)
         for node, always in nodes:
             if isinstance(node, ast.Call):
-                self.note_call(node, always)
+                self.record_call(node, always)
             elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
-                self.note_item(node.targets[0], node.value)
+                self.record_item(node.targets[0], node.value)
 
-    def note_item(self, item: ast.Subscript, value: ast.AST) -> None:
+    def record_item(self, item: ast.Subscript, value: ast.AST) -> None:
         if self.name_of(item.value) == "os.environ" and "'KERAS_BACKEND'" in ast.dump(item.slice):
             os.environ["KERAS_BACKEND"] = (texts(value) or [keras_backend()])[0]
 
-    def note_import(self, node: ast.Import | ast.ImportFrom, always: bool) -> None:
+    def record_import(self, node: ast.Import | ast.ImportFrom, always: bool) -> None:
         prefix = f"{'.' * node.level}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
         for alias in node.names:
             name = prefix + alias.name
@@ -191,18 +191,14 @@ class Script:
             if prefix or alias.asname:
                 self.aliases[alias.asname or alias.name] = name
 
-    def note_call(self, node: ast.Call, always: bool) -> None:
-        name = self.name_of(node.func)
+    def record_call(self, node: ast.Call, always: bool) -> None:
+        name, args = self.name_of(node.func), node.args
         self.calls[name] = self.calls.get(name, False) or always
         if name.endswith("init_process_group"):
-            given = node.args[:1] + [word.value for word in node.keywords if word.arg == "backend"]
+            given = args[:1] + [word.value for word in node.keywords if word.arg == "backend"]
             self.backends += (given and texts(given[0])) or ["any"]
-        elif (
-            name == "os.environ.setdefault"
-            and len(node.args) == 2
-            and texts(node.args[0]) == ["KERAS_BACKEND"]
-        ):
-            os.environ.setdefault("KERAS_BACKEND", (texts(node.args[1]) or [keras_backend()])[0])
+        elif name == "os.environ.setdefault" and len(args) == 2 and texts(args[0]) == ["KERAS_BACKEND"]:
+            os.environ.setdefault("KERAS_BACKEND", (texts(args[1]) or [keras_backend()])[0])
 
     def name_of(self, node: ast.AST) -> str:
         parts: list[str] = []

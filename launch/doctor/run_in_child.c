@@ -1,7 +1,8 @@
 /* Runs a probe in a child, so that a broken library or Python can neither crash nor hang the doctor. */
-#include "launch/doctor.h"
+#include "launch/base/child_process.h"
+#include "launch/doctor/doctor.h"
 #include "shim/base/clock.h"
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,7 +10,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -20,14 +20,13 @@ enum { LIMIT_MS = 20000, MOST_OUTPUT = 64 << 20 };
 static _Noreturn void be_child(int output, void (*probe)(const void *), const void *argument)
 {
     setpgid(0, 0);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){MOST_OUTPUT, MOST_OUTPUT});
     dup2(output, STDOUT_FILENO);
     dup2(output, STDERR_FILENO);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    /* A preloaded shim could make ranks of the probe. */
-    hvd_variable_unset("LD_PRELOAD");
+    /* A preloaded shim could turn the probe into a job of several ranks. */
+    hvd_env_unset("LD_PRELOAD");
     probe(argument);
     fflush(stdout);
     _exit(0);
@@ -53,7 +52,7 @@ static const char *last_line(const HvdAnswer *answer)
 
 static void await(HvdAnswer *answer, pid_t child, int output)
 {
-    int asked = hvd_variable_number("_HVDSHIM_DOCTOR_LIMIT_MS"), limit = asked > 0 ? asked : LIMIT_MS;
+    int asked = hvd_env_number("_HVDSHIM_DOCTOR_LIMIT_MS"), limit = asked > 0 ? asked : LIMIT_MS;
     int64_t deadline = hvd_now() + limit * (HVD_SECOND / 1000);
     int status = 0;
     pid_t ended;
@@ -61,7 +60,7 @@ static void await(HvdAnswer *answer, pid_t child, int output)
         usleep(1000);
     read_lines(answer, output);
     if (!ended) {
-        /* Not waited for: one that hangs in a driver may never end. */
+        /* Do not wait for the child: one that hangs in a GPU driver may never end. */
         kill(-child, SIGKILL);
         snprintf(answer->failure, sizeof answer->failure, "no answer in %g s", limit / 1000.0);
     } else if (WIFSIGNALED(status)) {
@@ -78,7 +77,7 @@ bool hvd_ask(HvdAnswer *answer, void (*probe)(const void *), const void *argumen
     signal(SIGCHLD, SIG_DFL);
     fflush(stdout);
     int output = memfd_create("hvdshim-doctor", MFD_CLOEXEC);
-    pid_t child = output < 0 ? -1 : fork();
+    pid_t child = output < 0 ? -1 : hvd_fork_tied();
     if (child == 0)
         be_child(output, probe, argument);
     if (child < 0)

@@ -1,6 +1,6 @@
 /* What the shim would do with each thing that a program uses, and what the user can do about it. */
-#include "launch/doctor.h"
-#include "shim/base/oldest.h"
+#include "launch/doctor/doctor.h"
+#include "shim/job/min_versions.h"
 
 #include <string.h>
 
@@ -14,8 +14,8 @@ typedef struct {
     const HvdUses *uses;
     const HvdCommand *command;
     const HvdConfig *config;
-    bool seated;
-    bool communicates; /* by the program's own doing; in a seat, only where that is certain */
+    bool is_rank;
+    bool communicates; /* the program communicates by itself; in a rank, only if that is certain */
 } Case;
 
 static const char *fact(const Case *it, const char *name)
@@ -23,7 +23,7 @@ static const char *fact(const Case *it, const char *name)
     return hvd_fact(it->uses->script, name);
 }
 
-/* A script may do it only under a condition. A compiled program has no such fact. */
+/* Whether the script always does this, not just under a condition. For a compiled program it is true. */
 static bool is_certain(const Case *it, const char *name)
 {
     return !fact(it, name) || !strcmp(fact(it, name), "always");
@@ -47,7 +47,7 @@ static void refuse(const Case *it, const char *label, const char *name, const ch
                     "the script %s under a condition; `distribute` refuses that if it happens", deed);
 }
 
-/* Returns whether the setting has decided. */
+/* Prints the verdict if [intercept] says watch or off, and returns whether it did. */
 static bool heed_setting(const char *label, const char *key, int64_t choice)
 {
     if (choice == HVD_INTERCEPT_WATCH)
@@ -67,11 +67,7 @@ static void judge_mpi(const Case *it)
     else if (uses->mpi == HVD_LINKED_STATICALLY)
         hvd_verdict("MPI", HVD_UNSEEN,
                     "it is linked in statically; link the program to MPI's shared library");
-    else if (uses->mpi_from_fortran)
-        hvd_verdict("MPI", HVD_UNSEEN,
-                    "Fortran's bindings bypass the shim; call MPI_Init and the allreduces "
-                    "from C");
-    else if (it->seated)
+    else if (it->is_rank)
         refuse(it, "MPI", "uses_mpi", "starts MPI");
     else if (!mpi->found)
         hvd_verdict("MPI", HVD_UNSEEN, "no MPI library was found; install Open MPI, or set LD_LIBRARY_PATH");
@@ -88,8 +84,7 @@ static void judge_mpi(const Case *it)
         hvd_verdict("MPI", HVD_PASSED, "only Allreduce and Iallreduce are routed, and it calls neither%s",
                     uses->script ? "; mpi4py's allreduce, in lower case, sends pickles" : "");
     else if (!heed_setting("MPI", "mpi", it->config->intercept_mpi))
-        hvd_verdict("MPI", HVD_ROUTED, "%s of predefined types and operations, on %s",
-                    it->config->intercept_mpi_threads ? "allreduces" : "blocking allreduces", mpi->version);
+        hvd_verdict("MPI", HVD_ROUTED, "allreduces of predefined types and operations, on %s", mpi->version);
 }
 
 static void judge_gloo(const Case *it)
@@ -100,9 +95,9 @@ static void judge_gloo(const Case *it)
                     fact(it, "other_imports"));
     else if (!it->uses->gloo)
         unused("Gloo");
-    else if (it->seated && backends)
+    else if (it->is_rank && backends)
         hvd_verdict("Gloo", HVD_UNSEEN, "`distribute` allows no process group");
-    else if (it->seated)
+    else if (it->is_rank)
         hvd_problem("Gloo", "the program is distributed already; use mode = accelerate in [job]");
     else if (heed_setting("Gloo", "gloo", it->config->intercept_gloo))
         return;
@@ -118,36 +113,36 @@ static void judge_gloo(const Case *it)
 static void judge_nccl(const Case *it)
 {
     const char *backends = fact(it, "process_group");
-    if (!it->uses->nccl && !it->seated && backends && !strcmp(backends, "nccl"))
+    if (!it->uses->nccl && !it->is_rank && backends && !strcmp(backends, "nccl"))
         hvd_problem("NCCL", "the script asks for it, and this PyTorch was built without CUDA");
     else if (!it->uses->nccl)
         unused("NCCL");
-    else if (it->seated && backends)
+    else if (it->is_rank && backends)
         hvd_verdict("NCCL", HVD_UNSEEN, "`distribute` allows no process group");
     else if (it->uses->nccl == HVD_LINKED_STATICALLY)
         hvd_verdict("NCCL", HVD_UNSEEN, "it is linked in statically; use a build that links libnccl.so");
-    else if (it->seated)
+    else if (it->is_rank)
         refuse(it, "NCCL", "uses_group", "calls NCCL");
     else if (heed_setting("NCCL", "nccl", it->config->intercept_nccl))
         return;
-    else if (!hvd_shim_has_kernels())
+    else if (!it->command->has_kernels)
         hvd_verdict("NCCL", HVD_PASSED, "the shim has no CUDA kernels; build it with nvcc");
     else
         hvd_verdict("NCCL", HVD_ROUTED, "the small allreduces of a group are packed");
 }
 
-/* For a framework that `distribute` can follow, unless there is an obstacle. */
-static void judge_training(const Case *it, const char *label, const char *obstacle)
+/* Judges a framework that `distribute` supports. `why_not` is the reason why it cannot here, or NULL. */
+static void judge_training(const Case *it, const char *label, const char *why_not)
 {
     if (it->communicates)
         hvd_verdict(label, HVD_PASSED, "the program distributes its training itself");
-    else if (!it->seated && !obstacle)
+    else if (!it->is_rank && !why_not)
         hvd_verdict(label, HVD_UNSEEN, "%s; use `hvdshim distribute -np N`",
                     it->config->job_mode == HVD_MODE_DISTRIBUTE
                         ? "the mode is distribute, but nothing starts ranks for it"
                         : "it seems written for one process, and the mode is accelerate");
-    else if (obstacle)
-        hvd_verdict(label, it->seated ? HVD_REFUSED : HVD_UNSEEN, "%s", obstacle);
+    else if (why_not)
+        hvd_verdict(label, it->is_rank ? HVD_REFUSED : HVD_UNSEEN, "%s", why_not);
     else
         hvd_verdict(label, HVD_DISTRIBUTED, "the ranks train one model");
 }
@@ -162,7 +157,7 @@ static void judge_libtorch(const Case *it)
         judge_training(it, "libtorch", serves_libtorch ? NULL : "it can be distributed only on x86-64");
 }
 
-static const char *obstacle_to(const Case *it, const char *package)
+static const char *why_unsupported(const Case *it, const char *package)
 {
     return fact(it, "not_cpython") ? "`distribute` needs CPython"
                                    : hvd_why_too_old(package, hvd_fact(it->uses->script, package));
@@ -170,19 +165,19 @@ static const char *obstacle_to(const Case *it, const char *package)
 
 static void judge_torch(const Case *it)
 {
-    if (it->seated && fact(it, "uses_group")) {
+    if (it->is_rank && fact(it, "uses_group")) {
         refuse(it, "PyTorch", "uses_group", "starts torch.distributed");
         if (is_certain(it, "uses_group"))
             return;
     }
     if (fact(it, "uses_torch"))
         judge_training(it, "PyTorch",
-                       fact(it, "torch") ? obstacle_to(it, "torch") : "this Python does not have it");
+                       fact(it, "torch") ? why_unsupported(it, "torch") : "this Python does not have it");
     else
         unused("PyTorch");
 }
 
-static const char *obstacle_to_keras(const Case *it)
+static const char *why_keras_is_unsupported(const Case *it)
 {
     const char *backend = fact(it, "uses_keras") ? fact(it, "keras_backend") : "tensorflow";
     if (fact(it, "uses_old_keras"))
@@ -191,14 +186,14 @@ static const char *obstacle_to_keras(const Case *it)
         return "`distribute` cannot train on this backend of Keras; set KERAS_BACKEND to tensorflow or torch";
     if (!fact(it, backend))
         return "Keras's backend is not installed; set KERAS_BACKEND to tensorflow or torch, whichever is";
-    const char *why = obstacle_to(it, backend);
-    return why || !fact(it, "uses_keras") ? why : obstacle_to(it, "keras");
+    const char *why = why_unsupported(it, backend);
+    return why || !fact(it, "uses_keras") ? why : why_unsupported(it, "keras");
 }
 
 static void judge_keras(const Case *it)
 {
     static const char label[] = "Keras/TF";
-    if (fact(it, "uses_strategy") && !it->seated) {
+    if (fact(it, "uses_strategy") && !it->is_rank) {
         hvd_verdict(label, HVD_UNSEEN,
                     "tf.distribute and keras.distribution are not intercepted; take the "
                     "strategy out, and use `hvdshim distribute -np N`");
@@ -210,14 +205,14 @@ static void judge_keras(const Case *it)
             return;
     }
     if (fact(it, "uses_keras") || fact(it, "uses_tensorflow"))
-        judge_training(it, label, obstacle_to_keras(it));
+        judge_training(it, label, why_keras_is_unsupported(it));
     else
         unused(label);
 }
 
 static void judge_others(const Case *it)
 {
-    if (fact(it, "uses_horovod") && it->seated)
+    if (fact(it, "uses_horovod") && it->is_rank)
         refuse(it, "Horovod", "uses_horovod", "imports Horovod");
     else if (fact(it, "uses_horovod"))
         hvd_verdict("Horovod", HVD_UNKNOWN,
@@ -230,12 +225,12 @@ static void judge_others(const Case *it)
                     fact(it, "other_imports"));
 }
 
-void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *config, bool seated)
+void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *config, bool is_rank)
 {
     static const char *const ways[] = {"uses_mpi", "uses_group", "uses_horovod", "uses_strategy"};
-    Case it = {uses, command, config, seated, !uses->script && (uses->mpi || uses->nccl || uses->gloo)};
+    Case it = {uses, command, config, is_rank, !uses->script && (uses->mpi || uses->nccl || uses->gloo)};
     for (size_t i = 0; i < sizeof ways / sizeof *ways; i++)
-        it.communicates |= fact(&it, ways[i]) && (!seated || is_certain(&it, ways[i]));
+        it.communicates |= fact(&it, ways[i]) && (!is_rank || is_certain(&it, ways[i]));
     judge_mpi(&it);
     judge_gloo(&it);
     judge_nccl(&it);

@@ -1,15 +1,12 @@
-/* Runs the discovery script. Whatever it does, the job must not have to wait for it. */
-#include "launch/commands.h"
+/* Runs the user's host discovery script in the background, so that a slow script never holds up the job. */
+#include "launch/base/child_process.h"
+#include "launch/base/commands.h"
 #include "launch/elastic/elastic.h"
-#include "launch/run/tally.h"
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -26,16 +23,8 @@ static struct {
     char text[MOST_BYTES + 2], complaint[KEPT_OF_ERRORS], reported[HVD_HOSTS_WHY_MAX];
 } run;
 
-static _Noreturn void become_script(const char *script, pid_t parent, int out, int errors)
+static _Noreturn void become_script(const char *script)
 {
-    sigset_t none;
-    sigemptyset(&none);
-    if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)
-        _exit(EXIT_FAILURE);
-    sigprocmask(SIG_SETMASK, &none, NULL);
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(out, STDOUT_FILENO);
-    dup2(errors, STDERR_FILENO);
     if (hvd_is_runnable(script)) /* its path may have spaces */
         execl("/bin/sh", "sh", "-c", strchr(script, '/') ? "exec \"$0\"" : "exec \"./$0\"", script,
               (char *)NULL);
@@ -46,23 +35,14 @@ static _Noreturn void become_script(const char *script, pid_t parent, int out, i
 
 static bool begin(const char *script)
 {
-    int out[2] = {-1, -1}, errors[2] = {-1, -1};
-    pid_t self = getpid(), pid = pipe2(out, O_CLOEXEC) == 0 && pipe2(errors, O_CLOEXEC) == 0 ? fork() : -1;
-    if (pid == 0)
-        become_script(script, self, out[1], errors[1]);
-    int error = errno, ends[] = {out[1], errors[1], out[0], errors[0]};
-    for (int i = 0; i < (pid < 0 ? 4 : 2); i++)
-        close(ends[i]);
     run.started = hvd_now();
     run.used = 0;
     *run.complaint = '\0';
-    errno = error;
-    if (pid < 0)
-        return false;
-    run.pid = pid;
-    fcntl(run.out = out[0], F_SETFL, O_NONBLOCK);
-    fcntl(run.errors = errors[0], F_SETFL, O_NONBLOCK);
-    return true;
+    pid_t pid = hvd_fork_helper(&run.out, &run.errors);
+    if (pid == 0)
+        become_script(script);
+    run.pid = pid > 0 ? pid : 0;
+    return pid > 0;
 }
 
 static void listen(void)
@@ -94,9 +74,7 @@ void hvd_discovery_end(void)
 {
     if (!run.pid)
         return;
-    kill(-run.pid, SIGKILL);
-    kill(run.pid, SIGKILL); /* it may have no group yet */
-    waitpid(run.pid, NULL, 0);
+    hvd_kill_helper(run.pid);
     close_pipes();
 }
 
@@ -111,7 +89,7 @@ static bool judge(int status, HvdHosts *found)
            hvd_hosts_refuse(found, "printed no list of hosts: %s", found->why);
 }
 
-/* The same failure is reported once. */
+/* Logs a failure, unless it is the same as the last one. */
 static HvdNews report(const char *why)
 {
     if (strcmp(why, run.reported) != 0)

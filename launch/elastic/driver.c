@@ -1,14 +1,16 @@
-/* Decides when an elastic job starts, changes and gives up. Each attempt runs in a child, and so begins with
- * the same environment and signals as a job that is not elastic. */
-#include "launch/commands.h"
+/* The elastic driver decides when a job starts, changes its hosts and gives up. Each attempt runs in a child,
+ * so that it begins with the same environment and signals as a job that is not elastic. */
+#include "launch/agent/elastic_agent.h"
+#include "launch/base/argv.h"
+#include "launch/base/child_process.h"
+#include "launch/base/commands.h"
 #include "launch/elastic/elastic.h"
-#include "launch/elastic/liaison.h"
-#include "launch/run/steward.h"
 #include "shim/base/clock.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,30 +30,31 @@ enum { TICK_MILLISECONDS = 50, MOST_EARLY_FAILURES = 4, IMPATIENT = 3, GO_ON = -
 typedef struct {
     HvdJob *job;
     const HvdConfig *config;
-    HvdRoster roster;
-    HvdWords resume_args;
-    int first, least, most; /* ranks: to start with, to go on with, and to use */
+    HvdHostSet host_set;
+    HvdArgv resume_args;
+    int first, least, most; /* the ranks needed to start, the ranks needed to continue, and the most to use */
     int signals, ending_signal, terms;
-    sigset_t mask; /* as it was */
+    sigset_t mask; /* the signal mask at start-up */
     bool has_hosts;
-    int starts, resets, early_failures, last_failure;
-    int64_t wait_deadline; /* for hosts; 0 while the job runs */
+    int starts, resets, early_failures;
+    int failure_status;    /* the exit status if the driver gives up */
+    int64_t wait_deadline; /* when to give up waiting for hosts; 0 while the job runs */
 
     pid_t child;
-    int64_t started, next_beat, change_deadline; /* the last is 0 until a change is wanted */
+    int64_t started, next_heartbeat, change_deadline; /* the last is 0 until a change is wanted */
     bool is_urgent, has_declined;
-} Overseer;
+} Driver;
 
 void hvd_elastic_forget(void)
 {
-    static const char *const names[] = {HVD_RESTARTS_VARIABLE,  HVD_SPARE_RANKS_VARIABLE,
-                                        HVD_SNAPSHOTS_VARIABLE, HVD_SEED_VARIABLE,
-                                        HVD_SLATE_VARIABLE,     HVD_PATIENCE_VARIABLE};
+    static const char *const names[] = {HVD_RESTARTS_VARIABLE,     HVD_SPARE_RANKS_VARIABLE,
+                                        HVD_SNAPSHOTS_VARIABLE,    HVD_SEED_VARIABLE,
+                                        HVD_CONTROL_PAGE_VARIABLE, HVD_TIMEOUT_VARIABLE};
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        hvd_variable_unset(names[i]);
+        hvd_env_unset(names[i]);
 }
 
-static bool read_settings(Overseer *it)
+static bool read_settings(Driver *it)
 {
     const HvdConfig *config = it->config;
     int np = (int)config->launch_np, least = (int)config->elastic_min_np, most = (int)config->elastic_max_np;
@@ -64,26 +67,26 @@ static bool read_settings(Overseer *it)
         problem = "min_np must be at most np, and both at most max_np";
     else if (config->elastic_cooldown_max && config->elastic_cooldown_max < config->elastic_cooldown)
         problem = "cooldown_max in [elastic] is below cooldown";
-    else if (!hvd_words_split(&it->resume_args, config->elastic_resume_args))
+    else if (!hvd_argv_split(&it->resume_args, config->elastic_resume_args))
         problem = "resume_args in [elastic] has no closing quote";
     if (problem)
         hvd_log(HVD_FATAL, "%s", problem);
     return !problem;
 }
 
-static int resets_left(const Overseer *it)
+static int resets_left(const Driver *it)
 {
     int64_t limit = it->config->elastic_reset_limit;
     return limit == HVD_RESETS_AUTO ? INT_MAX : (int)limit - it->resets;
 }
 
-static void order(const Overseer *it, int what)
+static void order(const Driver *it, int what)
 {
     if (it->child)
         sigqueue(it->child, HVD_SIGNAL_ORDER, (union sigval){what});
 }
 
-static void begin_change(Overseer *it, bool is_urgent)
+static void begin_change(Driver *it, bool is_urgent)
 {
     if (!it->change_deadline)
         order(it, HVD_ORDER_PAUSE);
@@ -92,7 +95,7 @@ static void begin_change(Overseer *it, bool is_urgent)
     it->is_urgent |= is_urgent;
 }
 
-static void take_signal(Overseer *it, int number)
+static void take_signal(Driver *it, int number)
 {
     if (number == SIGCHLD || number == SIGPIPE)
         return;
@@ -108,31 +111,28 @@ static void take_signal(Overseer *it, int number)
         it->change_deadline = hvd_now();
 }
 
-/* Returns what the discovery script has said meanwhile. */
-static HvdNews tick(Overseer *it, int milliseconds)
+/* Waits for signals and handles them. Returns what the discovery script has reported meanwhile. */
+static HvdNews tick(Driver *it, int milliseconds)
 {
     struct signalfd_siginfo info;
     for (; poll(&(struct pollfd){it->signals, POLLIN, 0}, 1, milliseconds) > 0; milliseconds = 0)
         if (read(it->signals, &info, sizeof info) == sizeof info)
             take_signal(it, (int)info.ssi_signo);
-    HvdNews news = *it->config->elastic_discovery_script ? hvd_discovery_poll(it->config, &it->roster.listed)
-                                                         : HVD_NO_NEWS;
+    HvdNews news = *it->config->elastic_discovery_script
+                       ? hvd_discovery_poll(it->config, &it->host_set.listed)
+                       : HVD_NO_NEWS;
     it->has_hosts |= news == HVD_DISCOVERED;
     return news;
 }
 
-static int give_up(const Overseer *it)
-{
-    return it->last_failure ? it->last_failure : EXIT_FAILURE;
-}
-
-/* Places the ranks, and returns GO_ON, or else the job's exit status. */
-static int await_hosts(Overseer *it, int64_t not_before)
+/* Waits for enough hosts, and places the ranks. Returns GO_ON, or else the job's exit status. */
+static int await_hosts(Driver *it)
 {
     const HvdConfig *config = it->config;
     HvdJob *job = it->job;
     int needed = it->starts ? it->least : it->first;
-    bool may_come = *config->elastic_discovery_script || (config->elastic_cooldown && it->roster.ban_count),
+    bool may_come =
+             *config->elastic_discovery_script || (config->elastic_cooldown && it->host_set.blacklist_count),
          said = false;
     it->wait_deadline = it->wait_deadline ? it->wait_deadline : hvd_now() + config->elastic_host_wait;
     for (int pause = 0;; pause = TICK_MILLISECONDS) {
@@ -140,9 +140,9 @@ static int await_hosts(Overseer *it, int64_t not_before)
             return EXIT_FAILURE;
         if (it->ending_signal)
             return hvd_exit_code(it->ending_signal);
-        if (!it->has_hosts || hvd_now() < not_before)
+        if (!it->has_hosts || (it->started && hvd_now() < it->started + TIME_BETWEEN_TRIES))
             continue;
-        hvd_roster_offer(&it->roster, &job->hosts);
+        hvd_host_set_offer(&it->host_set, &job->hosts);
         int slots = hvd_hosts_slots(&job->hosts);
         if (slots >= needed && hvd_placement_fill(job, MIN(slots, it->most)))
             return GO_ON;
@@ -156,61 +156,60 @@ static int await_hosts(Overseer *it, int64_t not_before)
                     : gives_up ? "no more have come within host_wait in [elastic]"
                                : "waiting for more");
         if (gives_up)
-            return give_up(it);
+            return it->failure_status;
         said = true;
     }
 }
 
-static _Noreturn void become_supervisor(Overseer *it, pid_t overseer)
+static _Noreturn void become_supervisor(Driver *it)
 {
     HvdJob *job = it->job;
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != overseer)
-        _exit(EXIT_FAILURE);
-    prctl(PR_SET_NAME, "job-supervisor"); /* `killall hvdshim` is for the overseer */
-    /* Until it has started something, an order ends it. */
+    prctl(PR_SET_NAME, "job-supervisor"); /* `killall hvdshim` should reach only the elastic driver */
+    /* Until the supervisor has started any rank, an order simply ends it. */
     signal(HVD_SIGNAL_ORDER, SIG_DFL);
     sigdelset(&it->mask, HVD_SIGNAL_ORDER);
     sigprocmask(SIG_SETMASK, &it->mask, NULL);
-    HvdWords command = {0};
+    HvdArgv command = {0};
     for (char **word = job->command; *word; word++)
-        hvd_words_add(&command, "%s", *word);
+        hvd_argv_add(&command, "%s", *word);
     for (size_t i = 0; it->starts && i < it->resume_args.count; i++)
-        hvd_words_add(&command, "%s", it->resume_args.at[i]);
+        hvd_argv_add(&command, "%s", it->resume_args.at[i]);
     job->command = command.at;
-    hvd_variable_set(HVD_RESTARTS_VARIABLE, "%d", it->starts);
-    hvd_variable_set(HVD_SPARE_RANKS_VARIABLE, "%d", job->attempt->spare_ranks);
-    hvd_liaison_instruct(it->config);
+    hvd_env_set(HVD_RESTARTS_VARIABLE, "%d", it->starts);
+    hvd_env_set(HVD_SPARE_RANKS_VARIABLE, "%d", job->attempt->spare_ranks);
+    int64_t later = it->config->elastic_host_timeout, first = it->config->launch_start_timeout + later;
+    hvd_env_set(HVD_TIMEOUT_VARIABLE, "%" PRId64 " %" PRId64, first, later);
     _exit(hvd_job_run(job));
 }
 
-static bool start(Overseer *it)
+static bool start(Driver *it)
 {
     HvdJob *job = it->job;
     const HvdConfig *config = it->config;
     bool continues =
         config->elastic_on_failure == HVD_ON_FAILURE_CONTINUE && config->job_mode == HVD_MODE_DISTRIBUTE;
     *job->attempt = (HvdAttempt){.spare_ranks = continues ? MIN(job->size - it->least, resets_left(it)) : 0};
-    it->roster.used = job->hosts;
+    it->host_set.used = job->hosts;
     it->started = hvd_now();
     it->change_deadline = 0;
     it->is_urgent = false;
     char hosts[HVD_HOSTS_WHY_MAX];
     hvd_log(it->starts ? HVD_WARNING : HVD_INFO, "starting %swith %d rank%s on %s",
             it->starts ? "again " : "", job->size, job->size == 1 ? "" : "s",
-            hvd_roster_describe(&job->hosts, hosts));
-    pid_t self = getpid(), child = fork();
+            hvd_host_set_describe(&job->hosts, hosts));
+    pid_t child = hvd_fork_tied();
     if (child == 0)
-        become_supervisor(it, self);
+        become_supervisor(it);
     if (child < 0)
         hvd_log(HVD_FATAL, "cannot start a process: %s", strerror(errno));
     it->child = MAX(child, 0);
     return child > 0;
 }
 
-static void consider_growing(Overseer *it)
+static void consider_growing(Driver *it)
 {
     static HvdHosts offered;
-    hvd_roster_offer(&it->roster, &offered);
+    hvd_host_set_offer(&it->host_set, &offered);
     int size = MIN(hvd_hosts_slots(&offered), it->most);
     bool may = resets_left(it) > it->job->attempt->losses;
     if (size <= it->job->size || (!may && it->has_declined))
@@ -223,27 +222,28 @@ static void consider_growing(Overseer *it)
         begin_change(it, false);
 }
 
-static void consider_change(Overseer *it, bool looks_at_hosts)
+static void consider_change(Driver *it, bool looks_at_hosts)
 {
-    const HvdHosts *used = &it->roster.used;
-    const HvdHost *leaver = looks_at_hosts ? hvd_roster_leaver(&it->roster) : NULL;
+    const HvdHosts *used = &it->host_set.used;
+    const HvdHost *leaving = looks_at_hosts ? hvd_host_set_find_leaving(&it->host_set) : NULL;
     const char *why = "is no longer listed, or has fewer slots";
     for (int i = 0; i < used->count; i++) {
         if (it->job->attempt->marks[i] == HVD_HOST_PREEMPTED) {
-            leaver = &used->at[i];
+            leaving = &used->at[i];
             why = "has got SIGTERM";
         }
     }
-    if (leaver) {
-        hvd_log(HVD_WARNING, "%s %s: the job changes at its next checkpoint", leaver->name, why);
+    if (leaving) {
+        hvd_log(HVD_WARNING, "%s %s: the job changes at its next checkpoint", leaving->name, why);
         begin_change(it, true);
     } else if (looks_at_hosts && !it->change_deadline) {
         consider_growing(it);
     }
 }
 
-/* More hosts are no reason to throw work away, where it can be seen when there is none to lose. */
-static void end_waiting(Overseer *it)
+/* No checkpoint has come in time. A job that could merely grow keeps waiting, provided that its checkpoints
+ * are visible. Any other job is stopped, and loses the work since its last checkpoint. */
+static void end_waiting(Driver *it)
 {
     bool waits = !it->is_urgent && it->job->attempt->is_watched;
     hvd_log(HVD_WARNING, "no checkpoint has been seen within change_timeout in [elastic]: %s",
@@ -254,20 +254,21 @@ static void end_waiting(Overseer *it)
         order(it, HVD_ORDER_STOP);
 }
 
-/* Returns the supervisor's wait status. */
-static int attend(Overseer *it)
+/* Follows an attempt until it ends. Returns the supervisor's wait status. */
+static int attend(Driver *it)
 {
     const HvdAttempt *attempt = it->job->attempt;
     int status = 0;
     while (waitpid(it->child, &status, WNOHANG) == 0) {
-        bool is_news = tick(it, TICK_MILLISECONDS) == HVD_DISCOVERED, beats = hvd_now() >= it->next_beat;
-        /* From here, because the supervisor may be held up by whoever reads the output. */
+        bool is_news = tick(it, TICK_MILLISECONDS) == HVD_DISCOVERED,
+             is_due = hvd_now() >= it->next_heartbeat;
+        /* The driver sends the heartbeat, because a slow reader of the output can block the supervisor. */
         pid_t starter = attempt->starter;
-        if (beats && starter)
-            kill(starter, HVD_SIGNAL_BEAT);
-        it->next_beat = beats ? hvd_now() + HVD_BEAT_INTERVAL : it->next_beat;
+        if (is_due && starter)
+            kill(starter, HVD_SIGNAL_HEARTBEAT);
+        it->next_heartbeat = is_due ? hvd_now() + HVD_HEARTBEAT_INTERVAL : it->next_heartbeat;
         if (attempt->has_begun && !it->is_urgent && !it->ending_signal)
-            consider_change(it, is_news || beats);
+            consider_change(it, is_news || is_due);
         if (it->change_deadline && hvd_now() >= it->change_deadline)
             end_waiting(it);
     }
@@ -275,51 +276,51 @@ static int attend(Overseer *it)
     return status;
 }
 
-/* With only on_failure set, a ban that ends the job is not what was asked for. */
-static bool is_needed(const Overseer *it, const HvdHost *host)
+/* Whether blacklisting this host would end a job whose user has set only on_failure, and wants a restart. */
+static bool is_needed(const Driver *it, const HvdHost *host)
 {
     static HvdHosts offered;
     const HvdConfig *config = it->config;
-    hvd_roster_offer(&it->roster, &offered);
+    hvd_host_set_offer(&it->host_set, &offered);
     return !*config->elastic_discovery_script && !config->elastic_cooldown && !config->elastic_min_np &&
            hvd_hosts_slots(&offered) - host->slots < it->least;
 }
 
-static void ban_hosts(Overseer *it)
+static void blacklist_hosts(Driver *it)
 {
     static const char *const reasons[] = {[HVD_HOST_UNREADY] = "it is not ready",
                                           [HVD_HOST_FAILED] = "a rank has failed on it",
                                           [HVD_HOST_LOST] = "it does not answer",
                                           [HVD_HOST_PREEMPTED] = "it is being taken away"};
-    for (int i = 0; i < it->roster.used.count; i++) {
+    for (int i = 0; i < it->host_set.used.count; i++) {
         int mark = it->job->attempt->marks[i];
-        if (mark != HVD_HOST_WELL && !(mark == HVD_HOST_FAILED && is_needed(it, &it->roster.used.at[i])))
-            hvd_roster_ban(&it->roster, it->config, it->roster.used.at[i].name, reasons[mark]);
+        if (mark != HVD_HOST_WELL && !(mark == HVD_HOST_FAILED && is_needed(it, &it->host_set.used.at[i])))
+            hvd_host_set_blacklist(&it->host_set, it->config, it->host_set.used.at[i].name, reasons[mark]);
     }
 }
 
-static bool has_mark(const Overseer *it, HvdHostMark mark)
+static bool has_mark(const Driver *it, HvdHostMark mark)
 {
-    for (int i = 0; i < it->roster.used.count; i++)
+    for (int i = 0; i < it->host_set.used.count; i++)
         if (it->job->attempt->marks[i] == mark)
             return true;
     return false;
 }
 
-/* After an attempt in which no rank has run. That is no reset. */
-static int judge_false_start(Overseer *it, int status)
+/* Judges an attempt in which no rank ran. Such an attempt does not count towards reset_limit. */
+static int judge_false_start(Driver *it, int status)
 {
-    ban_hosts(it);
+    blacklist_hosts(it);
     if (!has_mark(it, HVD_HOST_UNREADY))
         return WIFSIGNALED(status) && WTERMSIG(status) == HVD_SIGNAL_ORDER ? GO_ON : hvd_exit_code(status);
     if (hvd_now() < it->wait_deadline)
         return GO_ON;
     hvd_log(HVD_FATAL, "the hosts have not become ready within host_wait in [elastic]");
-    return give_up(it);
+    return it->failure_status;
 }
 
-/* Returns GO_ON, or the job's exit status. */
-static int judge(Overseer *it, int status)
+/* Decides what follows an attempt. Returns GO_ON for another attempt, or else the job's exit status. */
+static int judge(Driver *it, int status)
 {
     const HvdAttempt *attempt = it->job->attempt;
     int code = hvd_exit_code(status);
@@ -336,7 +337,7 @@ static int judge(Overseer *it, int status)
     it->starts++;
     it->resets += attempt->losses;
     it->wait_deadline = 0;
-    it->last_failure = is_planned ? 0 : code;
+    it->failure_status = is_planned ? EXIT_FAILURE : code;
     if (hvd_now() - it->started > EARLY)
         it->early_failures = 0;
     else if (!is_planned && !has_mark(it, HVD_HOST_LOST))
@@ -351,19 +352,20 @@ static int judge(Overseer *it, int status)
     if (resets_left(it) <= 0) {
         hvd_log(HVD_FATAL, "giving up: reset_limit in [elastic] is %d, and the job would need another reset",
                 it->resets);
-        return give_up(it);
+        return it->failure_status;
     }
     it->resets++;
-    ban_hosts(it);
+    blacklist_hosts(it);
     return GO_ON;
 }
 
 int hvd_elastic_run(HvdJob *job)
 {
-    static Overseer it;
+    static Driver it;
+    it.failure_status = EXIT_FAILURE;
     it.job = job;
     it.config = &job->config;
-    it.roster.listed = job->hosts;
+    it.host_set.listed = job->hosts;
     it.has_hosts = !*job->config.elastic_discovery_script;
     if (!read_settings(&it))
         return HVD_EXIT_USAGE;
@@ -382,8 +384,7 @@ int hvd_elastic_run(HvdJob *job)
     if (!hvd_snapshots_prepare(job))
         return EXIT_FAILURE;
     int result = GO_ON;
-    while (result == GO_ON &&
-           (result = await_hosts(&it, it.started ? it.started + TIME_BETWEEN_TRIES : 0)) == GO_ON) {
+    while (result == GO_ON && (result = await_hosts(&it)) == GO_ON) {
         int status = start(&it) ? attend(&it) : W_EXITCODE(EXIT_FAILURE, 0);
         tick(&it, 0); /* a signal may have ended the ranks before we have read it */
         result = judge(&it, status);

@@ -1,45 +1,44 @@
-/* Elastic jobs. An overseer follows the hosts, and runs one attempt after another. */
+/* Elastic jobs. The elastic driver tracks the available hosts, and runs one attempt after another. */
 #pragma once
 
 #include "launch/run/run.h"
 
-/* overseer.c. The first clears what a job around this one has left in the environment. The second takes a job
- * whose hosts are listed, and returns its exit status. */
+/* driver.c. `forget` clears the variables that an enclosing elastic job has left. `run` takes a job whose
+ * hosts are listed, and returns its exit status. */
 void hvd_elastic_forget(void);
 int hvd_elastic_run(HvdJob *job);
 
 /* discovery.c */
 typedef enum { HVD_NO_NEWS, HVD_DISCOVERED, HVD_DISCOVERY_FAILED } HvdNews;
 
-/* Never waits. Runs the script once a second, and replaces `hosts` when that has ended well. Logs failures.
- */
+/* Runs the script once a second without blocking, and replaces `hosts` when it succeeds. Logs failures. */
 HvdNews hvd_discovery_poll(const HvdConfig *config, HvdHosts *hosts);
 void hvd_discovery_end(void);
 
-/* roster.c: the hosts that there are, those that are banned, and those in use. */
+/* host_set.c */
 typedef struct {
     char name[HVD_HOST_NAME_MAX];
-    int64_t until, length; /* INT64_MAX: for good */
-} HvdBan;
+    int64_t until, length; /* `until` is INT64_MAX if the host never comes back */
+} HvdBlacklistEntry;
 
 typedef struct {
     HvdHosts listed, used;
-    HvdBan *bans;
-    size_t ban_count;
-} HvdRoster;
+    HvdBlacklistEntry *blacklist;
+    size_t blacklist_count;
+} HvdHostSet;
 
-/* Those that may be used. The ones in use come first, in their order, so that rank 0 stays where it is. */
-void hvd_roster_offer(const HvdRoster *roster, HvdHosts *offered);
+/* Lists the usable hosts. Those in use come first and keep their order, so that rank 0 stays where it is. */
+void hvd_host_set_offer(const HvdHostSet *set, HvdHosts *offered);
 
-/* A host in use that no longer has its slots, or NULL. */
-const HvdHost *hvd_roster_leaver(const HvdRoster *roster);
+/* Returns a host in use that no longer has enough slots for its ranks, or NULL. */
+const HvdHost *hvd_host_set_find_leaving(const HvdHostSet *set);
 
-/* Logs it, with `why`. The last host is spared. */
-void hvd_roster_ban(HvdRoster *roster, const HvdConfig *config, const char *name, const char *why);
+/* Blacklists a host, and logs `why`. The last usable host is never blacklisted. */
+void hvd_host_set_blacklist(HvdHostSet *set, const HvdConfig *config, const char *name, const char *why);
 
-/* "a:4, b:2", by their ranks. */
-const char *hvd_roster_describe(const HvdHosts *hosts, char text[HVD_HOSTS_WHY_MAX]);
+/* Lists the hosts with their numbers of ranks, as in "a:4, b:2". */
+const char *hvd_host_set_describe(const HvdHosts *hosts, char text[HVD_HOSTS_WHY_MAX]);
 
-/* snapshots.c: the folder in which Keras's `fit` keeps them. The first logs why it fails. */
+/* snapshots.c: the folder for the snapshots of Keras's `fit`. `prepare` logs why it fails. */
 bool hvd_snapshots_prepare(const HvdJob *job);
 void hvd_snapshots_leave(bool is_finished);

@@ -1,12 +1,13 @@
-/* The snapshots' folder is the launcher's to make, lock and clear: only it knows when the job has finished.
- * It also holds the seed that the ranks share, without which a resumed program would split its data
- * differently. */
+/* The launcher creates, locks and clears the snapshot folder, because only it knows when the job has
+ * finished. The folder also holds the ranks' shared seed, without which a resumed program would split its
+ * data differently. */
+#include "launch/base/commands.h"
 #include "launch/elastic/elastic.h"
 #include "shim/base/digest.h"
-#include "shim/base/identity.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/slate.h"
-#include "shim/base/variable.h"
+#include "shim/job/control_page.h"
+#include "shim/job/identity.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -21,18 +22,15 @@
 
 static char path[PATH_MAX];
 static int folder = -1;
-static bool is_ours; /* and not one that the user has made */
+static bool is_ours; /* the launcher made the folder, and so may remove it */
 
-/* False if another job has it. One that cannot be made is left for `fit` to complain of, as most jobs need
- * none. */
+/* Creates and locks the folder. Returns false if another job holds the lock. If the folder cannot be created,
+ * `fit` reports that later, since most jobs need no snapshots. */
 static bool take(const char *pattern)
 {
     if (!hvd_identity_expand_path((HvdIdentity){0, 1}, pattern, path, sizeof path))
         snprintf(path, sizeof path, "%s", pattern);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')) && slash[1]; *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0777);
-    }
+    hvd_make_parents(path);
     is_ours |= mkdir(path, 0700) == 0;
     folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0 || flock(folder, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
@@ -49,7 +47,7 @@ static void share_seed(void)
         if (symlinkat(seed, folder, "seed") != 0)
             hvd_log(HVD_DEBUG, "cannot keep the seed in %s: %s", path, strerror(errno));
     }
-    hvd_variable_set(HVD_SEED_VARIABLE, "%s", seed);
+    hvd_env_set(HVD_SEED_VARIABLE, "%s", seed);
 }
 
 static void take_default(char **command)
@@ -59,7 +57,7 @@ static void take_default(char **command)
         digest = hvd_digest_text(hvd_mix(digest, 0), *command++);
     is_ours = true;
     char name[64];
-    /* A twin of a job that is running cannot be found again, and so is not resumed by a later launcher. */
+    /* If the same command is running already, use a random name. No later launcher can resume from that. */
     for (uint64_t twin = 0;; twin = hvd_draw()) {
         snprintf(name, sizeof name, ".hvdshim-snapshots-%016" PRIx64, digest + twin);
         if (take(name))
@@ -80,7 +78,7 @@ bool hvd_snapshots_prepare(const HvdJob *job)
                 path);
         return false;
     }
-    hvd_variable_set(HVD_SNAPSHOTS_VARIABLE, "%s", path);
+    hvd_env_set(HVD_SNAPSHOTS_VARIABLE, "%s", path);
     share_seed();
     return true;
 }

@@ -1,14 +1,13 @@
 /* The hosts that Slurm or LSF has given to this job. */
-#include "launch/run/run.h"
-#include "shim/base/launcher.h"
-#include "shim/base/variable.h"
+#include "launch/hosts/hosts.h"
+#include "shim/base/env.h"
+#include "shim/job/launcher_env.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Adds the names that `pattern`, as in "rack[1-2]n[01-04,09]", gives after the first `used` bytes of `name`.
- */
+/* Expands a Slurm pattern such as "rack[1-2]n[01-04,09]". `name` holds `used` bytes of the name so far. */
 /* NOLINTNEXTLINE(misc-no-recursion): each level adds to the name */
 static bool expand(HvdHosts *hosts, const char *counts, char *name, size_t used, const char *pattern)
 {
@@ -39,7 +38,7 @@ static bool expand(HvdHosts *hosts, const char *counts, char *name, size_t used,
 
 static bool read_slurm(HvdHosts *hosts, const char *list)
 {
-    const char *counts = hvd_variable("SLURM_TASKS_PER_NODE");
+    const char *counts = hvd_env("SLURM_TASKS_PER_NODE");
     while (*list) {
         char name[HVD_HOST_NAME_MAX];
         if (!expand(hosts, counts, name, 0, list))
@@ -51,7 +50,7 @@ static bool read_slurm(HvdHosts *hosts, const char *list)
     return true;
 }
 
-/* "a 4 b 4" */
+/* Reads LSB_MCPU_HOSTS, which looks like "a 4 b 4". */
 static bool read_lsf(HvdHosts *hosts, const char *list)
 {
     while (*(list += strspn(list, " "))) {
@@ -69,18 +68,18 @@ static bool read_lsf(HvdHosts *hosts, const char *list)
 
 HvdScheduler hvd_allocation_scheduler(void)
 {
-    if (hvd_variable("SLURM_JOB_ID") && hvd_variable("SLURM_JOB_NODELIST"))
+    if (hvd_env("SLURM_JOB_ID") && hvd_env("SLURM_JOB_NODELIST"))
         return HVD_SCHEDULER_SLURM;
-    bool has_hosts = hvd_variable("LSB_MCPU_HOSTS") || hvd_variable("LSB_DJOB_HOSTFILE");
-    return hvd_variable("LSB_JOBID") && has_hosts ? HVD_SCHEDULER_LSF : HVD_SCHEDULER_NONE;
+    bool has_hosts = hvd_env("LSB_MCPU_HOSTS") || hvd_env("LSB_DJOB_HOSTFILE");
+    return hvd_env("LSB_JOBID") && has_hosts ? HVD_SCHEDULER_LSF : HVD_SCHEDULER_NONE;
 }
 
 bool hvd_allocation_read(HvdHosts *hosts, bool has_launch_node)
 {
     if (hvd_allocation_scheduler() == HVD_SCHEDULER_SLURM)
-        return read_slurm(hosts, hvd_variable("SLURM_JOB_NODELIST"));
-    const char *list = hvd_variable("LSB_MCPU_HOSTS");
-    if (!(list ? read_lsf(hosts, list) : hvd_hosts_load(hosts, hvd_variable("LSB_DJOB_HOSTFILE"))))
+        return read_slurm(hosts, hvd_env("SLURM_JOB_NODELIST"));
+    const char *list = hvd_env("LSB_MCPU_HOSTS");
+    if (!(list ? read_lsf(hosts, list) : hvd_hosts_load(hosts, hvd_env("LSB_DJOB_HOSTFILE"))))
         return false;
     if (has_launch_node && hosts->count > 1 && hosts->at[0].slots == 1 && hosts->at[1].slots > 1)
         hosts->at[0].slots = 0;

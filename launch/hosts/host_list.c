@@ -1,5 +1,5 @@
-#include "launch/run/hosts.h"
-#include "config/text.h"
+#include "config/text_file.h"
+#include "launch/hosts/hosts.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { MOST_ENTRIES = 65536, ENTRY_MAX = 512 };
@@ -25,7 +26,7 @@ bool hvd_hosts_refuse(HvdHosts *hosts, const char *format, ...)
     return false;
 }
 
-/* A name goes to ssh and into mpirun's file, and must be neither an option nor syntax there. */
+/* A name is passed to ssh and written to mpirun's host file, so it must not look like an option or syntax. */
 static bool is_name(const char *name, size_t length)
 {
     for (size_t i = 0; i < length; i++) {
@@ -73,7 +74,7 @@ static const char *trimmed(const char *at)
     return at + strspn(at, blank);
 }
 
-/* Reads `word`, `mark` and a number, and moves past them. */
+/* If the text continues with `word`, `mark` and a number, reads the number and moves past it. */
 static bool take_number(const char **at, const char *word, char mark, long *number)
 {
     const char *next = trimmed(*at);
@@ -94,7 +95,7 @@ static bool parse_entry(HvdHosts *hosts, const char *entry)
     if (*entry == '[' && strchr(entry, ']')) {
         at = strchr(++name, ']') + 1;
         length = (size_t)(at - 1 - name);
-    } else if (colon && colon == memrchr(entry, ':', length)) { /* with more, it is an IPv6 address */
+    } else if (colon && colon == memrchr(entry, ':', length)) { /* more colons mean an IPv6 address */
         at = colon;
         length = (size_t)(at - name);
     }
@@ -163,12 +164,9 @@ bool hvd_hosts_place(HvdHosts *hosts, int ranks, bool evenly)
         return hvd_hosts_refuse(hosts, "%d ranks are wanted, and the hosts have %d slots in all", ranks,
                                 hvd_hosts_slots(hosts));
     for (int i = 0; ranks; i = (i + 1) % hosts->count) {
-        for (HvdHost *host = &hosts->at[i]; ranks && host->ranks < host->slots;) {
-            host->ranks++;
-            ranks--;
-            if (evenly)
-                break;
-        }
+        int more = MIN(hosts->at[i].slots - hosts->at[i].ranks, evenly ? 1 : ranks);
+        hosts->at[i].ranks += more;
+        ranks -= more;
     }
     int kept = 0;
     for (int i = 0; i < hosts->count; i++)

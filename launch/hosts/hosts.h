@@ -14,16 +14,19 @@ typedef struct {
 typedef struct {
     HvdHost at[HVD_MOST_HOSTS];
     int count, entries;
-    int discovered_slots; /* if not 0, a script has printed the list: it may be empty, and repeats add nothing
-                           */
-    char why[HVD_HOSTS_WHY_MAX]; /* after a function has returned false */
+    /* For a discovery script's list, the default slots of a host; otherwise 0. Such a list may be empty, and
+     * a repeated host in it adds no slots. */
+    int discovered_slots;
+    char why[HVD_HOSTS_WHY_MAX]; /* the reason, after a function has returned false */
 } HvdHosts;
 
-/* Its index, or -1. */
+/* host_list.c */
+
+/* Both return a host's index. `find` returns -1 for an unknown name. */
 int hvd_hosts_find(const HvdHosts *hosts, const char *name, size_t length);
 int hvd_hosts_of_rank(const HvdHosts *hosts, int rank);
 
-/* A host that comes again gains the slots. */
+/* Adds a host. If it is listed already, its slots are increased. */
 bool hvd_hosts_add(HvdHosts *hosts, const char *name, size_t length, long slots);
 
 /* Entries are separated by lines or commas. `origin` names the text in messages. */
@@ -32,7 +35,19 @@ bool hvd_hosts_load(HvdHosts *hosts, const char *path);
 
 int hvd_hosts_slots(const HvdHosts *hosts);
 
-/* Fills the hosts one after the other, or else all `evenly`, and drops those that stay empty. */
+/* Gives the hosts ranks, one host after the other or else `evenly`, and drops the hosts that get none. */
 bool hvd_hosts_place(HvdHosts *hosts, int ranks, bool evenly);
 
 __attribute__((format(printf, 2, 3))) bool hvd_hosts_refuse(HvdHosts *hosts, const char *format, ...);
+
+/* allocation.c */
+typedef enum { HVD_SCHEDULER_NONE, HVD_SCHEDULER_SLURM, HVD_SCHEDULER_LSF } HvdScheduler;
+
+HvdScheduler hvd_allocation_scheduler(void);
+/* Under jsrun, LSF's first host is a launch node, which runs no ranks. */
+bool hvd_allocation_read(HvdHosts *hosts, bool has_launch_node);
+
+/* this_host.c. Both say whether `host` is this machine. Only the second may ask a name server, which could
+ * take longer than start_timeout. */
+bool hvd_host_is_here(const char *host);
+bool hvd_host_resolves_to_here(const char *host);

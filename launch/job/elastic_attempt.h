@@ -1,10 +1,11 @@
-/* One start of an elastic job. Its supervisor is a child of the overseer, and both map this. */
+/* An attempt is one start of an elastic job. The elastic driver shares this state with the attempt's
+ * supervisor, which is its child. */
 #pragma once
 
-#include "launch/run/hosts.h"
+#include "launch/hosts/hosts.h"
 
-#include <signal.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 typedef enum {
     HVD_HOST_WELL,
@@ -15,18 +16,13 @@ typedef enum {
 } HvdHostMark;
 
 typedef struct {
-    int spare_ranks; /* how many it may lose and go on */
+    int spare_ranks; /* how many ranks the attempt may lose and still continue */
 
-    /* From the supervisor. */
-    _Atomic pid_t starter; /* while that can pass signals to every steward */
+    /* The rest is written by the supervisor. */
+    _Atomic pid_t starter; /* set while the starter can forward signals to every agent */
     _Atomic int losses;
     _Atomic bool has_begun, is_watched;
     bool has_paused, was_stopped, was_cut_short;
     bool is_hopeless;                      /* another start would not help */
-    _Atomic uint8_t marks[HVD_MOST_HOSTS]; /* for each of its hosts */
+    _Atomic uint8_t marks[HVD_MOST_HOSTS]; /* an HvdHostMark for each host of the attempt */
 } HvdAttempt;
-
-/* The overseer's orders come with this signal: one of these, or a signal to pass on. A supervisor heeds no
- * other, or it would get Ctrl-C twice. */
-#define HVD_SIGNAL_ORDER SIGRTMIN
-enum { HVD_ORDER_PAUSE = -1, HVD_ORDER_STOP = -2 };

@@ -1,9 +1,9 @@
-/* Where the ranks go: to the named hosts, to those of an allocation, or here. */
-#include "launch/commands.h"
-#include "launch/run/run.h"
-#include "shim/base/launcher.h"
+/* Decides where the ranks go: to the named hosts, to the scheduler's allocation, or to this host. */
+#include "launch/base/commands.h"
+#include "launch/job/job.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
+#include "shim/job/launcher_env.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -13,10 +13,10 @@ static bool names_hosts(const HvdConfig *config)
     return *config->launch_hosts || *config->launch_hostfile || *config->elastic_discovery_script;
 }
 
-/* The shell of `srun --pty bash` has the variables of a task, though the others do nothing. */
+/* The shell of `srun --pty bash` has the variables of one task of several, but the other tasks are idle. */
 static bool is_in_slurm_shell(void)
 {
-    return hvd_variable("SLURM_PTY_PORT") && isatty(STDIN_FILENO) && hvd_launcher_pid() != getppid();
+    return hvd_env("SLURM_PTY_PORT") && isatty(STDIN_FILENO) && hvd_launcher_pid() != getppid();
 }
 
 static bool is_one_of_several(void)
@@ -38,21 +38,21 @@ bool hvd_placement_is_given(const HvdConfig *config, bool flags_place)
                     launcher.job.size, launcher.name);
         return joins;
     }
-    bool is_worker = (config->job_mode == HVD_MODE_DISTRIBUTE && hvd_variable("TF_CONFIG")) ||
-                     hvd_variable("DET_ALLOCATION_ID"); /* with one slot, Determined has no launcher */
+    bool is_worker = (config->job_mode == HVD_MODE_DISTRIBUTE && hvd_env("TF_CONFIG")) ||
+                     hvd_env("DET_ALLOCATION_ID"); /* with one slot, Determined has no launcher */
     return ((launcher.name && !is_in_slurm_shell()) || is_worker) && !hvd_config_names_ranks(config);
 }
 
 static bool read_named_hosts(const HvdConfig *config, HvdHosts *hosts)
 {
     bool has_list = *config->launch_hosts, has_file = *config->launch_hostfile;
+    bool list_is_given = config->given[HVD_KEY_launch_hosts] != HVD_NOT_GIVEN;
+    bool file_is_given = config->given[HVD_KEY_launch_hostfile] != HVD_NOT_GIVEN;
+    if (*config->elastic_discovery_script && ((has_list && list_is_given) || (has_file && file_is_given)))
+        return hvd_hosts_refuse(hosts, "both hosts and a discovery script are given; keep one");
     if (*config->elastic_discovery_script)
-        return !(has_list && config->given[HVD_KEY_launch_hosts]) &&
-                       !(has_file && config->given[HVD_KEY_launch_hostfile])
-                   ? true
-                   : hvd_hosts_refuse(hosts, "both hosts and a discovery script are given; keep one");
-    int list_is_given = config->given[HVD_KEY_launch_hosts] != HVD_NOT_GIVEN;
-    if (has_list && has_file && list_is_given == (config->given[HVD_KEY_launch_hostfile] != HVD_NOT_GIVEN))
+        return true;
+    if (has_list && has_file && list_is_given == file_is_given)
         return hvd_hosts_refuse(hosts, "both hosts and a host file are given; keep one");
     if (has_list && (list_is_given || !has_file))
         return hvd_hosts_parse(hosts, config->launch_hosts, "hosts");
@@ -68,7 +68,7 @@ bool hvd_placement_list(HvdJob *job)
     HvdHosts *hosts = &job->hosts;
     char path[PATH_MAX];
     int np = (int)config->launch_np;
-    /* One of several tasks has only its own host. */
+    /* A process that is one of several tasks may use only its own host, not the whole allocation. */
     bool is_task = is_one_of_several();
     job->scheduler = hvd_allocation_scheduler();
     job->by_jsrun = config->launch_starter == HVD_STARTER_JSRUN ||
@@ -85,7 +85,7 @@ bool hvd_placement_list(HvdJob *job)
     if (!hosts->count && !hvd_hosts_add(hosts, "localhost", strlen("localhost"), np))
         return hvd_hosts_refuse(hosts, "%d ranks are wanted on one host, and the maximum is %d", np,
                                 HVD_MOST_SLOTS);
-    /* A job of one task may have many cores. */
+    /* An allocation of one task may have many cores, so allow more ranks than it has slots. */
     if (is_allocated && hosts->count == 1 && np > hosts->at[0].slots && np <= HVD_MOST_SLOTS &&
         !job->by_jsrun)
         hosts->at[0].slots = np;
@@ -99,9 +99,9 @@ bool hvd_placement_fill(HvdJob *job, int ranks)
     if (!hvd_hosts_place(hosts, job->size, job->is_allocated))
         return false;
     if (is_in_slurm_shell()) /* mpirun's daemons then share the step's cores */
-        hvd_variable_set("SLURM_OVERLAP", "1");
+        hvd_env_set("SLURM_OVERLAP", "1");
     job->is_local = !job->by_jsrun;
     for (int i = 0; job->is_local && i < hosts->count; i++)
-        job->is_local = hvd_remote_is_here(hosts->at[i].name);
+        job->is_local = hvd_host_is_here(hosts->at[i].name);
     return true;
 }

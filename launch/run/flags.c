@@ -1,13 +1,16 @@
-/* The flags of `hvdshim run`, which include horovodrun's. One that Horovod has a variable for sets that, so
- * that a program which uses Horovod gets it too. */
-#include "config/horovod.h"
+/* Parses the flags of `hvdshim run`, which include horovodrun's. Where Horovod has a variable for a flag, the
+ * flag sets that variable, so that a program which uses the real Horovod sees it too. */
+#include "config/horovod_env.h"
 #include "config/value.h"
-#include "launch/commands.h"
+#include "launch/base/commands.h"
 #include "launch/run/run.h"
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
+#include "shim/base/log.h"
 #include "shim/base/version.h"
 
 #include <ctype.h>
+#include <err.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,13 +28,13 @@ typedef enum {
     REFUSED,
     HELP,
     VERSION
-} Manner;
+} Kind;
 
 typedef struct {
     const char *names;    /* without dashes, and separated by spaces */
-    const char *variable; /* or the reason for ignoring or refusing it */
-    const char *value;    /* NULL if the flag takes one */
-    Manner manner;
+    const char *variable; /* or the reason for ignoring or refusing the flag */
+    const char *value;    /* NULL if the user gives the value */
+    Kind kind;
 } Flag;
 
 /* clang-format off */
@@ -92,7 +95,7 @@ static const Flag flags[] = {
     {"verbose", "HOROVOD_LOG_LEVEL", "INFO", PLAIN},
     {"log-hide-timestamp log-without-timestamp", "HOROVOD_LOG_HIDE_TIME", "1", PLAIN},
     {"no-log-hide-timestamp log-with-timestamp", "HOROVOD_LOG_HIDE_TIME", "0", PLAIN},
-    {"disable-cache", NULL, "", IGNORED}, /* of horovodrun's checks, which we never cache */
+    {"disable-cache", NULL, "", IGNORED}, /* hvdshim never caches horovodrun's checks */
     {"gloo", "ranks are started by hvdshim or by MPI", "", IGNORED},
     {"config-file", "it takes Horovod's YAML; write the settings as INI, and give --config", "", REFUSED},
     {"cb check-build", "use `hvdshim doctor`", "", REFUSED},
@@ -118,19 +121,28 @@ void hvd_flags_complain(void *context, bool is_error, const char *message)
     hvd_print_complaint(context, is_error, text);
 }
 
+void hvd_flags_warn_unused(const char *variables, const char *why)
+{
+    for (size_t i = 0; i < FLAGS; i++) {
+        if (as_typed[i] && flags[i].variable && hvd_matches(flags[i].variable, variables)) {
+            hvd_log(HVD_WARNING, "%.*s has no effect: %s", (int)strcspn(as_typed[i], "="), as_typed[i], why);
+            as_typed[i] = NULL;
+        }
+    }
+}
+
 static void set(const char *variable, const char *value)
 {
-    hvd_variable_set(variable, "%s", value);
-    int key =
-        strncmp(variable, "HOROVOD_", strlen("HOROVOD_")) ? -1 : hvd_horovod_key(strchr(variable, '_') + 1);
+    hvd_env_set(variable, "%s", value);
+    int key = hvd_matches(variable, "HOROVOD_*") ? hvd_horovod_key(strchr(variable, '_') + 1) : -1;
     if (key < 0)
         return;
     char stronger[64];
     hvd_key_variable(&hvd_keys[key], stronger, sizeof stronger);
-    hvd_variable_unset(stronger);
+    hvd_env_unset(stronger);
 }
 
-/* A path in a flag has no %r or %j. */
+/* A path in a flag is literal: %r and %j are not expanded. */
 static void set_path(const char *variable, const char *value)
 {
     char text[PATH_MAX + 2];
@@ -139,7 +151,7 @@ static void set_path(const char *variable, const char *value)
 
 static void set_seconds(const char *variable, const char *value)
 {
-    hvd_variable_set(variable, "%s%s", value, value[strspn(value, "0123456789.")] ? "" : "s");
+    hvd_env_set(variable, "%s%s", value, hvd_value_is_bare_number(value) ? "s" : "");
 }
 
 static bool place(const Flag *flag, const char *value)
@@ -147,9 +159,9 @@ static bool place(const Flag *flag, const char *value)
     static bool has_hosts;
     if (!strcmp(flag->variable, "HVDSHIM_LAUNCH_NP")) {
         set(flag->variable, value);
-        return hvd_variable_number(flag->variable) > 0;
+        return hvd_env_number(flag->variable) > 0;
     }
-    /* Each overrides all three keys. */
+    /* A flag that names hosts overrides all three keys that do. */
     if (!has_hosts) {
         set("HVDSHIM_LAUNCH_HOSTS", "");
         set("HVDSHIM_LAUNCH_HOSTFILE", "");
@@ -160,14 +172,14 @@ static bool place(const Flag *flag, const char *value)
     return *value;
 }
 
-static void apply(const Flag *flag, const char *name, const char *value, HvdFlags *result)
+static void apply(const Flag *flag, const char *value, HvdFlags *result)
 {
     const char *word = as_typed[flag - flags];
     int length = (int)strcspn(word, "=");
     static bool has_appended;
     char *end = NULL;
     double number = strtod(value, &end);
-    switch (flag->manner) {
+    switch (flag->kind) {
     case PLAIN:
         set(flag->variable, value);
         return;
@@ -175,13 +187,12 @@ static void apply(const Flag *flag, const char *name, const char *value, HvdFlag
         result->places = true;
         if (place(flag, value))
             return;
-        fprintf(stderr, "%s: %.*s takes %s, not \"%s\"\n", name, length, word,
-                *flag->names == 'n' ? "a number of ranks" : "hosts", value);
-        exit(HVD_EXIT_USAGE);
+        errx(HVD_EXIT_USAGE, "%.*s takes %s, not \"%s\"", length, word,
+             *flag->names == 'n' ? "a number of ranks" : "hosts", value);
     case MEBIBYTES:
         set(flag->variable, value);
         if (!*end && number >= 0)
-            hvd_variable_set(flag->variable, "%.0f", number * 1024 * 1024);
+            hvd_env_set(flag->variable, "%.0f", number * 1024 * 1024);
         return;
     case PATH:
         set_path(flag->variable, value);
@@ -190,8 +201,8 @@ static void apply(const Flag *flag, const char *name, const char *value, HvdFlag
         set_seconds(flag->variable, value);
         return;
     case APPENDED:
-        hvd_variable_set(flag->variable, "%s%s%s", has_appended ? getenv(flag->variable) : "",
-                         has_appended ? " " : "", value);
+        hvd_env_set(flag->variable, "%s%s%s", has_appended ? getenv(flag->variable) : "",
+                    has_appended ? " " : "", value);
         has_appended = true;
         return;
     case JOB_FILE:
@@ -210,8 +221,7 @@ static void apply(const Flag *flag, const char *name, const char *value, HvdFlag
             fprintf(stderr, "hvdshim: warning: %s has no effect: %s\n", word, flag->variable);
         return;
     case REFUSED:
-        fprintf(stderr, "%s: cannot follow %.*s: %s\n", name, length, word, flag->variable);
-        exit(HVD_EXIT_USAGE);
+        errx(HVD_EXIT_USAGE, "cannot follow %.*s: %s", length, word, flag->variable);
     case HELP:
         exit(hvd_usage(stdout, 0));
     case VERSION:
@@ -220,7 +230,7 @@ static void apply(const Flag *flag, const char *name, const char *value, HvdFlag
     }
 }
 
-/* As Python's argparse does, it takes any beginning of a long name that no other flag has. */
+/* Like Python's argparse, this accepts any unambiguous prefix of a flag's name. */
 static const Flag *find(const char *word, size_t length)
 {
     const Flag *begun = NULL;
@@ -243,11 +253,13 @@ static const Flag *find(const char *word, size_t length)
 int hvd_flags_count_values(const char *name)
 {
     const Flag *flag = find(name, strlen(name));
-    return flag && !flag->value ? 1 + (flag->manner == RANGE) : 0;
+    return flag && !flag->value ? 1 + (flag->kind == RANGE) : 0;
 }
 
 char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
 {
+    program_invocation_short_name = (char *)name; /* errx and warnx start their messages with this */
+    setlinebuf(stderr); /* or they write a line in pieces, which mix with those of other ranks */
     while (*argv && **argv == '-' && strcmp(*argv++, "--") != 0) {
         const char *word = argv[-1], *bare = word + strspn(word, "-");
         size_t length = strcspn(bare, "=0123456789"); /* -p2222 */
@@ -255,26 +267,20 @@ char **hvd_flags_read(char **argv, const char *name, HvdFlags *result)
         if (!flag && !strncmp(word, "-H", 2)) /* -Ha:4 */
             flag = find(bare, length = 1);
         const char *value = bare[length] ? bare + length + (bare[length] == '=') : NULL;
-        if (!flag || (flag->value && value && flag->manner != REFUSED)) {
-            fprintf(stderr, "%s: unknown flag %s; `man hvdshim` lists them\n", name, word);
-            exit(HVD_EXIT_USAGE);
-        }
-        if (!flag->value && !value && !(value = *argv++)) {
-            fprintf(stderr, "%s: %s needs a value\n", name, word);
-            exit(HVD_EXIT_USAGE);
-        }
+        if (!flag || (flag->value && value && flag->kind != REFUSED))
+            errx(HVD_EXIT_USAGE, "unknown flag %s; `man hvdshim` lists them", word);
+        if (!flag->value && !value && !(value = *argv++))
+            errx(HVD_EXIT_USAGE, "%s needs a value", word);
         value = flag->value ? flag->value : value;
-        if (flag->manner == RANGE && (!*argv || !isdigit((unsigned char)**argv))) {
-            fprintf(stderr, "%s: %s needs two times, in seconds\n", name, word);
-            exit(HVD_EXIT_USAGE);
-        }
-        if (flag->manner == RANGE)
+        if (flag->kind == RANGE && (!*argv || !isdigit((unsigned char)**argv)))
+            errx(HVD_EXIT_USAGE, "%s needs two times, in seconds", word);
+        if (flag->kind == RANGE)
             set_seconds("HVDSHIM_ELASTIC_COOLDOWN_MAX", *argv++);
         as_typed[flag - flags] = word;
-        apply(flag, name, value, result);
+        apply(flag, value, result);
     }
     if (*argv)
         return argv;
-    fprintf(stderr, "%s: no command to run\n", name);
+    warnx("no command to run");
     exit(hvd_usage(stderr, HVD_EXIT_USAGE));
 }

@@ -1,8 +1,8 @@
 /* jsrun's command line and rank file. */
-#include "launch/commands.h"
-#include "launch/run/run.h"
+#include "launch/base/commands.h"
+#include "launch/starter/starter.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-/* Logical numbers count hardware threads. The hosts are taken to have as many in a core as this one. */
+/* jsrun's logical CPU numbers count hardware threads. All hosts are assumed to have this host's count. */
 static int count_threads_in_core(void)
 {
     int count = 0;
@@ -22,7 +22,7 @@ static int count_threads_in_core(void)
     return count ? count : 1;
 }
 
-/* LSF gives a slot for each core, and a user's list one for each rank. */
+/* LSF's allocation has a slot for each core. A user's host list has one for each rank, so it cannot tell. */
 static int count_cores(const HvdHosts *allocated, const HvdHost *host, int threads)
 {
     for (const HvdHost *it = allocated->at; it < allocated->at + allocated->count; it++)
@@ -54,7 +54,7 @@ bool hvd_jsrun_prepare(const HvdJob *job, HvdStarter *starter)
         hvd_log(HVD_FATAL, "starter in [launch] is jsrun, which is not on the path");
         return false;
     }
-    const char *folder = hvd_variable("TMPDIR");
+    const char *folder = hvd_env("TMPDIR");
     snprintf(starter->file, sizeof starter->file, "%s/hvdshim-ranks-XXXXXX", folder ? folder : "/tmp");
     int fd = mkstemp(starter->file);
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
@@ -64,10 +64,10 @@ bool hvd_jsrun_prepare(const HvdJob *job, HvdStarter *starter)
         hvd_log(HVD_FATAL, "cannot write %s: %s", starter->file, strerror(errno));
         return false;
     }
-    hvd_words_add(&starter->words, "%s", path);
-    hvd_words_add(&starter->words, "--erf_input");
-    hvd_words_add(&starter->words, "%s", starter->file);
+    hvd_argv_add(&starter->args, "%s", path);
+    hvd_argv_add(&starter->args, "--erf_input");
+    hvd_argv_add(&starter->args, "%s", starter->file);
     if (*job->config.launch_mpi_args)
-        hvd_words_add(&starter->words, "--smpiargs=%s", job->config.launch_mpi_args);
+        hvd_argv_add(&starter->args, "--smpiargs=%s", job->config.launch_mpi_args);
     return true;
 }

@@ -1,18 +1,14 @@
-/* Asks every host whether it can run a rank. mpirun would wait for ever on a silent one, and not say which.
- */
-#include "launch/commands.h"
-#include "launch/run/run.h"
+/* Checks that every host can run a rank. mpirun would wait for ever on a silent host, and not name it. */
+#include "launch/base/child_process.h"
+#include "launch/base/commands.h"
+#include "launch/starter/starter.h"
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/base/version.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -22,12 +18,11 @@
 enum { AT_ONCE = 128, KEPT_BYTES = 1024, TICK_MILLISECONDS = 20 };
 
 typedef struct {
-    const char *host;
-    int index;
-    pid_t pid; /* 0: this place is free */
+    int index; /* of its host */
+    pid_t pid; /* 0 if this entry is free */
     int fd;
     int64_t deadline;
-    char said[KEPT_BYTES]; /* the end of it; a login may print anything first */
+    char said[KEPT_BYTES]; /* the end of the output, since a login may print anything first */
 } Probe;
 
 int hvd_command_probe(void)
@@ -43,28 +38,20 @@ int hvd_command_probe(void)
 
 static bool begin(Probe *probe, const HvdJob *job, int index)
 {
-    const char *host = job->hosts.at[index].name;
-    int ends[2];
-    pid_t self = getpid(), pid = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
+    int output = -1;
+    pid_t pid = hvd_fork_helper(&output, NULL);
     if (pid < 0) {
         hvd_log(HVD_FATAL, "cannot start a process: %s", strerror(errno));
         return false;
     }
     if (pid == 0) {
-        if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != self)
-            _exit(EXIT_FAILURE);
-        dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-        dup2(ends[1], STDOUT_FILENO);
-        dup2(ends[1], STDERR_FILENO);
-        HvdWords words = {0};
-        hvd_words_add(&words, "%s", host);
-        hvd_words_add_quoted(&words, job->self);
-        hvd_words_add(&words, HVD_PROBE_COMMAND);
-        _exit(hvd_command_shell((int)words.count, words.at));
+        HvdArgv args = {0};
+        hvd_argv_add(&args, "%s", job->hosts.at[index].name);
+        hvd_argv_add_quoted(&args, job->self);
+        hvd_argv_add(&args, HVD_PROBE_COMMAND);
+        _exit(hvd_command_shell((int)args.count, args.at));
     }
-    close(ends[1]);
-    fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    *probe = (Probe){host, index, pid, ends[0], hvd_now() + job->config.launch_start_timeout, ""};
+    *probe = (Probe){index, pid, output, hvd_now() + job->config.launch_start_timeout, ""};
     return true;
 }
 
@@ -91,7 +78,8 @@ static bool judge(Probe *probe, const HvdJob *job, int status)
 {
     char expected[64];
     snprintf(expected, sizeof expected, READY HVD_VERSION " %d", HVD_PROTOCOL);
-    const char *host = probe->host, *unready = strstr(probe->said, UNREADY), *line = last_line(probe->said);
+    const char *host = job->hosts.at[probe->index].name;
+    const char *unready = strstr(probe->said, UNREADY), *line = last_line(probe->said);
     if (strstr(probe->said, expected))
         return true;
     if (strstr(probe->said, READY))
@@ -113,7 +101,7 @@ static bool judge(Probe *probe, const HvdJob *job, int status)
     return false;
 }
 
-/* Returns false if it has ended badly. */
+/* Polls a probe. Returns false if it has ended and its host is not ready. */
 static bool attend(Probe *probe, const HvdJob *job)
 {
     int status = 0;
@@ -121,10 +109,8 @@ static bool attend(Probe *probe, const HvdJob *job)
     listen_to(probe);
     if (!has_ended && hvd_now() < probe->deadline)
         return true;
-    if (!has_ended) {
-        kill(-probe->pid, SIGKILL);
-        waitpid(probe->pid, NULL, 0);
-    }
+    if (!has_ended)
+        hvd_kill_helper(probe->pid);
     close(probe->fd);
     probe->pid = 0;
     bool is_ready = judge(probe, job, status);
@@ -143,7 +129,7 @@ bool hvd_probe_hosts(const HvdJob *job)
             if (probe->pid)
                 all_ready &= attend(probe, job);
             for (; !probe->pid && next < job->hosts.count; next++)
-                if (!hvd_remote_is_here(job->hosts.at[next].name))
+                if (!hvd_host_is_here(job->hosts.at[next].name))
                     all_ready &= begin(probe, job, next);
             running += probe->pid != 0;
         }

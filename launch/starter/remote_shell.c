@@ -1,59 +1,18 @@
-/* Reaching other hosts. A starter is given this program as its remote shell, because it could not pass on a
- * path with a space in it. */
-#include "launch/commands.h"
-#include "launch/run/run.h"
+/* Runs commands on other hosts. The starter is given this program as its remote shell, because the starter
+ * could not pass on a path that contains a space. */
+#include "launch/base/commands.h"
+#include "launch/starter/starter.h"
 #include "shim/base/digest.h"
-#include "shim/base/identity.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
+#include "shim/job/identity.h"
 
 #include <errno.h>
-#include <ifaddrs.h>
 #include <inttypes.h>
-#include <netdb.h>
-#include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-static bool is_own(const struct sockaddr *address, const struct ifaddrs *interfaces)
-{
-    const struct sockaddr_in *four = (const void *)address;
-    const struct sockaddr_in6 *six = (const void *)address;
-    bool is_four = address->sa_family == AF_INET;
-    bool found = is_four && ntohl(four->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    for (const struct ifaddrs *it = interfaces; it; it = it->ifa_next)
-        if (it->ifa_addr && it->ifa_addr->sa_family == address->sa_family)
-            found |= is_four ? four->sin_addr.s_addr == ((struct sockaddr_in *)it->ifa_addr)->sin_addr.s_addr
-                             : IN6_ARE_ADDR_EQUAL(&six->sin6_addr,
-                                                  &((struct sockaddr_in6 *)it->ifa_addr)->sin6_addr);
-    return found;
-}
-
-static bool resolves_to_here(const char *host, int flags)
-{
-    struct addrinfo *addresses = NULL;
-    struct ifaddrs *interfaces = NULL;
-    if (getaddrinfo(host, NULL, &(struct addrinfo){.ai_flags = flags}, &addresses) != 0)
-        return false;
-    bool found = getifaddrs(&interfaces) == 0 && is_own(addresses->ai_addr, interfaces);
-    freeifaddrs(interfaces);
-    freeaddrinfo(addresses);
-    return found;
-}
-
-/* It asks no name server, which could take longer than start_timeout. */
-bool hvd_remote_is_here(const char *host)
-{
-    char own[HOST_NAME_MAX + 1] = "";
-    gethostname(own, sizeof own - 1);
-    size_t length = strlen(host);
-    const char *node = hvd_variable("SLURMD_NODENAME");
-    return !strcasecmp(host, "localhost") || (node && !strcmp(host, node)) ||
-           (!strncasecmp(host, own, length) && strchr(".", own[length])) ||
-           resolves_to_here(host, AI_NUMERICHOST);
-}
 
 bool hvd_remote_is_by_shell(const HvdJob *job)
 {
@@ -66,8 +25,8 @@ static const char *find_shell(const HvdConfig *config)
     if (*config->launch_remote_shell)
         return config->launch_remote_shell;
     for (size_t i = 0; i < sizeof agents / sizeof *agents; i++) {
-        const char *agent = hvd_variable(agents[i]);
-        if (agent && !strchr(agent, ':')) /* with one, it is Open MPI's list of choices */
+        const char *agent = hvd_env(agents[i]);
+        if (agent && !strchr(agent, ':')) /* a value with a colon is Open MPI's list of choices */
             return agent;
     }
     return "ssh -o BatchMode=yes -o StrictHostKeyChecking=accept-new";
@@ -78,7 +37,7 @@ const char *hvd_remote_without_user(const char *host)
     return strchr(host, '@') ? strrchr(host, '@') + 1 : host;
 }
 
-/* Not every starter can carry a user's name, so it waits for the remote shell in a variable. */
+/* Names the variable that holds "user@host" for the remote shell, since some starters drop the user. */
 static const char *name_of_login(const char *host, char name[64])
 {
     snprintf(name, 64, "_HVDSHIM_SHELL_LOGIN_%" PRIx64, hvd_digest_text(0, hvd_remote_without_user(host)));
@@ -91,15 +50,16 @@ bool hvd_remote_prepare(const HvdJob *job)
     char name[64];
     for (const HvdHost *host = job->hosts.at; host < job->hosts.at + job->hosts.count; host++)
         if (strchr(host->name, '@'))
-            hvd_variable_set(name_of_login(host->name, name), "%s", host->name);
-    HvdWords words = {0};
+            hvd_env_set(name_of_login(host->name, name), "%s", host->name);
+    HvdArgv args = {0};
     char key[PATH_MAX];
-    if (!hvd_words_split(&words, find_shell(config)) || !words.count) {
+    if (!hvd_argv_split(&args, find_shell(config)) || !args.count) {
         hvd_log(HVD_FATAL, "remote_shell in [launch] is blank, or has no closing quote");
         return false;
     }
-    hvd_variable_set(HVD_SHELL_VARIABLE, "%s", find_shell(config));
-    hvd_variable_set("_HVDSHIM_SHELL_PORT", "%d", (int)config->launch_ssh_port);
+    hvd_env_set(HVD_SHELL_VARIABLE, "%s", find_shell(config));
+    if (config->launch_ssh_port)
+        hvd_env_set(HVD_SHELL_VARIABLE, "%s -p %d", getenv(HVD_SHELL_VARIABLE), (int)config->launch_ssh_port);
     if (!*config->launch_ssh_identity)
         return true;
     errno = ENAMETOOLONG;
@@ -108,33 +68,26 @@ bool hvd_remote_prepare(const HvdJob *job)
         hvd_log(HVD_FATAL, "cannot read the ssh key %s: %s", key, strerror(errno));
         return false;
     }
-    hvd_variable_set("_HVDSHIM_SHELL_KEY", "%s", key);
+    hvd_argv_add_quoted(&args, key);
+    hvd_env_set(HVD_SHELL_VARIABLE, "%s -i %s", getenv(HVD_SHELL_VARIABLE), args.at[args.count - 1]);
     return true;
 }
 
 int hvd_command_shell(int argc, char **argv)
 {
-    HvdWords words = {0};
+    HvdArgv args = {0};
     char name[64];
-    const char *host = hvd_variable(name_of_login(argv[0], name)) ? getenv(name) : argv[0];
-    if (resolves_to_here(host, 0)) {
-        hvd_words_split(&words, "sh -c 'eval \"$*\"' sh");
+    const char *host = hvd_env(name_of_login(argv[0], name)) ? getenv(name) : argv[0];
+    if (hvd_host_resolves_to_here(host)) {
+        hvd_argv_split(&args, "sh -c 'eval \"$*\"' sh");
     } else {
-        hvd_words_split(&words, getenv(HVD_SHELL_VARIABLE));
-        if (hvd_variable_number("_HVDSHIM_SHELL_PORT") > 0) {
-            hvd_words_add(&words, "-p");
-            hvd_words_add(&words, "%s", getenv("_HVDSHIM_SHELL_PORT"));
-        }
-        if (hvd_variable("_HVDSHIM_SHELL_KEY")) {
-            hvd_words_add(&words, "-i");
-            hvd_words_add(&words, "%s", getenv("_HVDSHIM_SHELL_KEY"));
-        }
-        hvd_words_add(&words, "%s", host);
+        hvd_argv_split(&args, getenv(HVD_SHELL_VARIABLE));
+        hvd_argv_add(&args, "%s", host);
     }
     for (int i = 1; i < argc; i++)
-        hvd_words_add(&words, "%s", argv[i]);
-    hvd_variable_unset(HVD_SHELL_VARIABLE);
-    execvp(words.at[0], words.at);
-    hvd_log(HVD_FATAL, "cannot run %s: %s", words.at[0], strerror(errno));
+        hvd_argv_add(&args, "%s", argv[i]);
+    hvd_env_unset(HVD_SHELL_VARIABLE);
+    execvp(args.at[0], args.at);
+    hvd_log(HVD_FATAL, "cannot run %s: %s", args.at[0], strerror(errno));
     return HVD_EXIT_NOT_FOUND;
 }

@@ -1,10 +1,11 @@
-/* Starts what a supervisor watches: a stand-in for each rank, or a starter. */
-#include "launch/run/input.h"
-#include "launch/run/run.h"
-#include "launch/run/steward.h"
+/* Starts the children of a supervisor: an agent guard for each rank, or one starter. */
+#include "launch/agent/rank_agent.h"
+#include "launch/base/child_process.h"
+#include "launch/protocol/stdin_frames.h"
+#include "launch/supervisor/supervisor.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
 #include "shim/base/thread.h"
-#include "shim/base/variable.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,12 +18,10 @@
 
 enum { RETRY_MILLISECONDS = 100 };
 
-/* The child has every signal blocked. */
+/* Forks a child that starts with every signal blocked. */
 static pid_t fork_quietly(void)
 {
-    sigset_t all, before;
-    sigfillset(&all);
-    sigprocmask(SIG_SETMASK, &all, &before);
+    sigset_t before = hvd_block_signals();
     pid_t child = fork();
     if (child < 0)
         hvd_log(HVD_FATAL, "cannot start a process: %s", strerror(errno));
@@ -31,7 +30,7 @@ static pid_t fork_quietly(void)
     return child;
 }
 
-/* Each rank reads a file at its own pace, from the place where the launcher stood in it. */
+/* If standard input is a file, each rank opens it anew and reads from the launcher's offset, `place`. */
 static int open_input(int rank, off_t place)
 {
     struct stat status;
@@ -47,10 +46,10 @@ static int open_input(int rank, off_t place)
     return fd;
 }
 
-pid_t hvd_child_start_rank(const HvdJob *job, int rank, const int notes[2], int lock)
+pid_t hvd_child_start_rank(const HvdJob *job, int rank, const int messages[2], int lock)
 {
     static off_t place;
-    if (!rank) /* that one moves it */
+    if (!rank) /* rank 0 shares the launcher's offset, and will move it */
         place = lseek(STDIN_FILENO, 0, SEEK_CUR);
     int input = open_input(rank, place);
     pid_t self = getpid(), child = input < 0 ? -1 : fork_quietly();
@@ -62,12 +61,13 @@ pid_t hvd_child_start_rank(const HvdJob *job, int rank, const int notes[2], int 
         return child;
     hvd_source_end();
     close(lock);
-    close(notes[0]);
-    hvd_variable_set("_HVDSHIM_LAUNCH_RANK", "%d", rank);
-    _exit(hvd_stand_in(job->command, self, notes[1]));
+    close(messages[0]);
+    hvd_env_set("_HVDSHIM_LAUNCH_RANK", "%d", rank);
+    _exit(hvd_descriptors_assign(rank) ? hvd_agent_guard(job->command, self, messages[1]) : EXIT_FAILURE);
 }
 
-/* For rank 0 alone. In the background, with SIGTTIN blocked, a read fails and stops nobody. */
+/* Copies the terminal's input to the starter, for rank 0. SIGTTIN is blocked, so in a background job a read
+ * fails and does not stop the launcher. */
 static void *relay_terminal(void *to)
 {
     char chunk[4096];
@@ -81,8 +81,8 @@ static void *relay_terminal(void *to)
     return NULL;
 }
 
-/* It gets a session of its own, or Ctrl-C would make it kill the ranks before they can save. */
-pid_t hvd_child_start_starter(const HvdStarter *starter, int notes)
+/* The starter gets its own session. Otherwise Ctrl-C would make it kill the ranks before they can save. */
+pid_t hvd_child_start_starter(const HvdStarter *starter, int messages)
 {
     static int input[2];
     bool has_frames = hvd_input_has_frames();
@@ -91,16 +91,14 @@ pid_t hvd_child_start_starter(const HvdStarter *starter, int notes)
     bool relays = !has_frames && isatty(STDIN_FILENO) && pipe2(input, O_CLOEXEC) == 0;
     pid_t self = getpid(), child = fork_quietly();
     if (child == 0) {
-        sigset_t none;
-        sigemptyset(&none);
         if (setsid() < 0 || prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != self)
             _exit(EXIT_FAILURE);
         if (has_frames || relays)
             dup2(input[0], STDIN_FILENO);
-        dup2(notes, STDERR_FILENO);
-        sigprocmask(SIG_SETMASK, &none, NULL);
-        execv(starter->words.at[0], starter->words.at);
-        hvd_log(HVD_FATAL, "cannot run %s: %s", starter->words.at[0], strerror(errno));
+        dup2(messages, STDERR_FILENO);
+        hvd_unblock_signals();
+        execv(starter->args.at[0], starter->args.at);
+        hvd_log(HVD_FATAL, "cannot run %s: %s", starter->args.at[0], strerror(errno));
         _exit(EXIT_FAILURE);
     }
     pthread_t thread;

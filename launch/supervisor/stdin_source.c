@@ -1,16 +1,16 @@
-/* One frame is under way at a time, and nothing here blocks, so the supervisor's loop can drive it. */
-#include "launch/run/input.h"
+/* The supervisor's side of standard input. One frame is in flight at a time, and nothing here blocks, so the
+ * supervisor's loop can drive it. */
+#include "launch/protocol/stdin_frames.h"
+#include "launch/supervisor/supervisor.h"
 #include "shim/base/digest.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
-#include "shim/lifecycle/folders.h"
+#include "shim/lifecycle/scratch_dirs.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/param.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <termios.h>
@@ -25,13 +25,13 @@ static struct {
     enum { OTHER, PIPE, SOCKET, TERMINAL } kind;
     Channel *channels;
     int count;
-    char mailbox[PATH_MAX]; /* in place of those, under a starter */
-    uint64_t *fetched;      /* by each rank */
+    char mailbox[PATH_MAX]; /* replaces the channels under a starter */
+    uint64_t *fetched;      /* the last frame that each rank has fetched */
     int ranks;
     bool is_connected, is_in_mailbox;
     HvdFrame frame;
     size_t frame_bytes;
-    uint64_t sent, taken; /* of the data */
+    uint64_t sent, taken; /* bytes of data: sent to the agents, and read by the fastest rank */
     bool has_ended, is_offered, is_wanted;
     int copy[2]; /* a pipe for tee */
     int mode;
@@ -60,21 +60,15 @@ void hvd_source_announce(const HvdJob *job, bool has_starter)
                   : S_ISFIFO(status.st_mode) ? PIPE
                   : S_ISSOCK(status.st_mode) ? SOCKET
                                              : OTHER;
-    hvd_variable_set(HVD_INPUT_VARIABLE, "%s",
-                     is_file                   ? HVD_INPUT_FILE
-                     : source.kind == TERMINAL ? HVD_INPUT_TERMINAL
-                                               : HVD_INPUT_STREAM);
+    hvd_env_set(HVD_INPUT_VARIABLE, "%s",
+                is_file                   ? HVD_INPUT_FILE
+                : source.kind == TERMINAL ? HVD_INPUT_TERMINAL
+                                          : HVD_INPUT_STREAM);
     if (is_file || !has_starter)
         return;
-    source.ranks = job->size;
+    source.ranks = hvd_input_reaches(1) ? job->size : 1;
     hvd_journal_path(&job->config, hvd_draw(), job->is_local, source.mailbox);
-    hvd_variable_set(HVD_MAILBOX_VARIABLE, "%s", source.mailbox);
-}
-
-bool hvd_input_has_frames(void)
-{
-    const char *kind = hvd_variable(HVD_INPUT_VARIABLE);
-    return kind && strcmp(kind, HVD_INPUT_FILE) != 0;
+    hvd_env_set(HVD_MAILBOX_VARIABLE, "%s", source.mailbox);
 }
 
 static int open_channel(void)
@@ -89,8 +83,8 @@ static int open_channel(void)
     return ends[0];
 }
 
-/* If the file cannot be made, the stewards say so once a rank needs it. The starter itself is to read
- * nothing. */
+/* Creates the mailbox, and returns /dev/null for the starter to read. If the mailbox cannot be created, the
+ * agents report that once a rank needs input. */
 static int open_mailbox(void)
 {
     if (!(source.fetched = calloc((size_t)source.ranks, sizeof *source.fetched)))
@@ -109,7 +103,8 @@ int hvd_source_connect(void)
     return fd;
 }
 
-/* Closing is what makes NFS show it to other hosts. Without the file, the stewards stop a rank that waits. */
+/* NFS shows the data to other hosts on close. After a failure the mailbox is removed, and the agents then
+ * stop any rank that waits for input. */
 static void fill_mailbox(size_t bytes)
 {
     int fd = open(source.mailbox, O_WRONLY | O_TRUNC | O_NOFOLLOW | O_CLOEXEC);
@@ -121,10 +116,10 @@ static void fill_mailbox(size_t bytes)
     source.is_in_mailbox = bytes != 0;
 }
 
-static bool have_all_fetched(const HvdRankTally *tally)
+static bool have_all_fetched(const HvdJobStatus *job_status)
 {
     for (int rank = 0; rank < source.ranks; rank++)
-        if (source.fetched[rank] < source.frame.header.number && tally->stages[rank] < HVD_ENDED)
+        if (source.fetched[rank] < source.frame.header.number && job_status->stages[rank] < HVD_ENDED)
             return false;
     return true;
 }
@@ -212,14 +207,14 @@ static void take(uint64_t taken)
     source.taken = taken;
 }
 
-/* In the background, the terminal is someone else's. */
+/* Whether this job is in the foreground. In the background it must leave the terminal alone. */
 static bool has_terminal(void)
 {
     pid_t group = tcgetpgrp(STDIN_FILENO);
     return group < 0 || group == getpgrp();
 }
 
-/* Keys that follow an Enter may be meant for the shell. */
+/* Reads up to the next Enter, because the keys after it may be meant for the shell. */
 static size_t read_typed(char data[HVD_FRAME_BYTES])
 {
     struct termios mode;
@@ -233,7 +228,7 @@ static size_t read_typed(char data[HVD_FRAME_BYTES])
     } while (!has_lines && length < PIPE_BUF / 2 && !strchr("\r\n", data[length - 1]) && has_input());
     /* A line that was typed before the mode changed still ends with its carriage return. */
     if (!length || (has_lines && !strchr("\r\n", data[length - 1])))
-        data[length++] = CEOF; /* the rank's terminal makes the same of it as this one has */
+        data[length++] = CEOF; /* the rank's terminal then ends the read as the real one did */
     return length;
 }
 
@@ -252,17 +247,17 @@ static void follow_mode(void)
     }
     wanted.c_lflag &= ~(tcflag_t)(source.mode & HVD_MODE_NO_ECHO ? ECHO : 0);
     wanted.c_iflag &= ~(tcflag_t)(source.mode & HVD_MODE_NO_NEWLINE ? ICRNL : 0);
-    /* A shell may have reset it, after Ctrl-Z. */
+    /* Compare with the actual mode, since a shell may have reset it after Ctrl-Z. */
     if (wanted.c_lflag != now.c_lflag || wanted.c_iflag != now.c_iflag)
         tcsetattr(STDIN_FILENO, TCSANOW, &wanted);
     source.has_changed_mode = source.mode != 0;
 }
 
-void hvd_source_advance(const HvdRankTally *tally)
+void hvd_source_advance(const HvdJobStatus *job_status)
 {
     follow_mode();
     write_on();
-    if (source.is_in_mailbox && have_all_fetched(tally))
+    if (source.is_in_mailbox && have_all_fetched(job_status))
         fill_mailbox(0); /* it may have held a password */
     if (find_unserved() || source.is_in_mailbox)
         return;
@@ -278,15 +273,15 @@ void hvd_source_advance(const HvdRankTally *tally)
     }
 }
 
-bool hvd_source_note(int rank, HvdNoteKind kind, const char *text)
+bool hvd_source_on_message(int rank, HvdControlMessageKind kind, const char *text)
 {
-    if (kind != HVD_NOTE_TAKEN && kind != HVD_NOTE_MODE && kind != HVD_NOTE_FETCHED)
+    if (kind != HVD_MESSAGE_TAKEN && kind != HVD_MESSAGE_MODE && kind != HVD_MESSAGE_FETCHED)
         return false;
     uint64_t number = strtoull(text, NULL, 10);
-    if (kind == HVD_NOTE_FETCHED) {
+    if (kind == HVD_MESSAGE_FETCHED) {
         if (source.fetched && rank >= 0 && rank < source.ranks)
             source.fetched[rank] = number;
-    } else if (kind == HVD_NOTE_MODE)
+    } else if (kind == HVD_MESSAGE_MODE)
         source.mode = (int)number;
     else if (source.kind == TERMINAL)
         source.is_wanted |= source.is_offered && number == source.sent;

@@ -1,10 +1,10 @@
-/* From the flags to the runs, and from those to a verdict. */
-#include "launch/commands.h"
+/* `hvdshim verify`: parses its flags, performs the runs, and prints the verdict. */
+#include "launch/base/commands.h"
 #include "launch/verify/verify.h"
 #include "shim/base/digest.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
-#include "shim/lifecycle/folders.h"
+#include "shim/lifecycle/scratch_dirs.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -18,10 +18,10 @@ typedef struct {
     HvdJob job;
     int steps;
     HvdRun alone, ranks, again;
-    int status; /* to exit with, once a run has gone wrong */
+    int status; /* the exit status, once a run has gone wrong */
 } Verifier;
 
-/* The shim's messages, and for a failed run the launcher's account with the program's last lines. */
+/* Prints the shim's warnings, and for a failed run the launcher's report with the program's last lines. */
 static void show_messages(const HvdRun *run, bool has_failed)
 {
     FILE *log = hvd_run_open(run, "log");
@@ -48,7 +48,7 @@ static bool has_trained(const HvdRun *run)
     return has_one;
 }
 
-/* Once all ranks have been stopped at the last step, their starter's status says nothing. */
+/* If verify has stopped every rank at the last step, the starter's status is no sign of failure. */
 static bool has_failed(const HvdRun *run)
 {
     for (int rank = 0; run->status && rank < run->ranks; rank++)
@@ -94,13 +94,13 @@ static void print_agreement(const Verifier *it, const HvdComparison *tensors, in
         puts("            more steps of this model would take too much disk");
 }
 
-/* A difference says something about the ranks only if the program agrees with itself. `repeat` is room for
- * that comparison. */
+/* Compares the runs. A difference is blamed on the ranks only if two runs alone agree with each other.
+ * `repeat` receives that second comparison. */
 static int judge(Verifier *it, HvdComparison *tensors, HvdComparison *repeat)
 {
     if (!hvd_tensors_compare(&it->alone, &it->ranks, it->steps, tensors))
         return EXIT_NO_VERDICT;
-    /* Lines after the last step that was found equal are in doubt, unless nothing else is. */
+    /* Compare output only up to the last equal step, and one step less if the tensors then diverged. */
     int last = tensors->steps - (tensors->has_drifted || *tensors->finding);
     HvdPrinted alone = hvd_printed_read(&it->alone, last), ranks = hvd_printed_read(&it->ranks, last);
     HvdPrintedComparison printed = hvd_printed_compare(&alone, &ranks, NULL, tensors);
@@ -111,8 +111,7 @@ static int judge(Verifier *it, HvdComparison *tensors, HvdComparison *repeat)
             return EXIT_NO_VERDICT;
         if (*repeat->finding && repeat->steps <= tensors->steps) {
             printf("No verdict: two runs alone differ from each other in step %d. The program takes a seed "
-                   "or its "
-                   "data from something that changes, such as the clock.\n",
+                   "or its data from something that changes, such as the clock.\n",
                    repeat->steps + 1);
             return EXIT_NO_VERDICT;
         }
@@ -176,9 +175,11 @@ int hvd_command_verify(char **argv)
     HvdJob *job = &it.job;
     HvdFlags flags = {0};
     job->command = hvd_flags_read(argv + 1, "hvdshim verify", &flags);
-    hvd_variable_set("HVDSHIM_JOB_MODE", "distribute");
+    hvd_env_set("HVDSHIM_JOB_MODE", "distribute");
     if (!read_steps(flags.steps, &it.steps) || !hvd_job_configure(job, flags.job_file))
         return HVD_EXIT_USAGE;
+    hvd_flags_warn_unused(HVD_ELASTIC_VARIABLES, "verify's runs are not elastic");
+    hvd_flags_warn_unused("HOROVOD_TIMELINE*", "verify writes no timeline");
     if (!place(job, flags.places)) {
         hvd_log(HVD_FATAL, "%s", job->hosts.why);
         return HVD_EXIT_USAGE;
@@ -186,7 +187,7 @@ int hvd_command_verify(char **argv)
     char library[PATH_MAX];
     if (!hvd_need_library(job->self, library))
         return EXIT_NO_VERDICT;
-    /* The records lie where a journal would, since all hosts see that place. */
+    /* The records go where a journal would, because all hosts see that folder. */
     HvdJournalHold hold;
     hvd_journal_hold(&job->config, hvd_draw(), job->is_local, &hold);
     int status = verify(&it, hold.path);

@@ -1,5 +1,5 @@
-/* Compares what two runs have printed. Lines of standard output must follow each other alike. An optional
- * line is compared only if the other run has one with its wording in the same step. */
+/* Compares what two runs have printed. The lines of standard output must come in the same order. An optional
+ * line is compared only if the other run has one with the same wording in the same step. */
 #include "launch/verify/verify.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
@@ -9,16 +9,16 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* Float32 is printed with more digits than are right, and a program in float64 may count in float32. */
+/* float32 is printed with more digits than are accurate, and a float64 program may count in float32. */
 #define LEAST_TOLERANCE 1e-5
 #define REPEATS_WITHIN 1e-3
-/* From this drift on, some sample's largest output may be another one, and a count of hits be one off. */
+/* From this drift on, a sample's argmax may change, so a count of correct predictions may be off by one. */
 #define DRIFT_THAT_MISCOUNTS 1e-5
 
 typedef struct {
     const HvdPrinted *reference;
     const HvdComparison *tensors;
-    /* What a second run alone has shown to vary: lines by their place, and numbers by wording and column. */
+    /* What varies between two runs alone: lines by their index, and numbers by wording and column. */
     bool *line_varies, order_varies;
     void *varying_columns;
 } Judge;
@@ -38,7 +38,7 @@ static size_t count_required(const HvdPrinted *printed)
 
 typedef struct {
     const HvdPrinted *printed;
-    size_t required, optional; /* where the search for each kind goes on */
+    size_t required, optional; /* where the search for each kind of line continues */
 } Cursor;
 
 static const HvdLine *next_required(const Judge *judge, Cursor *cursor)
@@ -88,7 +88,7 @@ static bool are_close(const Judge *judge, int step, HvdNumber a, HvdNumber b)
     double spread = 2 * sqrt(drift), own = hvd_tolerance(tensors->precision) / 20;
     if (!a.unit && !b.unit)
         return gap <= (is_coarse || drift > DRIFT_THAT_MISCOUNTS ? 1 + (spread + own) * size / 10 : 0);
-    /* Each may have been rounded the other way, and a number near 0 may be a difference of larger ones. */
+    /* The two may have been rounded opposite ways, and a number near 0 may be a difference of large ones. */
     double unit = a.unit && b.unit ? MIN(a.unit, b.unit) : MAX(a.unit, b.unit);
     double least = LEAST_TOLERANCE + (is_coarse ? own : 0) + (drift > DRIFT_THAT_MISCOUNTS ? spread / 2 : 0);
     return gap <= 1.01 * unit + least + (LEAST_TOLERANCE + own + spread) * size;
@@ -103,7 +103,7 @@ static void learn(Judge *judge, const HvdPrinted *again)
         judge->line_varies[i] = !twin || twin->wording != line->wording;
         for (int column = 0; twin && !judge->line_varies[i] && column < line->count; column++) {
             HvdNumber a = line->numbers[column], b = twin->numbers[column];
-            /* A time may move by only its last digit. A result repeats, or on a GPU nearly so. */
+            /* A timing may differ in its last digit only, whereas a result repeats (on a GPU, nearly). */
             if (fabs(a.value - b.value) > (a.unit ? REPEATS_WITHIN * fabs(a.value) : 0))
                 tsearch(key_of(line, column), &judge->varying_columns, order_keys);
         }
@@ -121,7 +121,7 @@ static bool are_equal(const Judge *judge, const HvdLine *line, const HvdLine *tw
     return true;
 }
 
-static void note_difference(HvdPrintedComparison *result, const HvdLine *alone, const HvdLine *ranks)
+static void record_difference(HvdPrintedComparison *result, const HvdLine *alone, const HvdLine *ranks)
 {
     int step = MIN(alone ? alone->step : INT_MAX, ranks ? ranks->step : INT_MAX);
     if (*result->finding && result->step <= step)
@@ -150,11 +150,11 @@ HvdPrintedComparison hvd_printed_compare(const HvdPrinted *reference, const HvdP
         if (are_equal(&judge, line, twin))
             result.lines++;
         else
-            note_difference(&result, line, twin);
+            record_difference(&result, line, twin);
     }
     const HvdLine *extra = next_required(&judge, &cursor);
     if (extra)
-        note_difference(&result, NULL, extra);
+        record_difference(&result, NULL, extra);
     tdestroy(judge.varying_columns, keep_key);
     free(judge.line_varies);
     return result;

@@ -1,11 +1,11 @@
 /* Compares two runs' weights and gradients, step by step.
  *
- * No fixed tolerance would do, because training amplifies rounding in two ways. Weights that are a part d
- * apart put a part d of the activations on the other side of a ReLU, which changes a gradient by about the
- * root of d. And Adam moves a weight by a full step whatever the size of its gradient, so where that is
- * mostly rounding, the two runs may move it opposite ways. So gradients are judged by how far apart the
- * weights were found to be, and each weight by how well its own gradients have agreed. A fault cannot excuse
- * itself that way: it shows first while the weights are still the same. */
+ * No fixed tolerance would do, because training amplifies rounding in two ways. If the weights differ by a
+ * fraction d (the drift), a fraction d of the activations crosses a ReLU's threshold, which changes a
+ * gradient by about sqrt(d). And Adam moves a weight by a full step whatever the size of its gradient, so if
+ * the gradient is mostly rounding error, the two runs may move the weight opposite ways. So a gradient's
+ * tolerance grows with the measured drift, and a weight's with the errors that its own gradients have had. A
+ * real fault cannot hide in these tolerances: it first shows while the weights are still equal. */
 #include "launch/verify/verify.h"
 #include "shim/base/log.h"
 
@@ -18,16 +18,16 @@
 
 /* A loss that is twice or half what it should be gives an error of 0.5, and must fail at any step. */
 #define LARGEST_TOLERANCE 0.4
-/* Deep networks with batch norm have shown errors of up to 7 times the root of their drift. */
+/* Deep networks with batch norm have shown errors of up to 7 times the square root of their drift. */
 #define DRIFT_FACTOR 12
-/* A gradient that passes with an error of this part of its own size is nothing but rounding. */
+/* A gradient that passes with an error above this fraction of its own norm is only rounding noise. */
 #define ALL_NOISE 0.3
 
-/* One activation that rounds to the other side of a ReLU changes a small network's gradient by some percent.
- * That is rare in one step and likely in many, so the steps after the first get more room.
+/* One activation that rounds to the other side of a ReLU changes a small network's gradient by a few percent.
+ * That is rare in one step but likely over many, so later steps get a wider tolerance.
  *
- * Rounding errors come from the terms of a sum, which may cancel. So a gradient's elements are taken to be
- * larger by `floor` times those of the step's largest. */
+ * The rounding error of a sum depends on its terms, which may cancel. So `floor` times the element size of
+ * the step's largest gradient is added to each gradient's element size. */
 static const struct {
     double epsilon, tolerance, later_tolerance, floor;
 } precisions[] = {
@@ -45,12 +45,12 @@ typedef struct {
     double travel; /* the lengths of its updates, added up */
     double weights[2][HVD_RECORD_SAMPLES];
     double doubt[HVD_RECORD_SAMPLES]; /* the largest relative error that an element's gradient has had */
-    double slack[HVD_RECORD_SAMPLES]; /* how far apart that may have moved it */
+    double slack[HVD_RECORD_SAMPLES]; /* how far apart those errors may have moved the element */
 } History;
 
 typedef struct {
     FILE *file;
-    HvdTensorRecord *at; /* those of the current step, and then the first of the next */
+    HvdTensorRecord *at; /* the records of the current step, and then the first of the next */
     size_t count, room;
     bool has_next;
 } Reader;
@@ -75,7 +75,7 @@ double hvd_tolerance(HvdPrecision precision)
     return precisions[precision].tolerance;
 }
 
-/* False if memory has run out. At the end of the file, the count is 0. */
+/* Reads one step's records. At the end of the file the count is 0. Returns false if memory has run out. */
 static bool read_step(Reader *reader)
 {
     if (reader->has_next)
@@ -146,7 +146,7 @@ static bool pair_up(Comparer *it, const Reader readers[2])
         for (size_t i = 0; i < readers[side].count; i++) {
             const HvdTensorRecord *record = &readers[side].at[i], *twin = find(&readers[!side], record, i);
             if (!twin && record->kind == HVD_RECORD_GRADIENT && !record->squares && !record->not_finite)
-                continue; /* zeros are as good as none */
+                continue; /* a zero gradient is the same as none */
             if (!twin)
                 return differ(it, record, "exists only %s", side ? "on the ranks" : "alone");
             if (twin->count != record->count)
@@ -210,8 +210,9 @@ static void follow_update(Comparer *it, const Pair *pair)
     history->has_weights = true;
 }
 
-/* A trained tensor is judged by its updates, which are much smaller than it is. Any other, such as a running
- * mean, is a result like a gradient, and also follows a bias that rounding has moved. */
+/* A trained tensor is judged relative to its updates, which are much smaller than its values. Any other
+ * tensor, such as a running mean, is judged like a gradient, with an allowance for a bias that rounding has
+ * moved. */
 static bool compare_weights(const Comparer *it, const Pair *pair, double tolerance)
 {
     static const double zeros[HVD_RECORD_SAMPLES];
@@ -222,7 +223,7 @@ static bool compare_weights(const Comparer *it, const Pair *pair, double toleran
         double beyond = fabs(a[i] - b[i]) - (history->is_trained ? history->slack[i] : 2 * it->noise_offset);
         excess += beyond > 0 ? beyond * beyond : 0;
     }
-    /* The first weights may come from a factorisation, which rounds by the number of threads. */
+    /* Initial weights may come from a matrix factorisation, whose rounding depends on the thread count. */
     double epsilon = precisions[pair->of[0]->precision].epsilon;
     double allowed = size * MAX(epsilon, MIN(256 * epsilon, 1e-4));
     if (history->is_trained)
@@ -239,7 +240,8 @@ static bool compare_weights(const Comparer *it, const Pair *pair, double toleran
                   100 * gap / MAX(size, distance(b, zeros, HVD_RECORD_SAMPLES)));
 }
 
-/* A tensor whose gradient is only rounding has no effect on the loss, however far it has moved. */
+/* The relative distance between the runs' weights. It skips tensors whose gradient is only rounding noise,
+ * because those do not affect the loss however far they move. */
 static double find_drift(const Comparer *it)
 {
     double gaps = 0, squares = 0;
@@ -271,14 +273,6 @@ static double element_size_of(const Pair *pair)
     return norm_of(pair) / sqrt((double)pair->of[0]->count);
 }
 
-static double find_scale(const Comparer *it)
-{
-    double scale = 0;
-    EACH_PAIR (pair, true)
-        scale = MAX(scale, element_size_of(pair));
-    return scale;
-}
-
 static bool compare_gradients(Comparer *it, double scale)
 {
     double squares[2] = {0};
@@ -287,7 +281,7 @@ static bool compare_gradients(Comparer *it, double scale)
         if (!are_finite_alike(it, pair))
             return false;
         if (pair->of[0]->not_finite)
-            return true; /* a loss scaler skips such a step, and the rest of its values say nothing */
+            return true; /* a loss scaler skips such a step, so its other values mean nothing */
         largest = !largest || norm_of(pair) > norm_of(largest) ? pair : largest;
         squares[0] += pair->of[0]->squares;
         squares[1] += pair->of[1]->squares;
@@ -306,7 +300,7 @@ static bool compare_gradients(Comparer *it, double scale)
         it->result->largest_error = MAX(it->result->largest_error, error);
         follow_gradient(it, pair);
     }
-    /* Rounding points every way and leaves the length alone, so a wrong factor can be found much sooner. */
+    /* Rounding errors barely change the total norm, so a tighter tolerance on it finds a wrong factor. */
     double alone = sqrt(squares[0]), ranks = sqrt(squares[1]);
     if (largest && it->step == 1 &&
         fabs(alone - ranks) > hvd_tolerance(it->result->precision) / 10 * MAX(alone, ranks))
@@ -315,12 +309,14 @@ static bool compare_gradients(Comparer *it, double scale)
     return true;
 }
 
-/* Returns whether the next step is to be compared too. The weights are what the step before has left. */
+/* Compares the weights that the last step left, and this step's gradients. Returns whether to continue. */
 static bool compare_step(Comparer *it, bool has_gradients)
 {
     HvdComparison *result = it->result;
-    double scale = find_scale(it);
-    /* What is left when terms cancel has few bits in any precision. */
+    double scale = 0; /* the element size of the largest gradient */
+    EACH_PAIR (pair, true)
+        scale = MAX(scale, element_size_of(pair));
+    /* Ignore the precision of tiny gradients: what is left when terms cancel is inexact in any type. */
     EACH_PAIR (pair, true)
         if (element_size_of(pair) >= scale / 1000)
             result->precision = MAX(result->precision, (HvdPrecision)pair->of[0]->precision);

@@ -1,6 +1,6 @@
-/* Takes a run's output apart into lines, and each line into its wording and its numbers. What measures the
- * run itself, and so differs from one to the next, is left out. */
-#include "launch/commands.h"
+/* Splits a run's output into lines, and each line into its wording and its numbers. Measurements of the run
+ * itself, such as times and rates, are left out because they differ from run to run. */
+#include "launch/base/commands.h"
 #include "launch/verify/verify.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
@@ -12,7 +12,7 @@
 
 enum { WORD_BYTES = 32, WORDS_IN_A_LABEL = 3 };
 
-/* Patterns for the word after such a number, and for one of those before it. */
+/* A number is a measurement if one of these units follows it, or one of these labels precedes it. */
 static const char units[] =
     "@(s|ms|us|µs|μs|ns|?(m)sec?(s)|second?(s))?(/*) @(min?(s)|minute?(s)|m|h|hr?(s)|hour?(s))?(/*) "
     "*/@(s|sec|second|min) fps hz tflop* gflop* [kmgt]?(i)b";
@@ -44,7 +44,7 @@ static bool word_matches(const char *begin, const char *end, const char *pattern
     return hvd_matches(word, patterns);
 }
 
-/* `begin` to `end` is the text since the number before. */
+/* Whether the text since the previous number, from `begin` to `end`, labels a measurement. */
 static bool labels_a_measure(const char *begin, const char *end)
 {
     for (int words = 0; words < WORDS_IN_A_LABEL; words++) {
@@ -63,7 +63,7 @@ static bool labels_a_measure(const char *begin, const char *end)
     return false;
 }
 
-/* Returns the end of a unit that follows a number, or NULL. In "loss 0.5 ms: 3" it is a label. */
+/* Returns the end of a unit that follows a number, or NULL. In "loss 0.5 ms: 3", "ms" is a label instead. */
 static const char *skip_unit(const char *text)
 {
     const char *word = text + (*text == ' '), *end = word;
@@ -73,7 +73,7 @@ static const char *skip_unit(const char *text)
     return !is_label && word_matches(word, end, units) ? end : NULL;
 }
 
-/* The same for a time of day, a date or an address. */
+/* Returns the end of a time of day, a date or an address that starts here, or NULL. */
 static const char *skip_stamp(const char *text)
 {
     const char *end = text + strspn(text, "0123456789");
@@ -92,7 +92,7 @@ static const char *skip_stamp(const char *text)
 static HvdNumber read_number(const char *text, const char **end)
 {
     HvdNumber number = {strtod(text, (char **)end), 0};
-    *end -= (*end)[-1] == '.'; /* a sentence's, or that of NumPy's "3." */
+    *end -= (*end)[-1] == '.'; /* leave a full stop, or the point of NumPy's "3." */
     const char *point = memchr(text, '.', (size_t)(*end - text));
     const char *exponent = text + strcspn(text, "eE");
     if (!point && exponent >= *end)
@@ -117,7 +117,7 @@ static void take_apart(HvdLine *line)
     bool was_measure = false;
     for (const char *at = label; *at;) {
         if (!begins_number(at, line->text)) {
-            /* Columns are padded to the numbers in them, and NumPy prints 1 as "1." beside "0.5". */
+            /* Spaces and points are no wording: columns are padded, and NumPy prints "1." beside "0.5". */
             if (!isspace((unsigned char)*at) && *at != '.')
                 line->wording = hvd_mix(line->wording, (unsigned char)*at);
             at++;
@@ -138,7 +138,7 @@ static void take_apart(HvdLine *line)
     }
 }
 
-/* Leaves what a terminal would show in the end. Returns how many steps were marked in it. */
+/* Reduces a line to what a terminal would finally show. Returns the number of step marks in it. */
 static int clean(char *text, bool *was_redrawn)
 {
     int marks = 0;

@@ -1,6 +1,7 @@
-/* A pipe can be read only once, and may never end. So it is read no faster than a run takes it, and kept in a
- * file for the runs that follow. A terminal is not passed on, because the program's prompts are not shown. */
-#include "launch/run/notes.h"
+/* Gives each of verify's runs the same standard input. A pipe can be read only once and may never end, so it
+ * is read only as fast as a run consumes it, and saved for the later runs. A terminal is not passed on,
+ * because the program's prompts are not shown. */
+#include "launch/base/commands.h"
 #include "launch/verify/verify.h"
 #include "shim/base/log.h"
 
@@ -11,7 +12,7 @@
 #include <unistd.h>
 
 static enum { NO_INPUT, A_FILE, A_STREAM } kind;
-static int copy, feed = -1;
+static int copy, to_run = -1;
 static off_t start, kept, given;
 static bool has_ended;
 
@@ -36,20 +37,20 @@ int hvd_replay_begin(void)
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return -1;
-    feed = ends[1];
+    to_run = ends[1];
     given = 0;
     return ends[0];
 }
 
 struct pollfd hvd_replay_event(void)
 {
-    bool needs_more = feed >= 0 && given == kept && !has_ended;
-    return needs_more ? (struct pollfd){STDIN_FILENO, POLLIN, 0} : (struct pollfd){feed, POLLOUT, 0};
+    bool needs_more = to_run >= 0 && given == kept && !has_ended;
+    return needs_more ? (struct pollfd){STDIN_FILENO, POLLIN, 0} : (struct pollfd){to_run, POLLOUT, 0};
 }
 
 void hvd_replay_advance(void)
 {
-    char chunk[PIPE_BUF]; /* a pipe that has room takes so much without blocking */
+    char chunk[PIPE_BUF]; /* a writable pipe takes this much without blocking */
     if (given == kept && !has_ended) {
         ssize_t count = read(STDIN_FILENO, chunk, sizeof chunk);
         has_ended = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
@@ -61,7 +62,7 @@ void hvd_replay_advance(void)
         return;
     }
     ssize_t count = given < kept ? pread(copy, chunk, sizeof chunk, given) : 0;
-    if (count > 0 && write(feed, chunk, (size_t)count) == count)
+    if (count > 0 && write(to_run, chunk, (size_t)count) == count)
         given += count;
     else
         hvd_replay_end();
@@ -69,7 +70,7 @@ void hvd_replay_advance(void)
 
 void hvd_replay_end(void)
 {
-    if (feed >= 0)
-        close(feed);
-    feed = -1;
+    if (to_run >= 0)
+        close(to_run);
+    to_run = -1;
 }

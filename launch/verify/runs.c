@@ -1,13 +1,13 @@
-/* One run of the program, as a job of its own whose output and records go to a folder. */
+/* Performs one of verify's runs, as a job of its own whose output and records go to a folder. */
 #include "config/value.h"
+#include "launch/base/child_process.h"
 #include "launch/elastic/elastic.h"
-#include "launch/run/notes.h"
-#include "launch/run/steward.h"
+#include "launch/protocol/signals.h"
 #include "launch/verify/verify.h"
 #include "shim/base/digest.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/slate.h"
-#include "shim/base/variable.h"
+#include "shim/job/control_page.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,7 +15,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -23,7 +22,7 @@
 
 typedef const char *const Settings[][2];
 
-/* Nothing is written or restarted, and gradients are whole after every pass. */
+/* For every run: no files are written, nothing restarts, and gradients are reduced after every pass. */
 static Settings for_all = {
     {"REPORT_FILE", ""},
     {"TIMELINE_FILE", ""},
@@ -41,7 +40,7 @@ static Settings for_all = {
     {NULL},
 };
 
-/* The arithmetic is the program's own, and no starter is needed. */
+/* Settings for a run alone: the program's own arithmetic, and no starter. */
 static Settings for_alone = {
     {"OPTIMIZER_OP", "average"}, {"OPTIMIZER_LR_SCALE", "1"},    {"DATA_PARTITION", "slice"},
     {"LAUNCH_STARTER", "auto"},  {"ENGINE_SHARED_MEMORY", "on"}, {NULL},
@@ -56,7 +55,7 @@ static void apply(Settings settings)
     for (size_t i = 0; settings[i][0]; i++) {
         char name[64];
         snprintf(name, sizeof name, "HVDSHIM_%s", settings[i][0]);
-        hvd_variable_set(name, "%s", settings[i][1]);
+        hvd_env_set(name, "%s", settings[i][1]);
     }
 }
 
@@ -65,9 +64,9 @@ bool hvd_runs_prepare(const char *folder, int steps)
     parent_folder = folder;
     apply(for_all);
     hvd_elastic_forget();
-    hvd_variable_set(HVD_STEPS_VARIABLE, "%d", steps);
-    hvd_variable_set(HVD_SEED_VARIABLE, "%" PRIx64, hvd_draw());
-    hvd_variable_set("_HVDSHIM_SAME_DRAWS", "1");
+    hvd_env_set(HVD_STEPS_VARIABLE, "%d", steps);
+    hvd_env_set(HVD_SEED_VARIABLE, "%" PRIx64, hvd_draw());
+    hvd_env_set("_HVDSHIM_SAME_DRAWS", "1");
     sigprocmask(SIG_SETMASK, NULL, &signals_before);
     signals = hvd_signals_take_over(false);
     return signals >= 0 && hvd_replay_prepare(folder);
@@ -89,15 +88,15 @@ static int become_launcher(HvdJob *job, bool is_alone, const HvdRun *run, int in
         dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO) < 0)
         return EXIT_FAILURE;
     hvd_replay_end();
-    hvd_variable_set(HVD_RECORDING_VARIABLE, "%s", run->folder);
-    hvd_variable_set("HVDSHIM_LAUNCH_OUTPUT_DIR", "%s", hvd_value_literal_path(run->folder, path));
+    hvd_env_set(HVD_RECORDING_VARIABLE, "%s", run->folder);
+    hvd_env_set("HVDSHIM_LAUNCH_OUTPUT_DIR", "%s", hvd_value_literal_path(run->folder, path));
     if (is_alone)
         apply(for_alone);
     sigprocmask(SIG_SETMASK, &signals_before, NULL);
     return hvd_job_configure(job, NULL) && (!is_alone || place_alone(job)) ? hvd_job_run(job) : EXIT_FAILURE;
 }
 
-/* Returns the last signal that has asked us to end, or 0. */
+/* Waits for the run's launcher. Returns the last signal that asked this process to end, or 0. */
 static int attend(pid_t launcher, int *status)
 {
     int interruption = 0;
@@ -110,7 +109,7 @@ static int attend(pid_t launcher, int *status)
         if (!waits[0].revents || read(signals, &info, sizeof info) != sizeof info ||
             info.ssi_signo == SIGCHLD || info.ssi_signo == SIGPIPE || !hvd_signal_ends((int)info.ssi_signo))
             continue;
-        /* The program has nothing to save, so a second one need not wait for it. */
+        /* The program has nothing to save, so a second signal kills it at once. */
         kill(launcher, interruption ? SIGKILL : SIGTERM);
         interruption = (int)info.ssi_signo;
     }
@@ -124,11 +123,9 @@ bool hvd_run(HvdJob *job, bool is_alone, HvdRun *run)
     snprintf(run->folder, sizeof run->folder, "%s/run%d", parent_folder, ++count);
     int input = mkdir(run->folder, 0700) == 0 ? hvd_replay_begin() : -1, status = 0;
     fflush(stdout);
-    pid_t self = getpid(), launcher = input < 0 ? -1 : fork();
+    pid_t launcher = input < 0 ? -1 : hvd_fork_tied();
     if (launcher == 0)
-        _exit(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == self
-                  ? become_launcher(job, is_alone, run, input)
-                  : EXIT_FAILURE);
+        _exit(become_launcher(job, is_alone, run, input));
     if (launcher < 0) {
         hvd_log(HVD_FATAL, "cannot start a run in %s: %s", run->folder, strerror(errno));
         return false;

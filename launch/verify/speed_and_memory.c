@@ -1,4 +1,4 @@
-/* What the ranks have gained, and what they have cost. */
+/* Prints verify's figures: the share of the work that was divided, the speed-up and the peak memory. */
 #include "launch/verify/verify.h"
 #include "shim/base/clock.h"
 

@@ -9,6 +9,6 @@ if __name__ == "__main__":
     # This folder has a ray.py, which would hide Ray.
     path = [folder for folder in sys.path if os.path.realpath(folder) != package]
     sys.path[:] = [*path, os.path.dirname(package)]
-    program = importlib.import_module(f"hvdshim._{sys.argv[1]}")
+    program = importlib.import_module(f"hvdshim._cluster.{sys.argv[1]}")
     sys.path[:] = path
     sys.exit(program.main(*sys.argv[2:]))

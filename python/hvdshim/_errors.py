@@ -1,4 +1,4 @@
-"""What an executor raises."""
+"""The exceptions that an executor raises."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class JobError(RuntimeError):
 
 
 class WorkerError(JobError):
-    """One rank raised an exception, or died. Then `traceback` is None."""
+    """One rank raised an exception, or died. If it died, `traceback` is None."""
 
     # The defaults let it be unpickled, as when the driver is itself a Ray task.
     def __init__(

@@ -1,4 +1,4 @@
-"""Where the command and the library that belong to this package are. PATH may hold another version's."""
+"""Finds the command and the library that belong to this package. PATH may hold another version's."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def library() -> Path:
 
 
 def _find(folder: str, name: str) -> Path:
-    checkout = _SITE.parent.parent
-    if checkout / "launch/python" == _SITE and (checkout / "Makefile").is_file():
+    checkout = _SITE.parent
+    if checkout / "python" == _SITE and (checkout / "Makefile").is_file():
         places, remedy = [checkout / "build" / name], f"run `make` in {checkout}"
     else:
         places, remedy = _installed(folder, name), "install the package again, with pip"

@@ -7,11 +7,10 @@ from typing import Any
 
 from ray import cloudpickle
 
-from ._elasticity import Elasticity
-from ._executor import Executor
-from ._options import Options
-from ._placement import Placement, require_positive, require_rising
-from ._ray_placement import RayCrew, RayPlacement
+from ._cluster.executor import Executor
+from ._cluster.options import Options
+from ._cluster.placement import Placement, require_positive, require_rising
+from ._cluster.ray_placement import RayElasticPlacement, RayPlacement
 
 __all__ = ["RayExecutor"]
 
@@ -45,10 +44,8 @@ class RayExecutor(Executor):
         gpus = int(use_gpu) if gpus_per_worker is None else gpus_per_worker
         if gpus or use_gpu:
             require_positive(gpus_per_worker=gpus)
-        chosen, elastic = (
-            Options(settings=settings, **options),
-            (reset_limit, cooldown_range, elastic_timeout),
-        )
+        chosen = Options(settings=settings, **options)
+        elastic = (reset_limit, cooldown_range, elastic_timeout)
         spread = num_hosts is not None
         borrow = use_current_placement_group and not spread
         placement: Placement
@@ -65,8 +62,8 @@ class RayExecutor(Executor):
                 raise ValueError("min_workers excludes num_workers, num_hosts and num_workers_per_host")
             require_rising(min_workers=min_workers, max_workers=max_workers)
             self.num_workers = None
-            chosen = chosen.elastic(Elasticity(min_workers, min_workers, max_workers, *elastic))
-            placement = RayCrew(min_workers, max_workers, cpus_per_worker, gpus, borrow)
+            chosen = chosen.elastic(min_workers, min_workers, max_workers, *elastic)
+            placement = RayElasticPlacement(min_workers, max_workers, cpus_per_worker, gpus, borrow)
         super().__init__(placement, cloudpickle, chosen)
 
 

@@ -8,11 +8,10 @@ from typing import Any, Callable, TypeVar
 
 from pyspark import cloudpickle
 
-from ._elasticity import Elasticity
-from ._executor import Executor
-from ._options import AnyPath, Options
-from ._placement import require_positive, require_rising
-from ._spark_placement import SparkCrew, SparkPlacement, context
+from ._cluster.executor import Executor
+from ._cluster.options import AnyPath, Options
+from ._cluster.placement import require_positive, require_rising
+from ._cluster.spark_placement import SparkElasticPlacement, SparkPlacement, context
 
 __all__ = ["SparkExecutor", "run", "run_command", "run_elastic"]
 
@@ -48,8 +47,8 @@ class SparkExecutor(Executor):
             super().__init__(SparkPlacement(first), cloudpickle, chosen)
             return
         most = max_num_proc or num_proc or max(first, context().defaultParallelism)
-        chosen = chosen.elastic(Elasticity(first, min_num_proc or first, most, *elastic))
-        super().__init__(SparkCrew(first, most), cloudpickle, chosen)
+        chosen = chosen.elastic(first, min_num_proc or first, most, *elastic)
+        super().__init__(SparkElasticPlacement(first, most), cloudpickle, chosen)
 
 
 def run(

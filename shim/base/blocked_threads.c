@@ -1,4 +1,5 @@
-#include "shim/base/waiting.h"
+#include "shim/base/blocked_threads.h"
+#include "shim/base/file_io.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -26,10 +27,7 @@ static ssize_t read_part(pid_t thread, const char *part, void *out, size_t size,
     snprintf(path, sizeof path, "/proc/%d/task/%d/%s", (int)thread, (int)thread, part);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     ssize_t count = fd < 0 ? -1 : pread(fd, out, size, (off_t)offset);
-    int error = errno;
-    if (fd >= 0)
-        close(fd);
-    errno = error;
+    hvd_close(fd);
     return count;
 }
 

@@ -1,4 +1,4 @@
-/* Whether a thread of this host is blocked until a file can be read. /proc shows its system call. */
+/* Finds out from /proc whether a thread of this host is blocked, waiting to read from a given file. */
 #pragma once
 
 #include <sys/stat.h>
@@ -6,5 +6,5 @@
 
 typedef enum { HVD_WAITS_NOT, HVD_WAITS, HVD_WAIT_UNKNOWN } HvdWaiting;
 
-/* It is unknown where this process may not trace that one. Nothing is allocated. */
+/* Returns HVD_WAIT_UNKNOWN if this process may not trace the thread. Does not allocate. */
 HvdWaiting hvd_thread_awaits(pid_t thread, const struct stat *file);

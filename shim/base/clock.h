@@ -1,3 +1,4 @@
+/* The monotonic clock, and conversions between units of time. */
 #pragma once
 
 #include <stdint.h>
@@ -8,11 +9,16 @@
 #define HVD_MILLISECOND INT64_C(1000000)
 #define HVD_SECOND INT64_C(1000000000)
 
+static inline int64_t hvd_nanoseconds(struct timespec time)
+{
+    return time.tv_sec * HVD_SECOND + time.tv_nsec;
+}
+
 static inline int64_t hvd_now(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * HVD_SECOND + now.tv_nsec;
+    return hvd_nanoseconds(now);
 }
 
 static inline struct timespec hvd_timespec(int64_t time)
@@ -25,10 +31,10 @@ static inline double hvd_seconds(int64_t time)
     return (double)time / HVD_SECOND;
 }
 
-/* For waits that go by the wall clock. */
+/* A deadline for functions that take CLOCK_REALTIME, such as sem_timedwait. */
 static inline struct timespec hvd_wall_deadline(int64_t from_now)
 {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    return hvd_timespec(now.tv_sec * HVD_SECOND + now.tv_nsec + from_now);
+    return hvd_timespec(hvd_nanoseconds(now) + from_now);
 }

@@ -31,8 +31,8 @@ uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes)
 
 uint64_t hvd_digest_sample(uint64_t digest, const void *data, size_t bytes, size_t most)
 {
-    size_t pieces =
-        most / PIECE_BYTES + 3; /* so their distance is no power of two, as a row's length may be */
+    /* Adding 3 keeps the stride from being a power of two, as a row's length often is. */
+    size_t pieces = most / PIECE_BYTES + 3;
     if (!most || bytes <= pieces * PIECE_BYTES)
         return hvd_digest(digest, data, bytes);
     for (size_t i = 0; i < pieces; i++)

@@ -1,4 +1,4 @@
-/* Fingerprints for comparing ranks. They catch accidents, and are no defence against design. */
+/* Hashes for comparing data between ranks. They catch accidents, and are not cryptographic. */
 #pragma once
 
 #include <stdint.h>
@@ -13,11 +13,11 @@ static inline uint64_t hvd_mix(uint64_t digest, uint64_t value)
 
 uint64_t hvd_digest(uint64_t digest, const void *data, size_t bytes);
 
-/* Of about `most` bytes from all over it: every sequence may begin alike, and every image have the same
- * border. 0 is all of it. */
+/* Hashes about `most` bytes, or all if `most` is 0. The sample is spread over the data, because every
+ * sequence may begin alike, and every image may have the same border. */
 uint64_t hvd_digest_sample(uint64_t digest, const void *data, size_t bytes, size_t most);
 
-/* Another number in each call and each process. */
+/* A random number, different in each call and each process. */
 uint64_t hvd_draw(void);
 
 static inline uint64_t hvd_digest_text(uint64_t digest, const char *text)

@@ -1,5 +1,4 @@
-/* Reads an ELF file, and trusts none of its offsets. */
-#include "launch/doctor.h"
+#include "shim/base/elf_file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -51,7 +50,7 @@ static const char *read_headers(HvdElf *elf)
         if (part->p_type == PT_INTERP && !(elf->loader = text_at(elf, part->p_offset, part->p_filesz)))
             return damaged;
     }
-    /* A program runs without these. */
+    /* A program runs without section headers, so their absence is no flaw. */
     elf->sections = table_at(elf, header->e_shoff, header->e_shnum * sizeof *elf->sections);
     elf->section_count = elf->sections ? header->e_shnum : 0;
     return NULL;
@@ -81,35 +80,56 @@ void hvd_elf_close(HvdElf *elf)
     munmap((void *)elf->bytes, elf->size);
 }
 
-static bool has_symbol(const HvdElf *elf, unsigned table, bool defined, const char *pattern)
+typedef struct {
+    const char *pattern; /* or NULL, for the function at `address` */
+    uintptr_t address;
+    bool is_defined, is_dynamic;
+} Query;
+
+static bool matches(const Query *query, const ElfW(Sym) * symbol, const char *name)
+{
+    if (!query->pattern)
+        return ELF64_ST_TYPE(symbol->st_info) == STT_FUNC &&
+               query->address - symbol->st_value < symbol->st_size;
+    return (symbol->st_shndx != SHN_UNDEF) == query->is_defined && fnmatch(query->pattern, name, 0) == 0;
+}
+
+static const char *find_symbol(const HvdElf *elf, Query query)
 {
     for (size_t i = 0; i < elf->section_count; i++) {
         const ElfW(Shdr) *section = &elf->sections[i];
-        if (section->sh_type != table || section->sh_link >= elf->section_count)
+        bool is_searched =
+            section->sh_type == SHT_DYNSYM || (section->sh_type == SHT_SYMTAB && !query.is_dynamic);
+        if (!is_searched || section->sh_link >= elf->section_count)
             continue;
         const ElfW(Shdr) *strings = &elf->sections[section->sh_link];
         const ElfW(Sym) *symbols = table_at(elf, section->sh_offset, section->sh_size);
         const char *names = text_at(elf, strings->sh_offset, strings->sh_size);
         for (size_t at = 0; symbols && names && at < section->sh_size / sizeof *symbols; at++)
-            if ((symbols[at].st_shndx != SHN_UNDEF) == defined && symbols[at].st_name < strings->sh_size &&
-                fnmatch(pattern, names + symbols[at].st_name, 0) == 0)
-                return true;
+            if (symbols[at].st_name < strings->sh_size &&
+                matches(&query, &symbols[at], names + symbols[at].st_name))
+                return names + symbols[at].st_name;
     }
-    return false;
+    return NULL;
+}
+
+const char *hvd_elf_function_at(const HvdElf *elf, uintptr_t address)
+{
+    return find_symbol(elf, (Query){.address = address});
 }
 
 bool hvd_elf_imports(const HvdElf *elf, const char *pattern)
 {
     if (elf->section_count)
-        return has_symbol(elf, SHT_DYNSYM, false, pattern);
-    /* Without section headers, the name's presence has to do. */
+        return find_symbol(elf, (Query){pattern, .is_dynamic = true});
+    /* Without section headers, settle for finding the name anywhere in the file. */
     pattern += *pattern == '*';
     return memmem(elf->bytes, elf->size, pattern, strcspn(pattern, "*"));
 }
 
 bool hvd_elf_defines(const HvdElf *elf, const char *pattern)
 {
-    return has_symbol(elf, SHT_DYNSYM, true, pattern) || has_symbol(elf, SHT_SYMTAB, true, pattern);
+    return find_symbol(elf, (Query){pattern, .is_defined = true});
 }
 
 bool hvd_elf_holds(const HvdElf *elf, const char *text)

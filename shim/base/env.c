@@ -1,4 +1,4 @@
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -6,15 +6,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-const char *hvd_variable(const char *name)
+const char *hvd_env(const char *name)
 {
     const char *value = getenv(name);
     return value && *value ? value : NULL;
 }
 
-int hvd_variable_number(const char *name)
+int hvd_env_number(const char *name)
 {
-    const char *text = hvd_variable(name);
+    const char *text = hvd_env(name);
     if (!text)
         return -1;
     char *end = NULL;
@@ -22,7 +22,7 @@ int hvd_variable_number(const char *name)
     return *end || number < 0 || number > INT_MAX ? -1 : (int)number;
 }
 
-void hvd_variable_set(const char *name, const char *format, ...)
+void hvd_env_set(const char *name, const char *format, ...)
 {
     __typeof__(&setenv) set = dlsym(RTLD_NEXT, "setenv");
     char *value = NULL;
@@ -35,7 +35,7 @@ void hvd_variable_set(const char *name, const char *format, ...)
     va_end(arguments);
 }
 
-void hvd_variable_unset(const char *name)
+void hvd_env_unset(const char *name)
 {
     __typeof__(&unsetenv) unset = dlsym(RTLD_NEXT, "unsetenv");
     (unset ? unset : unsetenv)(name);

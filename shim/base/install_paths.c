@@ -1,4 +1,4 @@
-#include "shim/base/home.h"
+#include "shim/base/install_paths.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* install.mk gives these: the ways between BINDIR and LIBDIR, and a name such as x86_64-linux-gnu. */
+/* install.mk defines the relative paths between BINDIR and LIBDIR, and a name such as x86_64-linux-gnu. */
 #ifndef HVD_TO_LIBDIR
 #define HVD_TO_LIBDIR "../lib"
 #define HVD_TO_BINDIR "../bin"
@@ -60,7 +60,7 @@ static void cut_to_folder(char path[PATH_MAX])
         memcpy(path, ".", sizeof ".");
 }
 
-/* Around the real file first, then around the link: a tree of links may join what is stored apart. */
+/* Searches near the real file first, then near the link: a tree of links may join files stored apart. */
 static bool find(const char *path, Search *search, const char *name, char out[PATH_MAX])
 {
     char real[PATH_MAX], given[PATH_MAX];
@@ -77,12 +77,12 @@ static bool find(const char *path, Search *search, const char *name, char out[PA
     return false;
 }
 
-bool hvd_home_find_library(const char *command_path, char out[PATH_MAX])
+bool hvd_install_find_library(const char *command_path, char out[PATH_MAX])
 {
     return find(command_path, library_near, library, out) && access(out, R_OK) == 0;
 }
 
-bool hvd_home_find_command(const char *library_path, char out[PATH_MAX])
+bool hvd_install_find_command(const char *library_path, char out[PATH_MAX])
 {
     return find(library_path, command_near, command, out) && access(out, X_OK) == 0;
 }

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdbool.h>
 
-/* Both give an absolute path. If they fail, they set errno, and `out` names a file for the message:
- * the one that cannot be used, or else the place beside the given file. `out` must not be the given path. */
-bool hvd_home_find_library(const char *command_path, char out[PATH_MAX]);
-bool hvd_home_find_command(const char *library_path, char out[PATH_MAX]);
+/* Both write an absolute path to `out`, which must not overlap the argument. On failure they set errno, and
+ * `out` names a file for the error message: the unusable file, or the place where it was expected. */
+bool hvd_install_find_library(const char *command_path, char out[PATH_MAX]);
+bool hvd_install_find_command(const char *library_path, char out[PATH_MAX]);

@@ -1,4 +1,4 @@
-#include "shim/base/json.h"
+#include "shim/base/json_reader.h"
 
 #include <stdbool.h>
 #include <string.h>

@@ -1,9 +1,9 @@
-/* Reads JSON where it lies. A parser library would be loaded into every preloaded process. */
+/* A JSON reader that works in place. A parser library would be loaded into every preloaded process. */
 #pragma once
 
 #include <stddef.h>
 
-/* Each of these takes the start of a value, or NULL, and gives NULL for what is missing or malformed. */
+/* Each takes the start of a value, or NULL, and returns NULL if its result is missing or malformed. */
 
 const char *hvd_json_end(const char *value);
 const char *hvd_json_member(const char *object, const char *name);

@@ -22,7 +22,7 @@ void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank)
         snprintf(rank_label, sizeof rank_label, "rank %d: ", rank);
 }
 
-/* gmtime_r may allocate. */
+/* Computes the date itself, because gmtime_r may allocate. */
 void hvd_log_format_time(char *out, size_t size)
 {
     enum { DAY = 86400 };

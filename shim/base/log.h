@@ -12,11 +12,11 @@ void hvd_log_configure(HvdLogLevel level, bool timestamps, int rank);
 
 __attribute__((format(printf, 2, 3))) void hvd_log(HvdLogLevel level, const char *format, ...);
 
-/* The same, followed by lines that end in a newline. */
+/* Like hvd_log, and then prints `lines`, each of which ends in a newline. */
 __attribute__((format(printf, 3, 4))) void hvd_log_block(HvdLogLevel level, const char *lines,
                                                          const char *format, ...);
 
-/* The time in UTC, and a space. */
+/* Writes the current time in UTC, followed by a space. */
 void hvd_log_format_time(char *out, size_t size);
 
 /* calloc that logs its failure. */

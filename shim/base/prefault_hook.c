@@ -1,3 +1,3 @@
-#include "shim/base/pages.h"
+#include "shim/base/prefault_hook.h"
 
 void (*_Atomic hvd_pages_fill)(const void *address);

@@ -1,4 +1,5 @@
-#include "shim/base/process.h"
+#include "shim/base/proc_info.h"
+#include "shim/base/file_io.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,26 +13,17 @@
 
 enum { PARENT_FIELD = 4, START_FIELD = 22 };
 
-static int open_part(pid_t pid, const char *part)
+void hvd_process_read(pid_t pid, const char *part, char *text, size_t size)
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/%s", (int)pid, part);
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
-static void read_part(pid_t pid, const char *part, char *text, size_t size)
-{
-    int fd = open_part(pid, part);
-    ssize_t count = fd < 0 ? 0 : read(fd, text, size - 1);
-    text[count > 0 ? count : 0] = '\0';
-    if (fd >= 0)
-        close(fd);
+    hvd_read_text(path, text, size);
 }
 
 uint64_t hvd_process_bytes_written(pid_t pid)
 {
     char text[256];
-    read_part(pid, "io", text, sizeof text);
+    hvd_process_read(pid, "io", text, sizeof text);
     const char *field = strstr(text, "wchar:");
     return field ? strtoull(field + strlen("wchar:"), NULL, 10) : 0;
 }
@@ -40,7 +32,7 @@ HvdProcess hvd_process_look(pid_t pid)
 {
     HvdProcess process = {0};
     char text[1024];
-    read_part(pid, "stat", text, sizeof text);
+    hvd_process_read(pid, "stat", text, sizeof text);
     /* The name may hold any character. */
     const char *name = strchr(text, '('), *at = strrchr(text, ')');
     if (!name || !at || !at[1])
@@ -58,15 +50,15 @@ HvdProcess hvd_process_look(pid_t pid)
 
 bool hvd_process_shares(pid_t pid, const char *variable)
 {
-    char wanted[128], chunk[4096];
+    char path[64], wanted[128], chunk[4096];
+    snprintf(path, sizeof path, "/proc/%d/environ", (int)pid);
     const char *value = getenv(variable);
     int length = snprintf(wanted, sizeof wanted, "%s=%s", variable, value ? value : "");
-    int fd = length < (int)sizeof wanted ? open_part(pid, "environ") : -1, matched = 0;
+    int fd = length < (int)sizeof wanted ? open(path, O_RDONLY | O_CLOEXEC) : -1, matched = 0;
     for (ssize_t count; fd >= 0 && matched <= length && (count = read(fd, chunk, sizeof chunk)) > 0;)
         for (ssize_t i = 0; i < count && matched <= length; i++)
             matched = matched >= 0 && chunk[i] == wanted[matched] ? matched + 1 : chunk[i] ? -1 : 0;
-    if (fd >= 0)
-        close(fd);
+    hvd_close(fd);
     return matched > length;
 }
 
@@ -78,4 +70,17 @@ bool hvd_process_has_exited(pid_t pid)
     bool exited = poll(&process, 1, 0) > 0;
     close(process.fd);
     return exited;
+}
+
+void hvd_close_all_but(const int *kept, size_t count)
+{
+    HvdFolder folder = hvd_folder_open("/proc/self/fd");
+    for (int fd; (fd = hvd_folder_next_descriptor(&folder)) >= 0;) {
+        bool keep = false;
+        for (size_t i = 0; i < count; i++)
+            keep |= fd == kept[i];
+        if (!keep)
+            close(fd);
+    }
+    hvd_close(folder.fd);
 }

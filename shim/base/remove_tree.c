@@ -1,9 +1,9 @@
-#include "shim/base/tree.h"
+#include "shim/base/remove_tree.h"
+#include "shim/base/file_io.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,7 +17,7 @@ static void erase_at(int parent, const char *name)
     if (!folder)
         return;
     for (const struct dirent *entry; (entry = readdir(folder));)
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+        if (!hvd_is_dots(entry->d_name))
             erase_at(fd, entry->d_name);
     closedir(folder);
     unlinkat(parent, name, AT_REMOVEDIR);

@@ -1,6 +1,7 @@
+/* The result type of the library's functions. */
 #pragma once
 
-/* A failure has been logged, once, by the code that understood it. */
+/* With HVD_FAILED, the code that understood the failure has already logged it. */
 typedef enum {
     HVD_OK,
     HVD_PENDING,  /* not finished: ask again */

@@ -23,7 +23,7 @@ static int copy_path(struct dl_phdr_info *info, size_t size, void *data)
     return 1;
 }
 
-/* One library at a time, because dlopen inside the callback could deadlock with another thread's. */
+/* Copies out one path at a time: a dlopen inside the callback could deadlock with another thread. */
 static bool library_at(int index, Cursor *cursor)
 {
     cursor->skip = index;
@@ -52,7 +52,7 @@ static void *search_libraries(const char *name)
         if (!symbol)
             dlclose(library);
     }
-    dlerror(); /* the program must not find our misses there */
+    dlerror(); /* clears our failed lookups, so that the program does not see them */
     return symbol;
 }
 

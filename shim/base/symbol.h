@@ -8,20 +8,19 @@
 /* Defines an entry point that the library exports. */
 #define HVD_EXPORT __attribute__((visibility("default")))
 
-/* The definition that ours hides, or NULL. */
+/* The definition that our exported function of this name hides, or NULL. */
 void *hvd_symbol_next(const char *name);
 
 void *hvd_symbol_resolve(void *_Atomic *cache, const char *name);
 
-/* The same, remembered in `cache`. Without one the process ends, as it would have in the dynamic linker. */
+/* hvd_symbol_next with a cache. Like the dynamic linker, it ends the process if there is no definition. */
 static inline void *hvd_symbol_real(void *_Atomic *cache, const char *name)
 {
     void *function = atomic_load_explicit(cache, memory_order_relaxed);
     return function ? function : hvd_symbol_resolve(cache, name);
 }
 
-/* Begins the definition of an entry point with a mangled name. HVD_NEXT(function) is the one that it hides.
- */
+/* Begins the definition of an entry point with a mangled name. HVD_NEXT(function) is the real function. */
 #define HVD_INTERPOSE(Result, function, symbol, ...)         \
     static const char function##_symbol[] = symbol;          \
     static void *_Atomic function##_real;                    \
@@ -29,10 +28,10 @@ static inline void *hvd_symbol_real(void *_Atomic *cache, const char *name)
     Result function(__VA_ARGS__)
 #define HVD_NEXT(function) ((__typeof__(function) *)hvd_symbol_real(&function##_real, function##_symbol))
 
-/* The definition in the library that holds `caller`, or in one that it needs, and else hvd_symbol_real. */
+/* The definition in the library that holds `caller` or in its dependencies. Falls back on hvd_symbol_real. */
 void *hvd_symbol_for_caller(const void *caller, const char *name, void *_Atomic *cache);
 
-/* The definition that the program uses, or NULL. For data that is the executable's copy, if it has one. */
+/* The definition that the program uses, or NULL. For a variable, that may be the executable's copy. */
 void *hvd_symbol_find(const char *name);
 
 /* Whether the file name of a loaded library starts with `prefix`. */

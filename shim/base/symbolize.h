@@ -1,5 +1,5 @@
-/* What an address of code belongs to. libunwind's own lookup allocates, and in a stripped library it gives
- * the name of a neighbour. This allocates nothing, and does not wait for a thread that is in dlopen. */
+/* Maps a code address to its function and file. Unlike libunwind's lookup, this does not allocate, and does
+ * not name a neighbouring function in a stripped library. Nor does it wait for a thread that is in dlopen. */
 #pragma once
 
 #include <stdint.h>
@@ -10,4 +10,4 @@ typedef struct {
     uintptr_t offset; /* in that file, as addr2line takes it */
 } HvdCode;
 
-void hvd_code_at(uintptr_t address, HvdCode *code);
+void hvd_symbolize(uintptr_t address, HvdCode *code);

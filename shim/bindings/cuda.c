@@ -1,4 +1,4 @@
-#include "shim/base/cuda.h"
+#include "shim/bindings/cuda.h"
 #include "shim/base/log.h"
 
 #include <dlfcn.h>
@@ -82,7 +82,7 @@ int hvd_cuda_holder(const void *memory)
 {
     unsigned asked[] = {CUDA_MEMORY_TYPE, CUDA_MEMORY_ORDINAL}, type = 0;
     int ordinal = -1;
-    /* It fails while the driver has not been started, and then nothing is on a device. */
+    /* The call fails before cuInit, and then no memory is on a device. */
     CuResult result = hvd_cuda.attributes(2, asked, (void *[]){&type, &ordinal}, (CuAddress)memory);
     return result == CUDA_OK && type == CUDA_DEVICE_MEMORY ? ordinal : -1;
 }

@@ -1,5 +1,5 @@
-/* The CUDA driver, declared here so that the build needs no toolkit. tests/gpu/declarations.c holds every
- * line against the real header. */
+/* The CUDA driver API, declared here so that the build needs no toolkit. tests/gpu/declarations.c checks
+ * every declaration against the real header. */
 #pragma once
 
 #include <stdbool.h>
@@ -78,14 +78,14 @@ static inline void *hvd_cuda_pointer(CuAddress address)
     return (void *)address; /* NOLINT(performance-no-int-to-ptr): the driver's addresses are numbers */
 }
 
-/* Fills hvd_cuda. The driver is left for the program to start. */
+/* Fills hvd_cuda. It does not call cuInit, which is left to the program. */
 bool hvd_cuda_load(void);
 
 /* Logs a failure as an error. */
 bool hvd_cuda_check(CuResult result, const char *call);
 #define HVD_CUDA(field, ...) hvd_cuda_check(hvd_cuda.field(__VA_ARGS__), #field)
 
-/* The context that frameworks and NCCL use for a device, or NULL. */
+/* A device's primary context, which frameworks and NCCL use too, or NULL. */
 CuContext hvd_cuda_context(int ordinal);
 
 typedef struct {
@@ -100,10 +100,10 @@ typedef struct {
 HvdCudaScope hvd_cuda_enter(CuContext context);
 void hvd_cuda_leave(HvdCudaScope *scope);
 
-/* What `waiter` is given from now on runs after what `stream` has so far. The event is free again at once. */
+/* Makes later work on `waiter` wait for the work now queued on `stream`. `event` can be reused at once. */
 bool hvd_cuda_order(CuStream stream, CuStream waiter, CuEvent event);
 
-/* Its work goes before the program's, and is not ordered with the default stream. */
+/* Creates a stream of the highest priority that does not synchronise with the default stream. */
 bool hvd_cuda_side_stream(CuStream *stream);
 
 /* The device that holds this memory, or -1 for the host. */

@@ -1,6 +1,8 @@
-#include "shim/base/cxx.h"
+#include "shim/bindings/cxx.h"
 #include "shim/base/symbol.h"
+#include "shim/base/thread.h"
 
+#include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 
@@ -43,8 +45,34 @@ void hvd_throw(const char *subclass, const char *message)
     abort();
 }
 
-/* HVD_FINALLY makes the compiler call these two. Taken from libgcc_s at link time, they would load it into
- * every process. */
+/* C has no catch. But after a frame's clean-ups, the compiler passes the exception to hvd_resume, which can
+ * discard it and longjmp back to hvd_try. `catcher` holds the jump's target from the clean-up until then. */
+static HVD_TLS jmp_buf *catcher;
+
+static void catch_in(jmp_buf **landing)
+{
+    catcher = *landing;
+}
+
+/* Not inlined, so that the jump lands in a frame that has not been unwound. */
+__attribute__((noinline)) static void call_guarded(void (*function)(void *), void *context, jmp_buf *target)
+{
+    HVD_FINALLY(catch_in) jmp_buf *landing = target;
+    function(context);
+    landing = NULL;
+}
+
+bool hvd_try(void (*function)(void *context), void *context)
+{
+    jmp_buf landing;
+    if (setjmp(landing))
+        return false;
+    call_guarded(function, context, &landing);
+    return true;
+}
+
+/* Code that uses HVD_FINALLY calls these two functions. Linking them from libgcc_s would load that library
+ * into every process, so they are looked up at run time. */
 int hvd_personality(int version, int actions, uint64_t kind, void *error,
                     void *context) __asm__("__gcc_personality_v0");
 void hvd_resume(void *error) __asm__("_Unwind_Resume");
@@ -59,6 +87,13 @@ int hvd_personality(int version, int actions, uint64_t kind, void *error, void *
 void hvd_resume(void *error)
 {
     static void *_Atomic cache;
+    jmp_buf *landing = catcher;
+    catcher = NULL;
+    if (landing) {
+        ((void *(*)(void *))runtime("__cxa_begin_catch"))(error);
+        ((void (*)(void))runtime("__cxa_end_catch"))();
+        longjmp(*landing, 1);
+    }
     ((__typeof__(hvd_resume) *)hvd_symbol_real(&cache, "_Unwind_Resume"))(error);
     abort();
 }

@@ -1,5 +1,5 @@
-/* What C needs in order to talk to a library that was built with libstdc++. Nothing is linked: a process that
- * gets here has the C++ runtime loaded already. */
+/* Helpers for calling, from C, a library that was built with libstdc++. Nothing is linked: any process that
+ * reaches this code has already loaded the C++ runtime. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,8 +20,8 @@ typedef struct {
     void *state[2], *manage, *invoke;
 } HvdFunction;
 
-/* For calling a function that returns an object of one pointer, such as a unique_ptr. Those come back in
- * memory, as a structure of this size does in C. */
+/* The return type for a C++ function that returns a one-pointer object, such as a unique_ptr. C++ returns
+ * such objects through memory, and C does the same for a structure of this size. */
 typedef struct {
     void *pointer, *unused[2];
 } HvdReturned;
@@ -37,6 +37,10 @@ void hvd_string_destroy(HvdString *string);
 
 /* The mangled name of a polymorphic object's class. */
 const char *hvd_class_name(const void *object);
+
+/* Calls the function, and returns false if it threw. The exception is then discarded. This works only if some
+ * frame further up would have caught the exception; otherwise the runtime terminates without unwinding. */
+bool hvd_try(void (*function)(void *context), void *context);
 
 /* Throws a std::runtime_error, or the subclass with the given typeinfo symbol if the program has it. */
 _Noreturn void hvd_throw(const char *subclass, const char *message);

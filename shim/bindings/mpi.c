@@ -1,11 +1,10 @@
-#include "shim/base/mpi.h"
+#include "shim/bindings/mpi.h"
 #include "shim/base/symbol.h"
 
 #include <dlfcn.h>
 #include <fnmatch.h>
 #include <link.h>
 #include <stdio.h>
-#include <string.h>
 
 HvdMpi hvd_mpi;
 
@@ -22,14 +21,14 @@ static void read_version(void)
              label ? label + strspn(label, "Version: \t") : "");
 }
 
-/* The libraries that share MPICH's ABI have agreed on this number. Its build for MPI 5's ABI has another. */
+/* All libraries with MPICH's ABI use the soname version 12. MPICH's build for the MPI 5 ABI does not. */
 static bool has_mpich_abi(void)
 {
     Dl_info library;
     const ElfW(Dyn) *name = NULL;
     struct link_map *map = NULL;
     const char *strings = NULL;
-    if (!dladdr1(hvd_symbol_find("PMPI_Init"), &library, (void **)&map, RTLD_DL_LINKMAP))
+    if (!dladdr1(hvd_symbol_find("PMPI_Get_library_version"), &library, (void **)&map, RTLD_DL_LINKMAP))
         return false;
     for (const ElfW(Dyn) *entry = map->l_ld; entry->d_tag != DT_NULL; entry++) {
         strings = entry->d_tag == DT_STRTAB ? hvd_mpi_pointer(entry->d_un.d_ptr) : strings;
@@ -52,7 +51,7 @@ bool hvd_mpi_resolve(void)
         !strstr(hvd_mpi.version, "Open MPI v5.0."))
         return false;
     size_t missing = 0;
-#define RESOLVE_FUNCTION(name, ...) missing += !(hvd_mpi.name = hvd_symbol_find("PMPI_" #name));
+#define RESOLVE_FUNCTION(name, ...) missing += !(hvd_mpi.name = hvd_symbol_next("PMPI_" #name));
 #define RESOLVE_HANDLE(name, symbol, number) \
     missing += !(hvd_mpi.name = hvd_mpi_predefined("ompi_" #symbol, number));
 #define RESOLVE_CONSTANT(Type, name, open_mpi, mpich) hvd_mpi.name = hvd_mpi.is_mpich ? (mpich) : (open_mpi);

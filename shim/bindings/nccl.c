@@ -1,4 +1,4 @@
-#include "shim/base/nccl.h"
+#include "shim/bindings/nccl.h"
 #include "shim/base/log.h"
 #include "shim/base/symbol.h"
 
@@ -9,7 +9,7 @@ HvdNccl hvd_nccl;
 
 static bool look_up(void)
 {
-    /* Another preloaded library may wrap some functions too, and comes first for those. */
+    /* If another preloaded library wraps some of these functions, its wrappers are found first. */
 #define LOOK_UP(symbol, parameters) hvd_nccl.symbol = hvd_symbol_next(#symbol);
 #define FOUND(symbol, parameters) &&hvd_nccl.symbol
     Dl_info library;

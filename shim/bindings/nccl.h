@@ -1,8 +1,8 @@
-/* NCCL, declared here so that the build needs none. tests/gpu/declarations.c holds every line against the
- * real header. */
+/* The NCCL API, declared here so that the build needs no NCCL. tests/gpu/declarations.c checks every
+ * declaration against the real header. */
 #pragma once
 
-#include "shim/base/cuda.h"
+#include "shim/bindings/cuda.h"
 
 typedef unsigned NcclResult, NcclType, NcclOp;
 typedef struct ncclComm *NcclComm;
@@ -18,7 +18,7 @@ typedef struct {
     int blocking;
 } HvdNcclConfig;
 
-/* The real ones have no names that C could share, so the check puts them in the place of these. */
+/* These declarations cannot be compatible with NCCL's own types, so the check substitutes the real ones. */
 #ifndef HVD_NCCL_REAL_TYPES
 typedef HvdNcclId NcclId;
 typedef HvdNcclConfig NcclConfig;
@@ -61,7 +61,7 @@ typedef struct NcclCallConfig NcclCallConfig;
     X(ncclGroupStart, (void))                                                              \
     X(ncclGroupEnd, (void))
 
-/* What we only pass on. An older NCCL lacks some. */
+/* Functions that we only pass on. An older NCCL lacks some of them. */
 #define HVD_NCCL_PASSED(X)                                                                         \
     X(ncclCommInitRankConfig, (NcclComm *, int size, NcclId, int rank, NcclConfig *))              \
     X(ncclCommInitRankScalable, (NcclComm *, int size, int rank, int ids, NcclId *, NcclConfig *)) \
@@ -72,7 +72,7 @@ typedef struct NcclCallConfig NcclCallConfig;
     X(ncclCommWindowRegister, (NcclComm, void *, size_t, NcclWindow *, int flags))                 \
     X(ncclGroupSimulateEnd, (NcclEstimate *))
 
-/* The same, and not yet in NCCL 2.30. */
+/* Functions that we only pass on, and that NCCL 2.30 does not have yet. */
 #define HVD_NCCL_RECENT(X) \
     X(ncclAllReduceConfig, \
       (const void *, void *, size_t, NcclType, NcclOp, NcclComm, CuStream, const NcclCallConfig *))

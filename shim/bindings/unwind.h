@@ -1,5 +1,5 @@
-/* libunwind, declared here and loaded privately: linked, it would replace the C++ unwinder of every process.
- * tests/unit/unwind_declarations.c holds this against its header. */
+/* The libunwind API. The library is loaded with RTLD_LOCAL, because linking it would replace the C++ unwinder
+ * of every process. tests/unit/unwind_declarations.c checks these declarations against its header. */
 #pragma once
 
 #include <stddef.h>

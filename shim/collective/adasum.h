@@ -6,5 +6,5 @@
  */
 #pragma once
 
-/* `dots` has `ranks` rows of `ranks` products. */
+/* `dots` is the `ranks` x `ranks` matrix of the vectors' dot products. */
 void hvd_adasum_weights(const double *dots, int ranks, double *weights);

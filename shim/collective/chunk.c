@@ -1,20 +1,20 @@
-#include "shim/collective/slice.h"
+#include "shim/collective/chunk.h"
 
 #include <sys/param.h>
 
 enum { ALONE = HVD_TYPE_COUNT * HVD_OP_COUNT };
 
-/* Tensors of one kind can share a slice. Large ones go alone, which saves copying them. */
-static int kind_of(const HvdLayout *layout, const HvdTensor *tensor)
+/* Tensors of one kind (type and operation) can share a chunk. Large ones go alone, which saves a copy. */
+static int kind_of(const HvdTopology *topology, const HvdTensor *tensor)
 {
     size_t bytes = hvd_tensor_bytes(tensor);
-    if (bytes >= layout->ring_bytes ||
-        bytes > (layout->eager_bytes ? layout->eager_bytes : layout->slice_bytes / 4))
+    if (bytes >= topology->ring_bytes ||
+        bytes > (topology->eager_bytes ? topology->eager_bytes : topology->chunk_bytes / 4))
         return ALONE;
     return (int)(tensor->type * HVD_OP_COUNT + tensor->op);
 }
 
-HvdTensor *hvd_slice_arrange(const HvdLayout *layout, HvdTensor *first, size_t count)
+HvdTensor *hvd_chunk_arrange(const HvdTopology *topology, HvdTensor *first, size_t count)
 {
     if (count == 1) {
         first->next_packed = NULL;
@@ -22,7 +22,7 @@ HvdTensor *hvd_slice_arrange(const HvdLayout *layout, HvdTensor *first, size_t c
     }
     HvdTensor *heads[ALONE + 1] = {0}, *tails[ALONE + 1] = {0};
     for (HvdTensor *tensor = first; count--; tensor = tensor->next_posted) {
-        int kind = kind_of(layout, tensor);
+        int kind = kind_of(topology, tensor);
         *(tails[kind] ? &tails[kind]->next_packed : &heads[kind]) = tensor;
         tails[kind] = tensor;
     }
@@ -36,59 +36,59 @@ HvdTensor *hvd_slice_arrange(const HvdLayout *layout, HvdTensor *first, size_t c
     return list;
 }
 
-static void advance(HvdCursor *cursor, size_t bytes)
+static void advance(HvdPosition *cursor, size_t bytes)
 {
     cursor->offset += bytes;
     if (cursor->offset == hvd_tensor_bytes(cursor->tensor))
-        *cursor = (HvdCursor){cursor->tensor->next_packed, 0};
+        *cursor = (HvdPosition){cursor->tensor->next_packed, 0};
 }
 
-void hvd_slice_cut(const HvdLayout *layout, HvdCursor *cursor, bool opening, HvdSlice *slice)
+void hvd_chunk_cut(const HvdTopology *topology, HvdPosition *cursor, bool opening, HvdChunk *chunk)
 {
-    *slice = (HvdSlice){0};
+    *chunk = (HvdChunk){0};
     const HvdTensor *first = cursor->tensor;
     if (!first)
         return;
-    HvdCursor end = *cursor;
-    size_t bytes = MIN(hvd_tensor_bytes(first) - end.offset, layout->slice_bytes);
-    if (bytes <= 2 * layout->eager_bytes)
-        bytes = MIN(bytes, layout->eager_bytes);
+    HvdPosition end = *cursor;
+    size_t bytes = MIN(hvd_tensor_bytes(first) - end.offset, topology->chunk_bytes);
+    if (bytes <= 2 * topology->eager_bytes)
+        bytes = MIN(bytes, topology->eager_bytes);
     advance(&end, bytes);
     bool packed = false;
-    for (int kind = kind_of(layout, first); kind != ALONE && end.tensor; packed = true) {
+    for (int kind = kind_of(topology, first); kind != ALONE && end.tensor; packed = true) {
         size_t more = hvd_tensor_bytes(end.tensor);
-        if (kind_of(layout, end.tensor) != kind || bytes + more > layout->slice_bytes)
+        if (kind_of(topology, end.tensor) != kind || bytes + more > topology->chunk_bytes)
             break;
         bytes += more;
         end.tensor = end.tensor->next_packed;
     }
 
-    HvdRoute route = bytes <= layout->doubling_bytes ? HVD_BY_DOUBLING : HVD_BY_HALVING;
-    if (hvd_tensor_bytes(first) >= layout->ring_bytes)
+    HvdRoute route = bytes <= topology->doubling_bytes ? HVD_BY_DOUBLING : HVD_BY_HALVING;
+    if (hvd_tensor_bytes(first) >= topology->ring_bytes)
         route = HVD_BY_RING;
-    /* Only doubling carries the header on the wire. So a collective opens with it, empty if need be, and
-     * ranks that disagree on the size still meet there. */
-    if (opening && route != HVD_BY_DOUBLING && hvd_layout_wired(layout))
+    /* On the network, only doubling carries the header. So a collective opens with a doubling chunk, empty if
+     * need be, in which ranks that disagree on the size still meet and find that out. */
+    if (opening && route != HVD_BY_DOUBLING && hvd_topology_networked(topology))
         return;
-    *slice = (HvdSlice){
+    *chunk = (HvdChunk){
         {(uint32_t)bytes, (uint8_t)first->type, (uint8_t)first->op, (uint8_t)route}, *cursor, packed, false};
     *cursor = end;
 }
 
-void hvd_slice_pack(const HvdLayout *layout, HvdCursor *cursor, char *to, size_t bytes)
+void hvd_chunk_pack(const HvdTopology *topology, HvdPosition *cursor, char *to, size_t bytes)
 {
     for (size_t done = 0, step; done < bytes && cursor->tensor; done += step) {
         step = MIN(bytes - done, hvd_tensor_bytes(cursor->tensor) - cursor->offset);
-        layout->kernels->copy(to + done, (const char *)cursor->tensor->input + cursor->offset, step);
+        topology->kernels->copy(to + done, (const char *)cursor->tensor->input + cursor->offset, step);
         advance(cursor, step);
     }
 }
 
-void hvd_slice_unpack(const HvdLayout *layout, HvdCursor *cursor, const char *from, size_t bytes)
+void hvd_chunk_unpack(const HvdTopology *topology, HvdPosition *cursor, const char *from, size_t bytes)
 {
     for (size_t done = 0, step; done < bytes && cursor->tensor; done += step) {
         step = MIN(bytes - done, hvd_tensor_bytes(cursor->tensor) - cursor->offset);
-        layout->kernels->copy((char *)cursor->tensor->output + cursor->offset, from + done, step);
+        topology->kernels->copy((char *)cursor->tensor->output + cursor->offset, from + done, step);
         advance(cursor, step);
     }
 }

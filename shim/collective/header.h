@@ -1,5 +1,5 @@
-/* A few bytes that travel with the data and are merged with it. They catch ranks that disagree, and carry a
- * vote at no cost in messages. */
+/* The header of a collective: a few bytes that travel with the data and are merged across the ranks. It
+ * detects ranks that disagree, and carries a vote without extra messages. */
 #pragma once
 
 #include "shim/collective/tensor.h"
@@ -7,10 +7,11 @@
 #include <stdint.h>
 
 typedef struct {
-    uint64_t key;        /* a hash of the count, type and operation of every tensor in the collective */
-    uint64_t order : 16; /* the autotuner's; merged by maximum */
-    uint64_t count : 48; /* with `type`, `op` and `fused`: the first tensor, for messages */
-    uint32_t least;      /* merged by minimum */
+    uint64_t key;            /* a hash of the count, type and operation of every tensor in the collective */
+    uint64_t params_id : 16; /* the id of the autotuner's parameters; merged by maximum */
+    uint64_t rounding : 2;   /* the newest tensor's rounding mode; merged by maximum */
+    uint64_t count : 46;     /* with `type`, `op` and `fused`: describes the first tensor in messages */
+    uint32_t least;          /* how many posted tensors a rank holds; merged by minimum */
     uint8_t type, op;
     bool fused;
     bool veto; /* merged by or */
@@ -26,6 +27,9 @@ static inline void hvd_header_add(HvdHeader *header, const HvdTensor *tensor)
         header->type = (uint8_t)tensor->type;
         header->op = (uint8_t)tensor->op;
     }
+    /* A program that changes its rounding mode while a call is pending cannot tell which mode that call gets.
+     * So the newest tensor's mode is valid for all tensors of the collective. */
+    header->rounding = tensor->rounding;
     uint64_t key =
         (header->key + (tensor->count << 8 | tensor->type << 3 | tensor->op) + 1) * 0x9e3779b97f4a7c15U;
     header->key = key ^ key >> 29;
@@ -47,7 +51,8 @@ static inline HvdStatus hvd_header_merge(HvdHeader *mine, const HvdHeader *their
         return HVD_FAILED;
     }
     mine->least = theirs->least < mine->least ? theirs->least : mine->least;
-    mine->order = theirs->order > mine->order ? theirs->order : mine->order;
+    mine->params_id = theirs->params_id > mine->params_id ? theirs->params_id : mine->params_id;
+    mine->rounding = theirs->rounding > mine->rounding ? theirs->rounding : mine->rounding;
     mine->veto |= theirs->veto;
     return HVD_OK;
 }

@@ -1,3 +1,4 @@
+/* The description of one allreduce, as callers give it to the engine. */
 #pragma once
 
 #include "shim/base/status.h"
@@ -5,18 +6,19 @@
 
 typedef struct HvdTensor HvdTensor;
 
-/* One allreduce. `input` and `output` are the same for one in place, and otherwise do not overlap. */
+/* `input` and `output` are equal for an in-place allreduce, and otherwise do not overlap. */
 struct HvdTensor {
     const void *input;
     void *output;
     size_t count;
     HvdType type;
     HvdOp op;
-    /* For a posted tensor: called once, from any thread, and may free it. It must not call the engine. */
+    /* For a posted tensor: called once, from any thread. May free the tensor; must not call the engine. */
     void (*done)(HvdTensor *tensor, HvdStatus status);
     unsigned short track; /* in the timeline, or 0 */
+    HvdRounding rounding; /* ranks with different modes still get the same result */
 
-    /* The rest is the engine's. */
+    /* Private to the engine. */
     struct HvdGroup *group;
     HvdTensor *next_posted, *next_packed;
 };

@@ -1,5 +1,5 @@
 /* Batch norm's statistics over all ranks. */
-#include "shim/replica/internal.h"
+#include "shim/distribute/internal.h"
 
 #include <stdlib.h>
 
@@ -21,12 +21,12 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
     size_t channels = (size_t)mean->count;
     double *sums = hvd_allocate(channels + 1, sizeof *sums), own = hvd_step_is_active() ? (double)count : 0;
     if (!sums)
-        return hvd_replica_check(HVD_FAILED);
+        return hvd_distribute_check(HVD_FAILED);
     HvdArray message = {sums, mean->count + 1, HVD_F64};
     for (size_t i = 0; own && i < channels; i++)
         sums[i] = own * get(mean, i);
     sums[channels] = own;
-    int result = hvd_roll_sum(HVD_CALL_NORM, &message);
+    int result = hvd_sync_sum(HVD_SYNC_NORM, &message);
     /* Squares are taken around the common mean, in a second round, so that a large mean costs no digits. */
     double total = sums[channels];
     for (size_t i = 0; i < channels; i++) {
@@ -34,9 +34,9 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
         put(mean, i, common);
         sums[i] = own ? own * (get(variance, i) + offset * offset) : 0;
     }
-    sums[channels] = own; /* again, as a rank may be lost in between */
+    sums[channels] = own; /* the count is summed again, as a rank may be lost in between */
     if (result == 0)
-        result = hvd_roll_sum(HVD_CALL_NORM, &message);
+        result = hvd_sync_sum(HVD_SYNC_NORM, &message);
     for (size_t i = 0; sums[channels] && i < channels; i++)
         put(variance, i, sums[i] / sums[channels]);
     free(sums);
@@ -47,5 +47,5 @@ int64_t hvd_norm_weigh(int64_t *count)
 {
     *count = hvd_step_is_active() ? *count : 0;
     int64_t total = *count;
-    return hvd_roll_sum(HVD_CALL_NORM, &(HvdArray){&total, 1, HVD_I64}) < 0 ? -1 : total;
+    return hvd_sync_sum(HVD_SYNC_NORM, &(HvdArray){&total, 1, HVD_I64}) < 0 ? -1 : total;
 }

@@ -1,11 +1,12 @@
 /* The lines of the program that collectives come from, for messages and the report. */
-#include "shim/replica/internal.h"
+#include "shim/distribute/internal.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 static HvdSite *sites;
 static size_t capacity;
+static int64_t current; /* the site of the consistency checks from now on */
 
 int64_t hvd_site_open(const char *line)
 {
@@ -13,15 +14,16 @@ int64_t hvd_site_open(const char *line)
     if (count == capacity) {
         HvdSite *more = reallocarray(sites, capacity = 2 * count + 64, sizeof *sites);
         if (!more)
-            return hvd_replica_refuse("out of memory");
-        hvd_training.sites = sites = more;
+            return hvd_distribute_refuse("out of memory");
+        sites = more;
     }
     /* Hosts may have the program in different folders. */
     const char *slash = strrchr(line, '/');
     size_t length = strlen(line), room = sizeof sites->line - 1;
     sites[count] = (HvdSite){.digest = hvd_digest_text(0, slash ? slash + 1 : line)};
     snprintf(sites[count].line, sizeof sites->line, "%s", line + (length > room ? length - room : 0));
-    return (int64_t)++hvd_training.site_count;
+    hvd_training_set_sites(sites, count + 1);
+    return (int64_t)count + 1;
 }
 
 HvdSite *hvd_site(int64_t number)
@@ -32,5 +34,10 @@ HvdSite *hvd_site(int64_t number)
 
 void hvd_site_enter(int64_t number)
 {
-    hvd_replica.site = number;
+    current = number;
+}
+
+int64_t hvd_site_current(void)
+{
+    return current;
 }

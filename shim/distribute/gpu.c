@@ -1,30 +1,34 @@
-/* The rank's GPU. The ranks connect theirs when they first sum something that is on one. */
+/* Sums of arrays on the rank's GPU. The ranks connect their GPUs at the first such sum. */
 #include "shim/kernel/gpu.h"
-#include "shim/engine/device.h"
-#include "shim/replica/internal.h"
+#include "shim/distribute/internal.h"
+#include "shim/engine/gpu/buckets.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
 
 static HvdDevice *device;
 static int ordinal = -1;
 static CuStream stream;
 static double before_sum = 1, after_sum = 1;
-static uint64_t posted, sent_before; /* in this pass, and until it began */
+static uint64_t posted, sent_before; /* gradients posted in this pass; tensors sent before it */
 
-int hvd_replica_use_gpu(int64_t index, void *current)
+int hvd_distribute_use_gpu(int64_t index, void *current)
 {
     if (!hvd_gpu_has_kernels())
-        return hvd_replica_refuse("the program trains on a GPU, and this libhvdshim.so has no CUDA kernels; "
-                                  "build it where nvcc is installed");
+        return hvd_distribute_refuse(
+            "the program trains on a GPU, and this libhvdshim.so has no CUDA kernels; "
+            "build it where nvcc is installed");
     if (ordinal >= 0 && index != ordinal)
-        return hvd_replica_refuse("the program trains on two GPUs at once, and a rank can have only one");
+        return hvd_distribute_refuse("the program trains on two GPUs at once, and a rank can have only one");
     CuContext context = hvd_cuda_context(ordinal = (int)index);
     if (!context)
-        return hvd_replica_refuse(
+        return hvd_distribute_refuse(
             "the program trains on a GPU that the CUDA driver does not know; only NVIDIA's "
             "can be distributed, with a driver for CUDA 11.4 or later");
     HVD_IN_CONTEXT(context);
     unsigned status = CUDA_NOT_CAPTURING;
     if (!HVD_CUDA(is_capturing, stream = current, &status) || status != CUDA_NOT_CAPTURING)
-        return hvd_replica_refuse(
+        return hvd_distribute_refuse(
             "the program captures its training step in a CUDA graph, whose replays could "
             "not be followed");
     return 0;
@@ -37,11 +41,12 @@ bool hvd_gpu_is_connected(void)
 
 static int connect(void)
 {
-    if (!device && !hvd_replica.failed && (ordinal >= 0 || hvd_replica_use_gpu(0, NULL) == 0) &&
-        !(device = hvd_device_open(hvd_replica.config, hvd_replica.group, hvd_replica.rank, hvd_replica.size,
-                                   ordinal)))
-        return hvd_replica_refuse("cannot connect this rank's GPU to the others");
-    return hvd_replica_check(HVD_OK);
+    if (!device && hvd_distribute_check(HVD_OK) == 0 &&
+        (ordinal >= 0 || hvd_distribute_use_gpu(0, NULL) == 0) &&
+        !(device = hvd_device_open(hvd_connection->config, hvd_connection->group, hvd_connection->rank,
+                                   hvd_connection->size, ordinal)))
+        return hvd_distribute_refuse("cannot connect this rank's GPU to the others");
+    return hvd_distribute_check(HVD_OK);
 }
 
 static HvdDeviceTensor tensor_of(const HvdArray *array)
@@ -51,8 +56,9 @@ static HvdDeviceTensor tensor_of(const HvdArray *array)
 
 static int count(HvdStatus status)
 {
-    hvd_training.unseen.collectives = hvd_device_totals(device).collectives;
-    return hvd_replica_check(status);
+    uint64_t more = hvd_gpu_collectives() - hvd_training.unseen.collectives;
+    hvd_training_add((HvdTraining){.unseen.collectives = more});
+    return hvd_distribute_check(status);
 }
 
 uint64_t hvd_gpu_collectives(void)
@@ -63,14 +69,12 @@ uint64_t hvd_gpu_collectives(void)
 int hvd_gpu_sum(const HvdArray *array)
 {
     bool in_step = true;
-    for (int rank = 0; rank < hvd_replica.size; rank++)
-        in_step &= hvd_replica.calls[rank].gpu_collectives == hvd_replica.calls->gpu_collectives;
+    for (int rank = 0; rank < hvd_connection->size; rank++)
+        in_step &= hvd_sync->calls[rank].gpu_collectives == hvd_sync->calls->gpu_collectives;
     if (!array->count || connect() < 0)
-        return hvd_replica_check(HVD_OK);
-    if (in_step && hvd_device_has_nccl(device)) {
-        hvd_training.unseen.tensors++;
-        hvd_training.unseen.bytes += hvd_array_bytes(array);
-    }
+        return hvd_distribute_check(HVD_OK);
+    if (in_step && hvd_device_has_nccl(device))
+        hvd_training_add((HvdTraining){.unseen = {.tensors = 1, .bytes = hvd_array_bytes(array)}});
     return count(hvd_device_sum(device, tensor_of(array), in_step));
 }
 
@@ -86,17 +90,15 @@ int hvd_gpu_send(const HvdArray *gradient)
         return -1;
     posted++;
     bool by_nccl = hvd_device_has_nccl(device);
-    *(by_nccl ? &hvd_training.by_nccl : &hvd_training.staged) += 1;
-    hvd_training.unseen.tensors++;
-    hvd_training.unseen.bytes += by_nccl ? hvd_array_bytes(gradient) : 0;
-    hvd_device_set_factors(device, before_sum, after_sum);
-    return count(hvd_device_post(device, tensor_of(gradient)));
+    HvdTotals unseen = {.tensors = 1, .bytes = by_nccl ? hvd_array_bytes(gradient) : 0};
+    hvd_training_add((HvdTraining){.by_nccl = by_nccl, .staged = !by_nccl, .unseen = unseen});
+    return count(hvd_device_post(device, tensor_of(gradient), before_sum, after_sum));
 }
 
 void hvd_gpu_note_backward_end(void)
 {
     uint64_t sent = posted ? hvd_device_totals(device).tensors - sent_before : 0;
-    hvd_training.overlapped += sent < posted ? sent : posted; /* a very large one is sent in pieces */
+    hvd_training_add((HvdTraining){.overlapped = MIN(sent, posted)}); /* a huge gradient is sent in pieces */
 }
 
 int hvd_gpu_wait(void)
@@ -116,8 +118,11 @@ void hvd_gpu_leave(bool orderly)
     device = NULL;
 }
 
-void *hvd_gpu_zeros(size_t bytes)
+void *hvd_zeros_allocate(const HvdArray *array)
 {
+    size_t bytes = hvd_array_bytes(array);
+    if (!(array->type & HVD_ON_GPU))
+        return hvd_allocate(bytes, 1);
     CuAddress memory = 0;
     if (connect() < 0)
         return NULL;
@@ -127,9 +132,13 @@ void *hvd_gpu_zeros(size_t bytes)
                : NULL;
 }
 
-void hvd_gpu_free(void *memory)
+void hvd_zeros_free(const HvdArray *array)
 {
+    if (!(array->type & HVD_ON_GPU)) {
+        free(array->data);
+        return;
+    }
     HVD_IN_CONTEXT(hvd_cuda_context(ordinal));
     if (HVD_CUDA(stream_finish, stream))
-        hvd_cuda.free((CuAddress)memory);
+        hvd_cuda.free((CuAddress)array->data);
 }

@@ -1,12 +1,12 @@
-/* What the program reads from the clock or from a tensor is rank 0's, so that no decision that rests on it
- * sends the ranks different ways.
+/* Gives every rank the value that rank 0 reads from the clock or from a tensor, so that no decision based on
+ * that value makes the ranks diverge.
  *
- * A reading is a roll call that the others need not be in, because a library may read on one rank only. Ranks
- * that are in another call just repeat theirs. Each keeps the times that rank 0 has read since they last
- * agreed, and takes the oldest from its own line. If rank 0 arrives at a collective without having read at
- * that line, the rank keeps its own value. */
-#include "shim/replica/internal.h"
-#include "shim/replica/interrupt.h"
+ * A reading is an optional consistency check, because a library may read on one rank only. Ranks that are in
+ * another call just repeat that call. Each rank keeps the times that rank 0 has read since the last full
+ * check, and takes the oldest that was read at its own call site. If rank 0 reaches a collective without
+ * having read at that site, the rank keeps its own value. */
+#include "shim/distribute/elastic/interrupt.h"
+#include "shim/distribute/internal.h"
 
 enum { MOST_TIMES = 64 };
 
@@ -21,39 +21,35 @@ static void drop(size_t at)
     memmove(times + at, times + at + 1, (--count - at) * sizeof *times);
 }
 
-bool hvd_readings_listen(void)
+void hvd_readings_listen(bool any_optional)
 {
-    const HvdCall *first = hvd_replica.calls;
-    if (first->kind == HVD_CALL_READING && !first->count && hvd_replica.rank) {
+    const HvdSyncRecord *first = hvd_sync->calls;
+    if (first->kind == HVD_SYNC_READING && !first->count && hvd_connection->rank) {
         if (count == MOST_TIMES)
             drop(0);
         times[count].line = first->line;
         times[count++].value = (int64_t)first->digest;
     }
-    HVD_EACH_CALL (call)
-        if (call->kind == HVD_CALL_READING)
-            return true;
-    count = 0;
-    return false;
+    if (!any_optional)
+        count = 0;
 }
 
 static bool is_in_lockstep(void)
 {
-    return !hvd_replica.failed && !hvd_replica.abandoned && !hvd_interrupted();
+    return hvd_distribute_is_well() && !hvd_interrupted();
 }
 
 /* Returns whether rank 0 may yet come to this line. */
 static int announce(uint64_t value, int64_t bytes, int64_t site)
 {
-    int64_t before = hvd_replica.site;
-    hvd_replica.site = site;
+    int64_t before = hvd_site_current();
+    hvd_site_enter(site);
     int result =
-        hvd_roll_gather((HvdCall){.kind = HVD_CALL_READING, .count = (uint64_t)bytes, .digest = value});
-    hvd_replica.site = before;
+        hvd_sync_gather((HvdSyncRecord){.kind = HVD_SYNC_READING, .count = (uint64_t)bytes, .digest = value});
+    hvd_site_enter(before);
     if (result < 0)
         return -1;
-    hvd_readings_listen();
-    return hvd_replica.rank && hvd_replica.calls->kind == HVD_CALL_READING;
+    return hvd_connection->rank && hvd_sync->calls->kind == HVD_SYNC_READING;
 }
 
 static bool take(uint64_t line, int64_t *value)
@@ -81,14 +77,14 @@ int hvd_readings_differ(uint64_t digest, int64_t bytes, int64_t site)
     for (int may_come = is_in_lockstep(); may_come;) {
         if ((may_come = announce(digest, bytes, site)) < 0)
             return -1;
-        const HvdCall *first = hvd_replica.calls;
+        const HvdSyncRecord *first = hvd_sync->calls;
         bool all_here = true;
-        for (const HvdCall *call = first; call < first + hvd_replica.size; call++)
+        for (const HvdSyncRecord *call = first; call < first + hvd_connection->size; call++)
             all_here &=
-                call->kind == HVD_CALL_NONE ||
+                call->kind == HVD_SYNC_NONE ||
                 (call->kind == first->kind && call->line == first->line && call->count == first->count);
         if (all_here)
-            return !hvd_roll_agrees();
+            return !hvd_sync_agrees();
         may_come &= first->line != hvd_site(site)->digest || first->count != (uint64_t)bytes;
     }
     return 0;

@@ -4,41 +4,32 @@
 
 #include <stdlib.h>
 
-static HvdStatus reduce_bytes(HvdGroup *group, void *data, size_t bytes, HvdOp op)
+static HvdStatus set_up(HvdGroup *group)
 {
-    return hvd_allreduce(
-        group, &(HvdTensor){.input = data, .output = data, .count = bytes, .type = HVD_U8, .op = op});
-}
-
-/* `offers` has room for each team's. */
-static HvdStatus share_memory(HvdGroup *group, HvdSegmentOffer *offers)
-{
-    const HvdLayout *layout = &group->layout;
-    size_t bytes = hvd_blocks_shared_bytes(layout, group->size);
-    HvdSegmentOffer *offer = &offers[layout->team_index];
-    const char *problem = layout->member_index ? NULL : hvd_segment_offer(offer, bytes);
-    HvdStatus status = reduce_bytes(group, offers, (size_t)layout->team_count * sizeof *offers, HVD_SUM);
+    const HvdTopology *topology = &group->topology;
+    HvdSegmentOffer *offers = hvd_allocate((size_t)group->size, sizeof *offers);
+    if (!offers)
+        return HVD_FAILED;
+    size_t bytes = hvd_blocks_shared_bytes(topology, group->size);
+    HvdSegmentOffer *offer = &offers[topology->node_index];
+    const char *problem = topology->member_index ? NULL : hvd_segment_offer(offer, bytes);
+    HvdStatus status =
+        hvd_allreduce_array(group, offers, (size_t)topology->node_count * sizeof *offers, HVD_U8, HVD_SUM);
     if (status == HVD_OK && !problem)
         problem = hvd_segment_attach(&group->blocks_segment, offer, bytes);
     uint8_t attached = !problem;
     if (status == HVD_OK)
-        status = reduce_bytes(group, &attached, 1, HVD_MIN);
-    if (!layout->member_index)
+        status = hvd_allreduce_array(group, &attached, 1, HVD_U8, HVD_MIN);
+    if (!topology->member_index)
         hvd_segment_withdraw(offer);
+    free(offers);
     if (problem)
         hvd_log(HVD_FATAL, "no shared memory for allgather and reduce-scatter: %s", problem);
-    return status == HVD_OK && !attached ? HVD_FAILED : status;
-}
-
-static HvdStatus set_up(HvdGroup *group)
-{
-    HvdSegmentOffer *offers = hvd_allocate((size_t)group->size, sizeof *offers);
-    HvdStatus status = offers ? share_memory(group, offers) : HVD_FAILED;
-    free(offers);
     if (status != HVD_OK)
         return status;
-    group->blocks = hvd_blocks_create(&group->layout, group->size, group->hosts, group->blocks_segment.base,
-                                      group->wire, HVD_BLOCKS_CHANNEL);
+    if (attached)
+        group->blocks = hvd_blocks_create(topology, group->size, group->hosts, group->blocks_segment.base,
+                                          group->transport, HVD_BLOCKS_CHANNEL);
     return group->blocks ? HVD_OK : HVD_FAILED;
 }
 
@@ -56,17 +47,17 @@ static HvdStatus run(HvdGroup *group, const HvdBlockCall *call)
     if (!group->blocks && (status = set_up(group)) != HVD_OK)
         return status;
     hvd_blocks_start(group->blocks, call);
-    HvdPatience patience = {0};
+    HvdBackoff backoff = {0};
     HvdStall stall = {0};
     for (bool moved = false; (status = hvd_blocks_progress(group->blocks, &moved)) == HVD_PENDING;
          moved = false) {
         if (moved) {
-            hvd_ledger_pulse(group->ledger, HVD_BLOCKING);
-            patience = (HvdPatience){0};
+            hvd_call_log_pulse(group->call_log, HVD_BLOCKING);
+            backoff = (HvdBackoff){0};
             stall.since = 0;
             continue;
         }
-        int64_t now = hvd_engine_idle(group->engine, &patience);
+        int64_t now = hvd_engine_idle(group->engine, &backoff);
         if (now && hvd_engine_busy(group->engine))
             hvd_engine_poll(group->engine);
         if (now && hvd_stall_check_blocks(group, &stall, now) != HVD_OK)

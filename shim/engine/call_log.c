@@ -1,45 +1,52 @@
-#include "shim/engine/ledger.h"
+#include "shim/engine/call_log.h"
 #include "shim/base/clock.h"
 #include "shim/base/thread.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
-/* Blocking calls hardly overlap, and keep to a few cache lines. */
-static const unsigned depths[HVD_COLUMNS] = {16, HVD_ENTRIES};
+static const unsigned depths[HVD_SERIES_COUNT] = {HVD_BLOCKING_ENTRIES, HVD_ENTRIES, HVD_BLOCKING_ENTRIES};
+static const unsigned firsts[HVD_SERIES_COUNT] = {0, 2 * HVD_BLOCKING_ENTRIES, HVD_BLOCKING_ENTRIES};
 
 HvdTimes hvd_times;
 _Atomic int hvd_waiters;
 _Atomic bool hvd_has_tested;
 
-/* Nonblocking calls of all ledgers, while timed. */
+/* Counters of the nonblocking calls of all call logs, kept while timing is on. */
 static _Atomic unsigned open_calls, posted_since_idle;
 static _Atomic int64_t busy_since;
 
-/* The oldest call under way is the one that a message will name, so it is never overwritten. */
-static uint64_t write_down(HvdLedger *ledger, int index, HvdEntry entry)
+static size_t place_of(int series, uint64_t number)
 {
-    HvdColumn *column = &ledger->columns[index];
-    uint64_t number = atomic_load_explicit(&column->begun, memory_order_relaxed) + 1;
-    entry.number = (uint32_t)number;
-    if (number - atomic_load_explicit(&column->ended, memory_order_relaxed) <= depths[index])
-        column->entries[number & (depths[index] - 1)] = entry;
-    atomic_store_explicit(&column->begun, number, memory_order_release);
+    return firsts[series] + (number & (depths[series] - 1));
+}
+
+/* The oldest pending call is the one that a stall report will name, so its entry is never overwritten. */
+static uint64_t write_down(HvdCallLog *call_log, int index, HvdCallEntry entry)
+{
     if (hvd_times.timed)
         hvd_times.bytes += hvd_entry_bytes(entry);
+    if (!call_log)
+        return 0;
+    HvdCallSeries *series = &call_log->series[index];
+    uint64_t number = atomic_load_explicit(&series->begun, memory_order_relaxed) + 1;
+    entry.number = (uint32_t)number;
+    if (number - atomic_load_explicit(&series->ended, memory_order_relaxed) <= depths[index])
+        call_log->entries[place_of(index, number)] = entry;
+    atomic_store_explicit(&series->begun, number, memory_order_release);
     return number;
 }
 
-HvdEntry hvd_ledger_entry(const HvdLedger *ledger, int column, uint64_t number)
+HvdCallEntry hvd_call_log_entry(const HvdCallLog *call_log, int series, uint64_t number)
 {
-    const volatile HvdEntry *place = &ledger->columns[column].entries[number & (depths[column] - 1)];
-    HvdEntry entry = *place;
-    /* Its place may have been taken while it was read. */
+    const volatile HvdCallEntry *place = &call_log->entries[place_of(series, number)];
+    HvdCallEntry entry = *place;
+    /* A newer call may have overwritten the entry while it was being read. */
     atomic_thread_fence(memory_order_acquire);
-    const HvdColumn *own = &ledger->columns[column];
+    const HvdCallSeries *own = &call_log->series[series];
     bool is_stable =
-        number <= own->begun && (number > own->ended || own->begun + 1 < number + depths[column]);
-    return is_stable && entry.number == (uint32_t)number ? entry : (HvdEntry){0};
+        number <= own->begun && (number > own->ended || own->begun + 1 < number + depths[series]);
+    return is_stable && entry.number == (uint32_t)number ? entry : (HvdCallEntry){0};
 }
 
 static HvdTrack track_of_thread(void)
@@ -51,39 +58,50 @@ static HvdTrack track_of_thread(void)
     return track;
 }
 
-HvdStub hvd_ledger_enter(HvdLedger *ledger, HvdEntry entry, HvdPhase phase)
+HvdCallScope hvd_call_log_enter(HvdCallLog *call_log, HvdCallEntry entry, HvdPhase phase)
 {
-    if (ledger)
-        write_down(ledger, HVD_BLOCKING, entry);
-    if (!ledger || !hvd_times.timed)
-        return (HvdStub){ledger, 0, 0};
-    HvdStub stub = {ledger, hvd_now(), entry.track ? entry.track : track_of_thread()};
-    hvd_trace(stub.track, phase, hvd_entry_bytes(entry));
-    return stub;
+    write_down(call_log, HVD_BLOCKING, entry);
+    if (!call_log || !hvd_times.timed)
+        return (HvdCallScope){call_log, 0, 0};
+    HvdCallScope scope = {call_log, hvd_now(), entry.track ? entry.track : track_of_thread()};
+    hvd_trace(scope.track, phase, hvd_entry_bytes(entry));
+    return scope;
 }
 
-void hvd_ledger_leave(const HvdStub *stub)
+void hvd_call_log_leave(const HvdCallScope *scope)
 {
-    if (stub->ledger)
-        atomic_fetch_add_explicit(&stub->ledger->columns[HVD_BLOCKING].ended, 1, memory_order_relaxed);
-    if (!stub->start)
+    if (scope->call_log)
+        atomic_fetch_add_explicit(&scope->call_log->series[HVD_BLOCKING].ended, 1, memory_order_relaxed);
+    if (!scope->start)
         return;
-    int64_t spent = hvd_now() - stub->start;
+    int64_t spent = hvd_now() - scope->start;
     hvd_times.waited += spent;
     hvd_times.busy += open_calls ? 0 : spent;
-    hvd_trace(stub->track, HVD_PHASE_IDLE, 0);
+    hvd_trace(scope->track, HVD_PHASE_IDLE, 0);
 }
 
-uint64_t hvd_ledger_note(HvdLedger *ledger, HvdEntry entry)
+HvdCallLog *hvd_call_log_enter_other(HvdCallLog *call_log, HvdCollectiveKind kind)
 {
-    return ledger ? write_down(ledger, HVD_NONBLOCKING, entry) : 0;
+    write_down(call_log, HVD_OTHERS, hvd_entry_of_kind(kind));
+    return call_log;
 }
 
-/* A call without a name is known by its place in a burst, which is the same in every training step. */
-HvdTrack hvd_ledger_post(HvdLedger *ledger, HvdEntry entry, HvdPhase phase)
+void hvd_call_log_leave_other(HvdCallLog *const *call_log)
 {
-    hvd_ledger_hold(ledger, 1);
-    if (!hvd_ledger_note(ledger, entry) || !hvd_times.timed)
+    if (*call_log)
+        atomic_fetch_add_explicit(&(*call_log)->series[HVD_OTHERS].ended, 1, memory_order_relaxed);
+}
+
+uint64_t hvd_call_log_note(HvdCallLog *call_log, HvdCallEntry entry)
+{
+    return write_down(call_log, HVD_NONBLOCKING, entry);
+}
+
+/* An unnamed call gets its track from its position in a burst, which is the same in every training step. */
+HvdTrack hvd_call_log_post(HvdCallLog *call_log, HvdCallEntry entry, HvdPhase phase)
+{
+    hvd_call_log_hold(call_log, 1);
+    if (!hvd_call_log_note(call_log, entry) || !hvd_times.timed || !hvd_entry_is_allreduce(entry))
         return 0;
     if (!open_calls++) {
         busy_since = hvd_now();
@@ -95,11 +113,11 @@ HvdTrack hvd_ledger_post(HvdLedger *ledger, HvdEntry entry, HvdPhase phase)
     return track;
 }
 
-void hvd_ledger_complete(HvdLedger *ledger, HvdTrack track)
+void hvd_call_log_complete(HvdCallLog *call_log, HvdTrack track)
 {
-    if (ledger)
-        ledger->columns[HVD_NONBLOCKING].ended++;
-    hvd_ledger_hold(ledger, -1);
+    if (call_log)
+        call_log->series[HVD_NONBLOCKING].ended++;
+    hvd_call_log_hold(call_log, -1);
     if (!track)
         return;
     int64_t since = busy_since;
@@ -121,7 +139,27 @@ void hvd_wait_end(int64_t start)
         hvd_times.waited += hvd_now() - start;
 }
 
-void hvd_entry_describe(HvdEntry entry, char *out, size_t size)
+const char *hvd_entry_kind(HvdCallEntry entry)
+{
+    static const char *const names[] = {
+        [HVD_BARRIER] = "barrier",
+        [HVD_BROADCAST] = "broadcast",
+        [HVD_GATHER] = "gather",
+        [HVD_SCATTER] = "scatter",
+        [HVD_ALLGATHER] = "allgather",
+        [HVD_ALLTOALL] = "alltoall",
+        [HVD_REDUCE] = "reduce",
+        [HVD_REDUCE_SCATTER] = "reduce-scatter",
+        [HVD_SCAN] = "scan",
+        [HVD_NEIGHBOR_EXCHANGE] = "neighbour exchange",
+        [HVD_NEW_COMMUNICATOR] = "communicator set-up",
+        [HVD_FINALIZE] = "MPI_Finalize",
+        [HVD_OTHER_KIND] = "collective",
+    };
+    return hvd_entry_is_allreduce(entry) ? "allreduce" : names[entry.op];
+}
+
+void hvd_entry_describe(HvdCallEntry entry, char *out, size_t size)
 {
     const char *name = hvd_track_name(entry.track);
     const char *op = entry.op < HVD_OP_COUNT   ? hvd_op_name(entry.op)

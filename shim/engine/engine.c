@@ -12,13 +12,13 @@ enum { QUICK_SPINS = 64 };
 /* Yielding sooner would give away a whole time slice whenever the core is shared with a busy thread. */
 #define YIELD_AFTER (100 * HVD_MICROSECOND)
 
-/* A peer this late is loading or saving, and the core is better left to its helpers. */
+/* A peer this late is probably loading or saving, so the core is better left to the threads that do that. */
 #define SLEEP_AFTER (10 * HVD_MILLISECOND)
 
-int64_t hvd_engine_idle(const HvdEngine *engine, HvdPatience *patience)
+int64_t hvd_engine_idle(const HvdEngine *engine, HvdBackoff *backoff)
 {
-    if (patience->spins < QUICK_SPINS) {
-        patience->spins++;
+    if (backoff->spins < QUICK_SPINS) {
+        backoff->spins++;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #else
@@ -26,52 +26,48 @@ int64_t hvd_engine_idle(const HvdEngine *engine, HvdPatience *patience)
 #endif
         return 0;
     }
-    if (engine->nudge)
-        engine->nudge();
+    if (engine->progress_callback)
+        engine->progress_callback();
     int64_t now = hvd_now();
-    if (!patience->since)
-        patience->since = now;
-    else if (!engine->nudge && now - patience->since > SLEEP_AFTER)
+    if (!backoff->since)
+        backoff->since = now;
+    else if (!engine->progress_callback && now - backoff->since > SLEEP_AFTER)
         nanosleep(&(struct timespec){0, 50 * HVD_MICROSECOND}, NULL);
-    else if (engine->polite || now - patience->since > YIELD_AFTER)
+    else if (engine->yields_cpu || now - backoff->since > YIELD_AFTER)
         sched_yield();
     return now;
 }
 
-/* A rank that always comes last never waits, and a loop of allreduces may be all that it calls while a peer
- * needs one of its other requests to advance. Nudging in every call would slow the small ones. */
-static void nudge_now_and_then(HvdGroup *group)
+/* A rank that always arrives last never waits, so it would never run the progress callback. Yet a peer may
+ * need one of this rank's other MPI requests to advance. Polling in every call would slow small calls. */
+static void poll_library_now_and_then(HvdGroup *group)
 {
     struct timespec tick;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &tick);
-    if (!group->engine->nudge || (++group->calls % 32 && tick.tv_nsec == group->nudged_at))
+    if (!group->engine->progress_callback || (++group->calls % 32 && tick.tv_nsec == group->polled_at))
         return;
-    group->nudged_at = tick.tv_nsec;
-    group->engine->nudge();
+    group->polled_at = tick.tv_nsec;
+    group->engine->progress_callback();
 }
 
-HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void))
+HvdEngine *hvd_engine_create(const HvdConfig *config, void (*progress_callback)(void))
 {
     HvdEngine *engine = hvd_allocate(1, sizeof *engine);
     if (!engine)
         return NULL;
-    engine->config = config;
-    engine->nudge = nudge;
-    engine->threshold = config->fusion_threshold;
-    engine->cycle_time = config->fusion_cycle_time;
-    pthread_mutex_init(&engine->inbox_lock, NULL);
-    pthread_mutex_init(&engine->drive_lock, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&engine->wake, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    *engine = (HvdEngine){.config = config,
+                          .progress_callback = progress_callback,
+                          .threshold = config->fusion_threshold,
+                          .cycle_time = config->fusion_cycle_time,
+                          .inbox_lock = PTHREAD_MUTEX_INITIALIZER,
+                          .wake = PTHREAD_COND_INITIALIZER,
+                          .drive_lock = PTHREAD_MUTEX_INITIALIZER};
     return engine;
 }
 
-void hvd_engine_be_polite(HvdEngine *engine)
+void hvd_engine_yield_cpu(HvdEngine *engine)
 {
-    engine->polite = true;
+    engine->yields_cpu = true;
 }
 
 void hvd_engine_destroy(HvdEngine *engine)
@@ -112,20 +108,22 @@ void hvd_engine_poll(HvdEngine *engine)
     atomic_fetch_sub(&engine->helpers, 1);
 }
 
-/* Drives until `finished`, or until no tensor is left if `while_busy`. Returns whether it finished. */
+/* Works until `finished`, or with `while_busy` until no tensor is left. Returns whether it finished. */
 static bool help(HvdEngine *engine, bool while_busy, bool (*finished)(void *context), void *context)
 {
-    HvdPatience patience = {0};
+    HvdBackoff backoff = {0};
     bool done = false;
     int64_t due = 0;
     atomic_fetch_add(&engine->helpers, 1);
-    while (!done && (!while_busy || hvd_engine_busy(engine))) {
+    while (!done) {
         size_t undone = atomic_load(&engine->undone);
         bool moved = hvd_progress_drive(engine, true, &due);
         if (moved)
-            patience = (HvdPatience){0};
-        /* Asking can be as slow as a step, so ask when a tensor has ended or there is nothing else to do. */
-        if (atomic_load(&engine->undone) != undone || (!moved && hvd_engine_idle(engine, &patience)) ||
+            backoff = (HvdBackoff){0};
+        if (while_busy && !hvd_engine_busy(engine))
+            break;
+        /* `finished` can be slow, so call it only when a tensor has ended or there is nothing else to do. */
+        if (atomic_load(&engine->undone) != undone || (!moved && hvd_engine_idle(engine, &backoff)) ||
             !while_busy)
             done = finished(context);
     }
@@ -143,19 +141,6 @@ bool hvd_engine_work_until(HvdEngine *engine, bool (*finished)(void *context), v
     return done;
 }
 
-HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire)
-{
-    HvdGroup *group = hvd_group_create(engine, members, wire);
-    if (!group)
-        return NULL;
-    /* Such a wire's greetings wait, and may throw, so they must not run under the engine's lock. */
-    for (bool moved = false; !wire->ops->send && group->state < HVD_GROUP_READY;)
-        if (hvd_group_form(group, &moved) == HVD_FAILED)
-            group->state = HVD_GROUP_BROKEN;
-    hvd_progress_adopt(group);
-    return group;
-}
-
 static bool is_settled(void *group)
 {
     return atomic_load_explicit(&((HvdGroup *)group)->state, memory_order_acquire) >= HVD_GROUP_READY;
@@ -167,7 +152,7 @@ HvdStatus hvd_group_settle(HvdGroup *group)
         help(group->engine, false, is_settled, group);
     if (group->state != HVD_GROUP_READY)
         return HVD_FAILED;
-    return group->lean && !group->wire->ops->send ? HVD_DECLINED : HVD_OK;
+    return group->lean && !group->transport->ops->send ? HVD_DECLINED : HVD_OK;
 }
 
 void hvd_group_set_timeout(HvdGroup *group, int64_t timeout)
@@ -177,7 +162,7 @@ void hvd_group_set_timeout(HvdGroup *group, int64_t timeout)
 
 void hvd_group_expect_losses(HvdGroup *group, bool (*is_alarmed)(void))
 {
-    group->wire->is_expected_to_fail = true;
+    group->transport->is_expected_to_fail = true;
     group->is_alarmed = is_alarmed;
 }
 
@@ -189,31 +174,31 @@ const HvdFailure *hvd_group_failure(const HvdGroup *group)
 static HvdStatus run_blocking(HvdGroup *group, HvdTensor *tensor)
 {
     HvdEngine *engine = group->engine;
-    HvdHeader header = {.order = hvd_group_order(group)};
+    HvdHeader header = {.params_id = hvd_group_params_id(group)};
     HvdTrack negotiating = tensor->track;
     hvd_header_add(&header, tensor);
     tensor->next_packed = NULL;
-    hvd_lane_start(&group->blocking, tensor, &header, NULL);
-    HvdPatience patience = {0};
+    hvd_pipeline_start(&group->blocking, tensor, &header, NULL);
+    HvdBackoff backoff = {0};
     HvdStall stall = {0};
     for (;;) {
         bool moved = false;
-        HvdStatus status = hvd_lane_progress(&group->blocking, &moved);
-        if (negotiating && hvd_lane_is_agreed(&group->blocking)) {
+        HvdStatus status = hvd_pipeline_progress(&group->blocking, &moved);
+        if (negotiating && hvd_pipeline_is_agreed(&group->blocking)) {
             hvd_trace(negotiating, HVD_PHASE_ALLREDUCE, hvd_tensor_bytes(tensor));
             negotiating = 0;
         }
-        if (status == HVD_OK && group->blocking.header.order != group->gear.order)
-            return hvd_gear_shift(group, &group->gear, &group->blocking);
+        if (status == HVD_OK && group->blocking.header.params_id != group->params.params_id)
+            return hvd_tuned_params_apply(group, &group->params, &group->blocking);
         if (status != HVD_PENDING)
             return status;
         if (moved) {
-            hvd_ledger_pulse(group->ledger, HVD_BLOCKING);
-            patience = (HvdPatience){0};
+            hvd_call_log_pulse(group->call_log, HVD_BLOCKING);
+            backoff = (HvdBackoff){0};
             stall.since = 0;
             continue;
         }
-        int64_t now = hvd_engine_idle(engine, &patience);
+        int64_t now = hvd_engine_idle(engine, &backoff);
         /* The peer that we wait for may itself be waiting for something that we posted. */
         if (now && hvd_engine_busy(engine))
             hvd_engine_poll(engine);
@@ -239,7 +224,9 @@ HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor)
         memcpy(tensor->output, tensor->input, hvd_tensor_bytes(tensor));
     if (status == HVD_OK)
         hvd_count_collective(group->engine, 1, hvd_tensor_bytes(tensor));
-    nudge_now_and_then(group);
+    else
+        group->has_failed = true;
+    poll_library_now_and_then(group);
     return status;
 }
 
@@ -253,6 +240,10 @@ HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor)
     if (group->engine->tuner)
         hvd_tuner_note(group, tensor, true);
     if (!hvd_engine_busy(group->engine))
-        nudge_now_and_then(group);
-    return hvd_progress_submit(group->engine, tensor);
+        poll_library_now_and_then(group);
+    HvdEngine *engine = group->engine;
+    HvdStatus status = hvd_progress_submit(engine, tensor);
+    if (atomic_load_explicit(&engine->needs_caller, memory_order_relaxed))
+        hvd_engine_progress(engine);
+    return status;
 }

@@ -3,17 +3,17 @@
 
 #include "config/config.h"
 #include "shim/collective/tensor.h"
-#include "shim/engine/ledger.h"
-#include "shim/transport/wire.h"
+#include "shim/engine/call_log.h"
+#include "shim/transport/transport.h"
 
 typedef struct HvdEngine HvdEngine;
 typedef struct HvdGroup HvdGroup;
 
 typedef struct {
     int rank, size;
-    const int *hosts;  /* a number for each rank, equal for the ranks of one host */
-    const int *ids;    /* what messages call each rank */
-    HvdLedger *ledger; /* learns of progress; may be NULL */
+    const int *hosts;     /* a number for each rank, equal for the ranks of one host */
+    const int *ids;       /* each rank's number in log messages */
+    HvdCallLog *call_log; /* is told when data moves; may be NULL */
 } HvdMembers;
 
 typedef struct {
@@ -29,67 +29,85 @@ typedef struct {
     char text[HVD_FAILURE_MAX - 128];
 } HvdFailure;
 
-/* `config` must outlive the engine, and its JOB keys must be equal on all ranks. `nudge` is called while a
- * thread waits in the engine, and now and then besides, for a library that is owed progress in every blocking
- * call. Without one, a long wait sleeps. */
-HvdEngine *hvd_engine_create(const HvdConfig *config, void (*nudge)(void));
+/* `config` must outlive the engine, and its JOB keys must be equal on all ranks. `progress_callback` is for a
+ * library, such as MPI, that must make progress in every blocking call. It runs while a thread waits in the
+ * engine, and now and then otherwise. If it is NULL, a long wait sleeps. */
+HvdEngine *hvd_engine_create(const HvdConfig *config, void (*progress_callback)(void));
 
 /* For callers that are a framework's background threads: a wait yields at once, because the core may be
  * shared with the program's main thread, or with the very peer that it waits for. */
-void hvd_engine_be_polite(HvdEngine *engine);
+void hvd_engine_yield_cpu(HvdEngine *engine);
 
-/* Closes the groups that are still open. Tensors that are not done never will be: their memory may be gone.
- */
+/* For transports that only the caller's threads may use. Once this returns, the progress thread serves only
+ * local groups. Other groups advance when a caller posts, waits, polls or calls hvd_engine_progress. */
+void hvd_engine_keep_thread_off_transports(HvdEngine *engine);
+
+/* Whether the calling thread is the progress thread of an engine. */
+bool hvd_is_progress_thread(void);
+
+/* Closes the groups that are still open. Pending tensors never complete, since their memory may be gone. */
 void hvd_engine_destroy(HvdEngine *engine);
 
 HvdTotals hvd_engine_totals(HvdEngine *engine);
 
-/* Counts bytes that are held elsewhere against memory_limit. Returns all that is counted. */
+/* Counts memory that is held elsewhere against memory_limit. Returns the new total. */
 size_t hvd_engine_charge(HvdEngine *engine, size_t bytes);
 
-/* Collective, but waits only if the wire's greeting does: the group forms while it is used. Copies `members`
- * and takes over `wire`. Returns NULL on failure. */
-HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
+/* Collective, but waits only if the transport's bootstrap does: the group forms while it is used. Copies
+ * `members` and takes over `transport`. Returns NULL on failure. */
+HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdTransport *transport);
 
-/* Waits until the group has formed. There is no need to. HVD_DECLINED if its wire cannot send and its ranks
- * cannot share memory. */
+/* Waits until the group has formed, which is optional. HVD_DECLINED if its transport cannot send and its
+ * ranks cannot share memory. */
 HvdStatus hvd_group_settle(HvdGroup *group);
+
+/* Whether the group has formed, and works in shared memory without its transport. */
+bool hvd_group_is_local(const HvdGroup *group);
 
 /* A call fails after this many nanoseconds without progress. 0, the default, is never. */
 void hvd_group_set_timeout(HvdGroup *group, int64_t timeout);
 
-/* From any thread: makes the waits of this host's ranks fail, this one's too. */
+/* From any thread: makes the waits of all the group's ranks on this host fail, including this rank's. */
 void hvd_group_abandon(HvdGroup *group);
 
-/* Fails if one of them has done that. A call that does not have to wait would not notice. */
+/* Fails if a rank of this host has abandoned the group. A call that need not wait would not notice that. */
 HvdStatus hvd_group_check(HvdGroup *group);
 
 /* From any thread: a rank of this host that has exited or closed the group, or -1. */
 int hvd_group_absentee(const HvdGroup *group);
 
-/* After HVD_FAILED. A cause has been logged, unless it is a timeout, a peer that has abandoned the group, or
- * a loss that was expected. */
+/* Why the last call returned HVD_FAILED. The cause has been logged, unless it is a timeout, a peer that has
+ * abandoned the group, or an expected loss of a peer. */
 const HvdFailure *hvd_group_failure(const HvdGroup *group);
 
-/* For a caller that may go on without a peer, and says so itself. A wait also fails once `is_alarmed`, which
- * may be NULL, is true. */
+/* For a caller that can go on without a peer, and logs the loss itself. A wait also fails once `is_alarmed`,
+ * which may be NULL, returns true. */
 void hvd_group_expect_losses(HvdGroup *group, bool (*is_alarmed)(void));
 
-/* Closes one whose blocking call has failed. If its wire may still write to its buffers, they stay. */
+/* Closes a group whose blocking call has failed. Buffers that the transport may still write to are kept. */
 void hvd_group_forsake(HvdGroup *group);
 
 /* Returns at once. Tensors that were posted still complete. */
 void hvd_group_close(HvdGroup *group);
 
-/* The same from inside a call to the wire, or under its locks. It takes effect when the engine next works. */
+/* Like hvd_group_close, for use inside a call to the transport or under its locks. The group closes when the
+ * engine next makes progress. */
 void hvd_group_close_later(HvdGroup *group);
 
-/* Every rank of a group must make the same calls of each of these two, in the same order, from one thread at
- * a time. The two kinds never match each other. Counts are above 0. After HVD_FAILED the job cannot go on. */
+/* Every rank of a group must make the same blocking calls in the same order, and likewise the same posted
+ * calls, from one thread at a time. A blocking call never matches a posted one. Counts are above 0. After
+ * HVD_FAILED the group is unusable. */
 HvdStatus hvd_allreduce(HvdGroup *group, HvdTensor *tensor);
 
-/* Never waits for a peer. `tensor->done` is called even if the caller never comes back, because a thread of
- * the engine makes progress. So the wire must be safe to use from that thread. */
+static inline HvdStatus hvd_allreduce_array(HvdGroup *group, void *data, size_t count, HvdType type, HvdOp op)
+{
+    return hvd_allreduce(group,
+                         &(HvdTensor){.input = data, .output = data, .count = count, .type = type, .op = op});
+}
+
+/* Never waits for a peer. `tensor->done` is called even if the caller never calls the engine again, because
+ * the progress thread does the work. So the transport must be safe to use from that thread, except after
+ * hvd_engine_keep_thread_off_transports. */
 HvdStatus hvd_allreduce_post(HvdGroup *group, HvdTensor *tensor);
 
 /* These block, and are ordered with hvd_allreduce. `all` holds every rank's block, in rank order, and
@@ -105,5 +123,9 @@ bool hvd_engine_busy(HvdEngine *engine);
 /* Sends off what was posted without waiting for more, and does the work that needs no waiting. */
 void hvd_engine_poll(HvdEngine *engine);
 
-/* Works on posted tensors until `finished` returns true, and then returns true, or until none is left. */
+/* Does the work that is due and needs no waiting, unless another thread is doing it. Returns whether anything
+ * moved. It may be called from inside the transport's library. */
+bool hvd_engine_progress(HvdEngine *engine);
+
+/* Works on posted tensors until none is left, or until `finished` returns true. Returns whether it did. */
 bool hvd_engine_work_until(HvdEngine *engine, bool (*finished)(void *context), void *context);

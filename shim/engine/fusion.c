@@ -5,13 +5,14 @@
  * the timer only decide when a rank joins a round, never what is in it.
  *
  * This cannot deadlock. A rank joins within cycle_time of holding one tensor, whatever its program does next.
- * So a round needs nothing but that every rank posts the oldest tensor, which that tensor needs anyway.
+ * So a round needs only that every rank posts the oldest tensor, which any allreduce of it would need.
  *
- * When the cache foresees the batch, the round rides on the batch's own first slice, and costs no message. */
+ * When the cache predicts the batch, the round travels in the batch's first chunk, and costs no message. */
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/engine/internal.h"
 
+#include <stdlib.h>
 #include <sys/param.h>
 
 typedef struct {
@@ -23,7 +24,7 @@ typedef struct {
 static Batch measure(const HvdGroup *group, size_t limit)
 {
     Batch batch = {0};
-    size_t bytes = 0, threshold = (size_t)group->fusion.gear.setting.values[HVD_BY_THRESHOLD];
+    size_t bytes = 0, threshold = (size_t)group->fusion.params.setting.values[HVD_BY_THRESHOLD];
     for (const HvdTensor *tensor = group->fusion.backlog.head; tensor && batch.count < limit;
          tensor = tensor->next_posted) {
         bytes += hvd_tensor_bytes(tensor);
@@ -35,21 +36,49 @@ static Batch measure(const HvdGroup *group, size_t limit)
     return batch;
 }
 
+/* The batch that the cache expects next, or NULL. */
+static const HvdForecast *predict(const HvdCache *cache)
+{
+    if (!cache->entries)
+        return NULL;
+    const HvdForecast *entry = &cache->entries[cache->last % cache->capacity];
+    return entry->after == cache->last && entry->opening.count ? entry : NULL;
+}
+
+/* Tells the cache which batch came. */
+static HvdStatus learn(HvdFusion *fusion, const Batch *batch)
+{
+    HvdCache *cache = &fusion->cache;
+    const HvdTopology *topology = fusion->pipeline.topology;
+    if (!cache->capacity)
+        return HVD_OK;
+    if (!cache->entries && !(cache->entries = hvd_allocate(cache->capacity, sizeof *cache->entries)))
+        return HVD_FAILED;
+    HvdForecast *entry = &cache->entries[cache->last % cache->capacity];
+    if (entry->after != cache->last || entry->header.key != batch->header.key)
+        *entry = (HvdForecast){.after = cache->last, .header = batch->header, .tensors = batch->count};
+    else if (!entry->opening.count)
+        entry->opening =
+            hvd_pipeline_opening(topology, hvd_chunk_arrange(topology, fusion->backlog.head, batch->count));
+    cache->last = batch->header.key;
+    return HVD_OK;
+}
+
 static void start(HvdGroup *group, HvdFusionPhase phase, Batch *batch, const HvdOpening *guess)
 {
     HvdFusion *fusion = &group->fusion;
-    batch->header.order = hvd_group_order(group);
+    batch->header.params_id = hvd_group_params_id(group);
     fusion->is_traced = !hvd_tracing;
     fusion->phase = phase;
     fusion->running = batch->count;
-    HvdTensor *tensors = hvd_slice_arrange(fusion->lane.layout, fusion->backlog.head, batch->count);
-    hvd_lane_start(&fusion->lane, tensors, &batch->header, guess);
+    HvdTensor *tensors = hvd_chunk_arrange(fusion->pipeline.topology, fusion->backlog.head, batch->count);
+    hvd_pipeline_start(&fusion->pipeline, tensors, &batch->header, guess);
 }
 
 static void start_round(HvdGroup *group)
 {
     HvdFusion *fusion = &group->fusion;
-    const HvdForecast *forecast = hvd_cache_forecast(&fusion->cache);
+    const HvdForecast *forecast = predict(&fusion->cache);
     Batch batch = {0};
     hvd_trace(HVD_TRACK_CYCLES, HVD_PHASE_CYCLE, 0);
     if (forecast) {
@@ -66,15 +95,14 @@ static void start_round(HvdGroup *group)
 static HvdStatus end_round(HvdGroup *group)
 {
     HvdFusion *fusion = &group->fusion;
-    fusion->agreed = fusion->lane.header.least;
-    if (fusion->lane.header.veto)
+    fusion->agreed = fusion->pipeline.header.least;
+    if (fusion->pipeline.header.veto)
         fusion->running = 0;
     hvd_count(&group->engine->agreements, 1);
     hvd_count(&group->engine->cache_hits, fusion->running > 0);
-    /* Learn the batch that could have been, or a small forecast would keep coming true and undo fusion. */
+    /* Learn the largest possible batch, or a small forecast would always come true and defeat fusion. */
     Batch best = measure(group, fusion->agreed);
-    return hvd_cache_learn(&fusion->cache, fusion->lane.layout, &best.header, fusion->backlog.head,
-                           best.count);
+    return learn(fusion, &best);
 }
 
 void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status)
@@ -102,7 +130,7 @@ void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status)
 static bool start_next(HvdGroup *group, bool hurry, int64_t *due)
 {
     HvdFusion *fusion = &group->fusion;
-    const int64_t *setting = fusion->gear.setting.values;
+    const int64_t *setting = fusion->params.setting.values;
     if (fusion->agreed) {
         Batch batch = measure(group, fusion->agreed);
         start(group, HVD_FUSION_REDUCING, &batch, NULL);
@@ -129,9 +157,9 @@ static void trace_batch(HvdFusion *fusion)
 static HvdStatus retune(HvdGroup *group)
 {
     HvdFusion *fusion = &group->fusion;
-    HvdStatus status = hvd_gear_shift(group, &fusion->gear, &fusion->lane);
-    const int64_t *setting = fusion->gear.setting.values;
-    hvd_cache_destroy(&fusion->cache);
+    HvdStatus status = hvd_tuned_params_apply(group, &fusion->params, &fusion->pipeline);
+    const int64_t *setting = fusion->params.setting.values;
+    free(fusion->cache.entries);
     fusion->cache = (HvdCache){.capacity = (size_t)setting[HVD_BY_CACHE]};
     hvd_progress_pace(group->engine, setting[HVD_BY_THRESHOLD], setting[HVD_BY_CYCLE_TIME]);
     return status;
@@ -144,12 +172,13 @@ HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t 
     while (fusion->backlog.count) {
         if (fusion->phase == HVD_FUSION_IDLE && !start_next(group, hurry, due))
             return HVD_PENDING;
-        HvdStatus status = hvd_lane_progress(&fusion->lane, moved);
-        if (!fusion->is_traced && (fusion->phase == HVD_FUSION_REDUCING || hvd_lane_is_agreed(&fusion->lane)))
+        HvdStatus status = hvd_pipeline_progress(&fusion->pipeline, moved);
+        if (!fusion->is_traced &&
+            (fusion->phase == HVD_FUSION_REDUCING || hvd_pipeline_is_agreed(&fusion->pipeline)))
             trace_batch(fusion);
         if (status == HVD_OK && fusion->phase == HVD_FUSION_AGREEING)
             status = end_round(group);
-        if (status == HVD_OK && fusion->lane.header.order != fusion->gear.order)
+        if (status == HVD_OK && fusion->pipeline.header.params_id != fusion->params.params_id)
             status = retune(group);
         if (status != HVD_OK)
             return status;

@@ -1,38 +1,36 @@
-/* How a group forms, step by step: the ranks exchange cards, attach to their leader's segment, and
- * vote on whether all of them could. If one could not, or lacks room, all take the lean layout. */
+/* How a group forms: the ranks exchange peer infos, attach to their leader's shared segment, and vote on
+ * whether that worked. If any rank could not attach, or lacks memory, all fall back on the lean topology. */
 #include "shim/base/log.h"
-#include "shim/base/process.h"
+#include "shim/base/proc_info.h"
 #include "shim/engine/internal.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-enum {
-    BLOCKING_CHANNELS = 0,
-    FUSION_CHANNELS = HVD_WIDEST_WINDOW,
-    VOTE_CHANNEL = 2 * HVD_WIDEST_WINDOW,
-    PAGE = 4096,
-};
+/* The two pipelines have their channels, and their parts of the segment, in this order. */
+enum { BLOCKING, FUSION, PIPELINES };
+enum { VOTE_CHANNEL = PIPELINES * HVD_WIDEST_WINDOW, PAGE = 4096 };
 
-_Static_assert(VOTE_CHANNEL < (int)HVD_BLOCKS_CHANNEL, "the lanes fit the wire's channels");
+_Static_assert(VOTE_CHANNEL < (int)HVD_BLOCKS_CHANNEL, "the pipelines fit the transport's channels");
 
 enum { DEPARTED = 1, ABANDONED = 2 };
 
 static atomic_flag warned_of_memory = ATOMIC_FLAG_INIT, warned_of_sharing = ATOMIC_FLAG_INIT;
 
-static size_t pair_bytes(const HvdLayout *layout)
+static size_t pair_bytes(const HvdTopology *topology)
 {
-    return hvd_layout_is_pair(layout) ? HVD_PAIR_SHARED_BYTES : 0;
+    return hvd_topology_is_pair(topology) ? HVD_PAIR_SHARED_BYTES : 0;
 }
 
-/* A segment holds flags for each member that has left, a pair's slots, and a board for each of the two
- * lanes. */
-static size_t board_offset(const HvdLayout *layout, size_t lane)
+/* A segment holds a departure flag for each member, the slots of the two-rank allreduce, and a shared-memory
+ * allreduce for each of the two pipelines. */
+static size_t shm_allreduce_offset(const HvdTopology *topology, size_t pipeline)
 {
-    return roundup((size_t)layout->member_count, PAGE) + pair_bytes(layout) +
-           lane * hvd_board_shared_bytes(layout);
+    return roundup((size_t)topology->member_count, PAGE) + pair_bytes(topology) +
+           pipeline * hvd_shm_allreduce_shared_bytes(topology);
 }
 
 static _Atomic uint8_t *departures(const HvdGroup *group)
@@ -43,10 +41,10 @@ static _Atomic uint8_t *departures(const HvdGroup *group)
 static bool reserve(HvdGroup *group)
 {
     HvdEngine *engine = group->engine;
-    HvdLayout streamed = group->layout;
-    hvd_layout_stream(&streamed);
-    size_t wanted = hvd_lane_footprint(&group->layout) + hvd_lane_footprint(&streamed) +
-                    pair_bytes(&group->layout) / 2,
+    HvdTopology streamed = group->topology;
+    hvd_topology_stream(&streamed);
+    size_t wanted = hvd_pipeline_footprint(&group->topology) + hvd_pipeline_footprint(&streamed) +
+                    pair_bytes(&group->topology) / 2,
            before = atomic_load(&engine->reserved);
     while (before + wanted <= (size_t)engine->config->engine_memory_limit) {
         if (atomic_compare_exchange_weak(&engine->reserved, &before, before + wanted)) {
@@ -63,38 +61,49 @@ static bool reserve(HvdGroup *group)
     return false;
 }
 
+bool hvd_group_is_local(const HvdGroup *group)
+{
+    return group->state == HVD_GROUP_READY && (group->size == 1 || !hvd_group_spans_nodes(group));
+}
+
 void hvd_group_depart(HvdGroup *group)
 {
     if (group->segment.base)
-        departures(group)[group->layout.member_index] |= DEPARTED;
+        departures(group)[group->topology.member_index] |= DEPARTED;
 }
 
 void hvd_group_abandon(HvdGroup *group)
 {
     if (group->segment.base)
-        departures(group)[group->layout.member_index] |= ABANDONED;
+        departures(group)[group->topology.member_index] |= ABANDONED;
 }
 
 void hvd_group_forsake(HvdGroup *group)
 {
     atomic_fetch_sub(&group->engine->reserved, group->reserved);
     group->reserved = 0;
-    if (!group->wire->ops->send)
+    if (!group->transport->ops->send)
         hvd_group_close(group);
 }
 
-int hvd_group_abandoner(const HvdGroup *group)
+HvdStatus hvd_group_check(HvdGroup *group)
 {
-    for (int member = 0; group->segment.base && member < group->layout.member_count; member++)
-        if (departures(group)[member] & ABANDONED)
-            return group->layout.members[member];
-    return -1;
+    for (int member = 0; group->segment.base && member < group->topology.member_count; member++) {
+        if (departures(group)[member] & ABANDONED) {
+            group->failure.cause = HVD_CAUSE_GONE;
+            snprintf(group->failure.text, sizeof group->failure.text,
+                     "a call of this group has failed on rank %d",
+                     group->ids[group->topology.members[member]]);
+            return HVD_FAILED;
+        }
+    }
+    return HVD_OK;
 }
 
 static void release_memory(HvdGroup *group)
 {
     hvd_group_depart(group);
-    hvd_segment_withdraw(&group->card.offer);
+    hvd_segment_withdraw(&group->peer_info.offer);
     hvd_segment_detach(&group->segment);
     atomic_fetch_sub(&group->engine->reserved, group->reserved);
     group->reserved = 0;
@@ -108,71 +117,86 @@ static bool shared(const char *problem)
     return !problem;
 }
 
-bool hvd_group_lay_out(const HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind)
+bool hvd_group_lay_out(const HvdGroup *group, HvdTopology *topology, HvdTopologyKind kind)
 {
-    return hvd_layout_init(layout, kind, group->engine->config, group->wire->likes_long_messages, group->rank,
-                           group->size, group->hosts, group->ids);
+    return hvd_topology_init(topology, kind, group->engine->config, group->transport->likes_long_messages,
+                             group->rank, group->size, group->hosts, group->ids);
 }
 
-static HvdStatus greet(HvdGroup *group)
+static HvdStatus start_bootstrap(HvdGroup *group)
 {
-    const HvdLayout *layout = &group->layout;
-    if (!hvd_group_lay_out(group, &group->layout, HVD_LAYOUT_CONFIGURED) ||
-        !hvd_group_lay_out(group, &group->lean_layout, HVD_LAYOUT_LEAN))
+    const HvdTopology *topology = &group->topology;
+    if (!hvd_group_lay_out(group, &group->topology, HVD_TOPOLOGY_CONFIGURED) ||
+        !hvd_group_lay_out(group, &group->lean_topology, HVD_TOPOLOGY_LEAN))
         return HVD_FAILED;
-    group->card.pid = getpid();
-    group->card.has_room = reserve(group);
-    if (group->card.has_room && layout->member_count > 1 && layout->member_index == 0)
-        shared(hvd_segment_offer(&group->card.offer, board_offset(layout, 2)));
-    return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card);
+    group->peer_info.pid = getpid();
+    group->peer_info.has_room = reserve(group);
+    if (group->peer_info.has_room && topology->member_count > 1 && topology->member_index == 0)
+        shared(hvd_segment_offer(&group->peer_info.offer, shm_allreduce_offset(topology, PIPELINES)));
+    return group->transport->ops->start_bootstrap(group->transport, &group->peer_info, group->peer_infos,
+                                                  sizeof group->peer_info);
 }
 
-HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire)
+HvdGroup *hvd_group_open(HvdEngine *engine, const HvdMembers *members, HvdTransport *transport)
 {
     size_t size = (size_t)members->size;
-    HvdGroup *group = hvd_allocate(1, sizeof *group + size * (sizeof(HvdCard) + 2 * sizeof(int)));
+    HvdGroup *group = hvd_allocate(1, sizeof *group + size * (sizeof(HvdPeerInfo) + 2 * sizeof(int)));
     if (!group) {
-        wire->ops->destroy(wire);
+        transport->ops->destroy(transport);
         return NULL;
     }
     group->engine = engine;
-    group->wire = wire;
-    hvd_ledger_hold(group->ledger = members->ledger, 1);
+    group->transport = transport;
+    hvd_call_log_hold(group->call_log = members->call_log, 1);
     group->rank = members->rank;
     group->size = members->size;
-    group->cards = (HvdCard *)(group + 1);
-    group->ids = memcpy(group->cards + size, members->ids, size * sizeof(int));
+    group->peer_infos = (HvdPeerInfo *)(group + 1);
+    group->ids = memcpy(group->peer_infos + size, members->ids, size * sizeof(int));
     group->hosts = memcpy(group->ids + size, members->hosts, size * sizeof(int));
     group->fusion.cache.capacity = (size_t)engine->config->fusion_cache_capacity;
-    group->state = size == 1 ? HVD_GROUP_READY : HVD_GROUP_GREETING;
-    if (size > 1 && greet(group) != HVD_OK) {
+    group->state = size == 1 ? HVD_GROUP_READY : HVD_GROUP_BOOTSTRAP;
+    if (size > 1 && start_bootstrap(group) != HVD_OK) {
         hvd_log(HVD_FATAL, "cannot set up a communicator of %zu ranks", size);
         hvd_group_destroy(group);
         return NULL;
     }
+    /* A transport without `send` may block or throw in a bootstrap, so form outside the engine's lock. */
+    for (bool moved = false; !transport->ops->send && group->state < HVD_GROUP_READY;)
+        if (hvd_group_form(group, &moved) == HVD_FAILED)
+            group->state = HVD_GROUP_BROKEN;
+    hvd_progress_adopt(group);
     return group;
 }
 
-static HvdStatus open_lanes(HvdGroup *group, bool lean)
+static HvdStatus open_pipeline(HvdGroup *group, HvdPipeline *pipeline, HvdTunedParams *params, size_t index)
 {
-    hvd_segment_withdraw(&group->card.offer);
+    params->topology = group->lean ? group->lean_topology : group->topology;
+    char *base = group->segment.base;
+    char *memory = base ? base + shm_allreduce_offset(&params->topology, index) : NULL;
+    if (index == FUSION)
+        hvd_topology_stream(&params->topology);
+    params->first_channel = (int)index * HVD_WIDEST_WINDOW;
+    params->setting = hvd_params_decode(group->engine->config, 0);
+    return hvd_pipeline_init(pipeline, &params->topology, memory, group->transport, params->first_channel);
+}
+
+static HvdStatus open_pipelines(HvdGroup *group, bool lean)
+{
+    hvd_segment_withdraw(&group->peer_info.offer);
     group->lean = lean;
     if (lean)
         release_memory(group);
-    const HvdLayout *layout = lean ? &group->lean_layout : &group->layout;
-    char *base = group->segment.base;
-    if (!lean && hvd_gear_init(group, &group->gear, &group->blocking, layout,
-                               base ? base + board_offset(layout, 0) : NULL, BLOCKING_CHANNELS) != HVD_OK)
+    const HvdTopology *topology = lean ? &group->lean_topology : &group->topology;
+    if (!lean && open_pipeline(group, &group->blocking, &group->params, BLOCKING) != HVD_OK)
         return HVD_FAILED;
-    if (hvd_layout_is_pair(layout))
-        hvd_lane_use_pair(&group->blocking, base + PAGE);
-    if (hvd_gear_init(group, &group->fusion.gear, &group->fusion.lane, layout,
-                      base ? base + board_offset(layout, 1) : NULL, FUSION_CHANNELS) != HVD_OK)
+    if (hvd_topology_is_pair(topology))
+        hvd_pipeline_use_pair(&group->blocking, group->segment.base + PAGE);
+    if (open_pipeline(group, &group->fusion.pipeline, &group->fusion.params, FUSION) != HVD_OK)
         return HVD_FAILED;
     hvd_log(HVD_DEBUG,
             "a communicator of %d ranks: %d share memory here, %d use the network, slices of %zu KiB",
-            group->size, layout->member_count, hvd_layout_wired(layout) ? layout->team_count : 0,
-            layout->slice_bytes / 1024);
+            group->size, topology->member_count, hvd_topology_networked(topology) ? topology->node_count : 0,
+            topology->chunk_bytes / 1024);
     atomic_store_explicit(&group->state, HVD_GROUP_READY, memory_order_release);
     return HVD_OK;
 }
@@ -180,79 +204,88 @@ static HvdStatus open_lanes(HvdGroup *group, bool lean)
 static bool all_have_room(const HvdGroup *group)
 {
     for (int rank = 0; rank < group->size; rank++)
-        if (!group->cards[rank].has_room)
+        if (!group->peer_infos[rank].has_room)
             return false;
     return true;
 }
 
-static HvdStatus read_cards(HvdGroup *group)
+static HvdStatus read_peer_infos(HvdGroup *group)
 {
-    const HvdLayout *layout = &group->layout;
+    const HvdTopology *topology = &group->topology;
     if (!all_have_room(group))
-        return open_lanes(group, true);
-    if (layout->team_count == group->size)
-        return open_lanes(group, false);
+        return open_pipelines(group, true);
+    if (topology->node_count == group->size)
+        return open_pipelines(group, false);
 
-    const HvdSegmentOffer *offer = &group->cards[layout->members[0]].offer;
-    bool attached = layout->member_count == 1 ||
-                    shared(hvd_segment_attach(&group->segment, offer, board_offset(layout, 2)));
-    if (!group->wire->ops->send) {
-        group->card.has_room = attached;
+    const HvdSegmentOffer *offer = &group->peer_infos[topology->members[0]].offer;
+    bool attached =
+        topology->member_count == 1 ||
+        shared(hvd_segment_attach(&group->segment, offer, shm_allreduce_offset(topology, PIPELINES)));
+    if (!group->transport->ops->send) {
+        group->peer_info.has_room = attached;
         group->state = HVD_GROUP_VOTING;
-        return group->wire->ops->greet(group->wire, &group->card, group->cards, sizeof group->card) == HVD_OK
-                   ? HVD_PENDING
-                   : HVD_FAILED;
+        HvdStatus status = group->transport->ops->start_bootstrap(group->transport, &group->peer_info,
+                                                                  group->peer_infos, sizeof group->peer_info);
+        return status == HVD_OK ? HVD_PENDING : HVD_FAILED;
     }
-    if (hvd_lane_init(&group->fusion.lane, &group->lean_layout, NULL, group->wire, VOTE_CHANNEL) != HVD_OK)
+    if (hvd_pipeline_init(&group->fusion.pipeline, &group->lean_topology, NULL, group->transport,
+                          VOTE_CHANNEL) != HVD_OK)
         return HVD_FAILED;
-    hvd_lane_start(&group->fusion.lane, NULL, &(HvdHeader){.veto = !attached}, NULL);
+    hvd_pipeline_start(&group->fusion.pipeline, NULL, &(HvdHeader){.veto = !attached}, NULL);
     group->state = HVD_GROUP_VOTING;
     return HVD_PENDING;
 }
 
 HvdStatus hvd_group_form(HvdGroup *group, bool *moved)
 {
-    if (group->state == HVD_GROUP_GREETING) {
-        HvdStatus status = group->wire->ops->send ? group->wire->ops->greeted(group->wire) : HVD_OK;
+    if (group->state == HVD_GROUP_BOOTSTRAP) {
+        HvdStatus status =
+            group->transport->ops->send ? group->transport->ops->bootstrapped(group->transport) : HVD_OK;
         if (status == HVD_FAILED)
             hvd_log(HVD_FATAL, "cannot reach the other ranks of a new communicator");
         *moved |= status == HVD_OK;
-        return status == HVD_OK ? read_cards(group) : status;
+        return status == HVD_OK ? read_peer_infos(group) : status;
     }
-    if (!group->wire->ops->send)
-        return open_lanes(group, !all_have_room(group));
-    HvdLane *vote = &group->fusion.lane;
-    HvdStatus status = hvd_lane_progress(vote, moved);
+    if (!group->transport->ops->send)
+        return open_pipelines(group, !all_have_room(group));
+    HvdPipeline *vote = &group->fusion.pipeline;
+    HvdStatus status = hvd_pipeline_progress(vote, moved);
     if (status != HVD_OK)
         return status;
-    hvd_lane_destroy(vote);
-    return open_lanes(group, vote->header.veto);
+    hvd_pipeline_destroy(vote);
+    return open_pipelines(group, vote->header.veto);
 }
 
 bool hvd_group_peer_gone(const HvdGroup *group, int rank)
 {
-    const HvdLayout *layout = &group->layout;
-    /* The segment shows that a pid means the same process here as there. */
+    const HvdTopology *topology = &group->topology;
+    /* An attached segment proves that the ranks share a PID namespace, so the peer's pid can be checked. */
     for (int member = 0;
-         group->state == HVD_GROUP_READY && group->segment.base && member < layout->member_count; member++)
-        if (layout->members[member] == rank)
-            return atomic_load(&departures(group)[member]) || hvd_process_has_exited(group->cards[rank].pid);
+         group->state == HVD_GROUP_READY && group->segment.base && member < topology->member_count; member++)
+        if (topology->members[member] == rank)
+            return atomic_load(&departures(group)[member]) ||
+                   hvd_process_has_exited(group->peer_infos[rank].pid);
     return false;
+}
+
+static void close_pipeline(HvdPipeline *pipeline, HvdTunedParams *params)
+{
+    hvd_pipeline_destroy(pipeline);
+    hvd_pipeline_destroy(&params->spare);
+    hvd_topology_destroy(&params->flat_topology);
 }
 
 void hvd_group_destroy(HvdGroup *group)
 {
     free(group->blocks);
     hvd_segment_detach(&group->blocks_segment);
-    hvd_cache_destroy(&group->fusion.cache);
-    hvd_lane_destroy(&group->fusion.lane);
-    hvd_lane_destroy(&group->blocking);
-    hvd_gear_destroy(&group->fusion.gear);
-    hvd_gear_destroy(&group->gear);
-    hvd_ledger_hold(group->ledger, -1);
+    free(group->fusion.cache.entries);
+    close_pipeline(&group->fusion.pipeline, &group->fusion.params);
+    close_pipeline(&group->blocking, &group->params);
+    hvd_call_log_hold(group->call_log, -1);
     release_memory(group);
-    hvd_layout_destroy(&group->lean_layout);
-    hvd_layout_destroy(&group->layout);
-    group->wire->ops->destroy(group->wire);
+    hvd_topology_destroy(&group->lean_topology);
+    hvd_topology_destroy(&group->topology);
+    group->transport->ops->destroy(group->transport);
     free(group);
 }

@@ -1,11 +1,10 @@
 /* What the files of the engine share. */
 #pragma once
 
-#include "shim/collective/blocks.h"
-#include "shim/collective/lane.h"
-#include "shim/engine/cache.h"
-#include "shim/engine/tuning.h"
-#include "shim/transport/segment.h"
+#include "shim/collective/allgather_reduce_scatter.h"
+#include "shim/collective/pipeline.h"
+#include "shim/engine/autotune/autotune.h"
+#include "shim/transport/shm_segment.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -21,28 +20,30 @@ typedef struct HvdTuner HvdTuner;
 
 struct HvdEngine {
     const HvdConfig *config;
-    void (*nudge)(void);
-    bool polite;
+    void (*progress_callback)(void);
+    bool yields_cpu;
+    bool is_thread_off_transports;         /* see hvd_engine_keep_thread_off_transports; under drive_lock */
+    _Atomic bool needs_caller;             /* the progress thread has work that only a caller may do */
     HvdTuner *tuner;                       /* on the rank that tunes */
-    _Atomic uint16_t order;                /* its choice */
-    _Atomic int64_t threshold, cycle_time; /* for waking the thread; each group has its own */
+    _Atomic uint16_t params_id;            /* the id of the parameters that the tuner has chosen */
+    _Atomic int64_t threshold, cycle_time; /* for waking the progress thread; each group has its own */
     _Atomic uint64_t tensors, bytes, collectives, agreements, cache_hits;
     _Atomic size_t reserved; /* against [engine] memory_limit */
-    _Atomic size_t undone;   /* posted tensors */
+    _Atomic size_t undone;   /* posted tensors that have not completed */
     _Atomic int helpers;     /* callers that are doing the progress thread's work */
 
     /* Posting takes only this lock, so it never waits for a reduction. */
     pthread_mutex_t inbox_lock;
     HvdQueue inbox;
     HvdGroup *closed;
-    _Atomic bool has_mail;
+    _Atomic bool has_input;
     pthread_cond_t wake;
     pthread_t thread;
     bool started, parked, urgent, stopping;
     int64_t last_post;
     size_t fresh_bytes; /* posted since the engine was idle, or the thread was woken for a full buffer */
 
-    /* Held to advance any group, except for its blocking lane. Taken before inbox_lock. */
+    /* Held to advance any group, except for its blocking pipeline. Taken before inbox_lock. */
     pthread_mutex_t drive_lock;
     HvdGroup *groups, *active;
 };
@@ -51,111 +52,127 @@ struct HvdEngine {
 typedef struct {
     HvdSegmentOffer offer;
     int32_t pid, has_room;
-} HvdCard;
+} HvdPeerInfo;
 
-typedef enum { HVD_GROUP_GREETING, HVD_GROUP_VOTING, HVD_GROUP_READY, HVD_GROUP_BROKEN } HvdGroupState;
+typedef enum { HVD_GROUP_BOOTSTRAP, HVD_GROUP_VOTING, HVD_GROUP_READY, HVD_GROUP_BROKEN } HvdGroupState;
 
-/* How long a lane has stood still. Starts as zeros, and is zeroed whenever the lane moves. */
+/* How long a pipeline has made no progress. Starts as zeros, and is reset whenever the pipeline moves. */
 typedef struct {
     int64_t since, next_check;
 } HvdStall;
 
-/* The setting that a lane runs with. */
+/* The tuned parameters that a pipeline runs with. `params_id` is their id. */
 typedef struct {
-    uint16_t order;
+    uint16_t params_id;
     HvdSetting setting;
-    HvdLayout layout, flat_layout;
-    HvdLane spare; /* for the layout that is not in use */
+    HvdTopology topology, flat_topology;
+    HvdPipeline spare; /* for the topology that is not in use */
     int first_channel;
-} HvdGear;
+} HvdTunedParams;
+
+typedef struct {
+    uint64_t after; /* the key of the batch before */
+    HvdHeader header;
+    size_t tensors;
+    HvdOpening opening; /* empty until the batch has followed twice in a row */
+} HvdForecast;
+
+/* The fusion cache remembers which batch followed which. It learns only from what the ranks agreed on, so it
+ * is equal on all ranks, and they can act on its forecast without asking each other. */
+typedef struct {
+    HvdForecast *entries; /* allocated on first use */
+    size_t capacity;
+    uint64_t last;
+} HvdCache;
 
 typedef enum { HVD_FUSION_IDLE, HVD_FUSION_AGREEING, HVD_FUSION_REDUCING } HvdFusionPhase;
 
 typedef struct {
-    HvdLane lane;
-    HvdGear gear;
+    HvdPipeline pipeline;
+    HvdTunedParams params;
     HvdFusionPhase phase;
     bool is_traced; /* the running tensors are past negotiation in the timeline */
     HvdQueue backlog;
-    size_t agreed;  /* how many of the backlog every rank is known to have */
-    size_t running; /* how many of it are in the lane */
+    size_t agreed;  /* how many tensors of the backlog every rank is known to have */
+    size_t running; /* how many tensors of the backlog are in the pipeline */
     HvdCache cache;
     HvdStall stall;
 } HvdFusion;
 
 struct HvdGroup {
     HvdEngine *engine;
-    HvdWire *wire;
-    HvdLedger *ledger;
+    HvdTransport *transport;
+    HvdCallLog *call_log;
     int rank, size;
     int *ids, *hosts;
     _Atomic HvdGroupState state;
-    HvdCard card, *cards;
-    HvdLayout layout, lean_layout;
+    HvdPeerInfo peer_info, *peer_infos;
+    HvdTopology topology, lean_topology;
     HvdSegment segment;
     size_t reserved;
-    bool lean; /* fell back on lean_layout */
+    bool lean; /* fell back on lean_topology */
     unsigned calls;
-    long nudged_at;
+    long polled_at;
     int64_t timeout;
     bool (*is_alarmed)(void);
     HvdFailure failure;
 
-    /* Blocking calls need no agreement, so they have their own lane, which only their caller touches. */
-    HvdLane blocking;
-    HvdGear gear;
+    /* Blocking calls need no agreement, so they have their own pipeline, which only their caller touches. */
+    HvdPipeline blocking;
+    HvdTunedParams params;
     HvdFusion fusion;
-    HvdBlocks *blocks; /* once they are needed */
+    HvdBlocks *blocks; /* for allgather and reduce-scatter; NULL until first used */
     HvdSegment blocks_segment;
 
     HvdGroup *next, **link, *next_active, *next_closed;
     bool is_active, closing;
+    _Atomic bool has_failed;
 };
 
-enum { HVD_BLOCKS_CHANNEL = HVD_WIRE_CHANNELS - 1 };
+enum { HVD_BLOCKS_CHANNEL = HVD_TRANSPORT_CHANNELS - 1 };
 
 typedef struct {
     int spins;
     int64_t since;
-} HvdPatience;
+} HvdBackoff;
 
-/* engine.c. One turn of a wait. Returns the time, or 0 while the wait is too young for that to matter. */
-int64_t hvd_engine_idle(const HvdEngine *engine, HvdPatience *patience);
+/* engine.c. One turn of a wait: spins, yields or sleeps. Returns the time, or 0 during the first spins. */
+int64_t hvd_engine_idle(const HvdEngine *engine, HvdBackoff *backoff);
 
 /* group.c */
-HvdGroup *hvd_group_create(HvdEngine *engine, const HvdMembers *members, HvdWire *wire);
-bool hvd_group_lay_out(const HvdGroup *group, HvdLayout *layout, HvdLayoutKind kind);
+bool hvd_group_lay_out(const HvdGroup *group, HvdTopology *topology, HvdTopologyKind kind);
 HvdStatus hvd_group_form(HvdGroup *group, bool *moved);
 void hvd_group_destroy(HvdGroup *group);
 void hvd_group_depart(HvdGroup *group);
-int hvd_group_abandoner(const HvdGroup *group); /* a rank, or -1 */
 bool hvd_group_peer_gone(const HvdGroup *group, int rank);
+
+static inline bool hvd_group_spans_nodes(const HvdGroup *group)
+{
+    return hvd_topology_networked(group->lean ? &group->lean_topology : &group->topology);
+}
 
 /* fusion.c. Returns HVD_OK when the backlog is empty. Sets *due if nothing will happen before that time. */
 HvdStatus hvd_fusion_progress(HvdGroup *group, bool hurry, bool *moved, int64_t *due);
 void hvd_fusion_finish(HvdGroup *group, size_t count, HvdStatus status);
 
 /* tuner.c */
-HvdSetting hvd_order_setting(const HvdConfig *config, uint16_t order);
+HvdSetting hvd_params_decode(const HvdConfig *config, uint16_t params_id);
 void hvd_tuner_note(HvdGroup *group, const HvdTensor *tensor, bool is_posted);
 
-/* gear.c. Shifting is for a lane whose collective has ended with a new order. */
-HvdStatus hvd_gear_init(HvdGroup *group, HvdGear *gear, HvdLane *lane, const HvdLayout *layout, char *shared,
-                        int first_channel);
-void hvd_gear_destroy(HvdGear *gear);
-HvdStatus hvd_gear_shift(HvdGroup *group, HvdGear *gear, HvdLane *lane);
+/* apply.c. For a pipeline whose collective has ended with a new id of parameters in its header. */
+HvdStatus hvd_tuned_params_apply(HvdGroup *group, HvdTunedParams *params, HvdPipeline *pipeline);
 
-static inline uint16_t hvd_group_order(const HvdGroup *group)
+static inline uint16_t hvd_group_params_id(const HvdGroup *group)
 {
-    return group->rank ? 0 : atomic_load_explicit(&group->engine->order, memory_order_relaxed);
+    return group->rank ? 0 : atomic_load_explicit(&group->engine->params_id, memory_order_relaxed);
 }
 
-/* stall.c. Call while `lane` (NULL for the greeting) does not move. */
-HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now);
+/* timeout.c. Call while `pipeline` (NULL for the bootstrap) does not move. */
+HvdStatus hvd_stall_check(HvdGroup *group, const HvdPipeline *pipeline, HvdStall *stall, int64_t now);
 HvdStatus hvd_stall_check_blocks(HvdGroup *group, HvdStall *stall, int64_t now);
 
-/* progress.c. Advances every active group once. Returns whether any moved, and sets *due to the time before
- * which none can, or to 0. */
+/* progress.c. Advances every active group once, and returns whether any moved. Sets *due to the time before
+ * which no group can move, or to 0. */
 bool hvd_progress_drive(HvdEngine *engine, bool hurry, int64_t *due);
 void hvd_progress_adopt(HvdGroup *group);
 HvdStatus hvd_progress_submit(HvdEngine *engine, HvdTensor *tensor);

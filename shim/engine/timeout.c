@@ -1,4 +1,4 @@
-/* Ends a wait for a peer that has gone, or at the program's own timeout. Other stalls are the watch's. */
+/* Ends a wait if the peer has gone or the program's timeout is over. The watchdog handles other stalls. */
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/engine/internal.h"
@@ -7,35 +7,13 @@
 
 #define CHECK_INTERVAL (50 * HVD_MILLISECOND)
 
-static void describe(const HvdGroup *group, const HvdLane *lane, int rank, int64_t waited, char *out,
-                     size_t size)
-{
-    char call[128] = "the first on its communicator", who[32] = "another rank";
-    if (lane && group->state == HVD_GROUP_READY)
-        hvd_header_describe(&lane->header, call, sizeof call);
-    if (rank >= 0)
-        snprintf(who, sizeof who, "rank %d", group->ids[rank]);
-    snprintf(out, size, "an allreduce (%s) has waited %.1f s for %s", call, hvd_seconds(waited), who);
-}
-
 static HvdStatus give_up(HvdGroup *group, int cause, const char *text, const char *ending)
 {
     group->failure.cause = cause;
     snprintf(group->failure.text, sizeof group->failure.text, "%s%s", text, ending);
-    /* A timeout is the program's own, and it may expect one. */
-    hvd_log(cause == HVD_CAUSE_TIMEOUT || group->wire->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL, "%s",
+    /* A timeout was set by the program, which may expect it, so it is not logged as fatal. */
+    hvd_log(cause == HVD_CAUSE_TIMEOUT || group->transport->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL, "%s",
             group->failure.text);
-    return HVD_FAILED;
-}
-
-HvdStatus hvd_group_check(HvdGroup *group)
-{
-    int rank = hvd_group_abandoner(group);
-    if (rank < 0)
-        return HVD_OK;
-    group->failure.cause = HVD_CAUSE_GONE;
-    snprintf(group->failure.text, sizeof group->failure.text, "a call of this group has failed on rank %d",
-             group->ids[rank]);
     return HVD_FAILED;
 }
 
@@ -63,8 +41,8 @@ HvdStatus hvd_stall_check_blocks(HvdGroup *group, HvdStall *stall, int64_t now)
         return HVD_OK;
     int rank = hvd_blocks_awaited(group->blocks);
     const char *text = "an allgather or a reduce-scatter has waited for another rank";
-    if (group->ledger)
-        group->ledger->columns[HVD_BLOCKING].awaited = rank < 0 ? -1 : group->ids[rank];
+    if (group->call_log)
+        group->call_log->series[HVD_BLOCKING].awaited = rank < 0 ? -1 : group->ids[rank];
     if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_blocks_awaited(group->blocks) == rank)
         return give_up(group, HVD_CAUSE_GONE, text, ", which has exited");
     if (group->timeout && now - stall->since >= group->timeout)
@@ -72,22 +50,25 @@ HvdStatus hvd_stall_check_blocks(HvdGroup *group, HvdStall *stall, int64_t now)
     return hvd_group_check(group);
 }
 
-HvdStatus hvd_stall_check(HvdGroup *group, const HvdLane *lane, HvdStall *stall, int64_t now)
+HvdStatus hvd_stall_check(HvdGroup *group, const HvdPipeline *pipeline, HvdStall *stall, int64_t now)
 {
     if (!is_due(stall, now))
         return HVD_OK;
     if (hvd_group_check(group) != HVD_OK)
         return HVD_FAILED;
     int64_t waited = now - stall->since;
-    int rank = lane ? hvd_lane_awaited(lane) : -1;
-    if (group->ledger)
-        group->ledger->columns[lane == &group->blocking ? HVD_BLOCKING : HVD_NONBLOCKING].awaited =
+    int rank = pipeline ? hvd_pipeline_awaited(pipeline) : -1;
+    if (group->call_log)
+        group->call_log->series[pipeline == &group->blocking ? HVD_BLOCKING : HVD_NONBLOCKING].awaited =
             rank < 0 ? -1 : group->ids[rank];
-    char text[256];
-    describe(group, lane, rank, waited, text, sizeof text);
-    /* A peer may do its part and leave between our two looks, so look at the lane again after seeing it gone.
-     */
-    if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_lane_awaited(lane) == rank)
+    char call[128] = "the first on its communicator", who[32] = "another rank", text[256];
+    if (pipeline && group->state == HVD_GROUP_READY)
+        hvd_header_describe(&pipeline->header, call, sizeof call);
+    if (rank >= 0)
+        snprintf(who, sizeof who, "rank %d", group->ids[rank]);
+    snprintf(text, sizeof text, "an allreduce (%s) has waited %.1f s for %s", call, hvd_seconds(waited), who);
+    /* A peer may do its part and leave between the two checks, so check the pipeline again afterwards. */
+    if (rank >= 0 && hvd_group_peer_gone(group, rank) && hvd_pipeline_awaited(pipeline) == rank)
         return give_up(group, HVD_CAUSE_GONE, text, ", which has exited or freed the communicator");
     if (group->timeout && waited >= group->timeout)
         return give_up(group, HVD_CAUSE_TIMEOUT, text, "");

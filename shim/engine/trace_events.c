@@ -1,4 +1,4 @@
-#include "shim/engine/trace.h"
+#include "shim/engine/trace_events.h"
 #include "shim/base/clock.h"
 #include "shim/base/digest.h"
 #include "shim/base/log.h"

@@ -1,5 +1,4 @@
-/* The events of the timeline, on their way from any thread to the one that writes them. Nothing here waits.
- */
+/* A nonblocking queue that carries timeline events from any thread to the thread that writes the timeline. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,13 +6,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* A row of the timeline, and the name of a tensor in messages. 0 is none. Those from HVD_TRACK_POSTED on are
- * for tensors without a name, and are called after their number. */
+/* A track is a row of the timeline, and names a tensor in messages. 0 is none. Tracks from HVD_TRACK_POSTED
+ * on are for unnamed tensors, and are labelled with their number. */
 typedef uint16_t HvdTrack;
 enum { HVD_TRACK_POSTED = 0x8000, HVD_TRACK_THREAD = 0x9000, HVD_TRACK_CYCLES = 0xa000, HVD_TRACKS };
 enum { HVD_NAME_BYTES = 200 };
 
-/* An event says what its track does from now on, so losing one spoils nothing after it. */
+/* An event gives the phase that its track is in from now on, so a lost event does not corrupt later ones. */
 typedef enum { HVD_PHASE_IDLE, HVD_PHASE_NEGOTIATE, HVD_PHASE_ALLREDUCE, HVD_PHASE_CYCLE } HvdPhase;
 
 typedef struct {
@@ -25,7 +24,7 @@ typedef struct {
 
 extern _Atomic bool hvd_tracing;
 
-/* The same name gives the same track, as long as there are any left. */
+/* The same name always gives the same track. Returns 0 when no tracks are left. */
 HvdTrack hvd_track_named(const char *name);
 const char *hvd_track_name(HvdTrack track); /* NULL if it has none */
 
@@ -38,6 +37,6 @@ static inline void hvd_trace(HvdTrack track, HvdPhase phase, size_t bytes)
         hvd_trace_add((HvdEvent){0, bytes, track, (uint8_t)phase});
 }
 
-/* For one reader. */
+/* Only one thread may take events. */
 bool hvd_trace_take(HvdEvent *event);
 uint64_t hvd_trace_lost(void);

@@ -1,6 +1,7 @@
-#include "shim/base/identity.h"
+#include "shim/job/identity.h"
 #include "shim/base/digest.h"
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
+#include "shim/base/file_io.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -12,20 +13,16 @@
 uint64_t hvd_identity_host(void)
 {
     struct utsname names;
-    char boot[64] = "";
+    char boot[64];
     uname(&names);
-    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-    if (file) {
-        (void)!fgets(boot, sizeof boot, file);
-        fclose(file);
-    }
+    hvd_read_text("/proc/sys/kernel/random/boot_id", boot, sizeof boot);
     return hvd_digest_text(hvd_digest_text(0, names.nodename), boot);
 }
 
 static void publish(const char *variable, int number)
 {
-    if (hvd_variable_number(variable) != number)
-        hvd_variable_set(variable, "%d", number);
+    if (hvd_env_number(variable) != number)
+        hvd_env_set(variable, "%d", number);
 }
 
 void hvd_identity_publish(HvdIdentity identity)
@@ -39,7 +36,7 @@ static void job_name(char *out, size_t size)
     static const char *const variables[] = {"SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID", "PMIX_NAMESPACE",
                                             "_HVDSHIM_HIDDEN_PMIX_NAMESPACE"};
     for (size_t i = 0; i < sizeof variables / sizeof *variables; i++) {
-        const char *name = hvd_variable(variables[i]);
+        const char *name = hvd_env(variables[i]);
         if (name && !strchr(name, '/')) {
             snprintf(out, size, "%s", name);
             return;

@@ -1,4 +1,4 @@
-/* Who this process is. */
+/* A process's rank, job size and host, and the paths that depend on them. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,7 +9,7 @@ typedef struct {
     int rank, size;
 } HvdIdentity;
 
-/* Equal for the processes of one host. */
+/* A hash that is equal for all processes of one host. */
 uint64_t hvd_identity_host(void);
 
 /* Sets HVDSHIM_RANK and HVDSHIM_SIZE for the program. */

@@ -1,8 +1,9 @@
-#include "shim/base/launcher.h"
+#include "shim/job/launcher_env.h"
 #include "shim/base/digest.h"
-#include "shim/base/process.h"
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
+#include "shim/base/proc_info.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,10 +14,10 @@ enum { MOST_ANCESTORS = 32 };
 typedef struct {
     const char *name, *rank, *size, *local_rank, *local_size;
     bool serves_mpi;
-    bool names_no_job; /* but the ranks of a host have one ancestor */
+    bool names_no_job; /* it sets no job id, but the ranks of a host share an ancestor */
 } Kind;
 
-/* Where the ancestors do not show which is the innermost, the first counts. */
+/* If the process's ancestors do not show which launcher is the innermost, the first in this table wins. */
 static const Kind kinds[] = {
     {"hvdshim", "_HVDSHIM_LAUNCH_RANK", "_HVDSHIM_LAUNCH_SIZE", "_HVDSHIM_LAUNCH_RANK",
      "_HVDSHIM_LAUNCH_SIZE", .serves_mpi = false},
@@ -32,6 +33,29 @@ static const Kind kinds[] = {
      .serves_mpi = false},
 };
 enum { KINDS = sizeof kinds / sizeof *kinds };
+
+HvdLauncherCommand hvd_launcher_command(const char *path, bool is_script)
+{
+    static const struct {
+        HvdLauncherCommand command;
+        bool is_script;
+        const char *patterns[8];
+    } commands[] = {
+        {HVD_BY_HVDSHIM, false, {"hvdshim"}},
+        {HVD_BY_MPIRUN, false, {"mpirun", "mpirun.*", "mpiexec", "mpiexec.*", "orterun", "prterun"}},
+        {HVD_BY_SRUN, false, {"srun"}},
+        {HVD_BY_OTHER, false, {"mpirun*", "mpiexec*", "orte*", "prte*", "hydra_*", "jsrun", "jsm*"}},
+        {HVD_BY_OTHER, true, {"accelerate", "ds", "determined.*"}},
+        {HVD_BY_TORCHRUN, true, {"torchrun", "torch.distributed.run", "torch.distributed.launch"}},
+        {HVD_BY_DEEPSPEED, true, {"deepspeed", "deepspeed.launcher.*"}},
+        {HVD_BY_HOROVODRUN, true, {"horovodrun"}},
+    };
+    for (size_t i = 0; path && i < sizeof commands / sizeof *commands; i++)
+        for (const char *const *pattern = commands[i].patterns; *pattern; pattern++)
+            if (commands[i].is_script == is_script && fnmatch(*pattern, basename(path), 0) == 0)
+                return commands[i].command;
+    return HVD_BY_NO_LAUNCHER;
+}
 
 int hvd_launcher_tasks_on_node(const char *counts, long node)
 {
@@ -52,22 +76,21 @@ int hvd_launcher_tasks_on_node(const char *counts, long node)
 
 static HvdIdentity job_of(const Kind *kind)
 {
-    HvdIdentity job = {hvd_variable_number(kind->rank), hvd_variable_number(kind->size)};
+    HvdIdentity job = {hvd_env_number(kind->rank), hvd_env_number(kind->size)};
     return job.rank < 0 || job.rank >= job.size ? (HvdIdentity){0, 0} : job;
 }
 
 static HvdIdentity host_of(const Kind *kind)
 {
-    HvdIdentity host = {hvd_variable_number(kind->local_rank), hvd_variable_number(kind->local_size)};
+    HvdIdentity host = {hvd_env_number(kind->local_rank), hvd_env_number(kind->local_size)};
     if (host.size < 0 && !strcmp(kind->name, "Slurm"))
-        host.size =
-            hvd_launcher_tasks_on_node(hvd_variable(kind->local_size), hvd_variable_number("SLURM_NODEID"));
+        host.size = hvd_launcher_tasks_on_node(hvd_env(kind->local_size), hvd_env_number("SLURM_NODEID"));
     if (host.size < 0 && !strcmp(kind->rank, "RANK"))
-        host.size = hvd_variable_number("LOCAL_SIZE"); /* DeepSpeed's */
+        host.size = hvd_env_number("LOCAL_SIZE"); /* DeepSpeed's */
     return host.rank < 0 || host.rank >= host.size ? (HvdIdentity){0, 0} : host;
 }
 
-/* Counts the ancestors that were started with the same variables, and gives the first that was not. */
+/* Counts the ancestors started with the same rank variables. `launcher` gets the first other ancestor. */
 static int count_wrappers(const Kind *kind, pid_t *launcher)
 {
     int count = 0;
@@ -111,7 +134,7 @@ HvdLauncher hvd_launcher_find(void)
     HvdLauncher found = {kind->name, job_of(kind), host_of(kind), kind->serves_mpi};
     if (!found.host.size)
         found.host.size = 1;
-    found.serves_mpi |= hvd_variable_number("PMIX_RANK") == found.job.rank; /* srun --mpi=pmix */
+    found.serves_mpi |= hvd_env_number("PMIX_RANK") == found.job.rank; /* srun --mpi=pmix */
     for (const Kind *other = kinds; other < kinds + KINDS; other++)
         found.serves_mpi |= other->serves_mpi && same(job_of(other), found.job);
     return found;
@@ -128,20 +151,23 @@ pid_t hvd_launcher_pid(void)
 
 uint64_t hvd_launcher_job_key(void)
 {
-    static const char *const names[] = {"_HVDSHIM_LAUNCH_KEY",
-                                        "PMIX_NAMESPACE",
+    static const char *const names[] = {"PMIX_NAMESPACE",
                                         "OMPI_MCA_orte_precondition_transports",
                                         "SLURM_JOB_ID",
                                         "SLURM_STEP_ID",
                                         "LSB_JOBID",
                                         "TORCHELASTIC_RESTART_COUNT",
                                         "HOROVOD_GLOO_RENDEZVOUS_PORT"};
-    if (hvd_variable(names[0]))
-        return hvd_digest_text(0, getenv(names[0]));
+    const char *own = hvd_env("_HVDSHIM_LAUNCH_KEY");
+    if (own)
+        return hvd_digest_text(0, own);
     uint64_t key = 0;
-    for (size_t i = 1; i < sizeof names / sizeof *names; i++)
-        key = hvd_digest_text(key, getenv(names[i]));
     const Kind *kind = innermost();
+    /* In a Slurm job, mpirun starts its daemons in a step, and the ranks of its own host outside it. */
+    bool has_step = !kind || strcmp(kind->name, "Open MPI") != 0;
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (has_step || strcmp(names[i], "SLURM_STEP_ID") != 0)
+            key = hvd_digest_text(key, getenv(names[i]));
     for (const Kind *other = kinds; kind && other < kinds + KINDS; other++)
         if (!other->names_no_job && same(job_of(other), job_of(kind)))
             return key;
@@ -151,15 +177,14 @@ uint64_t hvd_launcher_job_key(void)
 
 void hvd_launcher_excuse(void)
 {
-    int steward = hvd_variable_number(HVD_STEWARD_VARIABLE);
-    if (steward > 1)
-        kill(steward, HVD_SIGNAL_FOLLOWING);
+    int agent = hvd_env_number(HVD_AGENT_VARIABLE);
+    if (agent > 1)
+        kill(agent, HVD_SIGNAL_FOLLOWING);
 }
 
 static const char hidden[] = "_HVDSHIM_HIDDEN_";
 
-/* Moves each variable that starts with `prefix` to a name without its first `dropped` bytes, behind `added`.
- */
+/* Renames each variable that starts with `prefix`: cuts `dropped` bytes off, and prepends `added`. */
 static void move_variables(const char *prefix, size_t dropped, const char *added)
 {
     for (char **entry = environ; *entry;) {
@@ -171,8 +196,8 @@ static void move_variables(const char *prefix, size_t dropped, const char *added
         }
         snprintf(before, sizeof before, "%.*s", (int)length, *entry);
         snprintf(after, sizeof after, "%s%s", added, before + dropped);
-        hvd_variable_set(after, "%s", *entry + length + 1);
-        hvd_variable_unset(before);
+        hvd_env_set(after, "%s", *entry + length + 1);
+        hvd_env_unset(before);
         entry = environ;
     }
 }

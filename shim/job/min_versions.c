@@ -1,4 +1,4 @@
-#include "shim/base/oldest.h"
+#include "shim/job/min_versions.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* The oldest frameworks that `distribute` follows. */
 #pragma once
 
-/* NULL if that version of the Python package will do, or cannot be read. */
+/* A message if this version of the Python package is too old. NULL if it is fine or cannot be parsed. */
 const char *hvd_why_too_old(const char *package, const char *version);

@@ -1,4 +1,4 @@
-#include "shim/base/lines.h"
+#include "shim/job/output_line_splitter.h"
 
 #include <string.h>
 
@@ -22,7 +22,7 @@ void hvd_lines_feed(HvdLines *lines, const char *chunk, size_t count)
         } else if (chunk[i] != '\n' && chunk[i] != '\r') {
             lines->text[lines->used++] = chunk[i];
         }
-        /* An error may follow a bar on its line. */
+        /* An error message may follow a progress bar on the same line, and must not be dropped. */
         if (lines->redrawn && chunk[i] == ':' &&
             (memmem(lines->text, lines->used, "hvdshim:", 8) ||
              memmem(lines->text, lines->used, "Error:", 6)))

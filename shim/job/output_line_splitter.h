@@ -1,4 +1,4 @@
-/* Cuts a rank's output into lines, of which a progress bar gives only its last state. */
+/* Splits a rank's output into lines. Only the last state of a progress bar is kept. */
 #pragma once
 
 #include <limits.h>
@@ -8,13 +8,13 @@
 typedef struct {
     void (*emit)(void *context, const char *line);
     void *context;
-    char text[PIPE_BUF - 96]; /* with its label, one write that no other rank's can split */
+    char text[PIPE_BUF - 96]; /* fits one atomic pipe write, together with its label */
     size_t used;
-    bool redrawn; /* the line is such a bar */
+    bool redrawn; /* the current line is a progress bar */
 } HvdLines;
 
 void hvd_lines_feed(HvdLines *lines, const char *chunk, size_t count);
 void hvd_lines_flush(HvdLines *lines);
 
-/* The shim's own messages name their rank already. */
+/* False for the shim's own messages, which already name their rank. */
 bool hvd_lines_need_label(const char *line);

@@ -1,3 +1,4 @@
+/* The CPU kernels, compiled for AVX2. */
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32

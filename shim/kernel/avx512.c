@@ -1,3 +1,4 @@
+/* The CPU kernels, compiled for AVX-512. */
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64

@@ -11,7 +11,7 @@ enum { SEGMENT_BYTES = 1 << 30 };
 
 _Static_assert(sizeof(HvdLaunch) <= 4096, "a launch fits a kernel's arguments");
 
-/* Empty without the toolkit. */
+/* Embeds the compiled CUDA kernels. The file is empty if the build had no CUDA Toolkit. */
 __asm__(".pushsection .rodata\n"
         ".balign 64\n"
         "hvd_image: .incbin \"pack.fatbin\"\n"
@@ -80,7 +80,7 @@ static HvdForm form_of(const HvdPacking *packing, double factor)
     return factor == 1 ? HVD_FORM_COPY : scaling[packing->type];
 }
 
-/* Leaves `launch` empty, for what follows in the buffer. */
+/* Launches the kernel, and resets `launch` for the next part of the buffer. */
 static bool start(CuFunction kernel, HvdLaunch *launch, CuStream stream)
 {
     bool started = !launch->count || HVD_CUDA(launch, kernel, howmany(launch->units, HVD_BLOCK_UNITS), 1, 1,

@@ -1,7 +1,7 @@
 /* Packing tensors into a buffer on a GPU, and back. The calls need the device's context to be current. */
 #pragma once
 
-#include "shim/base/nccl.h"
+#include "shim/bindings/nccl.h"
 #include "shim/kernel/types.h"
 
 typedef struct {

@@ -1,13 +1,23 @@
 #include "shim/kernel/kernel.h"
 
-/* A program may flush denormals or change the rounding on one rank, or in one thread. Kernels run in the
- * default mode, so that the result does not depend on who computed it. */
+/* A program may flush denormals or change the rounding mode on one rank, or in one thread. So each kernel
+ * call sets the floating-point mode itself, and a result does not depend on which rank computed it. */
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
 
-/* The x87 control word, for long double, above MXCSR. */
+/* A mode holds the x87 control word (for long double) in its upper half, and MXCSR in its lower half. */
 enum { DEFAULT_MODE = 0x37f << 16 | 0x1f80, STICKY_FLAGS = 0x3f };
+
+static uint64_t mode_for(HvdRounding rounding)
+{
+    return DEFAULT_MODE | rounding << (16 + 10) | rounding << 13;
+}
+
+HvdRounding hvd_kernel_rounding(void)
+{
+    return _mm_getcsr() >> 13 & 3;
+}
 
 static uint64_t get_mode(void)
 {
@@ -23,7 +33,7 @@ static void set_mode(uint64_t mode)
     _mm_setcsr((_mm_getcsr() & ~0xffffU) | (uint16_t)mode);
 }
 #elif defined(__aarch64__)
-enum { DEFAULT_MODE = 0, STICKY_FLAGS = 0 };
+enum { STICKY_FLAGS = 0, ROUNDING_SHIFT = 22 };
 
 static uint64_t get_mode(void)
 {
@@ -36,31 +46,52 @@ static void set_mode(uint64_t mode)
 {
     __asm__ volatile("msr fpcr, %0" : : "r"(mode));
 }
+
+/* FPCR encodes upward and downward the other way round from x86. */
+static const HvdRounding swapped[] = {HVD_TO_NEAREST, HVD_UPWARD, HVD_DOWNWARD, HVD_TOWARD_ZERO};
+
+static uint64_t mode_for(HvdRounding rounding)
+{
+    return (uint64_t)swapped[rounding] << ROUNDING_SHIFT;
+}
+
+HvdRounding hvd_kernel_rounding(void)
+{
+    return swapped[get_mode() >> ROUNDING_SHIFT & 3];
+}
 #else
 #error "hvdshim builds for x86-64 and arm64"
 #endif
 
-static bool is_default(uint64_t mode)
+typedef struct {
+    uint64_t before;
+    bool is_changed;
+} Mode;
+
+static Mode enter_mode(HvdRounding rounding)
 {
-    return (mode & ~(uint64_t)STICKY_FLAGS) == DEFAULT_MODE;
+    uint64_t before = get_mode(), wanted = mode_for(rounding);
+    bool differs = (before & ~(uint64_t)STICKY_FLAGS) != wanted;
+    if (differs)
+        set_mode(wanted);
+    return (Mode){before, differs};
 }
 
-static uint64_t enter_default_mode(void)
+static void restore_mode(Mode mode)
 {
-    uint64_t mode = get_mode();
-    if (!is_default(mode))
-        set_mode(DEFAULT_MODE);
-    return mode;
+    if (mode.is_changed)
+        set_mode(mode.before);
 }
 
-static void restore_mode(uint64_t mode)
+void hvd_kernel_in_default_mode(void (*function)(void *context), void *context)
 {
-    if (!is_default(mode))
-        set_mode(mode);
+    Mode mode = enter_mode(HVD_TO_NEAREST);
+    function(context);
+    restore_mode(mode);
 }
 
 #if defined(__x86_64__)
-/* Remembered, because cpuid traps in a virtual machine. */
+/* Cached, because cpuid traps in a virtual machine. */
 static bool has_f16c(void)
 {
     static _Atomic unsigned features;
@@ -88,7 +119,7 @@ const HvdKernels *hvd_kernels_select(HvdKernelChoice limit)
 
 void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const HvdReduction *reduction)
 {
-    uint64_t mode = enter_default_mode();
+    Mode mode = enter_mode(hvd_type_is_half(type) ? HVD_TO_NEAREST : reduction->rounding);
     kernels->reduce[type][op](reduction);
     restore_mode(mode);
 }
@@ -96,7 +127,7 @@ void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const 
 void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                              const HvdMove moves[2])
 {
-    uint64_t mode = enter_default_mode();
+    Mode mode = enter_mode(reduction->rounding);
     kernels->sum_and_move[type == HVD_F64](reduction, moves);
     restore_mode(mode);
 }
@@ -104,7 +135,7 @@ void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdR
 void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                                HvdMove move)
 {
-    uint64_t mode = enter_default_mode();
+    Mode mode = enter_mode(reduction->rounding);
     kernels->sum_and_refill[type == HVD_F64](reduction, move);
     restore_mode(mode);
 }
@@ -112,14 +143,14 @@ void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const Hv
 void hvd_kernel_narrow(const HvdKernels *kernels, HvdType half, void *halves, const void *floats,
                        size_t count)
 {
-    uint64_t mode = enter_default_mode();
+    Mode mode = enter_mode(HVD_TO_NEAREST);
     kernels->narrow[half == HVD_BF16](halves, floats, count);
     restore_mode(mode);
 }
 
 void hvd_kernel_widen(const HvdKernels *kernels, HvdType half, void *floats, const void *halves, size_t count)
 {
-    uint64_t mode = enter_default_mode();
+    Mode mode = enter_mode(HVD_TO_NEAREST);
     kernels->widen[half == HVD_BF16](floats, halves, count);
     restore_mode(mode);
 }

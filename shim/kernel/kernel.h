@@ -9,6 +9,7 @@ typedef struct {
     const void *const *sources;
     int source_count;
     size_t count;
+    HvdRounding rounding; /* 16-bit floats always round to nearest */
 } HvdReduction;
 
 typedef struct {
@@ -32,26 +33,33 @@ extern const HvdKernels hvd_kernels_portable, hvd_kernels_avx2, hvd_kernels_avx5
 /* The widest set that the processor has and `limit` allows. */
 const HvdKernels *hvd_kernels_select(HvdKernelChoice limit);
 
+/* The calling thread's rounding mode. */
+HvdRounding hvd_kernel_rounding(void);
+
+/* Calls a function that is not a kernel in the mode that kernels have by default. */
+void hvd_kernel_in_default_mode(void (*function)(void *context), void *context);
+
 /* Combines the sources from left to right. 16-bit floats are combined in fp32 and rounded once. Integers
  * wrap, and min and max keep a NaN. */
 void hvd_kernel_reduce(const HvdKernels *kernels, HvdType type, HvdOp op, const HvdReduction *reduction);
 
-/* Whether the next two serve this reduction. */
+/* Whether hvd_kernel_sum_and_move and hvd_kernel_sum_and_refill support this reduction. */
 static inline bool hvd_kernel_moves_while_summing(HvdType type, HvdOp op)
 {
     return op == HVD_SUM && (type == HVD_F32 || type == HVD_F64);
 }
 
-/* A sum of two f32 or f64 sources into both outputs, and two copies of its size, in one loop: some of the
- * memory is in a peer's cache and some in none, and the waits overlap. The size is a multiple of 64 bytes. */
+/* Sums two f32 or f64 sources into both outputs, and makes two copies of the same size, all in one loop. That
+ * overlaps the waits for a peer's cache with those for main memory. The size is a multiple of 64 bytes. */
 void hvd_kernel_sum_and_move(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                              const HvdMove moves[2]);
 
-/* The same into `out` alone, with one copy, which may overwrite a source that does not lie before it. */
+/* Sums two sources into `out` only, and makes one copy in the same loop. The copy may overwrite a source if
+ * its destination starts at or before that source. */
 void hvd_kernel_sum_and_refill(const HvdKernels *kernels, HvdType type, const HvdReduction *reduction,
                                HvdMove move);
 
-/* What f32 travels as under a choice of [engine] compression. Other types stay. */
+/* The type in which data is sent under a choice of [engine] compression. Only f32 is compressed. */
 static inline HvdType hvd_compressed_type(HvdType type, int64_t compression)
 {
     if (type != HVD_F32 || compression == HVD_COMPRESSION_NONE)

@@ -1,3 +1,4 @@
+/* The entry points of the CUDA pack and unpack kernels. */
 #include "shim/kernel/pack.inc"
 
 /* Without __grid_constant__, taking the argument's address would copy it for each thread. */

@@ -4,14 +4,14 @@
 #include <stdint.h>
 
 enum {
-    HVD_UNIT_BYTES = 16, /* of the buffer: one access. Each tensor begins a unit, and zeros fill its last. */
+    HVD_UNIT_BYTES = 16, /* one buffer access; each tensor starts a unit, and is padded with zeros */
     HVD_BLOCK_THREADS = 256,
     HVD_THREAD_UNITS = 4,
     HVD_BLOCK_UNITS = HVD_BLOCK_THREADS * HVD_THREAD_UNITS,
     HVD_LAUNCH_SEGMENTS = 250, /* a kernel's arguments may take 4 KiB */
 };
 
-/* What happens to a value on its way. The last two hold f32 tensors as 16-bit values in the buffer. */
+/* How a value is converted between tensor and buffer. The last two store f32 tensors as 16-bit values. */
 typedef enum {
     HVD_FORM_COPY,
     HVD_FORM_SCALE_F16,

@@ -89,8 +89,7 @@ PART Unit scale(Unit unit, uint32_t form, double factor)
     return unit;
 }
 
-/* Of a tensor with `left` bytes from here on. The loops have fixed bounds so that a unit stays in registers.
- */
+/* Loads a unit of a tensor that has `left` bytes left. Fixed loop bounds keep the unit in registers. */
 PART Unit load(const char *from, int left)
 {
     Unit unit = {{0}};
@@ -164,7 +163,7 @@ PART void give(const HvdLaunch *launch, char *to, int left, Unit unit)
     }
 }
 
-/* The segment that holds a unit, from `low` on. */
+/* Finds the segment that holds `unit`, by a binary search from segment `low` on. */
 PART uint32_t find(const HvdLaunch *launch, uint32_t low, uint32_t unit)
 {
     for (uint32_t high = launch->count; high - low > 1;) {
@@ -195,7 +194,7 @@ PART void run_thread(const HvdLaunch *launch, bool packs, uint32_t block, uint32
         lefts[i] = unit < launch->units ? (int)(launch->segments[segment].bytes - offset) : 0;
         places[i] = launch->segments[segment].tensor + offset;
     }
-    /* A plain copy does nothing with a value that would have to wait for it. */
+    /* A plain copy gets its own loop, in which no instruction waits for a loaded value. */
     bool plain = launch->form == HVD_FORM_COPY;
     if (packs && plain) {
         UNROLL

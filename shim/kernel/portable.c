@@ -1,4 +1,4 @@
-/* SSE2 on x86-64 and NEON on arm64, which every such processor has. */
+/* The CPU kernels for the baseline instruction set: SSE2 on x86-64, and NEON on arm64. */
 #define VECTOR_BYTES 16
 #define KERNELS hvd_kernels_portable
 #define KERNELS_NAME "portable"

@@ -30,6 +30,9 @@
 typedef enum { HVD_TYPES(HVD_TYPE_ENUMERATOR) HVD_TYPE_COUNT } HvdType;
 typedef enum { HVD_SUM, HVD_PRODUCT, HVD_MIN, HVD_MAX, HVD_AND, HVD_OR, HVD_XOR, HVD_OP_COUNT } HvdOp;
 
+/* In the order of x86's control bits. */
+typedef enum { HVD_TO_NEAREST, HVD_DOWNWARD, HVD_UPWARD, HVD_TOWARD_ZERO } HvdRounding;
+
 static inline size_t hvd_type_size(HvdType type)
 {
     static const unsigned char sizes[] = {HVD_TYPES(HVD_TYPE_BYTES)};

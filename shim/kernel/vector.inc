@@ -19,8 +19,7 @@ enum { LINE = 64, AHEAD = 1024 };
 #define SCALAR_GREATEST(a, b) ((b) > (a) || (b) != (b) ? (b) : (a))
 #define SAME(value) (value)
 
-/* Reduces `bytes` at a time while that many remain. Stored is the type in memory, Wide the one computed in.
- */
+/* Reduces `bytes` at a time while that many remain. Stored is the type in memory; Wide is for computing. */
 #define SWEEP(sources_, Stored, Wide, widen, narrow, combine, bytes)                   \
     for (size_t step = (bytes); step && at + step <= end; at += step) {                \
         Stored item = {0};                                                             \
@@ -37,7 +36,7 @@ enum { LINE = 64, AHEAD = 1024 };
             memcpy(copy + at, &item, step);                                            \
     }
 
-/* Copies in locals, because any store through a char pointer could change *r. */
+/* Copies the arguments into locals, because any store through a char pointer could change *r. */
 #define PROLOGUE(Element)                                                 \
     char *out = r->out, *copy = r->copy;                                  \
     const int sources = r->source_count;                                  \
@@ -161,7 +160,7 @@ SUM_AND_MOVE(f64_sum_and_move, double)
         at += sizeof(Type);                                                      \
     }
 
-/* Single elements come first until `out` is aligned. */
+/* Handles single elements until `out` is aligned, and then whole cache lines. */
 #define SUM_AND_REFILL(name, Element)                                                                     \
     static void name(const HvdReduction *r, HvdMove move)                                                 \
     {                                                                                                     \

@@ -1,5 +1,6 @@
-/* Gives a rank its share of the host, before any framework looks. */
-#include "shim/base/variable.h"
+/* Gives a rank its share of the host's cores and GPUs, before any framework starts. */
+#include "shim/base/env.h"
+#include "shim/base/file_io.h"
 #include "shim/lifecycle/startup.h"
 
 #include <glob.h>
@@ -8,42 +9,35 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <unistd.h>
 
 /* The lowest processor of the same core. */
 static int core_of(int cpu)
 {
-    char path[96], text[16] = "";
+    char path[96], text[16];
     snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
-    FILE *file = fopen(path, "re");
-    bool known = file && fgets(text, sizeof text, file);
-    if (file)
-        fclose(file);
-    return known ? (int)strtol(text, NULL, 10) % CPU_SETSIZE : cpu;
+    return hvd_read_text(path, text, sizeof text) ? (int)strtol(text, NULL, 10) % CPU_SETSIZE : cpu;
 }
 
-/* False if the launcher was told to place the ranks, and so has divided the cores already. */
+/* Finds the CPUs to share out. False if the launcher was told to place the ranks, and has done so. */
 static bool find_pool(cpu_set_t *pool)
 {
-    static const char *const orders[] = {"OMPI_MCA_hwloc_base_binding_policy",
-                                         "OMPI_MCA_rmaps_base_mapping_policy", "SLURM_CPU_BIND_LIST"};
     cpu_set_t parents;
     CPU_ZERO(pool);
     sched_getaffinity(0, sizeof *pool, pool);
     if (sched_getaffinity(hvd_launcher_pid(), sizeof parents, &parents) != 0 || CPU_EQUAL(pool, &parents) ||
-        hvd_variable("_HVDSHIM_LAUNCH_RANK"))
+        hvd_env("_HVDSHIM_LAUNCH_RANK"))
         return true;
-    for (size_t i = 0; i < sizeof orders / sizeof *orders; i++)
-        if (hvd_variable(orders[i]))
-            return false;
+    if (hvd_env("OMPI_MCA_hwloc_base_binding_policy") || hvd_env("OMPI_MCA_rmaps_base_mapping_policy") ||
+        hvd_env("SLURM_CPU_BIND_LIST"))
+        return false;
     /* Left to itself, Open MPI binds a rank to one core, or to a socket that others have too. */
-    if (!hvd_variable("OMPI_COMM_WORLD_RANK"))
+    if (!hvd_env("OMPI_COMM_WORLD_RANK"))
         return false;
     *pool = parents;
     return true;
 }
 
-/* Shares are equal, because scripts derive their number of workers from them. Returns the cores in one. */
+/* Returns the cores per rank. Shares are equal, since scripts derive their number of workers from them. */
 static int share_cores(HvdIdentity host, bool bind)
 {
     static short place[CPU_SETSIZE], core[CPU_SETSIZE]; /* a core's place counts from 1 */
@@ -66,8 +60,8 @@ static int share_cores(HvdIdentity host, bool bind)
 /* TensorFlow would take all of a GPU's memory for the first rank that comes. */
 static void leave_room(HvdIdentity host, size_t gpus)
 {
-    if ((size_t)host.size > gpus && !hvd_variable("TF_FORCE_GPU_ALLOW_GROWTH"))
-        hvd_variable_set("TF_FORCE_GPU_ALLOW_GROWTH", "true");
+    if ((size_t)host.size > gpus && !hvd_env("TF_FORCE_GPU_ALLOW_GROWTH"))
+        hvd_env_set("TF_FORCE_GPU_ALLOW_GROWTH", "true");
 }
 
 static void share_gpus(HvdIdentity host)
@@ -76,7 +70,7 @@ static void share_gpus(HvdIdentity host)
     const char *list = getenv(variable);
     glob_t found = {0};
     if (!list && glob("/dev/nvidia[0-9]*", 0, NULL, &found) == 0) {
-        hvd_variable_set(variable, "%zu", (size_t)host.rank % found.gl_pathc);
+        hvd_env_set(variable, "%zu", (size_t)host.rank % found.gl_pathc);
         leave_room(host, found.gl_pathc);
         globfree(&found);
     }
@@ -88,24 +82,24 @@ static void share_gpus(HvdIdentity host)
     leave_room(host, (size_t)count);
     for (int skipped = 0; skipped < host.rank % count; skipped++)
         list += strcspn(list, ",") + 1;
-    hvd_variable_set(variable, "%.*s", (int)strcspn(list, ","), list);
+    hvd_env_set(variable, "%.*s", (int)strcspn(list, ","), list);
 }
 
 void hvd_devices_share(const HvdConfig *config, HvdIdentity host)
 {
     static const char *const limits[] = {"OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "MKL_NUM_THREADS",
                                          "OPENBLAS_NUM_THREADS"};
-    /* An operation that calls a function holds its thread meanwhile. With fewer than one process has, a rank
-     * could run out of them and hang. */
+    /* A TensorFlow operation that calls a function blocks its inter-op thread meanwhile. With fewer such
+     * threads than a single process would have, a rank could run out of them and hang. */
     cpu_set_t all;
-    if (hvd_variable_number("TF_NUM_INTEROP_THREADS") < 1 && sched_getaffinity(0, sizeof all, &all) == 0)
-        hvd_variable_set("TF_NUM_INTEROP_THREADS", "%d", CPU_COUNT(&all) > 1 ? CPU_COUNT(&all) : 2);
+    if (hvd_env_number("TF_NUM_INTEROP_THREADS") < 1 && sched_getaffinity(0, sizeof all, &all) == 0)
+        hvd_env_set("TF_NUM_INTEROP_THREADS", "%d", CPU_COUNT(&all) > 1 ? CPU_COUNT(&all) : 2);
     int cores = share_cores(host, config->launch_bind);
-    /* The last two fall back on the first. */
+    /* MKL and OpenBLAS fall back on OMP_NUM_THREADS, so their variables are only lowered. */
     for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {
-        int asked = hvd_variable_number(limits[i]);
+        int asked = hvd_env_number(limits[i]);
         if (asked > cores || (i < 2 && asked < 1))
-            hvd_variable_set(limits[i], "%d", cores);
+            hvd_env_set(limits[i], "%d", cores);
     }
     share_gpus(host);
 }

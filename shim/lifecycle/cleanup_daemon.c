@@ -1,14 +1,16 @@
-/* The keeper of a rank. It is no child of the program, which might wait for it, and has a session of its own,
- * so that it survives a launcher's kill. */
-#include "shim/base/lines.h"
+/* The cleanup daemon of a rank. It is not a child of the program, which might wait for it. It has a session
+ * of its own, so that it survives when a launcher kills the rank's process group. */
+#include "shim/base/clock.h"
 #include "shim/base/log.h"
-#include "shim/base/process.h"
-#include "shim/base/tree.h"
+#include "shim/base/proc_info.h"
+#include "shim/base/remove_tree.h"
+#include "shim/distribute/files/files.h"
+#include "shim/job/output_line_splitter.h"
 #include "shim/lifecycle/startup.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -19,14 +21,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { POLL_MILLISECONDS = 50, LAST_READS = 64 };
+enum { LAST_READS = 64 };
 
 static void emit(void *context, const char *line)
 {
     if (((const HvdLines *)context)->redrawn)
         return;
     if (hvd_lines_need_label(line))
-        dprintf(STDERR_FILENO, "[rank %d] %s\n", hvd_seat.job.rank, line);
+        dprintf(STDERR_FILENO, "[rank %d] %s\n", hvd_rank_context.job.rank, line);
     else
         dprintf(STDERR_FILENO, "%s\n", line);
 }
@@ -45,47 +47,63 @@ static void watch(pid_t rank, int ended, int errors)
     struct pollfd waits[] = {{ended, POLLIN, 0}, {errors, POLLIN, 0}};
     HvdLines lines = {.emit = emit, .context = &lines};
     while (ended >= 0 ? !waits[0].revents : kill(rank, 0) == 0) {
-        poll(waits, 2, ended >= 0 ? -1 : POLL_MILLISECONDS);
+        struct timespec pause = hvd_timespec(hvd_files_tend());
+        ppoll(waits, 2, &pause, NULL);
         if (waits[1].revents && relay(errors, &lines) == 0)
             waits[1].fd = -1;
     }
-    /* A daemon of the program may hold the pipe for ever. */
+    /* Drain only a bounded amount, because a daemon of the program may keep writing to the pipe for ever. */
     for (int i = 0;
          i < LAST_READS && waits[1].fd >= 0 && poll(waits + 1, 1, 0) > 0 && relay(errors, &lines) > 0; i++)
         continue;
     hvd_lines_flush(&lines);
 }
 
-static void close_all_but(const int *kept, size_t count)
+/* Removes what killed jobs have left. It forks, because the rank needs its cleanup daemon at once. */
+static void remove_abandoned(const char *journal, const char *scratch)
 {
-    DIR *open_ones = opendir("/proc/self/fd");
-    for (const struct dirent *entry; open_ones && (entry = readdir(open_ones));) {
-        int fd = (int)strtol(entry->d_name, NULL, 10);
-        bool keep = *entry->d_name == '.' || fd == dirfd(open_ones);
-        for (size_t i = 0; i < count; i++)
-            keep |= fd == kept[i];
-        if (!keep)
-            close(fd);
-    }
-    if (open_ones)
-        closedir(open_ones);
-}
-
-static _Noreturn void keep(pid_t rank, int ended, int errors, HvdJournalHold *hold, HvdMeeting *meeting,
-                           const char *scratch)
-{
-    /* While it holds standard error, whoever reads that waits for the clean-up too. */
-    close_all_but((int[]){STDERR_FILENO, ended, errors, hold->lock}, 4);
-    watch(rank, ended, errors);
-    if (meeting)
-        hvd_meeting_announce(meeting, hvd_seat.job.rank, HVD_RANK_ENDED);
+    if (hvd_rank_context.host.rank > 1 || fork() != 0)
+        return;
+    hvd_close_all_but(NULL, 0);
+    if (!hvd_rank_context.host.rank)
+        hvd_folders_remove_abandoned(journal);
     if (scratch)
-        hvd_tree_erase(scratch);
-    hvd_journal_release(hold, 0, hvd_seat.job.rank == 0);
+        hvd_folders_remove_abandoned(scratch);
     _exit(EXIT_SUCCESS);
 }
 
-void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scratch, bool labels)
+static void remove_semaphores(void)
+{
+    char pattern[PATH_MAX];
+    glob_t found;
+    if (!hvd_files_semaphore_suffix())
+        return;
+    snprintf(pattern, sizeof pattern, "/dev/shm/sem.*.%s", hvd_files_semaphore_suffix());
+    for (size_t i = glob(pattern, 0, NULL, &found) == 0 ? found.gl_pathc : 0; i--;)
+        unlink(found.gl_pathv[i]);
+}
+
+static _Noreturn void run_daemon(pid_t rank, int ended, int errors, HvdJournalHold *hold,
+                                 HvdRendezvous *rendezvous, const char *scratch)
+{
+    /* Standard error stays open, so that whoever reads it to its end also waits for the clean-up. */
+    hvd_close_all_but((int[]){STDERR_FILENO, ended, errors, hold->lock}, 4);
+    remove_abandoned(hold->path, scratch);
+    if (scratch)
+        hvd_scratch_hold(scratch);
+    watch(rank, ended, errors);
+    hvd_files_end();
+    if (rendezvous)
+        hvd_rendezvous_announce(rendezvous, hvd_rank_context.job.rank, HVD_RANK_ENDED);
+    remove_semaphores();
+    if (scratch)
+        hvd_tree_erase(scratch);
+    hvd_journal_release(hold, 0, hvd_rank_context.job.rank == 0);
+    _exit(EXIT_SUCCESS);
+}
+
+void hvd_cleanup_daemon_start(HvdJournalHold *hold, HvdRendezvous *rendezvous, const char *scratch,
+                              bool labels)
 {
     pid_t rank = getpid();
     int errors[2] = {-1, -1}, ended = (int)syscall(SYS_pidfd_open, rank, 0), status = 0;
@@ -94,11 +112,11 @@ void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scr
         sigset_t all;
         sigfillset(&all);
         sigprocmask(SIG_SETMASK, &all, NULL);
-        prctl(PR_SET_NAME, HVD_KEEPER_NAME);
-        pid_t keeper = setsid() < 0 ? -1 : fork();
-        if (keeper == 0)
-            keep(rank, ended, errors[0], hold, meeting, scratch);
-        _exit(keeper < 0);
+        prctl(PR_SET_NAME, HVD_CLEANUP_DAEMON_NAME);
+        pid_t cleanup_daemon = setsid() < 0 ? -1 : fork();
+        if (cleanup_daemon == 0)
+            run_daemon(rank, ended, errors[0], hold, rendezvous, scratch);
+        _exit(cleanup_daemon < 0);
     }
     if (middle < 0 || (waitpid(middle, &status, 0) > 0 && status)) {
         hvd_log(HVD_FATAL, "cannot start a process to clean up after this rank: %s",
@@ -112,7 +130,7 @@ void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scr
     }
     if (ended >= 0)
         close(ended);
-    if (meeting)
-        hvd_meeting_close(meeting);
+    if (rendezvous)
+        hvd_rendezvous_close(rendezvous);
     close(hold->lock);
 }

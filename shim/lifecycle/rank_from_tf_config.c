@@ -1,8 +1,8 @@
-/* Who a process is, according to TensorFlow's TF_CONFIG. Its addresses only name the job: nothing listens. */
+/* Reads a process's rank from TensorFlow's TF_CONFIG. Its addresses only name the job: nothing listens. */
 #include "shim/base/digest.h"
-#include "shim/base/json.h"
+#include "shim/base/env.h"
+#include "shim/base/json_reader.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
 #include "shim/lifecycle/startup.h"
 
 #include <stdlib.h>
@@ -28,7 +28,7 @@ static bool is(Word word, const char *text)
     return word.text && word.length == strlen(text) && !memcmp(word.text, text, word.length);
 }
 
-/* All the usual names of this host give the same number. */
+/* Hashes an address's host. All the usual names of this host give 0. */
 static uint64_t host_of(Word address)
 {
     char own[HOST_NAME_MAX + 1] = "";
@@ -105,8 +105,7 @@ const char *hvd_tf_config_read(const char *text, bool needed, HvdIdentity *job, 
 
 bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key)
 {
-    const char *text = hvd_variable("TF_CONFIG"),
-               *why = text ? hvd_tf_config_read(text, needed, job, key) : NULL;
+    const char *text = hvd_env("TF_CONFIG"), *why = text ? hvd_tf_config_read(text, needed, job, key) : NULL;
     if (why) {
         hvd_log(HVD_FATAL, "TF_CONFIG %s", why);
         _exit(HVD_EXIT_BAD_SETTINGS);

@@ -1,64 +1,94 @@
-/* The shim's life in a process. It begins when an interceptor first sees its framework start, and not when
- * the library loads, so that a process with nothing to intercept stays as it is. */
+/* The session: the shim's state in a process. It begins when an interceptor first sees its framework start,
+ * and not when the library loads, so that a process with nothing to intercept is left alone. */
 #pragma once
 
-#include "shim/base/identity.h"
+#include "shim/join/join_group.h"
 #include "shim/observe/report.h"
+
+#include <sys/types.h>
 
 typedef struct {
     HvdConfig config;
     HvdEngine *engine; /* NULL unless calls are routed */
     HvdReport report;
     _Atomic uint64_t other_calls, other_bytes, other_collectives; /* routed through other engines */
+    pid_t member;   /* the rank's own process, as opposed to a child that it has forked */
+    pid_t reporter; /* the same, but only on rank 0 */
+    char report_path[PATH_MAX];
 } HvdSession;
 
-extern HvdSession hvd_session;
+/* Only the session's own functions write the state. All other code reads it through `hvd_session`. */
+extern HvdSession hvd_session_state;
+#define hvd_session (*(const HvdSession *)&hvd_session_state)
 
-/* Reads the settings, and keeps what is wrong with them for hvd_session_complain. False if there are errors.
- */
-bool hvd_session_load(void);
+/* settings.c. Loads the settings, and saves warnings and errors for hvd_session_complain. False if there are
+ * errors. `library` is what the report names, unless the session has begun with another. */
+bool hvd_session_load(const char *library);
 
-/* The same for a process that may have nothing to intercept: it leaves no trace. */
+/* Like hvd_session_load, without side effects, for a process that may have nothing to intercept. */
 bool hvd_session_peek(void);
 
-/* Separate from loading, so that one rank can speak for many. Errors are printed as warnings if not `fatal`.
- */
+/* Prints the saved warnings and errors. It is separate from loading, so that one rank can print for many.
+ * Errors are printed as warnings unless `fatal`. */
 void hvd_session_complain(int rank, bool fatal);
+
+/* Ends the process with its errors unless the settings are `valid`. Prints mere warnings only if `warn`. */
+void hvd_session_check_settings(bool valid, int rank, bool warn);
 
 /* A number that is equal on ranks with the same complaints, and 0 if there are none. */
 uint32_t hvd_session_complaints_hash(void);
 
-/* Call once the rank is certain. */
+/* session.c. Call once the rank is certain. */
 void hvd_session_begin(HvdIdentity identity);
 
-/* For a library that has no start of its own: begins with its first group. Returns the place in the job. */
+/* Calls hvd_join on the session's settings, and then begins the session. */
+void hvd_session_join(HvdIdentity identity, HvdPeers *peers, int *hosts);
+
+/* Records for the report how many hosts the job has. */
+void hvd_session_set_hosts(int count);
+
+/* Creates hvd_session.engine, as hvd_engine_create does. False on failure. */
+bool hvd_session_start_engine(void (*progress_callback)(void));
+
+/* For Gloo and NCCL: begins the session at their first group. Returns this process's place in the job. */
 HvdIdentity hvd_session_attend(HvdIdentity group, const char *library);
 
-/* For one of its groups. */
-HvdCircle *hvd_session_circle(uint64_t key, HvdIdentity place);
+/* Opens the watch group for a Gloo group or an NCCL communicator. */
+HvdWatchGroup *hvd_session_watch_group(uint64_t key, HvdIdentity place);
 
-/* In `distribute`, makes this process the rank, unless one above it is. Returns 1 if so, else 0, or -1. */
-int hvd_session_claim(const char *framework);
-
-/* Ends what a claim began. Returns -1 if the ranks do not part in agreement. */
-int hvd_session_resign(uint64_t weights_digest);
-
-/* Writes the report as it stands. It is written again at the end if it has changed. */
-void hvd_session_report(void);
-
-/* Writes the report and ends the engine. If the program never gets here, the report is
- * written when it exits. */
+/* Writes the report and ends the engine. If the program never gets here, the report is written at exit. */
 void hvd_session_end(void);
 
-/* One collective has served this many calls. */
+/* trainer_session.c. Makes this process the rank's trainer. Returns 1, or 0 if an ancestor already is, or -1.
+ */
+int hvd_session_claim(const char *framework);
+
+/* Ends what hvd_session_claim began. Returns -1 if the ranks' final consistency check fails. */
+int hvd_session_resign(uint64_t weights_digest);
+
+/* reporting.c. Writes the report as it stands. It is written again at the end if it has changed. */
+void hvd_session_report(void);
+
+/* Counts one collective that has served `calls` calls outside the session's engine. */
 static inline void hvd_session_routed(size_t calls, size_t bytes)
 {
-    atomic_fetch_add_explicit(&hvd_session.other_calls, calls, memory_order_relaxed);
-    atomic_fetch_add_explicit(&hvd_session.other_collectives, 1, memory_order_relaxed);
-    atomic_fetch_add_explicit(&hvd_session.other_bytes, bytes, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session_state.other_calls, calls, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session_state.other_collectives, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session_state.other_bytes, bytes, memory_order_relaxed);
 }
 
 static inline void hvd_session_passed(HvdPassReason reason)
 {
-    atomic_fetch_add_explicit(&hvd_session.report.passed[reason], 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&hvd_session_state.report.passed[reason], 1, memory_order_relaxed);
+}
+
+static inline void hvd_session_add_watched_time(int64_t time)
+{
+    hvd_session_state.report.watched_time += time;
+}
+
+static inline void hvd_session_add_gpu_time(int64_t time, uint64_t calls)
+{
+    hvd_session_state.report.gpu_time += time;
+    hvd_session_state.report.gpu_timed += calls;
 }

@@ -1,4 +1,5 @@
-#include "shim/base/home.h"
+/* Turns a program that was started as one process into the launcher of its own ranks. */
+#include "shim/base/install_paths.h"
 #include "shim/base/log.h"
 #include "shim/lifecycle/startup.h"
 
@@ -8,14 +9,11 @@
 #include <string.h>
 #include <unistd.h>
 
-void hvd_spawn_ranks(char **argv)
+void hvd_spawn_ranks(size_t count, char **argv)
 {
-    size_t count = 0;
-    while (argv[count])
-        count++;
     Dl_info library;
     char path[PATH_MAX];
-    if (!dladdr((void *)hvd_spawn_ranks, &library) || !hvd_home_find_command(library.dli_fname, path))
+    if (!dladdr((void *)hvd_spawn_ranks, &library) || !hvd_install_find_command(library.dli_fname, path))
         stpcpy(path, "hvdshim");
     char **command = hvd_allocate(count + 4, sizeof *command);
     if (command) {

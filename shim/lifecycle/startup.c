@@ -1,6 +1,9 @@
 #include "shim/lifecycle/startup.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/variable.h"
+#include "shim/job/interpreter_args.h"
+#include "shim/job/launcher_env.h"
+#include "shim/lifecycle/child_env.h"
 #include "shim/lifecycle/session.h"
 
 #include <errno.h>
@@ -13,58 +16,36 @@ static bool named(const char *path, const char *pattern)
     return path && fnmatch(pattern, basename(path), 0) == 0;
 }
 
-static bool among(const char *path, const char *const *patterns)
-{
-    while (*patterns && !named(path, *patterns))
-        patterns++;
-    return *patterns;
-}
-
 /* The script or module that an interpreter is about to run, or NULL. */
 static const char *script_of(char **argv)
 {
-    static const char *const shells[] = {"sh", "bash", "dash", "zsh", NULL};
+    bool shell =
+        named(argv[0], "sh") || named(argv[0], "bash") || named(argv[0], "dash") || named(argv[0], "zsh");
     bool python = named(argv[0], "python*");
-    if (!python && !among(argv[0], shells))
+    if (!python && !shell)
         return NULL;
-    for (char **word = argv + 1; *word; word++) {
-        if (**word != '-')
-            return *word;
-        const char *flag = (*word)[1] == '-' ? NULL : strpbrk(*word, python ? "cmWX" : "coO");
-        if (flag && *flag == 'c')
-            return NULL;
-        if (flag && *flag == 'm')
-            return flag[1] ? flag + 1 : word[1];
-        if (flag && !flag[1] && !*++word)
-            return NULL;
-    }
-    return NULL;
+    HvdScript script = hvd_interpreter_script(argv, python);
+    return script.option == 'c' ? NULL : script.name;
 }
 
 static bool starts_trainers(char **argv)
 {
-    static const char *const scripts[] = {"torchrun",  "torch.distributed.run", "torch.distributed.launch",
-                                          "deepspeed", "deepspeed.launcher.*",  "horovodrun",
-                                          NULL};
-    return among(script_of(argv), scripts);
+    return hvd_launcher_command(script_of(argv), true) >= HVD_BY_TORCHRUN;
 }
 
-/* These pass the variables of a launcher further out along, without being its rank. */
+/* Launchers inherit the variables of an outer launcher, but are not its ranks. */
 static bool is_launcher(char **argv)
 {
-    static const char *const programs[] = {"mpirun*", "mpiexec*", "orte*", "prte*",   "hydra_*",
-                                           "srun",    "jsrun",    "jsm*",  "hvdshim", NULL};
-    static const char *const scripts[] = {"accelerate", "ds", "determined.*", NULL};
-    return among(argv[0], programs) || among(script_of(argv), scripts) || starts_trainers(argv);
+    return hvd_launcher_command(argv[0], false) || hvd_launcher_command(script_of(argv), true);
 }
 
-/* What torchrun runs besides its ranks has only the outer launcher's variables, and is no rank either. */
+/* A helper process of torchrun or the like has only the outer launcher's variables, and is no rank. */
 static bool is_outranked(const char *launcher, char **argv)
 {
-    /* Unless those are of the kind that it will set itself. */
-    if (launcher && starts_trainers(argv) && !hvd_variable("RANK") && !hvd_variable("HOROVOD_RANK"))
-        hvd_variable_set("_HVDSHIM_OUTER", "%s", launcher);
-    const char *outer = hvd_variable("_HVDSHIM_OUTER");
+    /* Skip the mark if the outer launcher uses the same variables as the inner one will set. */
+    if (launcher && starts_trainers(argv) && !hvd_env("RANK") && !hvd_env("HOROVOD_RANK"))
+        hvd_env_set("_HVDSHIM_OUTER", "%s", launcher);
+    const char *outer = hvd_env("_HVDSHIM_OUTER");
     return launcher && outer && !strcmp(outer, launcher);
 }
 
@@ -74,50 +55,49 @@ static bool is_named_program(const HvdConfig *config, char **argv)
     return *pattern && !is_launcher(argv) && (named(argv[0], pattern) || named(script_of(argv), pattern));
 }
 
-static void check_settings(bool valid, int rank, bool warn)
-{
-    if (!valid || warn)
-        hvd_session_complain(rank, true);
-    if (!valid)
-        _exit(HVD_EXIT_BAD_SETTINGS);
-}
-
 __attribute__((constructor(HVD_STARTUP_PRIORITY))) static void start_up(int argc, char **argv)
 {
     const HvdConfig *config = &hvd_session.config;
     int error = errno;
-    bool commanded = hvd_variable("_HVDSHIM_START");
+    bool commanded = hvd_env("_HVDSHIM_START");
     if (commanded)
-        hvd_variable_unset("_HVDSHIM_START");
-    if (argc < 1 || hvd_seat_inherit()) {
-        if (argc && starts_trainers(argv)) {
+        hvd_env_unset("_HVDSHIM_START");
+    if (argc < 1 || hvd_child_env_is_traced()) {
+        errno = error;
+        return;
+    }
+    if (hvd_rank_inherit()) {
+        if (starts_trainers(argv)) {
             hvd_log(HVD_FATAL,
                     "%s would start ranks inside a rank. Use one launcher, or preload the shim only from the "
                     "line that starts the inner one",
                     basename(script_of(argv)));
             _exit(HVD_EXIT_BAD_SETTINGS);
         }
+        hvd_rank_draw_seed(argv[0], script_of(argv), false);
         errno = error;
         return;
     }
     bool valid = hvd_session_peek();
     HvdLauncher launcher = hvd_launcher_find();
     HvdIdentity job = launcher.job;
-    bool tended = hvd_variable(HVD_STEWARD_VARIABLE);
+    bool tended = hvd_env(HVD_AGENT_VARIABLE);
     if (job.size == 1 && !tended && is_named_program(config, argv)) {
         if (valid && hvd_config_names_ranks(config))
-            hvd_spawn_ranks(argv);
-        check_settings(valid, 0, true);
+            hvd_spawn_ranks((size_t)argc, argv);
+        hvd_session_check_settings(valid, 0, true);
     }
     bool distributes = config->job_mode == HVD_MODE_DISTRIBUTE &&
                        (commanded || (!is_outranked(launcher.name, argv) && !is_launcher(argv)));
     uint64_t key = 0;
     if (distributes && (job.size > 1 || tended)) {
-        check_settings(valid, job.rank, job.rank == 0 && !commanded);
-        hvd_seat_take(config, launcher);
+        hvd_session_check_settings(valid, job.rank, job.rank == 0 && !commanded);
+        hvd_rank_set_up(config, launcher);
     } else if (distributes && hvd_tf_config_find(commanded && !launcher.name, &job, &key)) {
-        check_settings(valid, job.rank, job.rank == 0 && !commanded);
-        hvd_seat_take_anew(config, job, key);
+        hvd_session_check_settings(valid, job.rank, job.rank == 0 && !commanded);
+        hvd_rank_set_up_anew(config, job, key);
     }
+    if (hvd_rank_context.job.size)
+        hvd_rank_draw_seed(argv[0], script_of(argv), true);
     errno = error;
 }

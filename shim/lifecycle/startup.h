@@ -1,32 +1,36 @@
 /* What happens when the library loads: a process may become a launcher, a rank, or part of a rank. */
 #pragma once
 
-#include "shim/base/launcher.h"
-#include "shim/lifecycle/folders.h"
-#include "shim/replica/seat.h"
-#include "shim/transport/meeting.h"
+#include "shim/distribute/rank_context.h"
+#include "shim/job/launcher_env.h"
+#include "shim/lifecycle/scratch_dirs.h"
+#include "shim/transport/rendezvous.h"
 
 enum { HVD_EXIT_BAD_SETTINGS = 2, HVD_STARTUP_PRIORITY = 200 };
 
-/* spawn.c. Becomes `hvdshim run`, which starts this program again as its ranks. */
-_Noreturn void hvd_spawn_ranks(char **argv);
+/* spawn_ranks.c. Becomes `hvdshim run`, which starts this program again as its ranks. */
+_Noreturn void hvd_spawn_ranks(size_t count, char **argv);
 
-/* tf_config.c. Workers that know only TF_CONFIG form a job on one host. False for a process that is none of
- * them. It ends the process if the variable is wrong, or is `needed` and empty. */
+/* rank_from_tf_config.c. Workers that know only TF_CONFIG form a job on one host. Returns false if this
+ * process is no such worker. Ends the process if the variable is invalid, or if it is `needed` and describes
+ * no cluster. */
 bool hvd_tf_config_find(bool needed, HvdIdentity *job, uint64_t *key);
-/* The same from its text. Returns what is wrong, or NULL. */
+/* The same for the variable's text. Returns an error message, or NULL. */
 const char *hvd_tf_config_read(const char *text, bool needed, HvdIdentity *job, uint64_t *key);
 
-/* seating.c. The first process of a rank takes the seat, and those under it inherit it. */
-void hvd_seat_take(const HvdConfig *config, HvdLauncher launcher);
-/* The same on one host, where earlier jobs may have had the same key. */
-void hvd_seat_take_anew(const HvdConfig *config, HvdIdentity job, uint64_t key);
-bool hvd_seat_inherit(void);
+/* become_rank.c. The first process of a rank sets up the rank context, and its descendants inherit it. */
+void hvd_rank_set_up(const HvdConfig *config, HvdLauncher launcher);
+/* The same for a TF_CONFIG job on one host, whose key earlier jobs may have had too. */
+void hvd_rank_set_up_anew(const HvdConfig *config, HvdIdentity job, uint64_t key);
+bool hvd_rank_inherit(void);
+/* Call after setting up or inheriting. `script` may be NULL. */
+void hvd_rank_draw_seed(const char *program, const char *script, bool is_first);
 
-/* keeper.c. Starts a process that outlives this one to clean up, however it ends. If it `labels`, it also
- * passes on this rank's standard error under the rank's name. Takes over `hold` and `meeting`, which may be
- * NULL, as may `scratch`. */
-void hvd_keeper_start(HvdJournalHold *hold, HvdMeeting *meeting, const char *scratch, bool labels);
+/* cleanup_daemon.c. Starts a process that cleans up after this one, however it ends. With `labels`, it also
+ * relays this rank's standard error, prefixed with the rank. Takes ownership of `hold` and `rendezvous`.
+ * `rendezvous` and `scratch` may be NULL. */
+void hvd_cleanup_daemon_start(HvdJournalHold *hold, HvdRendezvous *rendezvous, const char *scratch,
+                              bool labels);
 
-/* devices.c */
+/* assign_cores_and_gpus.c */
 void hvd_devices_share(const HvdConfig *config, HvdIdentity host);

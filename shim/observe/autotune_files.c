@@ -1,8 +1,8 @@
-#include "shim/observe/autotune.h"
+#include "shim/observe/autotune_files.h"
 #include "config/value.h"
 #include "shim/base/log.h"
-#include "shim/engine/tuning.h"
-#include "shim/observe/output.h"
+#include "shim/engine/autotune/autotune.h"
+#include "shim/observe/output_files.h"
 
 #include <errno.h>
 #include <inttypes.h>

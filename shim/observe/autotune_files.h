@@ -1,8 +1,8 @@
+/* Starts autotuning, and writes its log and the resulting INI file. */
 #pragma once
 
-#include "shim/base/identity.h"
 #include "shim/engine/engine.h"
+#include "shim/job/identity.h"
 
-/* If the settings ask for it, has rank 0's engine tune itself, and keeps the log and the resulting INI file.
- */
+/* Does nothing except on rank 0 with autotuning enabled. If `engine` is NULL, it only warns. */
 void hvd_autotune_start(HvdEngine *engine, const HvdConfig *config, HvdIdentity job);

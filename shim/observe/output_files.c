@@ -1,4 +1,4 @@
-#include "shim/observe/output.h"
+#include "shim/observe/output_files.h"
 #include "shim/base/log.h"
 
 #include <errno.h>
@@ -48,18 +48,18 @@ bool hvd_output_is_plain(const char *path)
 bool hvd_output_write(const char *what, const char *path, void (*put)(FILE *, const void *),
                       const void *context)
 {
-    char draft[PATH_MAX + 32];
-    snprintf(draft, sizeof draft, "%s.%d.tmp", path, (int)getpid());
-    FILE *out = hvd_output_is_plain(path) ? fopen(draft, "wxe") : NULL;
-    bool is_draft = out;
+    char temporary[PATH_MAX + 32];
+    snprintf(temporary, sizeof temporary, "%s.%d.tmp", path, (int)getpid());
+    FILE *out = hvd_output_is_plain(path) ? fopen(temporary, "wxe") : NULL;
+    bool is_temporary = out;
     if (!out && !(out = fopen(path, "we")))
         return warn(what, path);
     put(out, context);
     bool written = !ferror(out);
-    if (fclose(out) == 0 && written && (!is_draft || rename(draft, path) == 0))
+    if (fclose(out) == 0 && written && (!is_temporary || rename(temporary, path) == 0))
         return true;
     warn(what, path);
-    if (is_draft)
-        unlink(draft);
+    if (is_temporary)
+        unlink(temporary);
     return false;
 }

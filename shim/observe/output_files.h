@@ -1,7 +1,7 @@
-/* The files that the shim writes for the user. A failure is a warning, which calls the file `what`. */
+/* Writing the shim's output files. A failure is logged as a warning, in which `what` names the file. */
 #pragma once
 
-#include "shim/base/identity.h"
+#include "shim/job/identity.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -10,7 +10,7 @@
  * `path` is left empty, and the result false, if none is configured or it cannot be written. */
 bool hvd_output_prepare(const char *what, HvdIdentity job, const char *pattern, char path[PATH_MAX]);
 
-/* Whether it is a regular file, or missing. Such a one is replaced whole, so that nobody reads half of it. */
+/* Whether the path is a regular file or is missing. Such a file is replaced atomically, by a rename. */
 bool hvd_output_is_plain(const char *path);
 bool hvd_output_write(const char *what, const char *path, void (*put)(FILE *out, const void *context),
                       const void *context);

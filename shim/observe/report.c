@@ -2,11 +2,10 @@
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/base/version.h"
-#include "shim/observe/output.h"
+#include "shim/observe/output_files.h"
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 enum { SCHEMA = 1, MOST_GATHERS = 10 };
@@ -17,7 +16,8 @@ static const struct {
     [HVD_PASS_LIBRARY] = {"library", "the shim does not know this library"},
     [HVD_PASS_SETTING] = {"setting", "[intercept] does not say route"},
     [HVD_PASS_GPU] = {"gpu", "MPI accepts GPU memory that the shim cannot reach"},
-    [HVD_PASS_THREADS] = {"thread_level", "some rank lacks MPI_THREAD_MULTIPLE"},
+    [HVD_PASS_THREADS] = {"thread_level",
+                          "this MPI gives them no progress without mpi_threads = on in [intercept]"},
     [HVD_PASS_COMMUNICATOR] = {"communicator", "their kind of communicator is not routed"},
     [HVD_PASS_TYPE] = {"type", "their type is not routed"},
     [HVD_PASS_OPERATION] = {"operation", "their operation is not routed"},
@@ -29,24 +29,26 @@ static const struct {
     [HVD_PASS_CAPTURE] = {"graph_capture", "they are captured in a CUDA graph"},
     [HVD_PASS_REGISTERED] = {"registered", "their communicator has a registered window"},
     [HVD_PASS_KERNELS] = {"kernels", "some rank has no CUDA kernels"},
+    [HVD_PASS_FAULT_TOLERANCE] = {"fault_tolerance", "MPI was started to survive the loss of ranks"},
+    [HVD_PASS_STORE] = {"store", "their Gloo group's store cannot add"},
 };
 
-/* The one that waits least, if that is clearly less than the others do. Otherwise -1. */
+/* The rank that the others wait for: the one that waits least, if it waits clearly less. Otherwise -1. */
 static int awaited_rank(const HvdReport *report)
 {
     int least = -1, heard = 0;
     int64_t total = 0;
-    for (int rank = 0; report->tallies && rank < report->ranks; rank++) {
-        const HvdTally *tally = &report->tallies[rank];
-        heard += tally->elapsed != 0;
-        total += tally->waited;
-        if (tally->elapsed && (least < 0 || tally->waited < report->tallies[least].waited))
+    for (int rank = 0; report->wait_stats && rank < report->ranks; rank++) {
+        const HvdWaitStats *stats = &report->wait_stats[rank];
+        heard += stats->elapsed != 0;
+        total += stats->waited;
+        if (stats->elapsed && (least < 0 || stats->waited < report->wait_stats[least].waited))
             least = rank;
     }
     if (heard < 2 || heard < report->ranks)
         return -1;
-    int64_t own = report->tallies[least].waited, others = (total - own) / (heard - 1);
-    return others - own > others / 5 && others - own > report->tallies->elapsed / 100 ? least : -1;
+    int64_t own = report->wait_stats[least].waited, others = (total - own) / (heard - 1);
+    return others - own > others / 5 && others - own > report->wait_stats->elapsed / 100 ? least : -1;
 }
 
 static uint64_t passed_total(const HvdReport *report)
@@ -108,14 +110,14 @@ static void put_number(FILE *out, const char *name, uint64_t number)
 
 static void put_times(const HvdReport *report, FILE *out)
 {
-    const HvdTally *tallies = report->tallies;
-    put_number(out, "microseconds", tallies ? (uint64_t)(tallies->elapsed / HVD_MICROSECOND) : 0);
+    const HvdWaitStats *wait_stats = report->wait_stats;
+    put_number(out, "microseconds", wait_stats ? (uint64_t)(wait_stats->elapsed / HVD_MICROSECOND) : 0);
     put_number(out, "busy_microseconds", (uint64_t)(hvd_times.busy / HVD_MICROSECOND));
     put_number(out, "bytes", hvd_times.bytes);
     fputs("  \"waited_microseconds\": [", out);
-    for (int rank = 0; tallies && rank < report->ranks; rank++)
-        fprintf(out, tallies[rank].elapsed ? "%s%" PRId64 : "%snull", rank ? ", " : "",
-                tallies[rank].waited / HVD_MICROSECOND);
+    for (int rank = 0; wait_stats && rank < report->ranks; rank++)
+        fprintf(out, wait_stats[rank].elapsed ? "%s%" PRId64 : "%snull", rank ? ", " : "",
+                wait_stats[rank].waited / HVD_MICROSECOND);
     int awaited = awaited_rank(report);
     fprintf(out, awaited < 0 ? "],\n  \"awaited_rank\": null,\n" : "],\n  \"awaited_rank\": %d,\n", awaited);
 }
@@ -171,23 +173,23 @@ void hvd_report_write(const HvdReport *report, const char *path)
     hvd_output_write("report", path, put_report, report);
 }
 
-static double percent_waited(const HvdTally *tally)
+static double percent_waited(const HvdWaitStats *stats)
 {
-    return 100 * (double)tally->waited / (double)tally->elapsed;
+    return 100 * (double)stats->waited / (double)stats->elapsed;
 }
 
 static void log_times(const HvdReport *report)
 {
-    const HvdTally *tallies = report->tallies;
+    const HvdWaitStats *wait_stats = report->wait_stats;
     int awaited = awaited_rank(report);
     hvd_log(HVD_INFO,
             "rank 0 waited for allreduces in %.0f%% of %.1f s; it reduced %.4g MB, at %.4g MB/s while calls "
             "were under way",
-            percent_waited(tallies), hvd_seconds(tallies->elapsed), (double)hvd_times.bytes / 1e6,
+            percent_waited(wait_stats), hvd_seconds(wait_stats->elapsed), (double)hvd_times.bytes / 1e6,
             (double)hvd_times.bytes / 1e6 / hvd_seconds(hvd_times.busy + 1));
     if (awaited >= 0)
         hvd_log(HVD_INFO, "the others wait for rank %d (%.63s), which waited only %.0f%% of its time",
-                awaited, tallies[awaited].address.host, percent_waited(&tallies[awaited]));
+                awaited, wait_stats[awaited].address.host, percent_waited(&wait_stats[awaited]));
 }
 
 static void log_training(const HvdTraining *training, int ranks)
@@ -213,7 +215,7 @@ void hvd_report_log(const HvdReport *report)
         if (report->passed[reason])
             hvd_log(HVD_INFO, "%" PRIu64 " passed through because %s", (uint64_t)report->passed[reason],
                     reasons[reason].words);
-    if (report->tallies && hvd_times.bytes)
+    if (report->wait_stats && hvd_times.bytes)
         log_times(report);
 }
 
@@ -221,10 +223,10 @@ void hvd_report_summarize(const HvdReport *report)
 {
     double waited = 0, elapsed = 0;
     int heard = 0;
-    for (int rank = 0; report->tallies && rank < report->ranks; rank++) {
-        heard += report->tallies[rank].elapsed != 0;
-        waited += hvd_seconds(report->tallies[rank].waited);
-        elapsed += hvd_seconds(report->tallies[rank].elapsed);
+    for (int rank = 0; report->wait_stats && rank < report->ranks; rank++) {
+        heard += report->wait_stats[rank].elapsed != 0;
+        waited += hvd_seconds(report->wait_stats[rank].waited);
+        elapsed += hvd_seconds(report->wait_stats[rank].elapsed);
     }
     char times[96] = "";
     if (heard)

@@ -1,8 +1,8 @@
-/* What the shim did in this process. docs/report.md describes the file. */
+/* The report of what the shim did in this process. docs/report.md describes the file. */
 #pragma once
 
 #include "shim/engine/engine.h"
-#include "shim/observe/watch.h"
+#include "shim/observe/watchdog/watchdog.h"
 
 #include <stdatomic.h>
 
@@ -23,6 +23,8 @@ typedef enum {
     HVD_PASS_CAPTURE,
     HVD_PASS_REGISTERED,
     HVD_PASS_KERNELS,
+    HVD_PASS_FAULT_TOLERANCE,
+    HVD_PASS_STORE,
     HVD_PASS_COUNT
 } HvdPassReason;
 
@@ -40,9 +42,9 @@ typedef struct {
     uint64_t passes, divided_passes; /* backward passes */
     uint64_t samples, own_samples;   /* in the batches that fed them */
     uint64_t gradients, zero_copy;   /* tensors */
-    uint64_t overlapped;             /* those sent off before their backward pass ended */
-    uint64_t by_nccl, staged;        /* those on a GPU */
-    HvdTotals unseen;                /* routed, and not in the engine's count */
+    uint64_t overlapped;             /* gradients that were sent before their backward pass ended */
+    uint64_t by_nccl, staged;        /* gradients on a GPU, by how they travelled */
+    HvdTotals unseen;                /* routed, but not counted by the engine */
     uint64_t work, divided_work;     /* values that layers with weights have computed */
     const HvdSite *sites;
     size_t site_count;
@@ -56,7 +58,7 @@ static inline double hvd_training_divided_share(const HvdTraining *training)
     return training->passes ? (double)training->divided_passes / (double)training->passes : 0;
 }
 
-/* The site that has gathered the most bytes, or with `above` the next one after that. NULL at the end. */
+/* The site that has gathered the most bytes, or with `above`, the next site after it. NULL at the end. */
 const HvdSite *hvd_report_next_gather(const HvdTraining *training, const HvdSite *above);
 
 typedef struct {
@@ -66,13 +68,13 @@ typedef struct {
     const HvdTraining *training; /* NULL in `accelerate` */
     _Atomic uint64_t passed[HVD_PASS_COUNT];
     _Atomic int64_t watched_time, gpu_time;
-    _Atomic uint64_t gpu_timed; /* the calls that gpu_time covers */
-    const HvdTally *tallies;    /* of each rank, or NULL */
+    _Atomic uint64_t gpu_timed;     /* the calls that gpu_time covers */
+    const HvdWaitStats *wait_stats; /* one for each rank, or NULL */
 } HvdReport;
 
 void hvd_report_write(const HvdReport *report, const char *path);
 
-/* The same for people, at level info. */
+/* Logs the report in words, at level info. */
 void hvd_report_log(const HvdReport *report);
 
 /* The last line of a `distribute` run that went well. */

@@ -1,4 +1,4 @@
-#include "shim/transport/stage.h"
+#include "shim/transport/gpu_staging.h"
 #include "shim/base/log.h"
 
 #include <pthread.h>
@@ -17,8 +17,8 @@ static size_t size_for(size_t bytes)
     return size;
 }
 
-/* The smallest that will do. Failing that, the largest, which is to grow: so there are never more stages than
- * were in use at once. */
+/* Takes the smallest spare buffer that is large enough, or else the largest, which the caller then grows. So
+ * there are never more buffers than were in use at once. */
 static HvdStage *take_spare(CuContext context, size_t bytes)
 {
     pthread_mutex_lock(&lock);
@@ -48,7 +48,7 @@ HvdStage *hvd_stage_take(int ordinal, size_t bytes)
     if (stage->memory)
         hvd_cuda.free_pinned(stage->memory);
     stage->bytes = size_for(bytes);
-    if ((stage->stream || hvd_cuda_side_stream(&stage->stream)) &&
+    if ((stage->stream || HVD_CUDA(stream_create, &stage->stream, 0, 0)) &&
         HVD_CUDA(allocate_pinned, (void **)&stage->memory, stage->bytes, 0))
         return stage;
     free(stage);

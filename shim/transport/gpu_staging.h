@@ -1,20 +1,19 @@
-/* Pinned host memory, through which the CPU's collectives reach what is on a GPU. Any thread may use these.
- */
+/* Staging buffers in pinned host memory, through which the CPU's collectives reach GPU data. Thread-safe. */
 #pragma once
 
-#include "shim/base/cuda.h"
+#include "shim/bindings/cuda.h"
 
 typedef struct HvdStage {
     char *memory;
     size_t bytes;
     CuContext context;
-    CuStream stream; /* its own */
+    CuStream stream; /* for this buffer alone; it waits for the default stream, as Open MPI's does */
     struct HvdStage *next;
 } HvdStage;
 
-/* At least this many bytes, or NULL. Pinning is slow, so stages are used again. */
+/* Returns a buffer of at least `bytes`, or NULL. Pinning is slow, so returned buffers are reused. */
 HvdStage *hvd_stage_take(int ordinal, size_t bytes);
 void hvd_stage_return(HvdStage *stage);
 
-/* In either direction, after what the stream has so far. Returns when it is done. */
+/* Copies in either direction, after the work now queued on `stream`, and waits for the copy to end. */
 bool hvd_stage_copy(const HvdStage *stage, void *to, const void *from, size_t bytes, CuStream stream);

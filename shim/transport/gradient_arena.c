@@ -1,4 +1,4 @@
-#include "shim/transport/arena.h"
+#include "shim/transport/gradient_arena.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -36,7 +36,8 @@ size_t hvd_arena_size(void)
     return (size_t)1 << 35;
 }
 
-/* A forked worker may still read and free what it inherited, but must not change the parent's. */
+/* A forked worker may read and free inherited blocks, but must not change the parent's data. So it gets a
+ * private mapping. */
 static void after_fork(void)
 {
     if (!arena.forked)
@@ -129,7 +130,7 @@ bool hvd_arena_free(void *block)
     return true;
 }
 
-bool hvd_arena_is_wired(void)
+bool hvd_arena_is_hooked(void)
 {
     return arena.seen_allocate && arena.seen_free;
 }

@@ -1,25 +1,26 @@
-/* Memory that a framework allocates gradients from, and that the other ranks of the host can reach. A process
- * has one. It is a sparse segment, so only the blocks in use cost memory. */
+/* The gradient arena: shared memory from which a framework allocates gradients, so that the ranks of a host
+ * can sum them without copying. Each process has one. The segment is sparse, so only blocks in use cost
+ * memory. */
 #pragma once
 
-#include "shim/transport/segment.h"
+#include "shim/transport/shm_segment.h"
 
 /* The same on every rank of a host. */
 size_t hvd_arena_size(void);
 
-/* Creates the arena, and returns its base, or NULL. The offer stays open. The last `spare` bytes are the
- * caller's. */
+/* Creates the arena, and returns its base, or NULL. The offer stays open. The last `spare` bytes are reserved
+ * for the caller. */
 char *hvd_arena_open(HvdSegmentOffer *offer, size_t spare);
 
 /* Allows two more blocks of this size: a gradient, and a temporary that looks like one. */
 void hvd_arena_expect(size_t bytes);
 
-/* Blocks are handed out only while this is on. */
+/* hvd_arena_allocate hands out blocks only while capturing is on. */
 void hvd_arena_capture(bool on);
 
-/* For the framework's allocator, from any thread. NULL or false means: use the real one. */
+/* For the framework's allocator, from any thread. On NULL or false, the caller uses the real allocator. */
 void *hvd_arena_allocate(size_t bytes);
 bool hvd_arena_free(void *block);
 
-/* Whether the allocator has been seen to bring both kinds of call here. */
-bool hvd_arena_is_wired(void);
+/* Whether both of the functions above have been called, which shows that the allocator is hooked. */
+bool hvd_arena_is_hooked(void);

@@ -1,31 +1,29 @@
-#include "shim/transport/mpi_world.h"
+#include "shim/transport/mpi_loader.h"
 #include "shim/base/clock.h"
-#include "shim/base/launcher.h"
+#include "shim/base/env.h"
 #include "shim/base/log.h"
-#include "shim/base/thread.h"
-#include "shim/base/variable.h"
-#include "shim/transport/mpi_wire.h"
+#include "shim/base/timer.h"
+#include "shim/job/launcher_env.h"
+#include "shim/transport/mpi_transport.h"
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <semaphore.h>
 #include <stdio.h>
 
 #define LIBRARY "libmpi.so.40"
 
-static sem_t started;
-
 static bool load_from(const char *variable, const char *folder)
 {
     char path[PATH_MAX];
-    const char *prefix = hvd_variable(variable);
+    const char *prefix = hvd_env(variable);
     return prefix && snprintf(path, sizeof path, "%s%s/" LIBRARY, prefix, folder) < PATH_MAX &&
            dlopen(path, RTLD_NOW | RTLD_GLOBAL);
 }
 
 static bool load(void)
 {
-    /* Open MPI 5 names its folder. 4.1 puts it on the search path, unless it is the system's. */
+    /* Open MPI 5 names its library folder in a variable. 4.1 adds it to the search path, unless it is a
+     * system folder. */
     if (!load_from("OMPI_LIBDIR_LOC", "") && !load_from("OPAL_PREFIX", "/lib") &&
         !dlopen(LIBRARY, RTLD_NOW | RTLD_GLOBAL)) {
         hvd_log(HVD_FATAL, "a job on several hosts needs Open MPI: %s; add its folder to LD_LIBRARY_PATH",
@@ -39,27 +37,21 @@ static bool load(void)
     return false;
 }
 
-static void *remind(void *patience)
+static int64_t remind(int64_t waited)
 {
-    struct timespec until = hvd_wall_deadline(*(int64_t *)patience);
-    if (sem_timedwait(&started, &until) != 0)
-        hvd_log(HVD_WARNING,
-                "has waited %.1f s for the other ranks to begin training. Each needs the shim and mode = "
-                "distribute; "
-                "mpirun passes variables on only with -x",
-                hvd_seconds(*(int64_t *)patience));
-    return NULL;
+    hvd_log(HVD_WARNING,
+            "has waited %.1f s for the other ranks to begin training. Each needs the shim and mode = "
+            "distribute; mpirun passes variables on only with -x",
+            hvd_seconds(waited));
+    return 0;
 }
 
-static bool initialize(int64_t patience)
+static bool initialize(int64_t timeout)
 {
-    pthread_t reminder;
-    sem_init(&started, 0, 0);
-    bool reminding = hvd_thread_start(&reminder, remind, &patience) == 0;
+    HvdTimer reminder;
+    hvd_timer_start(&reminder, timeout, remind);
     int level = 0, error = hvd_mpi.Init_thread(NULL, NULL, HVD_MPI_THREAD_MULTIPLE, &level);
-    sem_post(&started);
-    if (reminding)
-        pthread_join(reminder, NULL);
+    hvd_timer_stop(&reminder);
     if (error != HVD_MPI_SUCCESS || level != HVD_MPI_THREAD_MULTIPLE)
         hvd_log(HVD_FATAL, "cannot start %s with MPI_THREAD_MULTIPLE", hvd_mpi.version);
     return error == HVD_MPI_SUCCESS && level == HVD_MPI_THREAD_MULTIPLE;
@@ -81,10 +73,10 @@ HvdStatus hvd_mpi_world_gather(const void *mine, void *all, size_t size)
     return error == HVD_MPI_SUCCESS ? HVD_OK : HVD_FAILED;
 }
 
-HvdWire *hvd_mpi_world_start(HvdIdentity job, int64_t patience, int *hosts)
+HvdTransport *hvd_mpi_world_start(HvdIdentity job, int64_t timeout, const int *ranks)
 {
     hvd_launcher_reveal();
-    bool running = load() && initialize(patience);
+    bool running = load() && initialize(timeout);
     hvd_launcher_hide();
     if (!running)
         return NULL;
@@ -99,19 +91,10 @@ HvdWire *hvd_mpi_world_start(HvdIdentity job, int64_t patience, int *hosts)
         return NULL;
     }
     hvd_mpi.Comm_set_errhandler(hvd_mpi.world, hvd_mpi.errors_return);
-    for (int rank = 0; rank < job.size; rank++)
-        hosts[rank] = rank;
-    HvdWire *wire = hvd_mpi_wire_setup(hvd_mpi.world) == HVD_OK
-                        ? hvd_mpi_wire_create(hvd_mpi.world, true, hosts, job.size)
-                        : NULL;
-    int host = hvd_mpi_host_of(hvd_mpi.world, job.rank);
-    if (wire && hvd_mpi_world_gather(&host, hosts, sizeof host) == HVD_OK)
-        return wire;
-    hvd_log(HVD_FATAL, "cannot reach the other ranks through %s", hvd_mpi.version);
-    return NULL;
-}
-
-void hvd_mpi_world_end(void)
-{
-    hvd_mpi.Finalize();
+    HvdTransport *transport = hvd_mpi_transport_setup(hvd_mpi.world) == HVD_OK
+                                  ? hvd_mpi_transport_create(hvd_mpi.world, true, ranks, job.size)
+                                  : NULL;
+    if (!transport)
+        hvd_log(HVD_FATAL, "cannot reach the other ranks through %s", hvd_mpi.version);
+    return transport;
 }

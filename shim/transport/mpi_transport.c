@@ -1,4 +1,4 @@
-#include "shim/transport/mpi_wire.h"
+#include "shim/transport/mpi_transport.h"
 #include "shim/base/log.h"
 
 #include <pthread.h>
@@ -9,24 +9,25 @@
 /* As many as Open MPI has communicators. */
 enum { MOST_ADDRESSES = 65536 };
 
-/* Each rank chooses the address, a range of tags, at which it receives for a group. So none is negotiated. */
+/* An address is the range of tags on which a rank receives for one group. Each rank picks its own, so no
+ * negotiation is needed. */
 typedef struct {
     int world_rank, address;
 } Peer;
 
 typedef struct {
-    HvdWire base;
+    HvdTransport base;
     MpiHandle comm;
-    bool greet_blocking;
+    bool bootstrap_blocking;
     int size, address;
-    HvdTransfer greeting;
-    char *cards; /* every rank's address and greeting, and then our own */
+    HvdTransfer bootstrap;
+    char *peer_infos; /* every rank's address and bootstrap data, and then this rank's */
     void *all;
-    size_t greeting_size;
+    size_t bootstrap_size;
     Peer peers[];
-} MpiWire;
+} MpiTransport;
 
-static MpiHandle carrier;
+static MpiHandle own_comm;
 static int address_count;
 static bool address_taken[MOST_ADDRESSES];
 static pthread_mutex_t address_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -36,20 +37,21 @@ static HvdStatus status_of(int error)
     return error == HVD_MPI_SUCCESS ? HVD_OK : HVD_FAILED;
 }
 
-HvdStatus hvd_mpi_wire_setup(MpiHandle comm)
+HvdStatus hvd_mpi_transport_setup(MpiHandle comm)
 {
     int *largest_tag = NULL, found = 0;
-    carrier = comm;
+    own_comm = comm;
     int error = hvd_mpi.Comm_get_attr(hvd_mpi.world, hvd_mpi.tag_ub, &largest_tag, &found);
-    address_count = MIN((found ? *largest_tag : 32767) / HVD_WIRE_CHANNELS, MOST_ADDRESSES);
+    address_count = MIN((found ? *largest_tag : 32767) / HVD_TRANSPORT_CHANNELS, MOST_ADDRESSES);
     return status_of(error);
 }
 
-void hvd_mpi_wire_nudge(void)
+void hvd_mpi_transport_poll(void)
 {
     /* A probe that matches skips the progress loop, so this one asks for a tag that is never sent. */
     int found = 0;
-    hvd_mpi.Iprobe(hvd_mpi.any_source, HVD_WIRE_CHANNELS * address_count, carrier, &found, hvd_mpi.no_status);
+    hvd_mpi.Iprobe(hvd_mpi.any_source, HVD_TRANSPORT_CHANNELS * address_count, own_comm, &found,
+                   hvd_mpi.no_status);
 }
 
 static int claim_address(void)
@@ -62,7 +64,7 @@ static int claim_address(void)
     return free_one ? (int)(free_one - address_taken) : -1;
 }
 
-static HvdStatus wire_test(HvdWire *base, HvdTransfer *transfer)
+static HvdStatus transport_test(HvdTransport *base, HvdTransfer *transfer)
 {
     (void)base;
     int done = 0;
@@ -79,84 +81,86 @@ static HvdStatus wire_test(HvdWire *base, HvdTransfer *transfer)
     return HVD_OK;
 }
 
-static HvdStatus wire_greet(HvdWire *base, const void *mine, void *all, size_t size)
+static HvdStatus transport_start_bootstrap(HvdTransport *base, const void *mine, void *all, size_t size)
 {
-    MpiWire *wire = (MpiWire *)base;
-    size_t card = sizeof wire->address + size;
-    wire->all = all;
-    wire->greeting_size = size;
-    wire->cards = hvd_allocate((size_t)wire->size + 1, card);
-    if (!wire->cards)
+    MpiTransport *transport = (MpiTransport *)base;
+    size_t peer_info = sizeof transport->address + size;
+    transport->all = all;
+    transport->bootstrap_size = size;
+    transport->peer_infos = hvd_allocate((size_t)transport->size + 1, peer_info);
+    if (!transport->peer_infos)
         return HVD_FAILED;
-    char *own = wire->cards + (size_t)wire->size * card;
-    memcpy(own, &wire->address, sizeof wire->address);
-    memcpy(own + sizeof wire->address, mine, size);
-    if (wire->greet_blocking)
-        return status_of(hvd_mpi.Allgather(own, (int)card, hvd_mpi.byte, wire->cards, (int)card, hvd_mpi.byte,
-                                           wire->comm));
-    return status_of(hvd_mpi.Iallgather(own, (int)card, hvd_mpi.byte, wire->cards, (int)card, hvd_mpi.byte,
-                                        wire->comm, &wire->greeting));
+    char *own = transport->peer_infos + (size_t)transport->size * peer_info;
+    memcpy(own, &transport->address, sizeof transport->address);
+    memcpy(own + sizeof transport->address, mine, size);
+    if (transport->bootstrap_blocking)
+        return status_of(hvd_mpi.Allgather(own, (int)peer_info, hvd_mpi.byte, transport->peer_infos,
+                                           (int)peer_info, hvd_mpi.byte, transport->comm));
+    return status_of(hvd_mpi.Iallgather(own, (int)peer_info, hvd_mpi.byte, transport->peer_infos,
+                                        (int)peer_info, hvd_mpi.byte, transport->comm,
+                                        &transport->bootstrap));
 }
 
-static HvdStatus wire_greeted(HvdWire *base)
+static HvdStatus transport_bootstrapped(HvdTransport *base)
 {
-    MpiWire *wire = (MpiWire *)base;
-    HvdStatus status = wire->greet_blocking ? HVD_OK : wire_test(base, &wire->greeting);
-    size_t size = wire->greeting_size;
-    for (int i = 0; status == HVD_OK && i < wire->size; i++) {
-        const char *card = wire->cards + (size_t)i * (sizeof wire->address + size);
-        memcpy(&wire->peers[i].address, card, sizeof wire->address);
-        memcpy((char *)wire->all + (size_t)i * size, card + sizeof wire->address, size);
+    MpiTransport *transport = (MpiTransport *)base;
+    HvdStatus status = transport->bootstrap_blocking ? HVD_OK : transport_test(base, &transport->bootstrap);
+    size_t size = transport->bootstrap_size;
+    for (int i = 0; status == HVD_OK && i < transport->size; i++) {
+        const char *peer_info = transport->peer_infos + (size_t)i * (sizeof transport->address + size);
+        memcpy(&transport->peers[i].address, peer_info, sizeof transport->address);
+        memcpy((char *)transport->all + (size_t)i * size, peer_info + sizeof transport->address, size);
     }
     return status;
 }
 
-static HvdStatus wire_send(HvdWire *base, int peer, int channel, const void *data, size_t size,
-                           HvdTransfer *transfer)
+static HvdStatus transport_send(HvdTransport *base, int peer, int channel, const void *data, size_t size,
+                                HvdTransfer *transfer)
 {
-    const Peer *to = &((MpiWire *)base)->peers[peer];
-    int tag = to->address * HVD_WIRE_CHANNELS + channel;
-    return status_of(hvd_mpi.Isend(data, (int)size, hvd_mpi.byte, to->world_rank, tag, carrier, transfer));
+    const Peer *to = &((MpiTransport *)base)->peers[peer];
+    int tag = to->address * HVD_TRANSPORT_CHANNELS + channel;
+    return status_of(hvd_mpi.Isend(data, (int)size, hvd_mpi.byte, to->world_rank, tag, own_comm, transfer));
 }
 
-static HvdStatus wire_receive(HvdWire *base, int peer, int channel, void *data, size_t capacity,
-                              HvdTransfer *transfer)
+static HvdStatus transport_receive(HvdTransport *base, int peer, int channel, void *data, size_t capacity,
+                                   HvdTransfer *transfer)
 {
-    const MpiWire *wire = (MpiWire *)base;
-    int tag = wire->address * HVD_WIRE_CHANNELS + channel;
-    return status_of(hvd_mpi.Irecv(data, (int)capacity, hvd_mpi.byte, wire->peers[peer].world_rank, tag,
-                                   carrier, transfer));
+    const MpiTransport *transport = (MpiTransport *)base;
+    int tag = transport->address * HVD_TRANSPORT_CHANNELS + channel;
+    return status_of(hvd_mpi.Irecv(data, (int)capacity, hvd_mpi.byte, transport->peers[peer].world_rank, tag,
+                                   own_comm, transfer));
 }
 
-static void wire_destroy(HvdWire *base)
+static void transport_destroy(HvdTransport *base)
 {
-    MpiWire *wire = (MpiWire *)base;
+    MpiTransport *transport = (MpiTransport *)base;
     pthread_mutex_lock(&address_lock);
-    address_taken[wire->address] = false;
+    address_taken[transport->address] = false;
     pthread_mutex_unlock(&address_lock);
-    free(wire->cards);
-    free(wire);
+    free(transport->peer_infos);
+    free(transport);
 }
 
-HvdWire *hvd_mpi_wire_create(MpiHandle comm, bool greet_blocking, const int *world_ranks, int size)
+HvdTransport *hvd_mpi_transport_create(MpiHandle comm, bool bootstrap_blocking, const int *world_ranks,
+                                       int size)
 {
-    static const HvdWireOps ops = {wire_greet,   wire_greeted, wire_send,
-                                   wire_receive, wire_test,    wire_destroy};
-    MpiWire *wire = hvd_allocate(1, sizeof *wire + (size_t)size * sizeof(Peer));
-    if (!wire)
+    static const HvdTransportOps ops = {transport_start_bootstrap, transport_bootstrapped, transport_send,
+                                        transport_receive,         transport_test,         transport_destroy};
+    MpiTransport *transport = hvd_allocate(1, sizeof *transport + (size_t)size * sizeof(Peer));
+    if (!transport)
         return NULL;
-    *wire = (MpiWire){.base = {.ops = &ops, .likes_long_messages = hvd_mpi.is_mpich},
-                      .comm = comm,
-                      .greet_blocking = greet_blocking,
-                      .size = size,
-                      .address = claim_address()};
-    if (wire->address < 0) {
+    *transport = (MpiTransport){.base = {.ops = &ops, .likes_long_messages = hvd_mpi.is_mpich},
+                                .comm = comm,
+                                .bootstrap_blocking = bootstrap_blocking,
+                                .size = size,
+                                .address = claim_address()};
+    if (transport->address < 0) {
         hvd_log(HVD_FATAL, "more than %d communicators with allreduces are open at once; free some",
                 address_count);
-        free(wire);
+        free(transport);
         return NULL;
     }
     for (int i = 0; i < size; i++)
-        wire->peers[i].world_rank = world_ranks[i];
-    return &wire->base;
+        transport->peers[i].world_rank = world_ranks[i];
+    return &transport->base;
 }

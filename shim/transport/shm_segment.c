@@ -1,7 +1,7 @@
-#include "shim/transport/segment.h"
+#include "shim/transport/shm_segment.h"
+#include "shim/base/mapped_file.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -52,14 +52,9 @@ const char *hvd_segment_attach(HvdSegment *segment, const HvdSegmentOffer *offer
     /* In another PID namespace the same number is another process, whose files must not be opened. */
     if (readlink(path, target, sizeof target - 1) < 0 || !strstr(target, name))
         return "the ranks cannot see each other in /proc";
-    int fd = open(path, O_RDWR | O_CLOEXEC);
-    if (fd < 0)
+    char *base = hvd_map_file(path, size, false);
+    if (!base)
         return strerror(errno);
-    char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    const char *why = base == MAP_FAILED ? strerror(errno) : NULL;
-    close(fd);
-    if (why)
-        return why;
     madvise(base, size, MADV_DONTFORK); /* a forked worker must not keep it alive */
     *segment = (HvdSegment){base, size};
     return NULL;

@@ -22,6 +22,6 @@ typedef struct {
 const char *hvd_segment_offer(HvdSegmentOffer *offer, size_t size);
 const char *hvd_segment_attach(HvdSegment *segment, const HvdSegmentOffer *offer, size_t size);
 
-/* Ends the offer, once every peer has attached or failed to. */
+/* Closes the offer's descriptor. Call it once every peer has attached or has failed to. */
 void hvd_segment_withdraw(HvdSegmentOffer *offer);
 void hvd_segment_detach(HvdSegment *segment);

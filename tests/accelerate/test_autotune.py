@@ -3,8 +3,8 @@
 import csv
 
 import pytest
+from commands import MPIRUN
 from conftest import BUILD, TESTHOSTS, shim
-from harness import MPIRUN
 from ranks import HVDSHIM, OLDEST, assert_same_model, mpirun
 
 STEPS = BUILD / "bench/steps"  # checks every sum

@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from commands import free_port
 from conftest import LIBRARY, ROOT, shim, thorough
-from harness import free_port
 from ranks import CURRENT, OLDEST, QUIET, TIMEOUT, installed
 
-SCRIPTS = ROOT / "tests/gloo"
+SCRIPTS = ROOT / "tests/programs/gloo"
 PRELOAD = {"LD_PRELOAD": str(LIBRARY)}
 TOLERANCES = {"ddp_fp16_hook": 1e-3}
 
@@ -71,6 +71,14 @@ def test_group_that_spans_hosts_keeps_gloo(mpi4):
 def test_group_that_connects_lazily_keeps_gloo(mpi4):
     report = place(mpi4, 2, *shim(), "-x", "TORCH_GLOO_LAZY_INIT=1", ..., python=CURRENT).report
     assert (report["routed"], report["passed_through_by_reason"]) == (0, {"communicator": 4})
+
+
+def test_python_store_without_add_and_rounding_mode(workplace, python):
+    stock, preloaded = (
+        workplace.run(python, SCRIPTS / "unusual.py", env=env, timeout=200) for env in ({}, PRELOAD)
+    )
+    assert preloaded.out == stock.out == "[3.0]\n[1.0000000000000002]\n"
+    assert (preloaded.report["routed"], preloaded.report["passed_through_by_reason"]) == (1, {"store": 1})
 
 
 def test_rank_without_the_shim(mpi4):

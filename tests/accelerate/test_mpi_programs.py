@@ -20,7 +20,7 @@ ALLREDUCE = BUILD / "bench/allreduce"
         ("receive_during_allreduce", 1),
         ("free_while_pending", 1),
         ("reuse_handles", 300),
-        ("inside_finalize", 2),
+        ("inside_finalize", 3),
         ("fork_a_worker", 4),
         ("identity", 0),
         ("last_rank_makes_progress", 100),
@@ -31,13 +31,12 @@ ALLREDUCE = BUILD / "bench/allreduce"
 )
 def test_legal(mpi, ranks, name, routed):
     outcome = mpi.run(ranks, *shim(), mpi.program("legal"), name, timeout=60)
-    has_ended = (mpi.major, name) == ("mpich", "inside_finalize")  # MPICH itself then gives the sums
-    assert outcome.report["routed"] == (0 if has_ended else routed)
+    assert outcome.report["routed"] == routed
     assert "hvdshim" not in outcome.err
 
 
 @pytest.mark.parametrize(
-    ("name", "routed"), [("inside_comm_free", 20), ("inside_finalize", 2), ("during_idup", 2)]
+    ("name", "routed"), [("inside_comm_free", 20), ("inside_finalize", 3), ("during_idup", 2)]
 )
 def test_life_cycles_under_asan(mpi4, name, routed):
     outcome = mpi4.run(3, *sanitized_shim(), mpi4.program("legal", BUILD / "asan"), name, timeout=60)
@@ -48,6 +47,12 @@ def test_mpich_ends_over_tcp_on_a_busy_host(mpich):
     command = [*shim(), "-x", "UCX_TLS=self,tcp", mpich.program("legal"), "end_on_a_busy_host"]
     for _ in range(3):
         assert mpich.run([1, 1], *command, timeout=30).report["routed"] == 1
+
+
+def test_mpich_ends_when_a_rank_is_held_up_in_finalize(mpich):
+    command = [*shim(), "-x", "UCX_TLS=self,tcp", mpich.program("legal"), "held_up_at_the_end"]
+    outcome = mpich.run([1, 1], *command, timeout=30)
+    assert (outcome.report["routed"], outcome.err) == (1, "")
 
 
 def test_what_passes_through(mpi):
@@ -124,13 +129,14 @@ def test_gpu_memory_on_one_rank_makes_all_pass_through(mpi4):
     assert mpi4.run(1, *shim(intercept_mpi_buffers="host"), *program, *gpu_rank).report["routed"] == 2
 
 
+@pytest.mark.parametrize("mpi", [4, 5, "mpich"], indirect=True)
 def test_mpi4py(mpi):
     env = {"MPI4PY_MPIABI": "openmpi", "LD_LIBRARY_PATH": str(MPI5 / "lib") if mpi.major == 5 else ""}
     name = f"Open MPI v{mpi.major}"
     if mpi.major == "mpich":  # there it calls MPI_Allreduce_c
         (mpi.sandbox.folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
         env, name = {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": str(mpi.sandbox.folder)}, "MPICH"
-    script = [sys.executable, "-m", "mpi4py", ROOT / "tests/mpi/late.py", name]
+    script = [sys.executable, "-m", "mpi4py", ROOT / "tests/programs/mpi/late.py", name]
     assert mpi.run(3, *shim(), *script, env=env).report["routed"] == 101
 
 
@@ -159,11 +165,13 @@ def test_trainer_learns_the_same_model(mpi4):
 def test_fortran_on_open_mpi(mpi4):
     outcome = mpi4.run(2, *shim(), mpi4.program("fortran"))
     assert (outcome.out.split(), outcome.err) == (["ok", "ok"], "")
+    assert outcome.report["routed"] == 2
 
 
-@pytest.mark.parametrize(("name", "routed"), [("free_while_pending", 1), ("inside_finalize", 0)])
+@pytest.mark.parametrize(("name", "routed"), [("free_while_pending", 1), ("inside_finalize", 3)])
 def test_life_cycles_on_mpich(mpich, name, routed):
-    assert mpich.run(2, *shim(), mpich.program("legal"), name, timeout=60).report["routed"] == routed
+    flags = [*shim(), "-x", "MPIR_CVAR_DEFAULT_THREAD_LEVEL=MPI_THREAD_MULTIPLE"]
+    assert mpich.run(2, *flags, mpich.program("legal"), name, timeout=60).report["routed"] == routed
 
 
 def test_fortran_on_mpich(mpich):

@@ -1,4 +1,4 @@
-"""tests/mpi/fuzz.c against stock MPI. HVD_TEST_SEED picks other programs."""
+"""tests/programs/mpi/fuzz.c against stock MPI. HVD_TEST_SEED picks other programs."""
 
 import os
 
@@ -14,6 +14,7 @@ def fuzz(mpi, ranks, seed, flags, threads=1, timing=0, build=BUILD):
     outcome = mpi.run(ranks, *flags, mpi.program("fuzz", build), SEED + seed, timing, 240 // threads, threads)
     routed, passed, digest = outcome.out.split()
     assert (outcome.report["routed"], outcome.report["passed_through"]) == (int(routed), int(passed))
+    assert outcome.report["routed"] > 0
     assert outcome.report["hosts"] == (1 if isinstance(ranks, int) else len(ranks))
     assert "hvdshim" not in outcome.err
     return digest

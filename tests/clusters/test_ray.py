@@ -1,9 +1,9 @@
-"""The executor on real Ray. The scenarios, with their assertions, are in clusters/."""
+"""The executor on real Ray. The scenarios, with their assertions, are in programs/."""
 
 import signal
 
 import pytest
-from clusters.runs import ELASTIC, OnEither, Run
+from cluster_runs import ELASTIC, OnEither, Run
 
 ON_HOSTS = [
     "refuses_mistakes",

@@ -1,13 +1,20 @@
-"""The executor on real Spark. The scenarios, with their assertions, are in clusters/."""
+"""The executor on real Spark. The scenarios, with their assertions, are in programs/."""
 
 import shutil
 import signal
 
 import pytest
-from clusters.runs import ELASTIC, OnEither, Run
+from cluster_runs import ELASTIC, OnEither, Run
 from conftest import unavailable
 
-LOCAL = ["times_out", "runs_in_one_call", "accelerates", "shuts_down_while_busy", "notices_a_lost_task"]
+LOCAL = [
+    "times_out",
+    "runs_in_one_call",
+    "cancels_the_tasks_that_still_wait",
+    "accelerates",
+    "shuts_down_while_busy",
+    "notices_a_lost_task",
+]
 ON_HOSTS = [
     "shares_out_hosts_and_gpus",
     "passes_options_and_results",
@@ -42,7 +49,7 @@ def elastic(tmp_path_factory):
     return run(tmp_path_factory, "cluster", ["replaces_a_lost_worker", *ELASTIC_ON_HOSTS], training=[])
 
 
-@pytest.fixture(params=["local", pytest.param("cluster", marks=pytest.mark.thorough)])
+@pytest.fixture(params=["local", "cluster"])
 def either(request):
     return request.getfixturevalue(request.param)
 
@@ -56,7 +63,6 @@ def test_a_local_instance(local, scenario):
     assert local.result(scenario) is None
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("scenario", ON_HOSTS)
 def test_a_cluster_of_two_hosts(cluster, scenario):
     assert cluster.result(scenario) is None

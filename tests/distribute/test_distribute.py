@@ -3,8 +3,8 @@
 import collections
 
 import pytest
+from commands import MPIRUN
 from conftest import LIBRARY, MPI5, TESTHOSTS, thorough, unavailable
-from harness import MPIRUN
 from ranks import (
     CURRENT,
     OLDEST,
@@ -33,7 +33,6 @@ def test_same_weights_on_3_ranks(run, python, name):
     assert_same_model(run(0, python, "exact.py"), run(3, python, "exact.py"), name)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_same_weights_on_2_and_4_ranks(run, ranks, name):
@@ -64,7 +63,6 @@ COMPILED = ("compiled_model", "compiled_step")
 
 
 @pytest.mark.parametrize("name", ROUNDED + COMPILED)
-@pytest.mark.thorough
 def test_own_precision(run, name):
     alone, ranks = (run(count, CURRENT, "inexact.py", *ROUNDED, *COMPILED) for count in (0, 2))
     if name == "autocast_fp16":  # a rank's part of a gradient may fit where the whole overflows
@@ -204,6 +202,7 @@ def test_compression_between_hosts(run, workplace):
     )
     assert_same_model(alone, ranks, name, 1e-3)
     assert distance(alone.results[0][name], ranks.results[0][name]) > 1e-6
+    assert "has not come to" not in ranks.err  # rank 0 writes its report while the others end MPI
 
 
 def test_plain_preloading(run, workplace):

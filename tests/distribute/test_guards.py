@@ -3,23 +3,27 @@
 import re
 
 import pytest
+from commands import MPIRUN
 from conftest import LIBRARY, thorough
-from harness import MPIRUN
 from ranks import CURRENT, HVDSHIM, OLDEST, distribute, settings
 
 STOPS = {
     "ddp": "starts torch.distributed .* mode = accelerate",
     "fsdp": "starts torch.distributed",
     "mpi": "uses MPI, so it is distributed already",
-    "child": "trains in a child process|in another thread or process",
     "step_in_backward": "steps inside backward",
     "other_device": "parameters on the CPU or a CUDA device, and one of this program's is .* on meta",
     "drifting": "ranks 0 and 1 have different weights after 8 backward passes",
+    "scaling_the_loss": "ranks 0 and 1 compute with different values at or before .*common.py",
+    "scaling_the_rows": "different values at or before .*faulty.py",
+    "weighing_classes": "different values at or before .*faulty.py",
+    "shifting_in_a_replay": "different values at or before .*faulty.py:\\d+, after 10 backward",
+    "reading_the_storage": "Cannot access storage",
     "rate_apart": "differ in their optimizer's hyperparameters after 6",
-    "shuffled_apart": "were given different batches",
     "leaving": r"rank 0 compares .* at \S+/common.py:\d+, and rank 1 has reached the end",
     "reading_alone": r"rank 0 gathers a tensor at \S+/faulty.py:\d+, and rank 1 adds up .* at \S+/faulty",
     "reading_in_a_thread": "needs the other ranks' rows of a batch in another thread",
+    "reading_memory": "Tensor that doesn't have storage",
     "old_backward_hook": r"faulty.py:\d+ registers a backward hook .* use register_module_full_backward",
     "hook_on_a_node": r"faulty.py:\d+ registers a hook on a batch's grad_fn",
     "raising": r"\[rank 1\] IndexError",
@@ -30,6 +34,8 @@ STOPS = {
     "inner_step": "gradients for an inner step",
     "own_gradient": "Set loss_reduction",
     "fixed_size": "first step on a slice",
+    "shuffled_apart": "were given different batches",
+    "thread": "trains in a thread .* runs whole with the defaults",
 }
 
 WARNINGS = {
@@ -49,6 +55,9 @@ ON_PLAIN_SLICES = (
     "fixed_size",
     "no_loader",
     "flat_batches",
+    "shuffled_apart",
+    "data_apart",
+    "thread",
 )
 
 

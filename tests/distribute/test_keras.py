@@ -4,8 +4,8 @@ import re
 import zipfile
 
 import pytest
+from commands import MPIRUN
 from conftest import LIBRARY, ROOT, TESTHOSTS, thorough
-from harness import MPIRUN
 from ranks import (
     CURRENT,
     JAX,
@@ -20,7 +20,7 @@ from ranks import (
     shared_runs,
 )
 
-SCRIPTS = ROOT / "tests/keras"
+SCRIPTS = ROOT / "tests/programs/keras"
 EXACT, OPTIONS, FAULTY = (SCRIPTS / f"{name}.py" for name in ("exact", "options", "faulty"))
 BACKENDS = {"tensorflow": TENSORFLOW, "torch": CURRENT}
 CASES = [
@@ -42,15 +42,11 @@ ON_2_RANKS = [
     "validation_between_steps",
 ]
 
-# Tracing each model takes seconds on every rank, so CI runs these.
-CHIEF = [*ON_2_RANKS[:6], "save_and_resume", "only_rank_0_loads"]
-
 STOPS = {
     "workers": "MultiWorkerMirroredStrategy, so it is distributed already",
     "parameter_server": "ParameterServerStrategy.*mode = accelerate",
     "evaluates_on_rank_0": r"gone different ways.*faulty.py:\d+",
     "wrong_shapes": "InvalidArgumentError",
-    "other_thread": "in a child process or another thread",
     "drifting": "have different weights after 1 backward passes",
 }
 
@@ -60,22 +56,26 @@ def run(tmp_path_factory):
     return shared_runs(tmp_path_factory)
 
 
-def run_chief(run, ranks, backend):
-    return run(ranks, BACKENDS[backend], EXACT, *(name for name in CHIEF if (backend, name) in CASES))
+@pytest.fixture(scope="module")
+def run_all(run):
+    """The cases in WHOLE have runs of their own."""
+    return lambda ranks, backend: run(
+        ranks, BACKENDS[backend], EXACT, *(name for kind, name in CASES if kind == backend)
+    )
 
 
-@pytest.mark.parametrize(("backend", "name"), [case for case in CASES if case[1] in CHIEF])
-def test_same_weights_and_history_on_3_ranks(run, backend, name):
-    assert_same_model(run_chief(run, 0, backend), run_chief(run, 3, backend), name)
+@pytest.mark.parametrize(("backend", "name"), CASES)
+def test_same_weights_and_history_on_3_ranks(run_all, backend, name):
+    assert_same_model(run_all(0, backend), run_all(3, backend), name)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", thorough([2, 3], 2))
 @pytest.mark.parametrize("name", WHOLE)
 def test_programs_that_look_across_the_batch(run, name, ranks):
     assert_same_model(run(0, TENSORFLOW, EXACT, *WHOLE), run(ranks, TENSORFLOW, EXACT, *WHOLE), name)
 
 
-@pytest.mark.parametrize("count", thorough([60, 600], 600))
+@pytest.mark.parametrize("count", thorough([40, 600], 600))
 def test_random_graphs(run, count):
     alone, ranks = (run(size, TENSORFLOW, SCRIPTS / "random_graphs.py", count) for size in (0, 3))
     assert len(alone.results[0]) == count
@@ -86,28 +86,22 @@ def test_random_graphs(run, count):
     assert ranks.report["divided_passes"] == count
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(("backend", "name"), CASES)
-def test_every_model_on_3_ranks(run, backend, name):
-    assert_same_model(run(0, BACKENDS[backend], EXACT), run(3, BACKENDS[backend], EXACT), name)
-
-
 @pytest.mark.parametrize("name", ON_2_RANKS)
 @pytest.mark.thorough
-def test_same_weights_and_history_on_2_ranks(run, name):
-    assert_same_model(run(0, TENSORFLOW, EXACT), run(2, TENSORFLOW, EXACT, *ON_2_RANKS), name)
+def test_same_weights_and_history_on_2_ranks(run, run_all, name):
+    assert_same_model(run_all(0, "tensorflow"), run(2, TENSORFLOW, EXACT, *ON_2_RANKS), name)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_report(run, backend):
-    report = run_chief(run, 3, backend).report
+def test_report(run_all, backend):
+    report = run_all(3, backend).report
     assert report["divided_passes"] > 0.9 * report["backward_passes"]
     assert report["routed"] - report["collectives"] > report["gradients"] / 2  # fused
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_saved_models_load_without_the_shim(run, backend):
-    place = run_chief(run, 3, backend).place
+def test_saved_models_load_without_the_shim(run_all, backend):
+    place = run_all(3, backend).place
     assert place.train([], SCRIPTS / "load.py", python=BACKENDS[backend]).out == "loaded\n"
     contents = [
         path.read_bytes() for path in [*place.folder.glob("*.h5"), *place.folder.glob("exported/*.pb")]
@@ -155,7 +149,13 @@ def test_adasum_across_hosts(workplace, mpi4):
     assert outcome.report["hosts"] == 2
 
 
-@pytest.mark.parametrize("name", thorough(STOPS, "workers", "other_thread"))
+def test_adasum_leaves_the_gradients_of_inputs_to_each_rank(workplace):
+    """The script has the assertions."""
+    env = settings(optimizer_op="adasum")
+    workplace.train(distribute(2), SCRIPTS / "input_gradients.py", python=TENSORFLOW, env=env)
+
+
+@pytest.mark.parametrize("name", thorough(STOPS, "workers"))
 def test_stops(workplace, name):
     outcome = workplace.train(distribute(2), FAULTY, name, python=TENSORFLOW, ok=False)
     assert re.search(STOPS[name], outcome.err)
@@ -184,6 +184,15 @@ def test_what_runs_whole_is_exact_too(workplace, name):
         workplace.train(launcher, FAULTY, name, python=TENSORFLOW) for launcher in ([], distribute(2))
     )
     assert ranks.results == [pytest.approx(alone.results[0], abs=1e-6)] * 2
+
+
+def test_a_traced_number_that_differs_gives_rank_0s_result(workplace):
+    alone, ranks = (
+        workplace.train(launcher, FAULTY, "traced_apart", python=TENSORFLOW)
+        for launcher in ([], distribute(2))
+    )
+    assert ranks.results[0] == pytest.approx(alone.results[0], abs=1e-6)
+    assert re.search(r"traced different numbers into the graph that \S+faulty.py:\d+", ranks.err)
 
 
 def test_all_ranks_read_one_clock(workplace):

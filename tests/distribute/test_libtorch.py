@@ -76,6 +76,7 @@ def test_unseeded_program(workplace, trainer):
         ("plain_0", {"optimizer_backward_passes_per_step": 2}, "plain_0"),
         ("plain_0", {"data_partition": "off", "optimizer_op": "adasum"}, "plain_0"),  # of equal changes
         ("plain_0", {"data_partition": "alternate"}, "plain_in_pairs"),
+        ("plain_sparse", {"data_partition": "alternate", "optimizer_predivide": 8}, "plain_sparse"),
         ("plain_workers", {"data_partition": "alternate"}, "plain_in_pairs_later"),
     ],
 )
@@ -103,15 +104,45 @@ def test_ranks_that_differ_keep_one_model(workplace, trainer, case, values):
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("faulty_thread", "another thread"),
         ("faulty_reader", "another thread or process reads a result of the model"),
         ("faulty_pointer", "Segmentation fault"),
         ("faulty_drift", "different weights"),
+        ("faulty_integer", "different values at or before aten::clamp_min"),
+        ("faulty_weight", "different values at or before aten::mm"),
+        ("faulty_state", "different states of an optimizer"),
         ("faulty_throw", "planted"),
     ],
 )
 def test_what_cannot_be_followed_is_named(workplace, trainer, case, message):
     assert message in run(workplace, trainer, case, ok=False).err
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("faulty_state", "different states of an optimizer"),
+        ("faulty_lone_state", "its first step after loading an optimizer's state"),
+    ],
+)
+def test_optimizer_states_that_differ_stop_plain_batches(workplace, trainer, case, message):
+    assert message in run(workplace, trainer, case, ok=False, data_partition="alternate").err
+
+
+@pytest.mark.parametrize(
+    ("case", "divided"), [("threads_in_turn", 75), ("threads_at_once", 5), ("threads_in_a_child", 0)]
+)
+def test_training_elsewhere_runs_whole(workplace, trainer, case, divided):
+    ranks = run(workplace, trainer, case)
+    assert distance(workplace.collect([trainer, case]).results[0][case], ranks.results[0][case]) < 1e-9
+    assert ranks.err.count("hvdshim") == ranks.err.count("every rank does all the work from here on") == 1
+    assert ranks.report["divided_passes"] >= divided
+
+
+@pytest.mark.parametrize("case", ["numbers_that_differ", "handing_memory_to_the_kernel"])
+def test_the_result_is_that_of_one_process(workplace, trainer, case):
+    (alone,), ranks = workplace.collect([trainer, case]).results, run(workplace, trainer, case).results
+    assert distance(alone[case], ranks[0][case]) < 1e-9 and ranks[0][case]["rows"] < 0.6 * alone[case]["rows"]
+    assert ranks[0][case]["values"]["weights"] == ranks[1][case]["values"]["weights"]
 
 
 def test_a_program_may_keep_any_number_of_results(workplace, trainer):

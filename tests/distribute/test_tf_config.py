@@ -2,13 +2,14 @@
 
 import json
 import shlex
+import subprocess
 import sys
 
 import pytest
 from conftest import LIBRARY, ROOT, TESTHOSTS
 from ranks import HVDSHIM, OLDEST, TENSORFLOW, installed, settings
 
-SCRIPTS = ROOT / "tests/keras"
+SCRIPTS = ROOT / "tests/programs/keras"
 PRELOADED = ["env", f"LD_PRELOAD={LIBRARY}"]
 DISTRIBUTE = settings(job_mode="distribute")
 CLUSTER = {
@@ -85,7 +86,7 @@ def test_places_and_fresh_seeds(workplace):
 
 
 def test_a_killed_job_leaves_no_trace_in_the_next(workplace):
-    """A copy of a running job's folder is what killing its keepers too would leave."""
+    """A copy of a running job's folder is what killing its cleanup daemons too would leave."""
     env = {"TF_CONFIG": config("chief", 0)}
     script = "echo $PYTHONHASHSEED; echo $_HVDSHIM_JOURNAL; env -u LD_PRELOAD cp -a $_HVDSHIM_JOURNAL kept"
     seed, journal = workplace.run(HVDSHIM, "distribute", "sh", "-c", script, env=env).out.split()
@@ -134,18 +135,12 @@ def test_errors(workplace, text, message):
 
 
 def test_one_index_for_two_workers(workplace):
-    command = [HVDSHIM, "distribute", "sh", "-c"]
-    twin = shlex.join(
-        [
-            "env",
-            "-i",
-            f"TMPDIR={workplace.temporary}",
-            f"TF_CONFIG={config('chief', 0)}",
-            *map(str, command),
-            "true",
-        ]
-    )
-    outcome = workplace.run(*command, twin, env={"TF_CONFIG": config("chief", 0)}, ok=False)
+    command, env = [str(HVDSHIM), "distribute", "sh", "-c"], {"TF_CONFIG": config("chief", 0)}
+    first = [*command, "echo seated; cat"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(first, cwd=workplace.folder, env={**workplace.env, **env}, **pipes) as process:
+        process.stdout.readline()
+        outcome = workplace.run(*command, "true", env=env, ok=False)
     assert "each needs its own index" in outcome.err
 
 
@@ -172,7 +167,6 @@ def test_a_worker_that_never_comes(workplace):
     assert "rank 1 has not shown up" in outcome.err
 
 
-@pytest.mark.thorough
 def test_a_strategy_is_unharmed_in_accelerate(workplace):
     workplace.need_namespaces()
     cluster = {"worker": ["127.0.0.1:2222", "127.0.0.1:2223"]}
@@ -183,6 +177,6 @@ def test_a_strategy_is_unharmed_in_accelerate(workplace):
         return workplace.collect([TESTHOSTS, 1, *job], env={"KERAS_BACKEND": "tensorflow"})
 
     stock, preloaded = run(), run(*PRELOADED)
-    assert stock.out.count("finished") == 2
-    assert sorted(preloaded.out.splitlines()) == sorted(stock.out.splitlines())
+    assert stock.out.count("finished") == preloaded.out.count("finished") == 2
+    assert len(stock.results) == 2 and preloaded.results == stock.results
     assert "hvdshim" not in preloaded.err

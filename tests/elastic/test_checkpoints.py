@@ -87,7 +87,6 @@ def test_a_later_format_is_refused_and_another_command_starts_afresh(cluster):
     assert newer.exists()
 
 
-@pytest.mark.thorough
 def test_on_a_full_disk_training_goes_on(cluster, assert_undisturbed):
     mishaps = "1.4:0:sh=cat /dev/zero >/dev/shm/full || true"
     outcome = cluster.launch(

@@ -1,12 +1,14 @@
-"""The overseer, with programs that do not train: hosts, bans, limits and the discovery script."""
+"""The elastic driver, with programs that do not train: hosts, bans, limits and the discovery script."""
 
 import re
 
 import pytest
-from ranks import HVDSHIM
+from ranks import HVDSHIM, settings
 
 # Rank 0 says where the job runs.
 SAY = '[ $HVDSHIM_RANK != 0 ] || echo "$HVDSHIM_RESTARTS $HVDSHIM_SIZE $(hostname) $*"; '
+# Ranks that run different commands wait this long for each other's use of files.
+DIVERGING = settings(stall_warn_after="1s")
 
 
 def shell(script):
@@ -88,7 +90,7 @@ def test_a_host_cut_off_by_the_network(cluster, major):
     script = "[ $HVDSHIM_RESTARTS = 1 ] && exit; "
     script += "[ $HVDSHIM_RANK = 0 ] || { sleep 1; ip link set net0 down; }; sleep 100"
     outcome = cluster.launch(
-        "--remote-shell", "sh ./shell", *shell(script), hosts="host1,host2", host_timeout="2s"
+        "--remote-shell", "sh ./shell", *shell(script), hosts="host1,host2", host_timeout="2s", env=DIVERGING
     )
     assert outcome.out.splitlines() == ["0 2 host1 ", "1 1 host1 "]
     assert re.search(
@@ -125,7 +127,9 @@ def test_a_discovery_script_that_goes_wrong(cluster, kind):
 
 def test_nothing_outlives_a_launcher_that_is_killed(cluster):
     script = "[ $HVDSHIM_RANK != 0 ] || kill -9 $(cat shared/launcher); sleep 100"
-    outcome = cluster.launch(*shell(script), hosts="host1,host2", snapshot_interval="never", ok=False)
+    outcome = cluster.launch(
+        *shell(script), hosts="host1,host2", snapshot_interval="never", ok=False, env=DIVERGING
+    )
     assert outcome.status == 137
 
 

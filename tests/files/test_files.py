@@ -1,14 +1,19 @@
 """The working folder ends as one process leaves it, and every rank sees what one process sees."""
 
+import contextlib
 import json
 import os
 import re
+import shutil
+import subprocess
 import sys
 
 import pytest
-from conftest import BUILD, ROOT, TESTHOSTS, thorough
-from harness import MPIRUN
+from commands import MPIRUN
+from conftest import BUILD, ROOT, TESTHOSTS
 from ranks import Workplace, distance, distribute, mpirun, settings
+
+STATIC_TOOL = BUILD / "tests/static_tool"
 
 
 def contents(folder, exact=True):
@@ -32,7 +37,6 @@ def pair(tmp_path):
     return Workplace(tmp_path / "alone"), Workplace(tmp_path / "ranks")
 
 
-@pytest.mark.thorough
 def test_a_script_that_keeps_files(pair):
     """It runs twice, and the second time resumes among the files of the first."""
     for place in pair:
@@ -50,45 +54,79 @@ def test_a_script_that_keeps_files(pair):
     assert "epoch 5" in ranks.out
 
 
-def walk_both(pair, launcher, seed, *late, rounds=4):
+@contextlib.contextmanager
+def outsider(place):
+    command = [sys.executable, "-S", ROOT / "tests/files/programs/outsider.py"]
+    with subprocess.Popen(
+        command, cwd=place.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        yield
+    for name in ("live", "requests"):
+        shutil.rmtree(place.folder / name)
+
+
+def walk_both(pair, launcher, seed, *options, rounds=2, steps=300):
     """Each round starts among the files that the last has left."""
     for round_ in range(rounds):
         results = []
         for place, start in zip(pair, ([], launcher)):
             folder = place.folder / "results"
-            place.run(
-                *start,
+            walk = [
                 sys.executable,
                 "-S",
-                ROOT / "tests/file_walk.py",
+                ROOT / "tests/files/programs/walk.py",
                 100 * seed + round_,
-                300,
+                steps,
                 folder,
-                *late,
-            )
+            ]
+            with outsider(place):
+                outcome = place.run(*start, *walk, STATIC_TOOL, *options)
+            assert "hvdshim" not in outcome.err
             results += [json.loads(path.read_text()) for path in sorted(folder.iterdir())]
-        for at, outcomes in enumerate(zip(*results)):
-            assert outcomes == outcomes[:1] * 4, results[0][max(at - 12, 0) : at]
-        assert 40 < results[0].count("failed") < 270
         assert contents(pair[0].folder) == contents(pair[1].folder)
+        steps_of, glimpses_of = zip(*results)
+        for at, outcomes in enumerate(zip(*steps_of)):
+            assert outcomes == outcomes[:1] * 4, repr(steps_of[0][max(at - 40, 0) : at])
+        assert glimpses_of[1] == glimpses_of[2] == glimpses_of[3]
+        assert 0.1 < steps_of[0].count("failed") / steps < 0.9
         assert not pair[1].leftovers()
 
 
-@pytest.mark.parametrize("late", [(), (0,), (1,)], ids=["together", "rank-0-late", "rank-1-late"])
-@pytest.mark.parametrize("seed", thorough(range(3), 0, 1))
-def test_random_operations(pair, seed, late):
-    walk_both(pair, distribute(3), seed, *late)
+MIXES = {"world": ["outside", "children"], "threads": ["threads", "children"]}
 
 
-def test_random_operations_under_sanitizers(pair):
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("late", ["nobody", 0, 1])
+def test_random_operations(pair, mix, late):
+    walk_both(pair, distribute(3), len(mix) + len(str(late)), *MIXES[mix], f"late={late}")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HVD_TEST_SEEDS", 20))))
+@pytest.mark.parametrize("mix", MIXES)
+def test_random_operations_with_many_seeds(pair, mix, seed):
+    walk_both(pair, distribute(3), 100 + seed, *MIXES[mix], rounds=1, steps=150)
+
+
+def test_random_operations_with_batches_of_their_own(pair):
+    """Under Horovod's partitions every change is made in the layers."""
+    pair[1].env.update(settings(data_partition="alternate"))
+    walk_both(pair, distribute(3), 6, "children", "late=1")
+
+
+@pytest.mark.parametrize("option", ["outside", "threads"])
+def test_random_operations_under_sanitizers(pair, option):
     runtime = pair[1].run("cc", "-print-file-name=libasan.so").out.strip()
     sanitized = ["env", f"LD_PRELOAD={runtime}", "ASAN_OPTIONS=detect_leaks=0", BUILD / "asan/hvdshim"]
-    walk_both(pair, [*sanitized, *distribute(3)[1:]], 7)
+    walk_both(pair, [*sanitized, *distribute(3)[1:]], 7, option)
 
 
-def test_random_operations_on_two_hosts(pair):
+@pytest.mark.parametrize("mix", MIXES)
+def test_random_operations_on_two_hosts(pair, mix):
     pair[1].need_namespaces()
-    walk_both(pair, [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1:1,host2:2", "-np", 3)], 8, rounds=2)
+    launcher = [TESTHOSTS, 2, *mpirun(MPIRUN, "-H", "host1:1,host2:2", "-np", 3)]
+    walk_both(pair, launcher, 8, *MIXES[mix], rounds=1)
 
 
 def test_other_ranks_change_nothing_real(workplace):

@@ -1,6 +1,6 @@
 /* A host file, or a scheduler's list, is refused with a reason, or gives harmless names that can be placed.
  */
-#include "launch/run/run.h"
+#include "launch/hosts/hosts.h"
 #include "tests/fuzz/input.h"
 
 static HvdHosts hosts;

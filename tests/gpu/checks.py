@@ -1,4 +1,4 @@
-"""What must hold on a GPU. test_gpu.py runs it on the stand-ins, and run.py on a real one, without pytest."""
+"""What must hold on a GPU. test_gpu.py runs it on the mocks, and run.py on a real one, without pytest."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
-from harness import LOCAL_NCCL, ON_ONE_GPU
+from commands import LOCAL_NCCL, ON_ONE_GPU
 
 HERE = Path(__file__).resolve().parent
-BENCH = HERE.parents[1] / "bench"
+SUPPORT = HERE.parent / "support"
 CHECKS = {}
 
 
@@ -28,8 +28,8 @@ class Machine:
     build: Path
     gpus: int
     python: str = sys.executable  # with PyTorch
-    trainer: Path | None = None  # built from tests/libtorch
-    double: Path | None = None  # the folder of the stand-ins
+    trainer: Path | None = None  # built from tests/programs/libtorch
+    mocks: Path | None = None  # their folder, if there is no real GPU
     timeout: float = 180
     references: dict = field(default_factory=dict)
 
@@ -40,9 +40,9 @@ class Machine:
         env.update(
             LOCAL_NCCL, _HVDSHIM_SYSTEM_CONFIG="none", XDG_CONFIG_HOME="/none", PYTHONDONTWRITEBYTECODE="1"
         )
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BENCH), env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SUPPORT), env.get("PYTHONPATH")]))
         env.update(ON_ONE_GPU if ranks > self.gpus else {})
-        env.update({"DOUBLE": str(self.double), "LD_LIBRARY_PATH": str(self.double)} if self.double else {})
+        env.update({"GPU_MOCKS": str(self.mocks), "LD_LIBRARY_PATH": str(self.mocks)} if self.mocks else {})
         env["HVDSHIM_LOG_SUMMARY"] = "off"
         for name, value in {"report_file": "report.json", "files_shared": "results", **settings}.items():
             env[name if name.isupper() else f"HVDSHIM_{name.upper()}"] = str(value)
@@ -99,9 +99,7 @@ class Machine:
         if not self.trainer:
             raise Unavailable("there is no C++ compiler")
         preload = (
-            {"LD_PRELOAD": f"{self.build}/libhvdshim.so:{self.double}/libtorch_double.so"}
-            if self.double
-            else {}
+            {"LD_PRELOAD": f"{self.build}/libhvdshim.so:{self.mocks}/libtorch_mock.so"} if self.mocks else {}
         )
         return self.distribute(count, self.trainer, prefix, **preload, **options)
 
@@ -248,12 +246,19 @@ def distribute_over_nccl(machine):
 def distribute_on_a_shared_gpu(machine):
     one = {
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
-        "DOUBLE_GPU": "shared",
+        "MOCK_GPU": "shared",
     }
     outcome = machine.train(2, fusion_threshold="400KiB", **one)
     assert_same_models(machine.alone(), outcome)
     assert_carried_by("staged", outcome)
     assert "some ranks share a GPU" in outcome.err
+
+
+@check
+def distribute_after_a_dry_run_on_the_cpu(machine):
+    """In autograd's own thread, a checkpoint's batch norm would see only the rank's samples."""
+    outcome = machine.train(2, "dry_run_first", data_partition="off")
+    assert [result["dry_run_first"]["values"]["in_main_thread"] for result in outcome.results] == [[1]] * 2
 
 
 @check

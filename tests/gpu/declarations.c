@@ -14,7 +14,7 @@ typedef ncclCollConfig_t NcclCallConfig;
 typedef void NcclCallConfig;
 #endif
 
-#include "shim/base/nccl.h"
+#include "shim/bindings/nccl.h"
 
 #define SAME(A, B) __builtin_types_compatible_p(A, B)
 #define TEXT(name) #name

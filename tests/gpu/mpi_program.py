@@ -9,7 +9,6 @@ from mpi4py import MPI
 
 world = MPI.COMM_WORLD
 cuda_api.use_device(world.rank)
-stream = cuda_api.new_stream()
 
 
 def buffer(on_gpu, values):
@@ -17,8 +16,8 @@ def buffer(on_gpu, values):
     if not on_gpu:
         host = (ctypes.c_float * len(values))(*values)
         return [host, MPI.FLOAT], lambda: list(host)
-    array = driver.Array(len(values), cuda_api.F32, stream).write(values)
-    cuda_api.cu.StreamSynchronize(stream)
+    # The write is still queued on the default stream, as in PyTorch's MPI backend.
+    array = driver.Array(len(values), cuda_api.F32, None).write(values)
     return [MPI.buffer.fromaddress(array.address, array.bytes), MPI.FLOAT], array.read
 
 

@@ -242,12 +242,12 @@ def mismatched(comm, stream):
 def main(name):
     cuda_api.use_device(RANK % cuda_api.device_count())
     comm = connect()
-    waits = cuda_api.cuda_library.double_waits() if cuda_api.IS_DOUBLE else 0
+    waits = cuda_api.cuda_library.mock_waits() if cuda_api.ON_MOCKS else 0
     arrays = globals()[name](comm, cuda_api.new_stream())
     results = {}
-    if cuda_api.IS_DOUBLE:
-        results["waits"] = cuda_api.cuda_library.double_waits() - waits
-        results["collectives"] = cuda_api.nccl_library.double_collectives()
+    if cuda_api.ON_MOCKS:
+        results["waits"] = cuda_api.cuda_library.mock_waits() - waits
+        results["collectives"] = cuda_api.nccl_library.mock_collectives()
     results["arrays"] = [array.read() if isinstance(array, Array) else array for array in arrays]
     if name != "abort":
         nccl.CommDestroy(comm)

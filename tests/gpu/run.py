@@ -18,14 +18,14 @@ def count_gpus():
     if answer.returncode:
         sys.exit(f"{sys.executable} has no PyTorch; name another with GPU_PYTHON")
     return int(answer.stdout) or sys.exit(
-        "PyTorch finds no GPU here. `make test` runs these checks on a stand-in."
+        "PyTorch finds no GPU here. `make test` runs these checks on mocks."
     )
 
 
 def compile_trainer(folder):
     if not shutil.which("c++"):
         return None
-    trainer, source = folder / "trainer", HERE.parent / "libtorch/trainer.cpp"
+    trainer, source = folder / "trainer", HERE.parent / "programs/libtorch/trainer.cpp"
     cuda = ["-Wl,--no-as-needed", "-ltorch_cuda", "-lc10_cuda"]
     subprocess.run(
         [HERE.parents[1] / "scripts/libtorch-c++", sys.executable, "-o", trainer, source, *cuda], check=True

@@ -1,4 +1,4 @@
-"""The code for GPUs, on stand-ins for the driver, NCCL and PyTorch's CUDA backend."""
+"""The code for GPUs, on mocks for the driver, NCCL and PyTorch's CUDA backend."""
 
 import json
 import re
@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 from conftest import BUILD, LIBRARY, ROOT, shim, thorough, unavailable
-from gpu.checks import BENCH, CHECKS, Machine, arrays_of, compare_with_stock
+from gpu.checks import CHECKS, SUPPORT, Machine, arrays_of, compare_with_stock
 from ranks import CURRENT, OLDEST, installed
 
-DOUBLE = BUILD / "tests/double"
+MOCKS = BUILD / "tests/mocks"
 
 
 @pytest.fixture(scope="module")
 def machine():
-    installed(DOUBLE / "libtorch_double.so")
-    return Machine(BUILD, 8, OLDEST, BUILD / "tests/torch21/trainer", DOUBLE, timeout=120)
+    installed(MOCKS / "libtorch_mock.so")
+    return Machine(BUILD, 8, OLDEST, BUILD / "tests/torch21/trainer", MOCKS, timeout=120)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def machine():
         CHECKS, "distribute_compiled", "distribute_large_gradients", "distribute_with_a_rank_that_ends_early"
     ),
 )
-def test_on_the_double(machine, name):
+def test_on_the_mocks(machine, name):
     CHECKS[name](machine)
 
 
@@ -90,7 +90,7 @@ def plant(folder, file, changes):
     ]
     subprocess.run(command, cwd=folder, check=True)
     shutil.copy(BUILD / "hvdshim", folder)
-    return Machine(folder, 8, OLDEST, BUILD / "tests/torch21/trainer", DOUBLE, timeout=120)
+    return Machine(folder, 8, OLDEST, BUILD / "tests/torch21/trainer", MOCKS, timeout=120)
 
 
 @pytest.mark.parametrize("bug", PLANTED)
@@ -110,11 +110,11 @@ def test_planted_bug_in_packing_is_found(machine, tmp_path, bug):
 )
 def test_missing_wait_in_the_engine_is_found(machine, tmp_path, wait):
     with pytest.raises(AssertionError, match=r"different weights|gpu_exact"):
-        CHECKS["distribute_compiled"](plant(tmp_path, "shim/engine/device.c", {wait: "true"}))
+        CHECKS["distribute_compiled"](plant(tmp_path, "shim/engine/gpu/buckets.c", {wait: "true"}))
 
 
 def test_a_rank_without_room_makes_all_pass_through(machine):
-    outcome = machine.nccl("streams", **machine.preloaded(), on_rank_1={"DOUBLE_MEMORY": 1 << 20})
+    outcome = machine.nccl("streams", **machine.preloaded(), on_rank_1={"MOCK_MEMORY": 1 << 20})
     assert arrays_of(outcome) == arrays_of(machine.nccl("streams"))
     assert outcome.report["passed_through_by_reason"] == {"memory": 18}
 
@@ -159,8 +159,8 @@ def test_nccl_in_distribute_is_refused(machine):
 
 
 def test_distribute_without_nccl(machine, tmp_path):
-    for name in ("libcuda.so.1", "libtorch_double.so"):
-        shutil.copy(DOUBLE / name, tmp_path)
+    for name in ("libcuda.so.1", "libtorch_mock.so"):
+        shutil.copy(MOCKS / name, tmp_path)
     (tmp_path / "libnccl.so.2").touch()  # hides the system's
     bare = Machine(BUILD, 8, OLDEST, machine.trainer, tmp_path)
     outcome = bare.train_compiled(2, "gpu_exact_wide")
@@ -169,7 +169,7 @@ def test_distribute_without_nccl(machine, tmp_path):
 
 
 def test_a_broken_network_ends_the_job(machine, tmp_path):
-    outcome = machine.train(2, "broken_network", ok=False, DOUBLE_BREAK=tmp_path / "sign")
+    outcome = machine.train(2, "broken_network", ok=False, MOCK_BREAK=tmp_path / "sign")
     assert "an allreduce in NCCL has failed: remote process exited" in outcome.err
 
 
@@ -178,11 +178,11 @@ def test_device_buffers_in_mpi(mpi4):
     preload = f"{LIBRARY}:{BUILD}/tests/libuct_cuda.so"
     variables = [
         "-x",
-        f"DOUBLE={installed(DOUBLE)}",
+        f"GPU_MOCKS={installed(MOCKS)}",
         "-x",
-        f"LD_LIBRARY_PATH={DOUBLE}",
+        f"LD_LIBRARY_PATH={MOCKS}",
         "-x",
-        f"PYTHONPATH={BENCH}",
+        f"PYTHONPATH={SUPPORT}",
     ]
     outcome = mpi4.run(3, *shim(preload), *variables, sys.executable, "-B", ROOT / "tests/gpu/mpi_program.py")
     assert (outcome.report["routed"], outcome.report["passed_through"]) == (36, 0)
@@ -191,7 +191,7 @@ def test_device_buffers_in_mpi(mpi4):
 def test_the_benchmark_runs_and_checks_its_values(machine, tmp_path):
     (tmp_path / "libhvdshim.so").symlink_to(LIBRARY)
     options = ["--build", tmp_path, "--turns", 2, "--mebibytes", 1, "--groups", "9x4096"]
-    outcome = machine.distribute(0, sys.executable, BENCH / "gpu_suite.py", "kernels", "nccl", *options)
+    outcome = machine.distribute(0, sys.executable, ROOT / "bench/gpu_suite.py", "kernels", "nccl", *options)
     assert "unpack, as bf16" in outcome.err and "route, bf16" in outcome.err
 
 
@@ -219,14 +219,14 @@ def test_declarations_match_the_real_headers(sandbox, nccl):
         f"-I{ROOT}",
     ]
     sandbox.run(*compiler, ROOT / "tests/gpu/declarations.c")
-    (sandbox.folder / "shim/base").mkdir(parents=True)
-    right = (ROOT / "shim/base/cuda.h").read_text()
+    (sandbox.folder / "shim/bindings").mkdir(parents=True)
+    right = (ROOT / "shim/bindings/cuda.h").read_text()
     for old, new in (
         ("cuMemFree_v2", "cuMemFree"),
         ("(CuAddress *, size_t)", "(CuAddress *, int)"),
         ("600", "601"),
     ):
-        sandbox.write("shim/base/cuda.h", right.replace(old, new))
+        sandbox.write("shim/bindings/cuda.h", right.replace(old, new))
         assert (
             "static assertion failed"
             in sandbox.run(*compiler, ROOT / "tests/gpu/declarations.c", ok=False).err
@@ -251,7 +251,7 @@ def test_the_pytorch_wheel_binds_to_the_shim(sandbox):
 
 
 def test_the_wheel_has_what_the_libtorch_adapter_uses_on_a_gpu(sandbox):
-    text = "".join(path.read_text() for path in (ROOT / "intercept/libtorch").glob("*.c"))
+    text = "".join(path.read_text() for path in (ROOT / "intercept/libtorch").rglob("*.c"))
     names = set(re.findall(r'"(_Z\w*(?:cuda|CUDA)\w*)"', text))
     libraries = [site_packages() / f"torch/lib/lib{name}_cuda.so" for name in ("torch", "c10")]
     defined = sandbox.run("nm", "-D", "--defined-only", "--format=just-symbols", *libraries).out.split()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -10,14 +11,14 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
-sys.path.append(str(Path(__file__).parent.parent / "torch"))
+sys.path.append(str(Path(__file__).parents[1] / "programs/torch"))
 import common
 from common import RANK, WIDE, Counted, case, data, loader, mlp, run_cases
 from exact_models import Aliased, convolutions
 
-IS_DOUBLE = "DOUBLE" in os.environ
-if IS_DOUBLE:
-    import pretend
+ON_MOCKS = "GPU_MOCKS" in os.environ
+if ON_MOCKS:
+    import mock_torch
 if "ONE_GPU" in os.environ:  # NCCL takes the ranks for different hosts
     os.environ["NCCL_HOSTID"] = f"rank{RANK}"
 common.CASES.clear()
@@ -197,22 +198,34 @@ def never_waits():
         loader(TensorDataset(torch.randn(192, 3, 6, 6), torch.randint(4, (192,))), 12)
     ):
         x, y = x.cuda() / 2 if step % 2 else x.cuda(), y.cuda()
-        if not IS_DOUBLE:
+        if not ON_MOCKS:
             torch.cuda.set_sync_debug_mode("error" if step >= 12 else "default")
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
-        reads.append(pretend.library.double_torch_reads() if IS_DOUBLE else 0)
-        if not IS_DOUBLE:
+        reads.append(mock_torch.library.mock_torch_reads() if ON_MOCKS else 0)
+        if not ON_MOCKS:
             torch.cuda.set_sync_debug_mode("default")
     return {"reads": [reads[-1] - reads[11]]}
+
+
+@case
+def dry_run_first():
+    """The parameters are first seen on the CPU."""
+    model, threads = mlp(), []
+    x, y = next(iter(loader()))
+    F.cross_entropy(model(x), y).backward()
+    out = model.cuda()(x.cuda())
+    out.register_hook(lambda _: threads.append(threading.current_thread()))
+    out.sum().backward()
+    return {"in_main_thread": [threads == [threading.main_thread()]]}
 
 
 @case
 def broken_network():
     model = mlp().cuda()
     train(model, epochs=1)
-    Path(os.environ["DOUBLE_BREAK"]).touch()
+    Path(os.environ["MOCK_BREAK"]).touch()
     return train(model, epochs=10000)
 
 

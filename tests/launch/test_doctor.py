@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from commands import execute
 from conftest import BUILD, LIBRARY, MPI5, ROOT, shim, unavailable
-from harness import execute
 from ranks import CURRENT, installed
 
 COMMAND = BUILD / "hvdshim"
@@ -88,9 +88,9 @@ def test_listing_survives_broken_libraries_and_python(doctor, sandbox):
 
 
 def test_listing_counts_gpus(doctor):
-    if not (PROGRAMS / "double/libcuda.so.1").exists():
-        unavailable("the stand-in for the CUDA driver is not built")
-    rows = doctor(PATH="/none", LD_LIBRARY_PATH=str(PROGRAMS / "double"))
+    if not (PROGRAMS / "mocks/libcuda.so.1").exists():
+        unavailable("the mock of the CUDA driver is not built")
+    rows = doctor(PATH="/none", LD_LIBRARY_PATH=str(PROGRAMS / "mocks"))
     assert ": 8 GPUs;" in rows["CUDA driver"]
     assert rows.state("Python") == "not found"
 
@@ -111,8 +111,8 @@ def test_settings_and_usage(doctor, sandbox):
     [
         ([LEGAL, "basic"], {}, "routed"),
         ([LEGAL, "basic"], {"intercept_mpi": "off"}, "passed through"),
-        ([PROGRAMS / "openmpi4/fortran"], {}, "not seen"),
-        ([sys.executable, ROOT / "tests/mpi/late.py", "Open MPI"], {}, "routed"),
+        ([PROGRAMS / "openmpi4/fortran"], {}, "routed"),
+        ([sys.executable, ROOT / "tests/programs/mpi/late.py", "Open MPI"], {}, "routed"),
     ],
 )
 def test_verdict_is_what_the_report_says(doctor, mpi4, program, settings, verdict):
@@ -162,6 +162,12 @@ def test_distribute_refuses_what_the_doctor_says(doctor, sandbox):
         row = doctor(*DISTRIBUTE, program, status=1)[label]
         assert row.startswith("refused") and why in row
         assert why in sandbox.run(*DISTRIBUTE, program, ok=False).err
+
+
+def test_it_looks_through_verify_and_pythons_options(doctor, sandbox):
+    sandbox.write("train.py", "import torch")
+    python = [installed(CURRENT), "--check-hash-based-pycs", "never", "train.py"]
+    assert doctor(COMMAND, "verify", "-np", 2, "--steps", 5, *python).state("PyTorch") == "distributed"
 
 
 def test_libtorch_needs_the_mode_and_ranks(doctor, sandbox):

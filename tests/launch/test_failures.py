@@ -49,6 +49,13 @@ def test_disagreement(mpi4, ranks, style, fault, count):
 
 
 @STYLES
+def test_disagreement_that_some_ranks_ignore_ends_the_wait_of_the_others(mpi4, style):
+    flags = shim(stall_warn_after="300ms")
+    outcome = mpi4.run([1, 1, 1], *flags, mpi4.program("faulty"), "ignored", style, 10, ok=False, timeout=25)
+    assert "ranks disagree" in outcome.err and ", where it has failed" in outcome.err
+
+
+@STYLES
 def test_rank_that_leaves_early(mpi, style):
     outcome = mpi.run(3, *shim(), mpi.program("faulty"), "leaves", style, 10, ok=False, timeout=60)
     assert "for rank 2, which has exited" in outcome.err

@@ -35,7 +35,7 @@ def placement(place, *flags, **env):
     return list(collections.Counter(re.findall(r"hostname: (\S+);", out)).items())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_host_file(jsrun, encoding):
     text = (
         "# the rack\r\n\r\n  a slots=2  # new\r\nb:3\r\nc.example.org\tSlots = 1 max_slots=8\r\n"

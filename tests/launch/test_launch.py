@@ -5,8 +5,8 @@ import re
 import sys
 
 import pytest
+from commands import MPIRUN
 from conftest import LIBRARY, ROOT
-from harness import MPIRUN
 from ranks import HVDSHIM, distribute, mpirun, settings
 
 
@@ -103,10 +103,10 @@ def test_run_accelerates_an_mpi_program(workplace, mpi4):
 
 def test_a_horovodrun_command_line(sandbox):
     flags = (
-        "-np 2 -H localhost:4 --start-timeout 61 --fusion-threshold-mb 1.5 --cycle-time-ms=3.5 --cache-cap 7 "
-        "--no-hierarchical-allreduce --autotune --autotune-log-file 100%.csv --timeline-filename t.json "
-        "--timeline-mark-cycles --stall-check-warning-time-seconds 9 --log-level ERROR --gloo -p 22 "
-        "--network-interface lo --disable-cache --num-nccl-streams 2"
+        "-np 2 -H localhost:4 --start-timeout 61 --fusion-threshold-mb 1.5 --cycle-time-ms=35e-1 "
+        "--cache-cap 7 --no-hierarchical-allreduce --autotune --autotune-log-file 100%.csv "
+        "--timeline-filename t.json --timeline-mark-cycles --stall-check-warning-time-seconds 9 "
+        "--log-level ERROR --gloo -p 22 --network-interface lo --disable-cache --num-nccl-streams 2"
     )
     show = '[ $OMPI_COMM_WORLD_RANK = 0 ] || { "$0" config; echo "streams = $HOROVOD_NUM_NCCL_STREAMS"; }'
     outcome = sandbox.run(
@@ -124,9 +124,32 @@ def test_a_horovodrun_command_line(sandbox):
 
 @pytest.mark.parametrize("key", ["remote_shell", "mpi_args"])
 def test_a_found_file_cannot_name_a_command(workplace, key):
-    workplace.write("hvdshim.ini", f"[launch]\n{key} = touch ran\n")
+    workplace.write("hvdshim.ini", f"[launch]\n{key} = -q\n")
     assert "this file was merely found" in workplace.run(*distribute(1), "true", ok=False).err
     workplace.run(*distribute(1), "--config", "hvdshim.ini", "true")
+
+
+def test_arguments_for_mpirun_on_this_host(workplace):
+    launcher = [*distribute(2), "--mpi-args", "-x GREETING=hello"]
+    assert each_rank(workplace, launcher, "$GREETING") == [["hello"]] * 2
+    outcome = workplace.run(*launcher, "/bin/true", env={"PATH": "/nowhere"})
+    assert "mpi_args in [launch] has no effect: mpirun is not on the path" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("launcher", "flags"),
+    [
+        (distribute(2), "-p=22 --remote-shell=ssh --reset-limit=1 --elastic-timeout=9 --slots-per-host=2"),
+        (
+            [MPIRUN, "-np", 2, HVDSHIM, "distribute"],
+            "--mpi --mpi-args=-q --output-dir=logs --tag-output --network-interface=lo --reset-limit=1",
+        ),
+    ],
+    ids=["own", "mpirun"],
+)
+def test_a_flag_without_effect_is_named(workplace, launcher, flags):
+    named = re.findall(r"warning: (\S+) has no effect", workplace.run(*launcher, *flags.split(), "true").err)
+    assert sorted(named) == sorted(flag.partition("=")[0] for flag in flags.split())
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "config/clusters").glob("*.ini")), ids=lambda path: path.stem)

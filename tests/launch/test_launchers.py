@@ -4,8 +4,8 @@ import shlex
 import sys
 
 import pytest
+from commands import MPIRUN
 from conftest import BUILD, LIBRARY, TESTHOSTS
-from harness import MPIRUN
 from ranks import HVDSHIM, OLDEST, SCRIPTS, SSH, assert_same_model, installed, settings, shared_runs
 
 PRELOAD = {"LD_PRELOAD": str(LIBRARY), **settings(job_mode="distribute")}
@@ -35,7 +35,6 @@ def test_under_srun(workplace, alone):
     assert_trains(workplace, alone, launcher, 3, 2)
 
 
-@pytest.mark.thorough
 def test_in_a_batch_job(workplace, alone):
     workplace.write("job.sh", '#!/bin/sh\n"$@"\necho $? >status\n')
     submit = 'mkfifo status; sbatch -N2 -n3 job.sh "$@" && read -r s <status; cat slurm-*.out >&2; exit $s'
@@ -126,7 +125,12 @@ def test_behind_the_wrappers_of_determined(workplace, name):
 def test_training_in_the_environment_of_determined(workplace, alone):
     launcher = [*two_of(DOCUMENTED["horovodrun"]), *determined(workplace), HVDSHIM, "distribute"]
     assert_trains(workplace, alone, launcher, 2, 1)
-    assert workplace.run(HVDSHIM, "distribute", "echo", "one slot", env={"DET_ALLOCATION_ID": "1"}).out
+
+
+def test_one_slot_of_determined_runs_one_plain_process(workplace):
+    script = 'echo "ranks: ${HVDSHIM_SIZE-none}" >>results/log'
+    workplace.run(HVDSHIM, "distribute", "sh", "-c", script, env={"DET_ALLOCATION_ID": "1"})
+    assert seen(workplace) == ["ranks: none"]
 
 
 @pytest.mark.thorough

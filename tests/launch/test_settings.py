@@ -101,14 +101,12 @@ def test_wrong_value_on_one_rank_stops_all(mpi4):
         ({}, {"intercept_mpi": "off", "engine_shared_memory": "off"}, 2, {}),
         ({"intercept_mpi": "off"}, {}, 0, {"setting": 2}),
         ({"intercept_mpi": "watch"}, {}, 0, {"setting": 2}),
-        ({}, {"intercept_mpi_threads": "off"}, 1, {"thread_level": 1}),
+        ({}, {"intercept_mpi_threads": "on"}, 2, {}),
     ],
 )
 def test_ranks_with_different_settings_decide_alike(mpi4, first, second, routed, passed):
-    # The second rank asks for threads itself where its own settings would not have raised the level.
-    threads = ["-x", "OMPI_MPI_THREAD_LEVEL=3"] if "intercept_mpi" in second else []
     program = [mpi4.program("legal"), "basic"]
-    report = mpi4.run(1, *shim(**first), *program, ":", "-np", 1, *shim(**second), *threads, *program).report
+    report = mpi4.run(1, *shim(**first), *program, ":", "-np", 1, *shim(**second), *program).report
     assert (report["routed"], report["passed_through_by_reason"]) == (routed, passed)
 
 
@@ -169,8 +167,10 @@ def test_library_needs_and_exports_little(sandbox):
     assert "MPI_Allreduce" in exported
     libc = sandbox.run("cc", "-print-file-name=libc.so.6").out.strip()
     known = re.findall(r"^\w+", sandbox.run("nm", "-D", "--format=just-symbols", libc).out, re.M)
-    mpi = "MPI_(Init(_thread)?|Finalize|Query_thread|I?[Aa]llreduce(_c)?|Wait.*|Test.*|"
-    mpi += "Request_get_status|Comm_(free|disconnect|idup))"
+    collectives = "barrier|bcast|(all)?reduce|reduce_scatter(_block)?|(ex)?scan|gatherv?|scatterv?|"
+    collectives += "(neighbor_)?(allgatherv?|alltoall[vw]?)"
+    mpi = f"P?MPI_(Init(_thread)?|Finalize|Query_thread|(?i:I?({collectives}))(_c)?|Wait.*|Test.*|Op_create|"
+    mpi += "Request_get_status|Comm_(free|disconnect|dup|create|split(_type)?)|Cart_create)"
     nccl = r"nccl(AllReduce(Config)?|Group\w+|Comm(Init\w+|Split|Shrink|Destroy|Abort|WindowRegister))"
     cxx = r"_ZNK?(3c10|4c10d|2at|5torch|4gloo|St13random_device|St6chrono)\w+"
     assert all(re.fullmatch(f"{mpi}|{nccl}|{cxx}", name) for name in set(exported) - set(known))
@@ -197,7 +197,7 @@ def test_a_private_random_device_does_not_meet_another_copy(sandbox):
         ("STALL_SHUTDOWN_TIME_SECONDS", "7", "abort_after", "7s"),
         ("LOG_HIDE_TIME", "0", "timestamps", "on"),
         ("LOG_LEVEL", "DEBUG", "level", "debug"),
-        ("MPI_THREADS_DISABLE", "1", "mpi_threads", "off"),
+        ("MPI_THREADS_DISABLE", "0", "mpi_threads", "on"),
         ("CACHE_CAPACITY", "0", "cache_capacity", "0"),
         ("HIERARCHICAL_ALLREDUCE", "0", "hierarchical", "off"),
         ("START_TIMEOUT", "9", "start_timeout", "9s"),
@@ -224,7 +224,7 @@ def test_horovods_variables_without_a_meaning_are_named_once(mpi4):
     err = mpi4.run(2, *shim(), *flags, *program).err
     assert [err.count(name) for name in names] == [1] * 5 and "no meaning here" in err
     (mpi4.sandbox.folder / "t.json").unlink()
-    # A stand-in for Horovod's extension, whose variables these then are.
+    # A mock of Horovod's extension. Once that is loaded, these variables are left to it.
     own = shutil.copy(BUILD / "tests/libwrong_clock.so", mpi4.sandbox.folder / "mpi_lib_v2.so")
     assert "HOROVOD" not in mpi4.run(2, *shim(f"{LIBRARY}:{own}"), *flags, *program).err
     assert not (mpi4.sandbox.folder / "t.json").exists()

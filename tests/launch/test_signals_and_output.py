@@ -8,7 +8,7 @@ import pytest
 from conftest import PLACES, ROOT, thorough
 from ranks import HVDSHIM, settings
 
-DRIVER = ROOT / "tests/drive_launcher.py"
+DRIVER = ROOT / "tests/support/drive_launcher.py"
 EVERYWHERE = pytest.mark.parametrize("place", PLACES, indirect=True)
 STAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z "
 

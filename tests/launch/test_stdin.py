@@ -5,8 +5,9 @@ import json
 import re
 import sys
 
-from conftest import BUILD, MPIRUN, ROOT
-from ranks import CURRENT, HVDSHIM, distribute, installed, mpirun, settings
+import pytest
+from conftest import BUILD, MPI5, MPIRUN, ROOT
+from ranks import CURRENT, HVDSHIM, OLDEST, SSH, distribute, installed, mpirun, settings
 
 KEEP = '>"results/$HVDSHIM_RANK"'
 DEBUGGED = """
@@ -30,7 +31,7 @@ def in_shell(where, line, script):
 
 
 def on_terminal(where, dialogue, *command, rig=(), **options):
-    driver = [*rig, sys.executable, ROOT / "tests/drive_terminal.py", json.dumps(dialogue)]
+    driver = [*rig, sys.executable, ROOT / "tests/support/drive_terminal.py", json.dumps(dialogue)]
     seen = json.loads(where.run(*driver, *command, **options).out)
     assert (seen["status"], seen["restored"]) == (0, True), seen["out"]
     return seen
@@ -120,6 +121,16 @@ def test_a_host_that_does_not_see_the_mailbox(workplace):
     assert message in workplace.run(*job, "cat", env=env, ok=False).err
 
 
+def test_rank_0_needs_the_working_folder(workplace):
+    rig, hidden = workplace.cluster("sshd"), workplace.folder / "hidden"
+    (hidden / "inner").mkdir(parents=True)
+    agent = f'#!/bin/sh\nshift\ncd /\nexec unshare -m sh -c "mount -t tmpfs none {hidden} && $*"\n'
+    (path := workplace.write("agent", agent)).chmod(0o755)
+    job = [*rig, "env", "-C", hidden / "inner", HVDSHIM, "distribute", "--remote-shell", path, "-H"]
+    assert "which has rank 0, cannot enter" in workplace.run(*job, "host1,localhost", "true", ok=False).err
+    assert "its ranks start in another folder" in workplace.run(*job, "localhost,host1", "true").err
+
+
 def test_through_mpirun_on_this_host(workplace):
     workplace.run("sh", "-c", 'seq 2 | "$@"', "sh", *distribute(2), "--mpi", "sh", "-c", f"cat {KEEP}")
     assert (results(workplace), workplace.leftovers()) == (["1\n2\n"] * 2, [])
@@ -130,6 +141,22 @@ def test_under_another_launcher(workplace):
     outcome = workplace.run(*launcher, sys.executable, "-c", "print(input())", ok=False)
     assert "this launcher does not give every rank the same" in outcome.err
     workplace.run(*launcher, "sh", "-c", 'echo me | "$0" -c "assert input() == \'me\'"', sys.executable)
+
+
+@pytest.mark.parametrize("reader", ["os.read(0, 9)", "subprocess.check_output('cat')"])
+def test_a_raw_read_under_another_launcher(workplace, reader):
+    launcher = ["sh", "-c", 'echo 3 | "$@"', "sh", *mpirun(MPIRUN, "-np", 2)]
+    script = f"import os, subprocess, torch; scale = int({reader} or 1); "
+    script += "(torch.nn.Linear(1, 1)(torch.ones(2, 1)) * scale).sum().backward()"
+    outcome = workplace.run(*launcher, installed(OLDEST), "-c", script, ok=False)
+    assert "this launcher does not give every rank the same" in outcome.err
+
+
+def test_open_mpi_5_loses_none_of_rank_0s(workplace):
+    workplace.env["PATH"] = f"{installed(MPI5 / 'bin')}:{workplace.env['PATH']}"
+    job = [*workplace.cluster("sshd"), "sh", "-c", 'seq 300000 | "$@"', "sh", HVDSHIM, "run", *SSH]
+    workplace.run(*job, "-H", "host1,host2", "sh", "-c", 'wc -l >"results/$OMPI_COMM_WORLD_RANK"')
+    assert results(workplace) == ["300000\n", "0\n"]
 
 
 def test_a_compiled_program_under_another_launcher(workplace):

@@ -11,7 +11,7 @@ import pytest
 from conftest import BUILD, ROOT, shim, unavailable
 from ranks import OLDEST, distribute, installed, settings
 
-HELPERS = ROOT / "tests/perfetto"
+HELPERS = ROOT / "tests/observe/perfetto"
 STEPS = 5
 SLICES = """
     (select pid, thread.name as track, slice.name, ts, dur, depth, slice.arg_set_id from slice

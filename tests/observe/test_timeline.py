@@ -36,9 +36,10 @@ def assert_on_one_clock(found, calls):
 )
 def test_two_hosts_whose_clocks_differ(mpi4, mode, style):
     flags = shim(
-        f"{BUILD}/libhvdshim.so:{BUILD}/tests/libwrong_clock.so",
+        f"{BUILD}/libhvdshim.so:{BUILD}/tests/libwrong_clock.so:{BUILD}/tests/libmain_thread_only.so",
         timeline_file="deep/t.json",
         intercept_mpi=mode,
+        stall_shared_dir="/nowhere",
     )
     mpi4.run([2, 1], *flags, mpi4.program("faulty"), "none", style, 10)
     found = slices_of(mpi4.sandbox.folder / "deep/t.json")

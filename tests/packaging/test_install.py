@@ -183,9 +183,9 @@ def test_pip_with_user_on_the_oldest_python(builder, wheel, sandbox, tmp_path):
 
 def test_the_package_in_a_checkout(sandbox, tmp_path):
     checkout = tmp_path / "checkout"
-    shutil.copytree(ROOT / "launch/python", checkout / "launch/python")
+    shutil.copytree(ROOT / "python", checkout / "python")
     shutil.copy(ROOT / "Makefile", checkout)
-    path = {"PYTHONPATH": str(checkout / "launch/python")}
+    path = {"PYTHONPATH": str(checkout / "python")}
     assert f"run `make` in {checkout}" in ask_package(sandbox, sys.executable, ok=False, **path).err
     (checkout / "build").mkdir()
     files = [Path(shutil.copy(BUILD / name, checkout / "build")) for name in ("hvdshim", "libhvdshim.so")]
@@ -206,13 +206,15 @@ def test_the_sdist_trains_on_the_oldest_python(builder, tmp_path, assert_trains)
 
 @pytest.fixture(scope="module")
 def find(builder):
-    """The functions of shim/base/home.h, as find("library", path) -> (errno, path)."""
+    """The functions of shim/base/install_paths.h, as find("library", path) -> (errno, path)."""
     ways = ['-DHVD_TO_LIBDIR="../far/away"', '-DHVD_TO_BINDIR="../../sbin"', '-DHVD_MULTIARCH="some-linux"']
-    builder.run("cc", "-shared", "-fPIC", f"-I{ROOT}", *ways, "-o", "home.so", ROOT / "shim/base/home.c")
+    builder.run(
+        "cc", "-shared", "-fPIC", f"-I{ROOT}", *ways, "-o", "home.so", ROOT / "shim/base/install_paths.c"
+    )
     home = ctypes.CDLL(builder.folder / "home.so", use_errno=True)
 
     def call(what, path):
-        function, out = home[f"hvd_home_find_{what}"], ctypes.create_string_buffer(4096)
+        function, out = home[f"hvd_install_find_{what}"], ctypes.create_string_buffer(4096)
         function.restype = ctypes.c_bool
         found = function(bytes(path), out)
         return 0 if found else ctypes.get_errno(), Path(os.fsdecode(out.value))

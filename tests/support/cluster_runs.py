@@ -3,14 +3,13 @@
 import json
 import signal
 import sysconfig
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from conftest import BUILD, ROOT, TESTHOSTS
 from ranks import Workplace, assert_same_model, installed
 
-HERE = Path(__file__).parent
+PROGRAMS = ROOT / "tests/clusters/programs"
 PYTHON = BUILD / "tools/clusters/bin/python"
 # Both clusters have room for two elastic workers.
 ELASTIC = [
@@ -32,7 +31,7 @@ class Run:
             del place.env[name]
         env = {
             "HOME": str(place.temporary),
-            "PYTHONPATH": f"{ROOT}/launch/python:{HERE}",
+            "PYTHONPATH": f"{ROOT}/python:{PROGRAMS}",
             **({} if where == "local" else {"PYSPARK_PYTHON": str(PYTHON)}),
             "SPARK_HOME": str(next(installed(PYTHON).parent.parent.glob("lib/*/site-packages/pyspark"))),
             "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # it starts faster
@@ -40,7 +39,7 @@ class Run:
             "MPI4PY": sysconfig.get_path("platlib"),
         }
         self.ended = place.run(
-            TESTHOSTS, 1, PYTHON, HERE / "driver.py", framework, where, *scenarios, env=env, timeout=900
+            TESTHOSTS, 1, PYTHON, PROGRAMS / "driver.py", framework, where, *scenarios, env=env, timeout=900
         )
         self.outcomes = json.loads((place.folder / "outcomes.json").read_text())
 
@@ -52,7 +51,7 @@ class Run:
 
     def assert_one_process_model(self, results):
         if not _alone:
-            _alone.append(self.place.train([], HERE / "training.py", python=PYTHON))
+            _alone.append(self.place.train([], PROGRAMS / "training.py", python=PYTHON))
         assert len(results) > 1
         assert_same_model(_alone[0], SimpleNamespace(results=results), "model")
 

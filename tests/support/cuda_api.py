@@ -1,4 +1,4 @@
-"""The CUDA driver and NCCL through ctypes: the real ones, or the tests' stand-ins where DOUBLE is set."""
+"""The CUDA driver and NCCL through ctypes: the real ones, or the tests' mocks where GPU_MOCKS is set."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from typing import Any
 I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16 = range(10)
 SUM, PRODUCT, MAX, MIN, AVERAGE = range(5)
 IN_PROGRESS = 7
-IS_DOUBLE = "DOUBLE" in os.environ
+ON_MOCKS = "GPU_MOCKS" in os.environ
 
 
 def nccl_path() -> str:
     """PyTorch's own, if it has one."""
-    wheel = None if IS_DOUBLE else importlib.util.find_spec("nvidia")
+    wheel = None if ON_MOCKS else importlib.util.find_spec("nvidia")
     folders = (wheel and wheel.submodule_search_locations) or []
     found = [path for folder in folders for path in Path(folder).glob("nccl/lib/libnccl.so.2")]
     return str(found[0]) if found else "libnccl.so.2"

@@ -8,7 +8,7 @@ import sys
 from conftest import MPI5, ROOT, TESTHOSTS
 from ranks import HVDSHIM, OLDEST, TENSORFLOW, Workplace, distance, installed, settings
 
-PROGRAMS = ROOT / "tests/elastic"
+PROGRAMS = ROOT / "tests/elastic/programs"
 DISCOVERY = ["--host-discovery-script", "cat shared/hosts"]
 
 

@@ -1,4 +1,4 @@
-"""How messages grow with the ranks, a model of a large job, and a soak."""
+"""How messages grow with the ranks, a model of a large job, and a soak. The benchmarks use this too."""
 
 from __future__ import annotations
 
@@ -9,19 +9,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from harness import (
-    KIB,
-    MIB,
-    MPIRUN,
-    TESTHOSTS,
-    HarnessError,
-    execute,
-    format_bytes,
-    format_seconds,
-    format_table,
-)
-from places import launchers
+from commands import MPIRUN, TESTHOSTS, HarnessError, execute
 
+KIB, MIB = 2**10, 2**20
 LARGE = 4 * MIB
 CASES = {
     "4": "4 B",
@@ -29,7 +19,6 @@ CASES = {
     "1000x1024": "1,000 x 1 KiB, nonblocking",
     str(LARGE): "4 MiB",
 }
-LAYOUTS = [(2, 1), (4, 1), (8, 1), (16, 1), (32, 1), (8, 4)]  # hosts, and ranks on each
 LATENCY, RATE = 25e-6, 25e9 / 8  # of the network in the model
 
 Counts = dict[str, list[int]]  # messages and bytes for each case
@@ -70,7 +59,7 @@ def count(build: Path, hosts: int, each: int, preloaded: bool) -> Counts:
     }
     library = build / "libhvdshim.so" if preloaded else None
     lines = run(
-        launchers(build)["Open MPI 5"],
+        build / "tools/openmpi5/bin/mpirun",
         hosts,
         each,
         [str(build / "bench/counts-openmpi5"), *CASES],
@@ -91,54 +80,8 @@ def model(hosts: int, size: int) -> tuple[int, float]:
     return rounds + slices * steps, rounds * LATENCY + waiting + steps / hosts * size / RATE
 
 
-def measure_counts(build: Path, layouts: Sequence[tuple[int, int]]) -> dict[str, dict[str, Counts]]:
-    results = {}
-    for hosts, each in layouts:
-        ours = count(build, hosts, each, True)
-        for size in (4, LARGE):
-            if hosts > 2 and ours[str(size)][0] != model(hosts, size)[0]:
-                raise HarnessError(f"the model is wrong for {size} bytes on {hosts} hosts: {ours}")
-        results[f"{hosts} x {each}"] = {"shim": ours, "stock": count(build, hosts, each, False)}
-    return results
-
-
-def describe_counts(results: dict[str, dict[str, Counts]]) -> str:
-    rows = [["Hosts x ranks", *CASES.values()]]
-    for layout, sides in results.items():
-        pairs = [(sides["shim"][case], sides["stock"][case]) for case in CASES]
-        rows.append(
-            [
-                layout,
-                *(
-                    f"{ours[0]}, {format_bytes(ours[1])} ({stock[0]}, {format_bytes(stock[1])})"
-                    for ours, stock in pairs
-                ),
-            ]
-        )
-    sizes = [4, 16 * MIB, 256 * MIB]
-    modelled = [["Hosts x ranks", *map(format_bytes, sizes)]]
-    for hosts in (64, 512):
-        costs = [model(hosts, size) for size in sizes]
-        modelled.append(
-            [f"{hosts} x {512 // hosts}", *(f"{sent}, {format_seconds(time)}" for sent, time in costs)]
-        )
-    return (
-        f"Messages and bytes from the busiest rank, with Open MPI 5's in brackets:\n\n"
-        f"{format_table(rows)}\n\n"
-        f"A model of 512 ranks, not a measurement. Messages, and time:\n\n{format_table(modelled)}"
-    )
-
-
 def soak(build: Path, hosts: int, each: int, operations: int) -> list[list[int]]:
     lines = run(
         MPIRUN, hosts, each, [str(build / "bench/soak"), str(operations)], build / "libhvdshim.so", {}
     )
     return [[int(word) for word in line] for line in lines]
-
-
-def describe_soak(tenths: list[list[int]]) -> str:
-    rows = [
-        [f"{done:,}", f"{resident // KIB:,} KiB", str(files), str(threads)]
-        for done, resident, files, threads in tenths
-    ]
-    return format_table([["Operations", "Resident", "Descriptors", "Threads"], *rows])

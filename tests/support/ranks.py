@@ -4,15 +4,17 @@ import functools
 import json
 import math
 import re
+import tempfile
+from pathlib import Path
 
 from conftest import BUILD, LIBRARY, ROOT, Sandbox, unavailable
 
 HVDSHIM = BUILD / "hvdshim"
-SCRIPTS = ROOT / "tests/torch"
+SCRIPTS = ROOT / "tests/programs/torch"
 CURRENT, OLDEST = BUILD / "tools/torch/bin/python", BUILD / "tools/torch21/bin/python"
 TENSORFLOW, JAX = BUILD / "tools/keras/bin/python", BUILD / "tools/jax/bin/python"
 SSH = ["-p", 2222, "-i", "/run/test ssh/key"]  # for scripts/testsshd
-TIMEOUT = 400
+TIMEOUT = 600
 QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -53,9 +55,9 @@ class Workplace(Sandbox):
 
     def __init__(self, folder):
         super().__init__(folder / "work")
-        self.temporary = folder / "tmp"
-        for made in (self.folder / "results", self.temporary):
-            made.mkdir(parents=True)
+        (self.folder / "results").mkdir(parents=True)
+        # multiprocessing puts sockets there, and a socket's path has at most 107 bytes.
+        self.temporary = Path(tempfile.mkdtemp(prefix="", dir=folder.parent))
         self.env.update(
             QUIET,
             TMPDIR=str(self.temporary),

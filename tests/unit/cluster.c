@@ -1,12 +1,12 @@
 #include "tests/unit/cluster.h"
-#include "shim/transport/segment.h"
+#include "shim/transport/shm_segment.h"
 
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A send ends only when it has been received, which is the least that a wire promises. */
+/* A send ends only when it has been received, which is the least that a transport promises. */
 typedef struct Message {
     struct Message *next;
     int from, to, channel;
@@ -17,19 +17,19 @@ typedef struct Message {
 } Message;
 
 typedef struct {
-    HvdWire base;
+    HvdTransport base;
     int rank;
     void *all;
-    size_t card_size;
-} Wire;
+    size_t peer_info_size;
+} Transport;
 
 static Cluster *current;
 static void (*current_body)(Rank *);
 static pthread_barrier_t barrier;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Message *unmatched;
-static char cards[CLUSTER_MOST * 64];
-static _Atomic int greetings, attach_failures, segment_count;
+static char peer_infos[CLUSTER_MOST * 64];
+static _Atomic int bootstraps, attach_failures, segment_count;
 static void *segments[2 * CLUSTER_MOST];
 
 const char *hvd_segment_offer(HvdSegmentOffer *offer, size_t size)
@@ -58,22 +58,22 @@ void hvd_segment_detach(HvdSegment *segment)
     *segment = (HvdSegment){0};
 }
 
-static HvdStatus greet(HvdWire *base, const void *mine, void *all, size_t size)
+static HvdStatus start_bootstrap(HvdTransport *base, const void *mine, void *all, size_t size)
 {
-    Wire *wire = (Wire *)base;
-    wire->all = all;
-    wire->card_size = size;
-    memcpy(cards + (size_t)wire->rank * size, mine, size);
-    greetings++;
+    Transport *transport = (Transport *)base;
+    transport->all = all;
+    transport->peer_info_size = size;
+    memcpy(peer_infos + (size_t)transport->rank * size, mine, size);
+    bootstraps++;
     return HVD_OK;
 }
 
-static HvdStatus greeted(HvdWire *base)
+static HvdStatus bootstrapped(HvdTransport *base)
 {
-    Wire *wire = (Wire *)base;
-    if (greetings < (int)strlen(current->hosts))
+    Transport *transport = (Transport *)base;
+    if (bootstraps < (int)strlen(current->hosts))
         return HVD_PENDING;
-    memcpy(wire->all, cards, strlen(current->hosts) * wire->card_size);
+    memcpy(transport->all, peer_infos, strlen(current->hosts) * transport->peer_info_size);
     return HVD_OK;
 }
 
@@ -99,22 +99,25 @@ static HvdStatus offer(Message wanted, HvdTransfer *transfer)
     return HVD_OK;
 }
 
-static HvdStatus send_to(HvdWire *wire, int peer, int channel, const void *data, size_t size,
+static HvdStatus send_to(HvdTransport *transport, int peer, int channel, const void *data, size_t size,
                          HvdTransfer *transfer)
 {
-    return offer((Message){NULL, ((Wire *)wire)->rank, peer, channel, (void *)data, size, true, HVD_PENDING},
-                 transfer);
+    return offer(
+        (Message){NULL, ((Transport *)transport)->rank, peer, channel, (void *)data, size, true, HVD_PENDING},
+        transfer);
 }
 
-static HvdStatus receive(HvdWire *wire, int peer, int channel, void *data, size_t size, HvdTransfer *transfer)
+static HvdStatus receive(HvdTransport *transport, int peer, int channel, void *data, size_t size,
+                         HvdTransfer *transfer)
 {
-    return offer((Message){NULL, peer, ((Wire *)wire)->rank, channel, data, size, false, HVD_PENDING},
-                 transfer);
+    return offer(
+        (Message){NULL, peer, ((Transport *)transport)->rank, channel, data, size, false, HVD_PENDING},
+        transfer);
 }
 
-static HvdStatus test(HvdWire *wire, HvdTransfer *transfer)
+static HvdStatus test(HvdTransport *transport, HvdTransfer *transfer)
 {
-    (void)wire;
+    (void)transport;
     HvdStatus status = ((Message *)*transfer)->status;
     if (status != HVD_PENDING) {
         free(*transfer);
@@ -123,30 +126,30 @@ static HvdStatus test(HvdWire *wire, HvdTransfer *transfer)
     return status;
 }
 
-static void destroy(HvdWire *wire)
+static void destroy(HvdTransport *transport)
 {
-    free(wire);
+    free(transport);
 }
 
-static void nudge(void)
+static void progress_callback(void)
 {
     sched_yield();
 }
 
 static void *run_rank(void *argument)
 {
-    static const HvdWireOps ops = {greet, greeted, send_to, receive, test, destroy};
+    static const HvdTransportOps ops = {start_bootstrap, bootstrapped, send_to, receive, test, destroy};
     Rank *rank = argument;
     int hosts[CLUSTER_MOST], ids[CLUSTER_MOST];
     for (int r = 0; r < rank->size; r++) {
         hosts[r] = (unsigned char)current->hosts[r];
         ids[r] = r;
     }
-    Wire *wire = malloc(sizeof *wire);
-    *wire = (Wire){.base.ops = &ops, .rank = rank->rank};
-    rank->engine = hvd_engine_create(&current->config, nudge);
-    rank->group =
-        hvd_group_open(rank->engine, &(HvdMembers){rank->rank, rank->size, hosts, ids, NULL}, &wire->base);
+    Transport *transport = malloc(sizeof *transport);
+    *transport = (Transport){.base.ops = &ops, .rank = rank->rank};
+    rank->engine = hvd_engine_create(&current->config, progress_callback);
+    rank->group = hvd_group_open(rank->engine, &(HvdMembers){rank->rank, rank->size, hosts, ids, NULL},
+                                 &transport->base);
     current_body(rank);
     rank->totals = hvd_engine_totals(rank->engine);
     hvd_engine_destroy(rank->engine);
@@ -166,7 +169,7 @@ void cluster_run(Cluster *cluster, void (*body)(Rank *rank))
     pthread_t threads[CLUSTER_MOST];
     current = cluster;
     current_body = body;
-    greetings = 0;
+    bootstraps = 0;
     attach_failures = cluster->cannot_attach;
     cluster->messages = cluster->message_bytes = 0;
     pthread_barrier_init(&barrier, NULL, (unsigned)size);

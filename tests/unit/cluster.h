@@ -1,5 +1,5 @@
-/* A job inside one process: each rank is a thread with its own engine. The wire and the segments are doubles
- * on the heap, so that the sanitizers see every access that ranks share. */
+/* A job inside one process: each rank is a thread with its own engine. The transport and the segments are
+ * mocks on the heap, so that the sanitizers see every access that ranks share. */
 #pragma once
 
 #include "shim/engine/engine.h"
@@ -40,7 +40,7 @@ typedef struct {
 } Posted;
 
 void rank_post(Rank *rank, Posted *posted, HvdTensor tensor);
-/* Until `count` tensors have ended since the start. */
+/* Waits until `count` tensors have ended since the start. */
 void rank_wait(Rank *rank, int count);
-/* Until all ranks are here, without calling the engine. */
+/* A barrier that does not call the engine. */
 void rank_meet(Rank *rank);

@@ -1,4 +1,4 @@
-/* 16-bit floats, the slow and plain way. */
+/* A slow and simple reference for 16-bit floats. */
 #pragma once
 
 #include "shim/kernel/types.h"
@@ -17,7 +17,7 @@ static inline float half_value(HvdType type, unsigned bits)
     return bits & 0x8000 ? -size : size;
 }
 
-/* By search among the format's values, which owes nothing to the kernels' bit tricks. */
+/* Rounds by a search among the format's values, so it shares no bit tricks with the kernels. */
 static inline uint16_t nearest_half(HvdType type, float value)
 {
     unsigned infinity = type == HVD_F16 ? 0x7c00 : 0x7f80, low = 0, high = infinity;

@@ -1,5 +1,5 @@
 #include "tests/unit/kernel_checks.h"
-#include "tests/random.h"
+#include "tests/support/random.h"
 #include "tests/unit/halves.h"
 
 #include <complex.h>
@@ -49,7 +49,8 @@ static char problem[128];
             expected[i] = narrow(total);                                                                \
         }                                                                                               \
         char *out = memory[1] + 1, *copy = memory[SOURCES] + 3;                                         \
-        hvd_kernel_reduce(kernels, type, op, &(HvdReduction){out, copy, sources, source_count, count}); \
+        hvd_kernel_reduce(kernels, type, op,                                                            \
+                          &(HvdReduction){out, copy, sources, source_count, count, HVD_TO_NEAREST});    \
         for (size_t i = 0; i < count; i++) {                                                            \
             memcpy(&got[0], out + i * sizeof *got, sizeof *got);                                        \
             memcpy(&got[1], copy + i * sizeof *got, sizeof *got);                                       \
@@ -129,7 +130,7 @@ const char *check_nan_and_rounding_mode(const HvdKernels *kernels)
 {
     float a[33] = {NAN, 1, 1}, b[33] = {1, NAN, 0x1p-30F}, out[33];
     a[32] = NAN;
-    HvdReduction reduction = {out, NULL, (const void *[]){a, b}, 2, 33};
+    HvdReduction reduction = {out, NULL, (const void *[]){a, b}, 2, 33, HVD_TO_NEAREST};
     for (HvdOp op = HVD_MIN; op <= HVD_MAX; op++) {
         hvd_kernel_reduce(kernels, HVD_F32, op, &reduction);
         if (!isnan(out[0]) || !isnan(out[1]) || !isnan(out[32]))
@@ -139,10 +140,17 @@ const char *check_nan_and_rounding_mode(const HvdKernels *kernels)
     hvd_kernel_reduce(kernels, HVD_F32, HVD_SUM, &reduction);
     long double one = 1, speck = 0x1p-200L;
     hvd_kernel_reduce(kernels, HVD_LONG_DOUBLE, HVD_SUM,
-                      &(HvdReduction){&one, NULL, (const void *[]){&one, &speck}, 2, 1});
+                      &(HvdReduction){&one, NULL, (const void *[]){&one, &speck}, 2, 1, HVD_TO_NEAREST});
     volatile float tiny = b[2], own_sum = 1 + tiny;
+    HvdRounding seen = hvd_kernel_rounding();
     fesetround(FE_TONEAREST);
     if (out[2] != 1 || one != 1)
-        return "the program's rounding mode changed a sum";
+        return "the calling thread's rounding mode changed a sum";
+    reduction.rounding = seen;
+    hvd_kernel_reduce(kernels, HVD_F32, HVD_SUM, &reduction);
+    hvd_kernel_reduce(kernels, HVD_LONG_DOUBLE, HVD_SUM,
+                      &(HvdReduction){&one, NULL, (const void *[]){&one, &speck}, 2, 1, HVD_UPWARD});
+    if (out[2] != 1 + 0x1p-23F || one == 1)
+        return "a sum was not rounded upward";
     return own_sum > 1 ? NULL : "the program's rounding mode was not restored";
 }

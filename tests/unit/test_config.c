@@ -1,3 +1,4 @@
+/* Tests of the INI reader and of the parsing of values. */
 #include "config/value.h"
 #include "tests/unit/unit.h"
 
@@ -60,6 +61,9 @@ static void quantities(void **state)
         {HVD_KEY_fusion_threshold, "4096", 4096},
         {HVD_KEY_fusion_threshold, "0", 0},
         {HVD_KEY_fusion_threshold, "-1", -1},
+        {HVD_KEY_fusion_threshold, "-0", -1},
+        {HVD_KEY_fusion_threshold, "0x10", -1},
+        {HVD_KEY_fusion_threshold, "nan", -1},
         {HVD_KEY_fusion_threshold, "1.5", -1},
         {HVD_KEY_fusion_threshold, "1,5MiB", -1},
         {HVD_KEY_fusion_threshold, "8 ms", -1},
@@ -72,6 +76,16 @@ static void quantities(void **state)
         {HVD_KEY_fusion_cycle_time, "never", -1},
         {HVD_KEY_fusion_cycle_time, "11s", -1},
         {HVD_KEY_optimizer_lr_scale, "0.25", HVD_FACTOR_ONE / 4},
+        {HVD_KEY_optimizer_lr_scale, "1e-3", HVD_FACTOR_ONE / 1000},
+        {HVD_KEY_optimizer_lr_scale, "+2.5E+1", 25LL * HVD_FACTOR_ONE},
+        {HVD_KEY_optimizer_lr_scale, "1e", -1},
+        {HVD_KEY_optimizer_lr_scale, "e3", -1},
+        {HVD_KEY_optimizer_lr_scale, "1e99999999999", -1},
+        {HVD_KEY_stall_warn_after, "1e-9999", -1},
+        {HVD_KEY_optimizer_lr_scale, "1e-99999999999", -1},
+        {HVD_KEY_fusion_cycle_time, "2e-3 s", 2000000},
+        {HVD_KEY_fusion_cache_capacity, "1.2e3", 1200},
+        {HVD_KEY_fusion_cache_capacity, "15e-1", -1},
         {HVD_KEY_optimizer_lr_scale, "Sqrt", HVD_LR_SQRT},
         {HVD_KEY_optimizer_lr_scale, "0", -1},
         {HVD_KEY_optimizer_lr_scale, "2x", -1},
@@ -114,16 +128,14 @@ static void files_as_people_save_them(void **state)
     }
 }
 
-static void utf16(void **state)
+static void encodings(void **state)
 {
     (void)state;
-    static const uint16_t text[] = u"\ufeff[report]\r\nfile = é😀.json\r\n";
-    char swapped[sizeof text];
-    swab(text, swapped, sizeof text);
-    for (int order = 0; order < 2; order++) {
-        assert_true(load_bytes(order ? swapped : (const char *)text, sizeof text - 2));
-        assert_string_equal(config.report_file, "é😀.json");
-    }
+    static const uint16_t utf16[] = u"\ufeff[report]\r\nfile = a.json\r\n";
+    assert_true(load("[report]\r\nfile = é字😀.json\r\n"));
+    assert_string_equal(config.report_file, "é字😀.json");
+    assert_false(load_bytes((const char *)utf16, sizeof utf16 - 2));
+    assert_non_null(strstr(complaints, "UTF-16, or not a text file; save it as UTF-8"));
 }
 
 static void long_lines_and_paths(void **state)
@@ -153,8 +165,8 @@ static void mistakes_name_the_line_and_a_remedy(void **state)
         {"[engine]\ncompression = bf61", "expected none, fp16 or bf16; did you mean \"bf16\"?"},
         {"[fusion]\ncycle_time = 5", "did you mean \"5ms\""},
         {"[fusion] threshold = 1MiB", ":1: text after a section name"},
-        {"[fusion\n", ":1: this section name has no closing"},
-        {"[fusion]\nfoo\nthreshold 1MiB", ":3: expected \"key = value\""},
+        {"[fusion\n", ":1: this section name has no closing \"]\""},
+        {"[fusion]\n# foo\nthreshold 1MiB", ":3: expected \"key = value\""},
         {"[report]\nfile = \"a", ":2: this value has no closing quote"},
         {"[report]\nfile = a%x", "%r (rank)"},
     };
@@ -185,7 +197,7 @@ int main(void)
         cmocka_unit_test(defaults_are_valid_and_print_as_written),
         cmocka_unit_test(quantities),
         cmocka_unit_test(files_as_people_save_them),
-        cmocka_unit_test(utf16),
+        cmocka_unit_test(encodings),
         cmocka_unit_test(long_lines_and_paths),
         cmocka_unit_test(mistakes_name_the_line_and_a_remedy),
         cmocka_unit_test(only_job_keys_come_from_rank_0),

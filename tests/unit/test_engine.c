@@ -1,6 +1,7 @@
+/* Tests of the engine's collectives, on a cluster of threads. */
 #include "shim/base/clock.h"
 #include "shim/kernel/kernel.h"
-#include "tests/random.h"
+#include "tests/support/random.h"
 #include "tests/unit/cluster.h"
 #include "tests/unit/unit.h"
 
@@ -17,7 +18,7 @@ static HvdTensor sum_of(void *values, size_t count, HvdType type)
     return (HvdTensor){.input = values, .output = values, .count = count, .type = type, .op = HVD_SUM};
 }
 
-/* Also that every rank got the same bits. Returns their digest. */
+/* Runs `body` on all ranks, checks that none failed and all got the same bits, and returns their digest. */
 static uint64_t run(void (*body)(Rank *))
 {
     cluster_run(&cluster, body);
@@ -56,7 +57,7 @@ static void check_output(Rank *rank, int tensor, const float *values, size_t cou
 
 enum { BLOCKING, WAIT_AT_END, WAIT_AT_RANDOM, NEVER_HELP };
 
-/* Sizes on both sides of every limit: inline, whole, packed, doubling, ring, eager and one slice. */
+/* Sizes on both sides of every limit: inline, whole, packed, doubling, ring, eager and one chunk. */
 static const size_t mixed_counts[] = {1,     8,     9,     500,   2048, 2049,   3,     8192,  8193,
                                       4000,  4000,  4000,  4000,  4000, 4000,   16128, 16129, 77,
                                       32256, 32257, 32768, 32769, 2,    300007, 5,     4096,  4097};
@@ -118,7 +119,7 @@ static void same_bits_however_batched(void **state)
     };
     for (size_t c = 0; c < COUNT_OF(cases); c++) {
 #ifdef __SANITIZE_THREAD__
-        if (strlen(cases[c].hosts) > 4) /* those take it half a minute */
+        if (strlen(cases[c].hosts) > 4) /* larger clusters take half a minute under TSan */
             continue;
 #endif
         cluster_init(&cluster, cases[c].hosts);
@@ -133,7 +134,7 @@ static void same_bits_however_batched(void **state)
     }
 }
 
-/* Around the pair's chunks, in an order that starts a call on each slot, and beyond its limit. */
+/* Sizes around the two-rank allreduce's pieces and limit, in an order that starts a call on each slot. */
 static void reduce_many_doubles(Rank *rank)
 {
     static const size_t counts[] = {4,    5,    2048, 2049, 4096,   1,      4097,
@@ -150,7 +151,8 @@ static void reduce_many_doubles(Rank *rank)
     }
 }
 
-/* Each rank's input and output lie differently within a cache line, also between two elements' places. */
+/* Each rank's input and output have different offsets within a cache line, some of them not
+ * element-aligned. */
 static void reduce_misaligned(Rank *rank)
 {
     enum { COUNT = 25003, BYTES = COUNT * sizeof(float), ROOM = (BYTES / 64 + 3) * 64, UNTOUCHED = 0x5a };
@@ -187,8 +189,7 @@ static void two_ranks_sum_at_every_limit_and_alignment(void **state)
 
 enum { STEPS = 12, PER_STEP = 10, ODD_STEP = 8 };
 
-/* In one step the last rank holds fewer tensors than foreseen, and in a later one all ranks hold other ones.
- */
+/* In one step the last rank holds fewer tensors than the cache predicts. In the last, all sizes change. */
 static void repeat_a_step(Rank *rank)
 {
     for (int step = 0, total = 0; step < STEPS; step++) {
@@ -210,10 +211,10 @@ static void repeat_a_step(Rank *rank)
 static void cache_saves_messages_and_survives_wrong_guesses(void **state)
 {
     (void)state;
-    static const char *const layouts[] = {"aa", "aaa", "ab", "aabcc"};
+    static const char *const topologies[] = {"aa", "aaa", "ab", "aabcc"};
     static const int counts[] = {16, 3000, 40000};
-    for (size_t i = 0; i < COUNT_OF(layouts) * COUNT_OF(counts); i++) {
-        cluster_init(&cluster, layouts[i / COUNT_OF(counts)]);
+    for (size_t i = 0; i < COUNT_OF(topologies) * COUNT_OF(counts); i++) {
+        cluster_init(&cluster, topologies[i / COUNT_OF(counts)]);
         cluster.variant = counts[i % COUNT_OF(counts)];
         cluster.config.fusion_cycle_time = 10 * HVD_SECOND;
         uint64_t digest = run(repeat_a_step);
@@ -303,7 +304,7 @@ static void halves_are_summed_in_fp32(void **state)
     assert_in_range(cluster.message_bytes, plain / 2, plain / 2 + 1000);
 }
 
-static void one_rank_per_host_uses_the_wire(void **state)
+static void one_rank_per_host_uses_the_transport(void **state)
 {
     (void)state;
     cluster_init(&cluster, "aaabb");
@@ -368,7 +369,7 @@ static void disagree(Rank *rank)
     rank->mistakes += --rank->failed != 0 || values[0] != 1;
 }
 
-/* Only one of these sizes is small enough for the pair. */
+/* Only one rank's size is small enough for the two-rank allreduce. */
 static void disagree_widely(Rank *rank)
 {
     size_t count = rank->rank ? 2 << 20 : 100;
@@ -417,7 +418,7 @@ static void counts_beyond_32_bits(void **state)
 }
 #endif
 
-/* Empty, short, and longer than several chunks. */
+/* Empty, short, and longer than several pieces. */
 static int64_t block_count(int rank, int call)
 {
     static const int64_t counts[] = {5, 0, 70001, 1, 16, 40000, 0};
@@ -485,7 +486,7 @@ int main(void)
         cmocka_unit_test(threshold_bounds_a_collective),
         cmocka_unit_test(a_full_buffer_needs_no_timer),
         cmocka_unit_test(halves_are_summed_in_fp32),
-        cmocka_unit_test(one_rank_per_host_uses_the_wire),
+        cmocka_unit_test(one_rank_per_host_uses_the_transport),
         cmocka_unit_test(all_fall_back_together),
         cmocka_unit_test(posting_and_closing_wait_for_nobody),
         cmocka_unit_test(disagreement_fails_and_writes_nothing),

@@ -1,3 +1,4 @@
+/* Runs the kernel checks for each instruction set that this processor has. */
 #include "tests/unit/kernel_checks.h"
 #include "tests/unit/unit.h"
 

@@ -1,7 +1,7 @@
 /* The CUDA kernels and the code that plans their launches, with the CPU as the device. */
 #include "shim/kernel/gpu.h"
 #include "shim/kernel/pack.inc"
-#include "tests/random.h"
+#include "tests/support/random.h"
 #include "tests/unit/halves.h"
 #include "tests/unit/unit.h"
 
@@ -185,7 +185,7 @@ static void rounding_at_every_boundary(void **state)
     }
 }
 
-/* Its bytes, and even its units, overflow 32 bits. Only the pages at the ends of each launch are touched. */
+/* Its size overflows 32 bits, even in units. Only the pages at the ends of each launch are touched. */
 static void a_huge_tensor(void **state)
 {
     (void)state;

@@ -1,6 +1,6 @@
-/* Runs the wire's algorithms on paper, for more ranks than a test machine can start. */
-#include "shim/collective/schedule.h"
-#include "tests/random.h"
+/* Simulates the network algorithms, for more ranks than a test machine can start. */
+#include "shim/collective/net/schedule.h"
+#include "tests/support/random.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+/* CMocka, with the headers that it needs before it. */
 #pragma once
 
 #include <setjmp.h>

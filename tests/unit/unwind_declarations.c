@@ -1,6 +1,6 @@
-/* Compiles only if shim/base/unwind.h agrees with libunwind's header. */
+/* Compiles only if shim/bindings/unwind.h agrees with libunwind's header. */
 #define UNW_LOCAL_ONLY
-#include "shim/base/unwind.h"
+#include "shim/bindings/unwind.h"
 
 #include <libunwind.h>
 

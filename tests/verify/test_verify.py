@@ -10,7 +10,7 @@ import pytest
 from conftest import BUILD, ROOT, thorough
 from ranks import CURRENT, HVDSHIM, OLDEST, SSH, TENSORFLOW, TIMEOUT, distribute, installed, settings
 
-PROGRAMS = ROOT / "tests/verify"
+PROGRAMS = ROOT / "tests/verify/programs"
 SAME = "ranks give the weights, gradients and output of one process.\n"
 PIPED = ["sh", "-c", 'echo 0.002 | "$@"', "sh"]
 TWO_STEPS = """

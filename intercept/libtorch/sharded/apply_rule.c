@@ -1,23 +1,19 @@
-/* Applies a rule: puts this rank's part in the place of each operand, and makes sharded tensors of the
- * results.
- */
-#include "intercept/libtorch/sharded.h"
+/* Applies a rule: replaces each operand by this rank's part, and makes sharded tensors of the results. */
+#include "intercept/libtorch/sharded/sharded.h"
 
-enum { MOST_OPERANDS = 64, WHOLE = -1, PARTIAL = -2, UNFIT = -3 };
+enum { MOST_OPERANDS = 64, SAMPLE = 512, WHOLE = -1, PARTIAL = -2, UNFIT = -3 };
 
 typedef struct {
     HvdValue *value;
     char letter;
-    int dim; /* that of its rows, or one of the above */
+    int dim; /* the dimension of its rows, or WHOLE, PARTIAL or UNFIT */
 } Operand;
 
 typedef struct {
-    Operand operands[MOST_OPERANDS];
-    size_t count;
+    Operand *operands, *end;
     int64_t length, rows; /* of the dimension that is split; 0 if the operands are terms of a sum */
     int dim, dimensions;  /* where the leading operand has it, and how many it has */
     int reduced_to;       /* where a reduction leaves it, or PARTIAL */
-    Tensor written;
 } Call;
 
 static int dimensions_of(Tensor tensor)
@@ -30,10 +26,10 @@ static bool add_operand(Call *call, HvdValue *value, char letter)
     Tensor tensor = hvd_value_tensor(value);
     if (!tensor)
         return true;
-    if (call->count == MOST_OPERANDS || !hvd_tensor_is_plain(tensor) || hvd_tensor_is_complex(tensor) ||
-        dimensions_of(tensor) > HVD_MOST_DIMENSIONS)
+    if (call->end == call->operands + MOST_OPERANDS || !hvd_tensor_is_plain(tensor) ||
+        hvd_tensor_is_complex(tensor) || dimensions_of(tensor) > HVD_MOST_DIMENSIONS)
         return false;
-    call->operands[call->count++] = (Operand){value, letter, WHOLE};
+    *call->end++ = (Operand){value, letter, WHOLE};
     return true;
 }
 
@@ -57,11 +53,11 @@ static void lead_with(Call *call, Tensor tensor, HvdSplit split)
     call->dimensions = dimensions_of(tensor);
 }
 
-/* Follows the first operand that is sharded as the rule wants. */
+/* Takes the split from the first operand that is sharded as the rule wants. */
 static bool find_lead(Call *call, const HvdRule *rule)
 {
     const char *leaders = strchr(rule->arguments, 'r') ? "rc" : "bBL";
-    for (const Operand *operand = call->operands; operand < call->operands + call->count; operand++) {
+    for (const Operand *operand = call->operands; operand < call->end; operand++) {
         HvdSplit split;
         if (strchr("pP", operand->letter))
             return true;
@@ -80,18 +76,20 @@ static bool is_long_enough(int64_t length, int64_t rows)
     return rows > 0 && length % rows == 0 && rows / hvd_policy.size * (length / rows) > 1;
 }
 
-/* All operands are whole. The samples most likely lie one after the other in the first one's memory. */
+/* Chooses a split when all operands are whole. The samples most likely lie in a row in the first operand. */
 static bool choose_lead(Call *call)
 {
     const Operand *operand = call->operands;
-    while (operand < call->operands + call->count && !strchr("rc", operand->letter))
+    while (operand < call->end && !strchr("rc", operand->letter))
         operand++;
-    size_t dim = operand < call->operands + call->count && operand->letter == 'c';
-    Tensor tensor = operand < call->operands + call->count ? operand->value->tensor : NULL;
-    if (!tensor || !hvd_tensor_count(tensor) || dimensions_of(tensor) < 2 ||
+    if (operand == call->end)
+        return false;
+    size_t dim = operand->letter == 'c';
+    Tensor tensor = operand->value->tensor;
+    if (!hvd_tensor_count(tensor) || dimensions_of(tensor) < 2 ||
         (dim && hvd_torch.strides(tensor).items[0] != 1))
         return false;
-    int64_t length = hvd_tensor_size(tensor, dim), batch = hvd_lockstep_batch_size();
+    int64_t length = hvd_tensor_size(tensor, dim), batch = hvd_lockstep->batch_size;
     int64_t rows = is_long_enough(length, batch) ? batch : length;
     lead_with(call, tensor, (HvdSplit){dim, rows});
     return is_long_enough(length, rows);
@@ -160,26 +158,39 @@ static bool allows(Call *call, char letter, HvdValue *value)
     }
 }
 
-static Tensor own_part(const Call *call, const Operand *operand)
+/* Notes a tensor that may have been computed from a weight and a number that differs between the ranks. */
+static void note_derived(Tensor tensor, int64_t site)
+{
+    if (hvd_torch.is_leaf(&tensor) || hvd_tensor_is_on_gpu(tensor) || !hvd_tensor_is_dense(tensor))
+        return;
+    HvdArray array = hvd_tensor_array(tensor);
+    if (array.type == HVD_F32 || array.type == HVD_F64)
+        hvd_operands_note_array(array.data, array.count, array.type, SAMPLE,
+                                array.type == HVD_F32 ? 1e-4 : 1e-10, 1e-2, site);
+}
+
+static Tensor own_part(const Call *call, const Operand *operand, int64_t site)
 {
     Tensor tensor = operand->value->tensor;
     if (operand->dim == PARTIAL || (operand->dim >= 0 && has_split(tensor, operand->dim, call->rows)))
         return hvd_sharded_part(tensor);
-    /* A weight has a guard of its own. What is computed from the batch is suspect once a batch has differed.
-     */
-    bool is_weight =
-        operand->dim == WHOLE && hvd_torch.requires_grad(tensor) && !hvd_lockstep_have_differed();
+    /* Weights are compared elsewhere. But once a batch has differed, a tensor that needs a gradient may have
+     * been computed from that batch, and is compared here. */
+    bool is_weight = operand->dim == WHOLE && hvd_torch.requires_grad(tensor) && !hvd_lockstep->have_differed;
     bool is_trusted = is_weight || operand->letter == 'W';
-    OWNED Tensor whole = is_trusted ? hvd_tensor_share(tensor) : hvd_lockstep_equalise(tensor);
+    if (is_weight)
+        note_derived(tensor, site);
+    OWNED Tensor whole = is_trusted ? hvd_tensor_share(tensor) : hvd_lockstep_make_equal(tensor);
     return operand->dim == WHOLE ? hvd_tensor_share(whole)
                                  : hvd_sharded_cut(whole, (HvdSplit){(size_t)operand->dim, call->rows});
 }
 
-/* An operand may be a view of another one. Gathering it must not leave the other's part behind. */
+/* Gathers the operands that are not split as the rule needs. This comes before any part is taken, because an
+ * operand may be a view of another. */
 static bool gather_misfits(Call *call, int64_t site)
 {
     bool gathered = false;
-    for (const Operand *operand = call->operands; operand < call->operands + call->count; operand++) {
+    for (const Operand *operand = call->operands; operand < call->end; operand++) {
         Tensor tensor = operand->value->tensor;
         if (operand->dim != PARTIAL && !has_split(tensor, operand->dim, call->rows))
             gathered |= hvd_sharded_gather(tensor, site);
@@ -189,26 +200,30 @@ static bool gather_misfits(Call *call, int64_t site)
 
 static bool place_all(Call *call)
 {
-    for (Operand *operand = call->operands; operand < call->operands + call->count; operand++)
+    for (Operand *operand = call->operands; operand < call->end; operand++)
         if ((operand->dim = place(call, operand)) == UNFIT)
             return false;
     return true;
 }
 
 /* The program's own numbers go into every rank's rows, so they must be the same. */
-static void expect_numbers(const HvdVector *stack)
+static uint64_t digest_numbers(uint64_t digest, const HvdVector *stack)
 {
-    for (const HvdValue *value = stack->begin; value != stack->end; value++)
+    for (const HvdValue *value = stack->begin; value != stack->end; value++) {
         if (value->tag == HVD_TAG_DOUBLE)
-            hvd_shards_expect(hvd_digest(0, &(float){(float)value->real}, sizeof(float)));
+            digest = hvd_digest(digest, &(float){(float)value->real}, sizeof(float));
+        else if (value->tag == HVD_TAG_INT)
+            digest = hvd_mix(digest, (uint64_t)value->integer);
+        else if (hvd_value_list(value))
+            digest = digest_numbers(digest, hvd_value_list(value));
+    }
+    return digest;
 }
 
-static void substitute(Call *call, const char *letters, HvdValue *values)
+static void substitute(Call *call, const char *letters, HvdValue *values, int64_t site)
 {
-    for (const Operand *operand = call->operands; operand < call->operands + call->count; operand++) {
-        Tensor part = own_part(call, operand);
-        if (strchr("BP", operand->letter))
-            call->written = hvd_tensor_share(operand->value->tensor);
+    for (const Operand *operand = call->operands; operand < call->end; operand++) {
+        Tensor part = own_part(call, operand, site);
         hvd_tensor_drop(&operand->value->tensor);
         operand->value->tensor = part;
     }
@@ -223,8 +238,8 @@ static Tensor whole_result(const Call *call, char letter, Tensor result)
 {
     int from_end = dimensions_of(result) - (call->dimensions - call->dim);
     int dim = letter == 'a' ? call->reduced_to : letter == 'b' ? from_end : letter == 'p' ? PARTIAL : 0;
-    if (letter == 'w' || letter == 'B')
-        return hvd_tensor_share(letter == 'w' ? result : call->written);
+    if (letter == 'w')
+        return hvd_tensor_share(result);
     if (dim == PARTIAL)
         return hvd_sharded_from_term(result);
     if (hvd_tensor_size(result, (size_t)dim) != hvd_sharded_own_length(call->length, call->rows))
@@ -232,18 +247,11 @@ static Tensor whole_result(const Call *call, char letter, Tensor result)
     return hvd_sharded_from_rows(result, (HvdSplit){(size_t)dim, call->rows}, call->length);
 }
 
-static void end_call(Call *call)
-{
-    hvd_tensor_drop(&call->written);
-}
-
 bool hvd_rule_apply(const HvdRule *rule, const HvdOperation *operation, bool begins, int64_t site)
 {
     HvdValue *values = hvd_values(operation->stack);
-    HVD_FINALLY(end_call) Call call;
-    call.count = 0;
-    call.written = NULL;
-    call.length = call.rows = call.dim = call.dimensions = call.reduced_to = 0;
+    Operand operands[MOST_OPERANDS];
+    Call call = {.operands = operands, .end = operands};
     /* In another version the operator may have more arguments. And TorchScript has its own below them. */
     if (HVD_VECTOR_LENGTH(operation->stack, HvdValue) != strlen(rule->arguments) ||
         !list_operands(&call, rule->arguments, values) ||
@@ -256,11 +264,13 @@ bool hvd_rule_apply(const HvdRule *rule, const HvdOperation *operation, bool beg
         return false;
     UNSEEN;
     hvd_site_enter(site);
-    expect_numbers(operation->stack);
+    hvd_operands.digest = digest_numbers(hvd_operands.digest, operation->stack);
+    hvd_operands_note(site);
     if (rule->is_heavy)
-        hvd_lockstep_note_work(hvd_tensor_count(call.operands[rule->arguments[0] == 'b'].value->tensor),
-                               call.rows, true);
-    substitute(&call, rule->arguments, values);
+        hvd_lockstep_note_divided(hvd_tensor_count(operands[rule->arguments[0] == 'b'].value->tensor),
+                                  call.rows);
+    OWNED Tensor written = rule->results[0] == 'B' ? hvd_tensor_share(hvd_value_tensor(values)) : NULL;
+    substitute(&call, rule->arguments, values, site);
     if (rule->run)
         rule->run(operation, call.length);
     else
@@ -269,7 +279,8 @@ bool hvd_rule_apply(const HvdRule *rule, const HvdOperation *operation, bool beg
     for (size_t i = 0; rule->results[i]; i++) {
         OWNED Tensor result = hvd_value_tensor(&values[i]);
         if (result)
-            values[i].tensor = whole_result(&call, rule->results[i], result);
+            values[i].tensor =
+                written ? hvd_tensor_share(written) : whole_result(&call, rule->results[i], result);
     }
     return true;
 }

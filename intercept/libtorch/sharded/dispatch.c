@@ -1,10 +1,9 @@
 /* Sees every operator of the main thread, below autograd, as the fallback for one of the dispatcher's keys.
  * The key is functorch's, which only Python uses. */
-#include "intercept/libtorch/sharded.h"
+#include "intercept/libtorch/sharded/sharded.h"
 
 #include <search.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #define OWN_KEY "FuncTorchDynamicLayerBackMode"
 #define REGISTER_FALLBACK "_ZN3c1010Dispatcher16registerFallbackENS_11DispatchKeyENS_14KernelFunctionE"
@@ -32,7 +31,7 @@ static Kernel onward;
 static size_t string_bytes;
 static uint32_t list_tag;
 
-/* 0 if there is none. Their numbers change between versions. */
+/* Finds a dispatch key by name, since the numbers change between versions. Returns 0 if there is none. */
 static uint16_t key_named(const char *name)
 {
     for (int number = 1; number < MOST_KEYS; number++)
@@ -53,7 +52,7 @@ void hvd_operation_run(const HvdOperation *operation)
     onward.boxed(onward.functor, operation->handle, operation->keys & below, operation->stack);
 }
 
-/* Its destructor is inline, so the last reference calls the virtual one, which also frees it. */
+/* A list's destructor is inline, so the last reference calls the virtual destructor, which also frees it. */
 static void drop_list(void *list)
 {
     if (atomic_fetch_sub((_Atomic uint32_t *)((void **)list + 1), 1) == 1)
@@ -131,7 +130,7 @@ static void fall_back(void *functor, const void *handle, uint64_t keys, HvdVecto
     (void)functor;
     const HvdOperation operation = {handle, keys, stack};
     HVD_FINALLY(include_again) const bool excluded = true;
-    hvd_torch.exclude_key(key, true); /* what a kernel calls is its own affair */
+    hvd_torch.exclude_key(key, true); /* the operators that a kernel calls bypass us */
     if (!list_tag) {
         list_tag = hvd_values(stack)[1].tag;
         const uint16_t passing = key_named("PreDispatch"); /* its fallback only calls the next kernel */
@@ -149,19 +148,20 @@ static void fall_back(void *functor, const void *handle, uint64_t keys, HvdVecto
         return;
     gather_all_in(stack, called ? called->site : 0);
     if (follows && called->copies)
-        hvd_lockstep_equalise_for_gpu(hvd_values(stack));
+        hvd_lockstep_make_equal_for_gpu(hvd_values(stack));
     if (follows && first->is_heavy && hvd_lockstep_may_divide()) {
         if (follow_rule(called, &operation, true))
             return;
         Tensor input = hvd_value_tensor(hvd_values(stack));
-        hvd_lockstep_note_work(input ? hvd_tensor_count(input) : 0, 0, false);
+        hvd_shards_note_work(input ? hvd_tensor_count(input) : 0, 0);
+        hvd_loader_note_not_sharded("a batch has fewer than two samples for each rank");
     }
     hvd_operation_run(&operation);
 }
 
 void hvd_dispatch_watch(void)
 {
-    if (hvd_trainer.shards && hvd_seat.job.size > 1)
+    if (hvd_trainer.shards && hvd_rank_context.job.size > 1)
         hvd_torch.include_key(key, true);
 }
 

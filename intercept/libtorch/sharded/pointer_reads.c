@@ -1,7 +1,7 @@
-/* Reads of a sharded tensor that bypass the dispatcher. The typed pointers are functions of libtorch's. The
- * untyped one is inline, so its use is noticed only by the fault. */
-#include "intercept/libtorch/sharded.h"
-#include "shim/base/pages.h"
+/* Gathers a sharded tensor that the program reads through a pointer, past the dispatcher. We can wrap
+ * data_ptr<T>(). The untyped data_ptr() is inline, so only the page fault shows its use. */
+#include "intercept/libtorch/sharded/sharded.h"
+#include "shim/base/prefault_hook.h"
 
 #include <errno.h>
 #include <signal.h>

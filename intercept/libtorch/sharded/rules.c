@@ -22,38 +22,9 @@
  *   F  a floating type, or none
  *
  * A result is r, b, p or w as above, a for what the reduction leaves, or B for the first argument. */
-#include "intercept/libtorch/sharded.h"
+#include "intercept/libtorch/sharded/sharded.h"
 
 enum { MEAN = 1, SUM = 2 };
-
-static void run_norm(const HvdOperation *operation, int64_t length)
-{
-    const HvdValue *given = hvd_values(operation->stack);
-    Tensor tensors[5], results[3];
-    (void)length;
-    if (!given[5].flag || !hvd_policy.sync_norm) {
-        hvd_operation_run(operation);
-        return;
-    }
-    for (int i = 0; i < 5; i++)
-        tensors[i] = hvd_value_tensor(&given[i]);
-    hvd_norm_sharded(results, tensors, given[6].real, given[7].real);
-    hvd_operation_answer(operation, results, 3);
-}
-
-static void run_norm_backward(const HvdOperation *operation, int64_t length)
-{
-    const HvdValue *given = hvd_values(operation->stack);
-    Tensor tensors[7], results[3];
-    if (!given[7].flag || !hvd_policy.sync_norm) {
-        hvd_operation_run(operation);
-        return;
-    }
-    for (int i = 0; i < 7; i++)
-        tensors[i] = hvd_value_tensor(&given[i]);
-    hvd_norm_sharded_backward(results, tensors, length, hvd_values(hvd_value_list(&given[9]))->flag);
-    hvd_operation_answer(operation, results, 3);
-}
 
 /* The mean divides by the weight of all ranks' targets. */
 static void run_nll(const HvdOperation *operation, int64_t length)
@@ -85,8 +56,8 @@ static const HvdRule rules[] = {
     {" baddbmm ", "brrww", "r", true, NULL},
     {" convolution ", "rwwwwwwww", "r", true, NULL},
     {" convolution_backward ", "rrwwwwwwwww", "rpp", true, NULL},
-    {" native_batch_norm ", "rWWWWwww", "rww", false, run_norm},
-    {" native_batch_norm_backward ", "rrWWWWWwww", "rpp", false, run_norm_backward},
+    {" native_batch_norm ", "rWWWWwww", "rww", false, hvd_norm_sharded},
+    {" native_batch_norm_backward ", "rrWWWWWwww", "rpp", false, hvd_norm_sharded_backward},
     {" native_layer_norm ", "rnwww", "rrr", false, NULL},
     {" native_layer_norm_backward ", "rrnrrwww", "rpp", false, NULL},
     {" native_group_norm ", "rwwNwwww", "rrr", false, NULL},

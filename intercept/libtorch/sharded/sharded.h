@@ -9,8 +9,7 @@
 
 enum { HVD_MOST_DIMENSIONS = 16 };
 
-/* A dimension is cut between `rows` equal pieces, which are the samples if it has several entries for each.
- */
+/* Dimension `dim` consists of `rows` equal pieces, usually the samples, and is cut only between pieces. */
 typedef struct {
     size_t dim;
     int64_t rows;
@@ -27,7 +26,7 @@ bool hvd_sharded_split(Tensor tensor, HvdSplit *split);
 /* Whether the tensor is the sum of what the ranks hold. */
 bool hvd_sharded_is_partial(Tensor tensor);
 
-/* This rank's part of a tensor for which one of those two holds. */
+/* This rank's part of a tensor that is split or partial. */
 Tensor hvd_sharded_part(Tensor tensor);
 
 int64_t hvd_sharded_own_length(int64_t length, int64_t rows);
@@ -35,7 +34,7 @@ int64_t hvd_sharded_own_length(int64_t length, int64_t rows);
 /* This rank's rows of a whole tensor. */
 Tensor hvd_sharded_cut(Tensor whole, HvdSplit split);
 
-/* The tensor of which each rank has computed some rows, or a term. */
+/* Make a sharded tensor from the rows that this rank has computed, or from its term of a sum. */
 Tensor hvd_sharded_from_rows(Tensor rows, HvdSplit split, int64_t length);
 Tensor hvd_sharded_from_term(Tensor term);
 
@@ -43,12 +42,12 @@ Tensor hvd_sharded_from_term(Tensor term);
 bool hvd_sharded_gather(Tensor tensor, int64_t site);
 void hvd_sharded_gather_all(void);
 
-/* The same for the tensor on the CPU that has this address. Returns whether there is one. */
+/* Gathers the sharded CPU tensor that covers this address. Returns whether there is one. */
 bool hvd_sharded_gather_at(const void *address);
 
-/* ---- faults.c */
+/* ---- pointer_reads.c */
 
-/* Again before each pass, because the program may have set a handler of its own since. */
+/* Installs the SIGSEGV handler. Call before each pass, as the program may have installed its own since. */
 void hvd_faults_catch(void);
 
 /* ---- dispatch.c */
@@ -89,16 +88,16 @@ HvdVector *hvd_value_list(const HvdValue *value);
 
 void hvd_operation_run(const HvdOperation *operation);
 
-/* In place of running it. The results are a std::tuple, and so in reverse. */
+/* Gives an operation's results without running it. They are a std::tuple, and so in reverse order. */
 void hvd_operation_answer(const HvdOperation *operation, const Tensor *results, size_t count);
 
 /* Registers with the dispatcher. Returns what is wrong with this libtorch, or NULL. */
 const char *hvd_dispatch_start(void);
 
-/* From now on, this thread's operators come to us. */
+/* From now on, the dispatcher sends this thread's operators to our fallback. */
 void hvd_dispatch_watch(void);
 
-/* ---- rules.c, operands.c */
+/* ---- rules.c, apply_rule.c */
 
 typedef struct {
     const char *names;
@@ -107,30 +106,35 @@ typedef struct {
     void (*run)(const HvdOperation *operation, int64_t length);
 } HvdRule;
 
+/* In batchnorm.c: the `run` of native_batch_norm and of its backward, over the rows of all ranks. */
+void hvd_norm_sharded(const HvdOperation *operation, int64_t length);
+void hvd_norm_sharded_backward(const HvdOperation *operation, int64_t length);
+
 /* The first rule for an operator such as "add.Tensor" that follows `after`, or NULL. */
 const HvdRule *hvd_rule_next(const char *name, const HvdRule *after);
 
-/* Runs the operation on this rank's part, if the rule allows. With `begins`, its operands may all be whole.
- */
+/* Runs the operation on this rank's part, if the rule allows. With `begins`, all operands are whole. */
 bool hvd_rule_apply(const HvdRule *rule, const HvdOperation *operation, bool begins, int64_t site);
 
-/* ---- lockstep.c */
+/* ---- when_to_shard.c */
 
-/* Whether whole tensors are to be divided now. The ranks have met if so. */
+typedef struct {
+    int64_t batch_size;
+    bool is_divided;    /* something has been divided since the last pass */
+    bool have_differed; /* the ranks have had different values of a tensor */
+} HvdLockstep;
+
+extern const HvdLockstep *const hvd_lockstep;
+
+/* Whether whole tensors are to be divided now. If so, the ranks have joined. */
 bool hvd_lockstep_may_divide(void);
 
 /* Gives the tensor as rank 0 has it. */
-Tensor hvd_lockstep_equalise(Tensor tensor);
+Tensor hvd_lockstep_make_equal(Tensor tensor);
 
-/* The same for a batch on its way to a GPU, given the arguments of _to_copy. */
-void hvd_lockstep_equalise_for_gpu(HvdValue *arguments);
-bool hvd_lockstep_have_differed(void);
+/* Like hvd_lockstep_make_equal, for a batch on its way to a GPU, given the arguments of _to_copy. */
+void hvd_lockstep_make_equal_for_gpu(HvdValue *arguments);
 
 void hvd_lockstep_note_batch(int64_t size, bool is_training);
-int64_t hvd_lockstep_batch_size(void);
-void hvd_lockstep_note_work(int64_t amount, int64_t rows, bool is_divided);
-
-/* Returns whether anything was divided since the last pass. */
-bool hvd_lockstep_is_divided(void);
-
+void hvd_lockstep_note_divided(int64_t work, int64_t rows);
 void hvd_lockstep_end_pass(void);

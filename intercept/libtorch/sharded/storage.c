@@ -1,5 +1,5 @@
 /* The storage of sharded tensors: making one, finding this rank's part of a view of it, and gathering it. */
-#include "intercept/libtorch/sharded.h"
+#include "intercept/libtorch/sharded/sharded.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -19,8 +19,8 @@ struct Shard {
     Shard *older, *newer, *next_orphan;
     Storage *storage;
     Tensor part;   /* NULL once it is gathered */
-    Tensor on_gpu; /* the memory that it was gathered into there */
-    char *address; /* of the pages that stand for it */
+    Tensor on_gpu; /* the GPU memory that it was gathered into */
+    char *address; /* of the reserved pages */
     size_t bytes;
     int64_t elements, rows; /* no rows: the part is a term of a sum */
     int64_t rank, ranks;
@@ -34,12 +34,13 @@ typedef struct {
     size_t count;
 } Geometry;
 
-/* Each may need a mapping, and Linux allows a process 65,530. Further results are gathered at once. */
+/* Each shard may need a mapping, and Linux allows a process 65,530. Further results are gathered at once. */
 enum { MOST_SHARDS = 24000 };
 
 static Shard *oldest, *newest;
 static uint64_t made, destroyed;
-/* Any thread may search that list, and a signal handler that writes may interrupt the one that changes it. */
+/* Any thread may search the list of shards. The lock is recursive, because a signal handler that writes a
+ * tensor out may interrupt the thread that is changing the list. */
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static Shard *_Atomic orphans; /* freed by other threads, which must not touch the list */
 
@@ -55,7 +56,7 @@ static Storage *storage_of(Tensor tensor)
     return storage ? storage_in(storage) : NULL;
 }
 
-/* Its count is 0 if it has too many dimensions. */
+/* The result's count is 0 if the tensor has too many dimensions. */
 static Geometry geometry_of(Tensor tensor)
 {
     Ints sizes = hvd_torch.sizes(tensor), strides = hvd_torch.strides(tensor);
@@ -134,7 +135,7 @@ static void *map(size_t bytes, int protection)
     return address;
 }
 
-/* For a dense part. */
+/* Makes the sharded tensor for `part`, which must be dense. */
 static Tensor create(Tensor part, const Geometry *whole, int64_t rows)
 {
     for (Shard *orphan = atomic_exchange(&orphans, NULL), *next; orphan; orphan = next) {
@@ -238,7 +239,7 @@ Tensor hvd_sharded_from_term(Tensor term)
     Geometry geometry = geometry_of(part);
     if (hvd_trainer.in_backward)
         return create(part, &geometry, 0);
-    /* Only gradients gain by waiting. A program may keep a sum of every step. */
+    /* Only gradients gain from a deferred sum, and a program may keep a sum from every step. */
     HvdArray array = hvd_tensor_array(part);
     hvd_ok(hvd_shards_allreduce(&array, 0));
     return hvd_tensor_share(part);
@@ -279,26 +280,24 @@ Tensor hvd_sharded_from_rows(Tensor rows, HvdSplit split, int64_t length)
     return copy_to(gathered, &whole, elements / own_rows * length);
 }
 
+static int64_t first_element(const Shard *shard, int64_t rank)
+{
+    return shard->rows ? hvd_shards_first_row(shard->rows, rank) * (shard->elements / shard->rows) : 0;
+}
+
 /* `all` holds this rank's part, in its place. */
 static void combine(const Shard *shard, HvdArray all, int64_t site)
 {
-    hvd_shards_expect(shard->digest);
+    hvd_sync_expect(shard->digest);
     if (!shard->rows) {
         hvd_ok(hvd_shards_allreduce(&all, site));
         return;
     }
     int64_t *counts = hvd_torch_grow(NULL, (size_t)shard->ranks, sizeof *counts);
     for (int64_t rank = 0; rank < shard->ranks; rank++)
-        counts[rank] =
-            (hvd_shards_first_row(shard->rows, rank + 1) - hvd_shards_first_row(shard->rows, rank)) *
-            (shard->elements / shard->rows);
+        counts[rank] = first_element(shard, rank + 1) - first_element(shard, rank);
     hvd_ok(hvd_shards_allgather(&all, counts, shard->ranks, shard->rank, site));
     free(counts);
-}
-
-static int64_t first_element(const Shard *shard)
-{
-    return shard->rows ? hvd_shards_first_row(shard->rows, shard->rank) * (shard->elements / shard->rows) : 0;
 }
 
 static void gather_on_gpu(Shard *shard, int64_t site)
@@ -307,7 +306,7 @@ static void gather_on_gpu(Shard *shard, int64_t site)
     shard->on_gpu = hvd_tensor_filled_like(repeated, 0);
     Geometry flat = {.sizes = {hvd_tensor_count(shard->part)}, .strides = {1}, .count = 1};
     OWNED Tensor from = view(shard->part, &flat);
-    flat.offset = first_element(shard);
+    flat.offset = first_element(shard, shard->rank);
     OWNED Tensor to = view(shard->on_gpu, &flat);
     hvd_torch.copy_(&to, &from, false);
     HvdArray all = hvd_tensor_array(shard->on_gpu);
@@ -320,7 +319,7 @@ static void gather_on_cpu(const Shard *shard, int64_t site)
 {
     char *pages = map(shard->bytes, PROT_READ | PROT_WRITE);
     HvdArray own = hvd_tensor_array(shard->part);
-    memcpy(pages + (size_t)first_element(shard) * hvd_tensor_item_bytes(shard->part), own.data,
+    memcpy(pages + (size_t)first_element(shard, shard->rank) * hvd_tensor_item_bytes(shard->part), own.data,
            hvd_array_bytes(&own));
     combine(shard, (HvdArray){pages, shard->elements, own.type}, site);
     if (mremap(pages, shard->bytes, shard->bytes, MREMAP_MAYMOVE | MREMAP_FIXED, shard->address) ==
@@ -344,7 +343,7 @@ static void gather(Shard *shard, int64_t site)
     hvd_tensor_drop(&shard->part);
 }
 
-/* The threads of a parallel loop come in any order, and all ranks must gather in the same. */
+/* A parallel loop's threads arrive in any order, but ranks must gather in one. So the first gathers all. */
 static void gather_in_any_thread(Shard *shard, int64_t site)
 {
     static pthread_mutex_t one_reader = PTHREAD_MUTEX_INITIALIZER;
@@ -371,19 +370,13 @@ void hvd_sharded_gather_all(void)
             gather(shard, 0);
 }
 
-static Shard *shard_at(const void *address)
+bool hvd_sharded_gather_at(const void *address)
 {
     pthread_mutex_lock(&lock);
     Shard *shard = newest;
     while (shard && (uintptr_t)address - (uintptr_t)shard->address >= shard->bytes)
         shard = shard->older;
     pthread_mutex_unlock(&lock);
-    return shard;
-}
-
-bool hvd_sharded_gather_at(const void *address)
-{
-    Shard *shard = shard_at(address);
     if (!shard)
         return false;
     if (shard->is_on_gpu)

@@ -1,19 +1,15 @@
-/* When whole tensors are divided, and what keeps that exact: rank 0 is the one process, so the ranks take its
- * copy of a tensor before they cut it. */
-#include "intercept/libtorch/sharded.h"
+/* Decides when whole tensors are divided. To keep that exact, rank 0 stands for the single process: the ranks
+ * take rank 0's copy of a tensor before they cut it. */
+#include "intercept/libtorch/sharded/sharded.h"
 
-static int64_t batch_size;
-static bool has_training_batch, has_begun_pass, is_divided, have_differed;
+static HvdLockstep state;
+const HvdLockstep *const hvd_lockstep = &state;
+static bool has_training_batch, has_begun_pass;
 
 void hvd_lockstep_note_batch(int64_t size, bool is_training)
 {
-    batch_size = size;
+    state.batch_size = size;
     has_training_batch = is_training;
-}
-
-int64_t hvd_lockstep_batch_size(void)
-{
-    return batch_size;
 }
 
 /* Evaluation stays whole, because a program may begin it by its own clock. A frozen model that runs
@@ -21,36 +17,36 @@ int64_t hvd_lockstep_batch_size(void)
 bool hvd_lockstep_may_divide(void)
 {
     bool trains = hvd_trainer.in_backward || hvd_is_training() || (has_training_batch && !hvd_modules_rest());
-    if (!trains || hvd_shards_are_interrupted())
+    if (!trains || hvd_shards_are_interrupted() || !hvd_torch_may_divide())
         return false;
     if (!has_begun_pass) {
         UNSEEN;
         has_begun_pass = true;
-        hvd_ok(hvd_replica_join());
-        if (hvd_policy.partition != HVD_PARTITION_SLICE || hvd_policy.adasum)
+        hvd_ok(hvd_distribute_join());
+        if (!hvd_policy_shards())
             hvd_torch_refuse("the ranks' settings differ in partition in [data], or in op in [optimizer]; "
                              "give all the same");
         hvd_shards_ranks();
         hvd_faults_catch();
-        hvd_known_equalise(true);
+        hvd_known_make_equal(true);
     }
     return hvd_policy.size > 1;
 }
 
-/* A GPU would have to stop for every comparison. So a batch is compared on its way there, and what is there
- * already only now and then, until something has differed. */
-Tensor hvd_lockstep_equalise(Tensor tensor)
+/* Comparing a tensor on a GPU stalls the GPU. So a batch is compared on its way there, and a tensor that is
+ * already there only now and then, until something has differed. */
+Tensor hvd_lockstep_make_equal(Tensor tensor)
 {
-    bool compares = !hvd_tensor_is_on_gpu(tensor) || have_differed || hvd_step_due() & HVD_DUE_WEIGHTS;
-    if (!compares || hvd_ok(hvd_replica_agree(hvd_tensor_digest(0, tensor))))
+    bool compares = !hvd_tensor_is_on_gpu(tensor) || state.have_differed || hvd_step_due() & HVD_DUE_WEIGHTS;
+    if (!compares || hvd_ok(hvd_distribute_agree(hvd_tensor_digest(0, tensor))))
         return hvd_tensor_share(tensor);
-    have_differed = true;
+    state.have_differed = true;
     Tensor agreed = hvd_tensor_is_dense(tensor) ? hvd_tensor_share(tensor) : hvd_tensor_copy(tensor);
     hvd_tensor_broadcast(agreed);
     return agreed;
 }
 
-void hvd_lockstep_equalise_for_gpu(HvdValue *arguments)
+void hvd_lockstep_make_equal_for_gpu(HvdValue *arguments)
 {
     Tensor given = hvd_value_tensor(arguments);
     const HvdValue *device = &arguments[3];
@@ -59,31 +55,19 @@ void hvd_lockstep_equalise_for_gpu(HvdValue *arguments)
         return;
     UNSEEN;
     OWNED Tensor own = given;
-    arguments->tensor = hvd_lockstep_equalise(own);
+    arguments->tensor = hvd_lockstep_make_equal(own);
 }
 
-bool hvd_lockstep_have_differed(void)
+void hvd_lockstep_note_divided(int64_t work, int64_t rows)
 {
-    return have_differed;
-}
-
-void hvd_lockstep_note_work(int64_t amount, int64_t rows, bool divided)
-{
-    hvd_shards_note_work(amount, divided ? amount : 0);
-    if (divided && !is_divided)
+    hvd_shards_note_work(work, work);
+    if (!state.is_divided)
         hvd_shards_note_batch(rows, hvd_sharded_own_length(rows, rows), 0);
-    if (!divided)
-        hvd_feed_obstacle("a batch has fewer than two samples for each rank");
-    is_divided |= divided;
-}
-
-bool hvd_lockstep_is_divided(void)
-{
-    return is_divided;
+    state.is_divided = true;
 }
 
 void hvd_lockstep_end_pass(void)
 {
-    has_begun_pass = is_divided = false;
-    hvd_shards_note_batch(batch_size, batch_size, 0);
+    has_begun_pass = state.is_divided = false;
+    hvd_shards_note_batch(state.batch_size, state.batch_size, 0);
 }

@@ -1,5 +1,4 @@
-"""The Python adapter. It is embedded in libhvdshim.so, and tells shim/replica/ what a framework does.
+"""The Python adapter. It is embedded in libhvdshim.so, and tells shim/distribute/ what a framework does.
 
-Modules named keras_* and tf_* serve Keras and TensorFlow. Most of the others serve PyTorch, whose sharded
-tensors are in torch/.
+Each framework has a package. The modules beside those packages serve every Python process of a rank.
 """

@@ -1,4 +1,4 @@
-"""Runs before the script, in every Python process of a rank. It makes the other modules importable."""
+"""Runs before the script, in every Python process of a rank, and makes the embedded modules importable."""
 
 from __future__ import annotations
 
@@ -35,23 +35,23 @@ class Embedded:
         exec(compile(self.get_source(module.__name__), file, "exec"), vars(module))
 
 
-def start(sources: dict[str, str], lookup: int, seated: int, key: int, rank: int, hints: int) -> None:
+def start(sources: dict[str, str], interface: int, is_rank: int, key: int, rank: int, hints: int) -> None:
     sys.meta_path.insert(0, Embedded(sources))
     from _hvdshim import native
 
-    native.connect(lookup)
-    if seated:
-        from _hvdshim import process
+    native.connect(interface)
+    if is_rank:
+        from _hvdshim import process_setup
 
-        process.start(key, rank)
+        process_setup.start(key, rank)
     elif hints:
-        from _hvdshim import hint
+        from _hvdshim import distribute_hint
 
-        hint.start()
+        distribute_hint.start()
     if native.c.is_elastic():
-        from _hvdshim import checkpoints
+        from _hvdshim import elastic_checkpoints
 
-        checkpoints.start(bool(seated))
+        elastic_checkpoints.start(bool(is_rank))
 
 
 # The script's folder comes first on the path, and may have a random.py of its own.

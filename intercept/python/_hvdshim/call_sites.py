@@ -1,4 +1,4 @@
-"""The line of the program that a collective comes from."""
+"""Finds the line of the program that a collective comes from, for consistency checks and messages."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ from _hvdshim.native import c, ok
 
 OWN_FILES = "<hvdshim>"
 
-_numbers: dict[tuple[str, int], int] = {}
-_is_skipped: dict[str, bool] = {}
-
 
 def is_framework(file: str) -> bool:
     packages = ("torch",) if "torch" in sys.modules else ("tensorflow", "keras")
@@ -20,35 +17,36 @@ def is_framework(file: str) -> bool:
     return file.startswith((OWN_FILES, "<frozen", "<replay>", *folders))
 
 
-def calling_frame() -> FrameType:
-    """The innermost one outside the adapter and the framework."""
-    frame = sys._getframe(1)
-    while frame.f_back:
-        file = frame.f_code.co_filename
-        skipped = _is_skipped.get(file)
-        if skipped is None:
-            skipped = _is_skipped[file] = is_framework(file) or file.endswith("/contextlib.py")
-        if not skipped:
-            break
-        frame = frame.f_back
-    return frame
+@functools.lru_cache(None)
+def is_skipped(file: str) -> bool:
+    return is_framework(file) or file.endswith("/contextlib.py")
 
 
 def line() -> str:
-    frame = calling_frame()
+    """The innermost line outside the adapter and the framework."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_skipped(frame.f_code.co_filename):
+        frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def site() -> int:
-    """The library's number for that line."""
-    frame = calling_frame()
-    key = frame.f_code.co_filename, frame.f_lineno
-    found = _numbers.get(key)
-    if found is None:
-        found = _numbers[key] = number(f"{key[0]}:{key[1]}")
-    return found
 
 
 @functools.lru_cache(None)
 def number(line: str) -> int:
     return ok(c.site_open(line.encode(errors="replace")))
+
+
+def site() -> int:
+    """The library's number for the calling line of the program."""
+    return number(line())
+
+
+def stack_digest() -> int:
+    """Identifies the whole call stack, and is the same on every rank."""
+    lines = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        file = frame.f_code.co_filename
+        if not file.startswith(OWN_FILES) and "/torch/_" not in file and "/tensorflow/python/" not in file:
+            lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return hash(tuple(lines)) % 2**63

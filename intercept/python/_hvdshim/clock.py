@@ -1,4 +1,4 @@
-"""The clock. A program may log, save or stop by it, so its main thread reads rank 0's."""
+"""Shares the clock. A program may log, save or stop by the time, so its main thread reads rank 0's clock."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import sys
 import time
 from typing import Any, Callable
 
-from _hvdshim import imports, sites
+from _hvdshim import call_sites, import_hooks
 from _hvdshim.native import c, ok, ref
-from _hvdshim.state import job
+from _hvdshim.step_state import job
 
 CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
-# Set by an adapter that needs the ranks in lockstep. It is told whether the program's own code is reading,
-# and returns whether the ranks have met.
+# Set by an adapter that needs the ranks in lockstep. The function is told whether the program's own code is
+# reading the clock, and returns whether the ranks have joined the job.
 have_met: Callable[[bool], bool] | None = None
 
 
@@ -29,9 +29,9 @@ def is_installed(file: str) -> bool:
 
 @functools.lru_cache(None)
 def keeps_own_time(file: str) -> bool:
-    """These read the clock often, and for timeouts and log records of their own rank."""
+    """The standard library and the framework read the clock often, for their own rank's timeouts and logs."""
     is_standard = file.startswith(STANDARD_LIBRARY) and not is_installed(file)
-    return is_standard or sites.is_framework(file)
+    return is_standard or call_sites.is_framework(file)
 
 
 def is_shared() -> bool:
@@ -44,12 +44,12 @@ def is_shared() -> bool:
 
 def of_rank_0(nanoseconds: int) -> int:
     value = ctypes.c_int64(nanoseconds)
-    ok(c.readings_clock(ref(value), sites.site()))
+    ok(c.readings_clock(ref(value), call_sites.site()))
     return value.value
 
 
 class Clock:
-    """Not a function, because a class may keep `time.time` as an attribute."""
+    """Replaces a function of `time`. A plain function would become a method in a class that stores it."""
 
     def __init__(self, original: Callable[[], Any], in_nanoseconds: Callable[[], int]) -> None:
         functools.update_wrapper(self, original)
@@ -85,9 +85,9 @@ def share_datetime(module: Any) -> None:
 
 
 def install() -> None:
-    """Before the script runs, since it may import these functions by name."""
+    """Must run before the script, which may import these functions by name."""
     for name in CLOCKS:
         in_nanoseconds = getattr(time, f"{name}_ns")
         setattr(time, name, Clock(getattr(time, name), in_nanoseconds))
         setattr(time, f"{name}_ns", Clock(in_nanoseconds, in_nanoseconds))
-    imports.after("datetime", share_datetime)
+    import_hooks.after("datetime", share_datetime)

@@ -1,4 +1,4 @@
-"""In `accelerate`: tells a program whose ranks train and exchange nothing about `distribute`."""
+"""In `accelerate`, suggests `distribute` if the ranks of a program train but never communicate."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from _hvdshim import imports
+from _hvdshim import import_hooks
 from _hvdshim.native import c
 
 COMMUNICATORS = ("libmpi", "libhorovod", "/horovod/")
@@ -53,5 +53,5 @@ def watch_keras(keras: Any) -> None:
 
 
 def start() -> None:
-    imports.after("torch", watch_torch)
-    imports.after("keras", watch_keras)
+    import_hooks.after("torch", watch_torch)
+    import_hooks.after("keras", watch_keras)

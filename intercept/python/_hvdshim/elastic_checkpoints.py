@@ -1,5 +1,5 @@
-"""In an elastic job, in either mode: a checkpoint replaces the last one only when it is whole, and the job
-may pause at the step after it."""
+"""Checkpoints of an elastic job, in either mode. A checkpoint replaces the previous one only once it is
+complete, and the job may pause at the step after it."""
 
 from __future__ import annotations
 
@@ -11,80 +11,79 @@ import os
 import sys
 from typing import Any, Iterator
 
-from _hvdshim import imports
+from _hvdshim import import_hooks
 from _hvdshim.native import PATH_MAX, c, stop
-from _hvdshim.state import eager, replace
+from _hvdshim.patching import eager, replace
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".pt.tar", ".pth.tar")
 ZIP_MAGIC = b"PK\3\4"
 
-unheeded: list[Any] = []  # not empty while the shim's own snapshots say where to pause
+snapshotting: list[Any] = []  # not empty while the shim's Keras snapshots decide where to pause
 _trainer: list[int] = []
 _open = io.open
 
 
 def note() -> None:
-    if not unheeded:
+    if not snapshotting:
         c.pause_note_checkpoint()
 
 
-class Draft:
+class AtomicSave:
     def __init__(self, path: Any) -> None:
         self.path, self.lock, self.process = path, -1, os.getpid()
         if isinstance(path, (str, os.PathLike)) and ".hvdshim/" not in os.fsdecode(path):
-            self.path, buffer = (
-                os.path.join(os.getcwdb(), os.fsencode(path)),
-                ctypes.create_string_buffer(PATH_MAX),
-            )
-            self.lock, self.name = c.draft_begin(self.path, buffer), os.fsdecode(buffer.value)
+            self.path = os.path.join(os.getcwdb(), os.fsencode(path))
+            buffer = ctypes.create_string_buffer(PATH_MAX)
+            self.lock, self.name = c.atomic_save_begin(self.path, buffer), os.fsdecode(buffer.value)
 
     def __bool__(self) -> bool:
         return self.lock >= 0 and self.process == os.getpid()
 
     def end(self, is_whole: bool) -> None:
-        error = self and c.draft_end(self.path, os.fsencode(self.name), self.lock, is_whole)
+        error = self and c.atomic_save_end(self.path, os.fsencode(self.name), self.lock, is_whole)
         self.lock = -1
         if error:
             raise OSError(error, os.strerror(error), os.fsdecode(self.path))
 
 
 @contextlib.contextmanager
-def drafting(path: Any) -> Iterator[Any]:
-    draft, is_whole = Draft(path), False
+def saving_atomically(path: Any) -> Iterator[Any]:
+    save, is_whole = AtomicSave(path), False
     try:
-        yield draft.name if draft else path
+        yield save.name if save else path
         is_whole = True
     finally:
-        draft.end(is_whole)
+        save.end(is_whole)
 
 
 def look_at(path: Any) -> Any:
     return os.stat(path).st_mtime_ns if os.path.exists(path) else None
 
 
-class DraftFile(io.BufferedWriter):
-    """For a checkpoint that the program opens itself. Once flushed it is the real file, as the program may
-    then read or rename it."""
+class AtomicFile(io.BufferedWriter):
+    """A checkpoint that the program opens itself. Flushing commits the temporary file, because the program
+    may then read or rename the checkpoint."""
 
-    def __init__(self, path: Any, draft: Draft) -> None:
-        raw = io.FileIO(draft.name, "w")
+    def __init__(self, path: Any, save: AtomicSave) -> None:
+        raw = io.FileIO(save.name, "w")
         raw.name = os.fspath(path)
         super().__init__(raw)
-        self.draft, self.before, self.is_saving = draft, look_at(path), False
+        self.save, self.before, self.is_saving = save, look_at(path), False
 
     def __exit__(self, kind: Any, *_: object) -> None:
         if kind:
-            self.draft.end(False)
+            self.save.end(False)
         self.close()
 
     def flush(self) -> None:
         try:
             super().flush()
         except OSError:
-            self.draft.end(False)
+            self.save.end(False)
             raise
-        if self.draft and not self.is_saving:  # the program may have written by name, and not through this
-            self.draft.end(bool(self.tell()) or look_at(self.draft.path) == self.before)
+        # The program may have written to the path by name, and not through this file object.
+        if self.save and not self.is_saving:
+            self.save.end(bool(self.tell()) or look_at(self.save.path) == self.before)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[Any]:
@@ -92,7 +91,7 @@ class DraftFile(io.BufferedWriter):
         try:
             yield self
         except BaseException:
-            self.draft.end(False)
+            self.save.end(False)
             raise
         finally:
             self.is_saving = False
@@ -110,12 +109,12 @@ def is_checkpoint(path: Any) -> bool:
 
 
 class Opener:
-    """Not a function, because a class may keep `open` as an attribute."""
+    """Replaces `open`. A plain function would become a method in a class that stores it."""
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_plain = mode == "wb" and args[:1] in ((), (-1,)) and not any([*args[1:4], *kwargs.values()])
-        draft = is_plain and is_checkpoint(file) and Draft(file)
-        return DraftFile(file, draft) if draft else _open(file, mode, *args, **kwargs)
+        save = is_plain and is_checkpoint(file) and AtomicSave(file)
+        return AtomicFile(file, save) if save else _open(file, mode, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_open, name)
@@ -125,7 +124,7 @@ class Opener:
 
 
 def save_torch(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    with f.saving() if isinstance(f, DraftFile) else drafting(f) as target:
+    with f.saving() if isinstance(f, AtomicFile) else saving_atomically(f) as target:
         original(obj, target, *args, **kwargs)
     if isinstance(f, (str, os.PathLike)) or isinstance(getattr(f, "name", None), (str, int)):
         note()
@@ -134,16 +133,16 @@ def save_torch(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> No
 def save_keras(
     original: Any, model: Any, filepath: Any = None, overwrite: bool = True, *args: Any, **kwargs: Any
 ) -> Any:
-    """Without `overwrite`, Keras asks before it replaces a file."""
+    """Without `overwrite`, Keras asks before it replaces a file, so it must be given the real path."""
     is_file = overwrite and str(filepath).endswith((".keras", ".h5", ".hdf5", ".json"))
-    with drafting(filepath) if is_file else contextlib.nullcontext(filepath) as target:
+    with saving_atomically(filepath) if is_file else contextlib.nullcontext(filepath) as target:
         result = original(model, target, overwrite, *args, **kwargs)
     note()
     return result
 
 
 def save_by_itself(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a library whose checkpoints are never torn."""
+    """For a library that already saves atomically."""
     result = original(*args, **kwargs)
     note()
     return result
@@ -156,7 +155,7 @@ def shelter(original: Any) -> None:
 
 @eager
 def on_step(*_: object) -> None:
-    """In `accelerate`. All ranks have taken part in this step, and so have ended their saves."""
+    """The pause point in `accelerate`. All ranks have taken part in this step, so their saves have ended."""
     if _trainer != [os.getpid()]:
         _trainer[:] = [os.getpid()]
         c.pause_enlist()
@@ -188,11 +187,11 @@ def start(distributes: bool) -> None:
         if not distributes:
             replace(keras.callbacks.CallbackList, "on_train_batch_end", end_batch)
 
-    imports.after("torch", watch_torch)
-    imports.after("keras", watch_keras)
-    imports.after("tensorflow", lambda tf: replace(tf.train.Checkpoint, "_write", save_by_itself))
+    import_hooks.after("torch", watch_torch)
+    import_hooks.after("keras", watch_keras)
+    import_hooks.after("tensorflow", lambda tf: replace(tf.train.Checkpoint, "_write", save_by_itself))
     for package in ("lightning.fabric", "lightning_fabric"):
-        imports.after(
+        import_hooks.after(
             f"{package}.plugins.io.torch_io",
             lambda module: replace(module.TorchCheckpointIO, "save_checkpoint", save_by_itself),
         )

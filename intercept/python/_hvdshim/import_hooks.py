@@ -14,7 +14,7 @@ _after: dict[str, list[Action]] = {}
 
 
 class Loader:
-    """Stands in for the real loader until the module runs."""
+    """Wraps a module's real loader until the module runs."""
 
     def __init__(self, real: Any) -> None:
         self.real = real
@@ -39,9 +39,8 @@ class Finder:
         if name not in _after and name not in _before:
             return None
         for finder in sys.meta_path:
-            spec = (
-                finder is not self and hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
-            )
+            is_usable = finder is not self and hasattr(finder, "find_spec")
+            spec = finder.find_spec(name, path, target) if is_usable else None
             if isinstance(spec, ModuleSpec):
                 if spec.loader:
                     spec.loader = Loader(spec.loader)  # type: ignore[assignment]
@@ -54,7 +53,7 @@ def before(name: str, action: Callable[[], None]) -> None:
 
 
 def after(name: str, action: Action) -> None:
-    if name in sys.modules and name not in _after:  # otherwise it is still being imported
+    if name in sys.modules and name not in _after:  # a name in `_after` is still being imported
         action(sys.modules[name])
     else:
         _after.setdefault(name, []).append(action)

@@ -1,4 +1,5 @@
-"""The two random streams. One is shared, as in one process, and a rank's own serves its own samples."""
+"""The two random streams. The shared stream is the same on all ranks, as in one process. A rank's own stream
+serves the samples that only this rank has."""
 
 from __future__ import annotations
 
@@ -8,10 +9,10 @@ import os
 import sys
 from typing import Any, Iterator
 
-from _hvdshim import imports
+from _hvdshim import import_hooks
 from _hvdshim.native import c
 
-# These need names that no other process has.
+# These packages draw names that must differ from those of every other process.
 NEEDS_ENTROPY = ("tempfile", "multiprocessing", "uuid", "wandb", "faker")
 
 
@@ -19,16 +20,16 @@ class Streams:
     """The global generators of PyTorch, `random` and NumPy."""
 
     def __init__(self) -> None:
-        self.key = 0
-        self.entropy = (
-            _random.Random()
-        )  # in place of the system's, for generators that are made without a seed
+        self.key = 0  # the job's seed, which a forked child inherits
+        self.lineage = 0  # sets a forked child's seeds apart from its parent's
+        # Replaces the system's entropy for generators that are made without a seed.
+        self.entropy = _random.Random()
         self.torch: Any = None
-        self.shared: tuple[Any, ...] | None = None  # set aside while the rank's own is in use
+        self.shared: tuple[Any, ...] | None = None  # the shared state, while the rank's own is in use
         self.paused: tuple[Any, ...] | None = None
 
     def generators(self) -> tuple[Any, ...]:
-        """PyTorch's. A GPU's appears when the program first uses it, and its state is kept on the host."""
+        """PyTorch's generators. A GPU's appears when it is first used, and keeps its state on the host."""
         return (self.torch.default_generator, *self.torch.cuda.default_generators) if self.torch else ()
 
     def torch_states(self) -> list[Any]:
@@ -49,15 +50,13 @@ class Streams:
             numpy and numpy.get_state(legacy=False),
         )
         states, self.paused = self.shared[0], None
-        if seed is None:
-            seed = c.replica_seed(
-                c.digest(0, states[0].data_ptr(), states[0].numel())
-                if states
-                else hash(self.shared[1][1]) % 2**64
-            )
+        if seed is None and states:
+            seed = c.distribute_seed(c.digest(0, states[0].data_ptr(), states[0].numel()))
+        elif seed is None:  # without PyTorch, the state of `random` stands for the shared stream
+            seed = c.distribute_seed(hash(self.shared[1][1]) % 2**64)
         for generator in self.generators()[: len(states)]:
             generator.manual_seed(seed)
-        # Each gets another seed, because all are the same kind of generator.
+        # Each library gets a different seed, because all three use the same algorithm.
         random.seed(seed + 1)
         self.entropy = _random.Random(seed + 2)
         if numpy:
@@ -75,7 +74,7 @@ class Streams:
             self.leave_own()
 
     def pause_own(self) -> None:
-        """Where a step has probably ended. If it goes on instead, its draws meanwhile are taken back."""
+        """Leaves the own stream at a step's likely end. If the step goes on, later draws are undone."""
         shared = self.shared or self.paused
         self.leave_own()
         self.paused = shared
@@ -85,11 +84,8 @@ class Streams:
         states, random_state, _, numpy_state = self.paused
         now = numpy_state and sys.modules["numpy.random"].get_state(legacy=False)
         numpy_moved = now and now["state"].get("pos") != numpy_state["state"].get("pos")
-        return bool(
-            numpy_moved
-            or not all(then.equal(state) for then, state in zip(states, self.torch_states()))
-            or random_state != sys.modules["random"].getstate()
-        )
+        torch_moved = not all(then.equal(state) for then, state in zip(states, self.torch_states()))
+        return bool(numpy_moved or torch_moved or random_state != sys.modules["random"].getstate())
 
     def leave_own(self) -> None:
         self.paused = None
@@ -106,7 +102,7 @@ class Streams:
 
     @contextlib.contextmanager
     def shared_torch(self) -> Iterator[None]:
-        """For noise that an optimizer adds to the weights. Switching all three would show in a small step."""
+        """Lets an optimizer draw shared noise. Switching Python's and NumPy's too would slow a small step."""
         entered = self.shared
         if not entered:
             yield
@@ -120,8 +116,16 @@ class Streams:
                 self.shared = (self.torch_states(), *entered[1:])
                 self.set_torch_states(own)
 
+    def digest(self) -> int:
+        """A digest of the shared stream's state."""
+        random, numpy = sys.modules["random"], sys.modules.get("numpy.random")
+        held = numpy and numpy.get_state(legacy=False)["state"].get("key")
+        state = self.torch.default_generator.get_state()
+        total = hash((random.getstate()[1], *(() if held is None else held.tolist()))) % 2**64
+        return int(c.digest(total, state.data_ptr(), state.numel()))
+
     def fresh_seed(self, purpose: int) -> int:
-        return _random.Random(self.key + purpose).getrandbits(32)
+        return _random.Random(self.key + self.lineage + purpose).getrandbits(32)
 
 
 streams = Streams()
@@ -141,7 +145,7 @@ def seed_random(random: Any) -> None:
     random.Random.seed = seed
     random.seed = random._inst.seed
     random.seed(streams.fresh_seed(1))
-    os.register_at_fork(after_in_child=random.seed)
+    os.register_at_fork(after_in_child=lambda: random.seed(streams.entropy.getrandbits(128)))
 
 
 def seed_numpy(numpy_random: Any) -> None:
@@ -175,11 +179,12 @@ def share_seeds(key: int) -> None:
         nonlocal forks
         forks += 1
 
+    def part_from_parent() -> None:
+        streams.entropy.seed(streams.entropy.getrandbits(64) + forks)
+        streams.lineage = streams.entropy.getrandbits(64)
+
     streams.key = key
     streams.entropy.seed(key)
-    os.register_at_fork(
-        before=count_fork,
-        after_in_child=lambda: streams.entropy.seed(streams.entropy.getrandbits(64) + forks),
-    )
-    imports.after("random", seed_random)
-    imports.after("numpy.random", seed_numpy)
+    os.register_at_fork(before=count_fork, after_in_child=part_from_parent)
+    import_hooks.after("random", seed_random)
+    import_hooks.after("numpy.random", seed_numpy)

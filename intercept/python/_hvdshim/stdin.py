@@ -7,13 +7,13 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from _hvdshim import imports
+from _hvdshim import import_hooks
+from _hvdshim.call_sites import OWN_FILES
 from _hvdshim.native import c, stop
-from _hvdshim.sites import OWN_FILES
 
 
 class MissingInput(io.RawIOBase):
-    """An end of file would send this rank another way than rank 0."""
+    """Stops the job when it is read. An end of file would make this rank take another branch than rank 0."""
 
     name = "<stdin>"
 
@@ -29,7 +29,7 @@ class MissingInput(io.RawIOBase):
 
 
 class WithoutTerminal:
-    """`os` for getpass, which then asks on standard input. Ranks would take turns at /dev/tty's lines."""
+    """An `os` without /dev/tty, so that getpass reads standard input. Ranks would compete for a terminal."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(os, name)
@@ -40,13 +40,13 @@ class WithoutTerminal:
 
 def share_getpass(getpass: Any) -> None:
     getpass.os = WithoutTerminal()
-    if os.environ.get("_HVDSHIM_RANK") != "0":  # its prompt would turn up in the middle of rank 0's output
+    if os.environ.get("_HVDSHIM_RANK") != "0":  # the prompt would land inside rank 0's output
         ask = getpass.getpass
         getpass.getpass = lambda prompt="", stream=None, **options: ask(prompt, io.StringIO(), **options)
 
 
 def step_over_adapter(bdb: Any) -> None:
-    """The adapter takes other branches on each rank, so the same commands would leave them on other lines."""
+    """Hides the adapter from pdb. It branches by rank, so stepping would take the ranks apart."""
     stop_here = bdb.Bdb.stop_here
 
     def stop_in_program(debugger: Any, frame: Any) -> Any:
@@ -56,8 +56,8 @@ def step_over_adapter(bdb: Any) -> None:
 
 
 def install() -> None:
-    imports.after("bdb", step_over_adapter)
+    import_hooks.after("bdb", step_over_adapter)
     if os.environ.get("_HVDSHIM_INPUT") == "terminal" and os.isatty(0):
-        imports.after("getpass", share_getpass)
+        import_hooks.after("getpass", share_getpass)
     if c.input_is_unshared():
         sys.stdin = io.TextIOWrapper(io.BufferedReader(MissingInput()))

@@ -1,4 +1,4 @@
-"""Starts processes for the driver on one host. When the driver or the task goes, it ends them all."""
+"""Starts processes for the driver on one host, and ends them all when the driver or the task ends."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import signal
 import subprocess
 import sys
 import time
-from typing import IO, Callable, NamedTuple
+from typing import IO, NamedTuple
 
-from ._channel import TICKET_VARIABLE, Ticket, dial
-from ._placement import Seat
-from ._reaper import adopt_orphans, end_descendants, exit_status
-from ._threads import in_background
+from .channel import CREDENTIALS_VARIABLE, Credentials, connect
+from .placement import WorkerInfo
+from .threads import in_background
 
 CANNOT_RUN = 127
+GRACE_SECONDS = 5
 LAST_OUTPUT_SECONDS = 2
 
 
@@ -24,21 +24,21 @@ class Order(NamedTuple):
     command: list[str]
     variables: dict[str, str]
     folder: str | None = None
-    needs_folder: bool = False  # otherwise the task's own will do
+    needs_folder: bool = False  # if not, a missing folder is replaced by the task's own
     input: bytes = b""
-    farewell: int = 0  # a signal for it when the driver goes, before everything gets SIGTERM
+    stop_signal: int = 0  # a signal for the process when the driver ends, before all processes get SIGTERM
 
 
 class Agent:
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket = ticket
-        self.channel = dial(ticket)
+    def __init__(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        self.channel = connect(credentials)
         self.running: dict[int, subprocess.Popen[bytes]] = {}
-        self.farewells: dict[int, int] = {}
+        self.stop_signals: dict[int, int] = {}
 
-    def serve(self, seat: Seat) -> None:
+    def serve(self, worker_info: WorkerInfo) -> None:
         in_background(self.watch_task)
-        self.channel.send("agent", seat, self.channel.address)
+        self.channel.send("agent", worker_info, self.channel.address)
         while message := self.channel.receive():
             verb, number, detail = message
             if verb == "start":
@@ -46,7 +46,12 @@ class Agent:
             elif process := self.running.get(number):
                 process.send_signal(detail)
         for number, process in self.running.copy().items():
-            process.send_signal(self.farewells[number])
+            process.send_signal(self.stop_signals[number])
+            process.terminate()
+        # Keep reading their output while they save. `hvdshim _guard` then ends whatever is left.
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self.running and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def watch_task(self) -> None:
         os.read(0, 1)
@@ -54,7 +59,7 @@ class Agent:
 
     def start(self, number: int, order: Order) -> None:
         folder = order.folder if order.needs_folder or os.path.isdir(order.folder or "") else None
-        variables = {**os.environ, **order.variables, TICKET_VARIABLE: self.ticket.text()}
+        variables = {**os.environ, **order.variables, CREDENTIALS_VARIABLE: self.credentials.text()}
         variables["PWD"] = folder or os.getcwd()
         pipe = subprocess.PIPE
         try:
@@ -65,7 +70,7 @@ class Agent:
             self.channel.send(number, 2, f"hvdshim: cannot start the job: {error}\n".encode(errors="replace"))
             self.channel.send(number, None, CANNOT_RUN)
             return
-        self.running[number], self.farewells[number] = process, order.farewell
+        self.running[number], self.stop_signals[number] = process, order.stop_signal
         in_background(self.follow, number, process, order.input)
 
     def follow(self, number: int, process: subprocess.Popen[bytes], given: bytes) -> None:
@@ -73,12 +78,12 @@ class Agent:
         assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
             process.stdin.write(given)
-        status = exit_status(process.wait())
+        code = process.wait()
         deadline = time.monotonic() + LAST_OUTPUT_SECONDS  # a daemon may keep the pipes for ever
         for relay in relays:
             relay.join(deadline - time.monotonic())
         del self.running[number]
-        self.channel.send(number, None, status)
+        self.channel.send(number, None, code if code >= 0 else 128 - code)  # as a shell gives it
 
     def relay(self, number: int, stream: int, pipe: IO[bytes]) -> None:
         with pipe:
@@ -86,30 +91,10 @@ class Agent:
                 self.channel.send(number, stream, data)
 
 
-def main() -> int:
-    ticket, seat = pickle.load(sys.stdin.buffer)
+def main() -> None:
+    credentials, worker_info = pickle.load(sys.stdin.buffer)
     # Ray and Spark block or ignore some signals, and the ranks would inherit that.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-
-    def in_own_session() -> int:
-        os.setsid()
-        return _guard(lambda: Agent(ticket).serve(seat))
-
-    # Ray kills a dead task's process group, so the guard that adopts MPI's daemon stands outside that.
-    return _guard(in_own_session)
-
-
-def _guard(work: Callable[[], int | None]) -> int:
-    """Does the work in a child. Both return, and whichever of them is killed, the other cleans up."""
-    adopt_orphans()
-    inner = os.fork()
-    try:
-        if not inner:
-            return work() or 0
-        while (ended := os.wait())[0] != inner:
-            pass
-        return exit_status(os.waitstatus_to_exitcode(ended[1]))
-    finally:
-        end_descendants()
+    Agent(credentials).serve(worker_info)

@@ -4,21 +4,20 @@ they know the job's secret."""
 from __future__ import annotations
 
 import contextlib
-import hmac
 import os
 import pickle
 import socket
 import struct
 import threading
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
 
-TICKET_VARIABLE = "_HVDSHIM_TICKET"
+CREDENTIALS_VARIABLE = "_HVDSHIM_CREDENTIALS"
 HANDSHAKE_SECONDS = 30
-_TOKEN_BYTES = 32
-_LENGTH = struct.Struct("!Q")
 
 
-class Ticket(NamedTuple):
+class Credentials(NamedTuple):
     """What a process needs to reach the driver. It travels in pipes and variables, never in arguments."""
 
     host: str
@@ -29,80 +28,73 @@ class Ticket(NamedTuple):
         return f"{self.host} {self.port} {self.secret}"
 
     @classmethod
-    def parse(cls, text: str) -> Ticket:
+    def parse(cls, text: str) -> Credentials:
         host, port, secret = text.split()
         return cls(host, int(port), secret)
 
 
 class Channel:
-    """Any thread may send, and one receives."""
+    """Any thread may send, but only one may receive. The descriptor is closed with the last reference, so
+    that no thread can be left using its number."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        self._sending = threading.Lock()
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A host that loses power closes nothing. This notices it in a minute.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in ((socket.TCP_KEEPIDLE, 20), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 4)):
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        self.address: str = connection.getsockname()[0]
-
-    def authenticate(self, secret: str, *, is_driver: bool) -> None:
-        def proof(of_driver: bool, first: bytes, second: bytes) -> bytes:
-            # With the side in it, a proof cannot be sent back to its author.
-            return hmac.digest(secret.encode(), bytes([of_driver]) + first + second, "sha256")
-
-        self._socket.settimeout(HANDSHAKE_SECONDS)
-        mine = os.urandom(_TOKEN_BYTES)
-        self._socket.sendall(mine)
-        theirs = bytes(self._read(_TOKEN_BYTES))
-        self._socket.sendall(proof(is_driver, mine, theirs))
-        if not hmac.compare_digest(self._read(_TOKEN_BYTES), proof(not is_driver, theirs, mine)):
-            raise ConnectionError("the other end does not know the job's secret")
-        self._socket.settimeout(None)
+    def __init__(self, peer: socket.socket, secret: str, *, is_driver: bool) -> None:
+        """Takes the socket over. Raises OSError unless the other end knows the secret."""
+        with peer:
+            peer.settimeout(None)  # a Connection needs a blocking descriptor
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # A host that loses power closes no connection. Keepalive notices that within a minute.
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 20)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4)
+            self.address: str = peer.getsockname()[0]
+            self._sending = threading.Lock()
+            self._connection = Connection(os.dup(peer.fileno()))
+            # Listener.accept would authenticate in the accepting thread, where a silent client blocks all.
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", HANDSHAKE_SECONDS, 0))
+            own_role = "driver" if is_driver else "client"
+            try:
+                # Each direction has its own key, so that one client's answer cannot pass for the driver's.
+                for prover in ("client", "driver"):
+                    step = answer_challenge if prover == own_role else deliver_challenge
+                    step(self._connection, f"{prover} {secret}".encode())
+            except (AuthenticationError, AssertionError):
+                raise ConnectionError("the other end does not know the job's secret") from None
+            except (EOFError, BlockingIOError):
+                raise ConnectionError("the other end closed the connection, or timed out") from None
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
 
     def send(self, *message: Any) -> None:
         """A broken connection is left for the receiving thread to find."""
         data = pickle.dumps(message, protocol=4)
         with self._sending, contextlib.suppress(OSError):
-            self._socket.sendall(_LENGTH.pack(len(data)))
-            self._socket.sendall(data)
+            self._connection.send_bytes(data)
 
     def receive(self) -> tuple[Any, ...] | None:
-        """None once the other end has gone."""
+        """Returns None once the other end has gone."""
         try:
-            data = self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
-        except OSError:
+            data = self._connection.recv_bytes()
+        except (OSError, EOFError):
             return None
         return tuple(pickle.loads(data))
 
     def hang_up(self) -> None:
-        """Wakes both ends' receivers, even if a forked child has the socket too."""
+        """Wakes the receivers at both ends, even if a forked child also holds the socket."""
+        borrowed = socket.socket(fileno=self._connection.fileno())
         with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            borrowed.shutdown(socket.SHUT_RDWR)
+        borrowed.detach()
 
     def close(self) -> None:
-        self._socket.close()
-
-    def _read(self, count: int) -> bytearray:
-        data = bytearray(count)
-        rest = memoryview(data)
-        while rest:
-            received = self._socket.recv_into(rest)
-            if not received:
-                raise ConnectionError("the other end closed the connection")
-            rest = rest[received:]
-        return data
+        self._connection.close()
 
 
-def dial(ticket: Ticket) -> Channel:
-    """For the job's own programs: it exits if the driver is out of reach."""
+def connect(credentials: Credentials) -> Channel:
+    """Connects one of the job's helper programs to the driver. Exits if the driver cannot be reached."""
+    host, port, secret = credentials
     try:
-        channel = Channel(socket.create_connection((ticket.host, ticket.port), HANDSHAKE_SECONDS))
-        channel.authenticate(ticket.secret, is_driver=False)
+        return Channel(socket.create_connection((host, port), HANDSHAKE_SECONDS), secret, is_driver=False)
     except OSError as error:
-        where = f"{ticket.host}, port {ticket.port}"
         raise SystemExit(
-            f"hvdshim: {socket.gethostname()} cannot reach the driver at {where}: {error}"
+            f"hvdshim: {socket.gethostname()} cannot reach the driver at {host}, port {port}: {error}"
         ) from None
-    return channel

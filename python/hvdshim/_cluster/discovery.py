@@ -2,14 +2,13 @@
 
 import os
 
-from ._channel import TICKET_VARIABLE, Ticket, dial
+from .channel import CREDENTIALS_VARIABLE, Credentials, connect
 
 
-def main() -> int:
-    channel = dial(Ticket.parse(os.environ[TICKET_VARIABLE]))
+def main() -> None:
+    channel = connect(Credentials.parse(os.environ[CREDENTIALS_VARIABLE]))
     channel.send("discovery")
     lines = channel.receive()
     if lines is None:
         raise SystemExit("the driver has gone")
     print(*lines, sep="\n")
-    return 0

@@ -1,4 +1,4 @@
-"""The only socket that a job listens on. It is the driver's, and all other processes call in."""
+"""The driver's listening socket, which is the job's only one. All other processes connect to it."""
 
 from __future__ import annotations
 
@@ -8,27 +8,28 @@ import socket
 import time
 from typing import Callable
 
-from ._channel import Channel, Ticket
-from ._errors import JobError
-from ._threads import in_background
+from .._errors import JobError
+from .channel import Channel, Credentials
+from .threads import in_background
 
 
-class Hub:
+class Server:
     def __init__(self, bind: str, advertise: str) -> None:
-        # A caller's first message names one of these, which serves it in a thread of its own.
+        # A client's first message names one of these services, which then runs in a thread of its own.
         self.services: dict[str, Callable[..., None]] = {}
         try:
             family, *_, address = socket.getaddrinfo(bind.strip("[]"), 0, type=socket.SOCK_STREAM)[0]
             self._listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
         except OSError as error:
             raise JobError(f"the driver cannot listen on {bind}: {error}") from None
-        self.ticket = Ticket(advertise.strip("[]"), self._listener.getsockname()[1], secrets.token_hex(32))
+        port = self._listener.getsockname()[1]
+        self.credentials = Credentials(advertise.strip("[]"), port, secrets.token_hex(32))
         self._channels: set[Channel] = set()
         self._closed = False
         in_background(self._accept)
 
     def close(self) -> None:
-        """Hangs up on everyone, which tells them to end."""
+        """Hangs up on every client, which tells them to end."""
         self._closed = True
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -40,21 +41,19 @@ class Hub:
             while not self._closed:
                 try:
                     in_background(self._serve, self._listener.accept()[0])
-                except OSError:
-                    time.sleep(0.05)  # closed, or out of descriptors for now
+                except (OSError, RuntimeError):
+                    time.sleep(0.05)  # closed, or out of descriptors or threads for now
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection:
-            try:
-                channel = Channel(connection)
-                channel.authenticate(self.ticket.secret, is_driver=True)
-            except OSError:
-                return
-            self._channels.add(channel)
-            try:
-                greeting = None if self._closed else channel.receive()
-                if greeting and (service := self.services.get(greeting[0])):
-                    service(channel, *greeting[1:])
-            finally:
-                self._channels.discard(channel)
-                channel.hang_up()
+        try:
+            channel = Channel(connection, self.credentials.secret, is_driver=True)
+        except OSError:
+            return
+        self._channels.add(channel)
+        try:
+            request = None if self._closed else channel.receive()
+            if request and (service := self.services.get(request[0])):
+                service(channel, *request[1:])
+        finally:
+            self._channels.discard(channel)
+            channel.hang_up()

@@ -1,4 +1,4 @@
-"""A function as an elastic job of its own: every rank of every attempt calls it once, and exits."""
+"""Runs a function as an elastic job of its own: every rank of every attempt calls it once, and exits."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ._channel import Channel
-from ._errors import JobError, WorkerError
-from ._launcher import Launcher
-from ._workers import worker_error
+from .._errors import JobError, WorkerError
+from .channel import Channel
+from .launcher import Launcher
+from .worker_pool import worker_error
 
 
 class ElasticCall:
     def __init__(self, launcher: Launcher, pickler: ModuleType, call: bytes) -> None:
         self._launcher, self._pickler, self._call = launcher, pickler, call
-        self._seat = launcher.allocation.first.seat
-        # All by attempt, because a rank that was cut off may answer late.
+        self._worker_info = launcher.allocation.first.worker_info
+        # These are keyed by attempt, because a rank that was cut off may answer late.
         self._sizes: dict[int, int] = {}
         self._results: dict[int, dict[int, bytes]] = collections.defaultdict(dict)
         self._errors: dict[int, WorkerError] = {}
 
     def run(self) -> list[Any]:
-        services, service = self._launcher.allocation.hub.services, f"call-{secrets.token_hex(4)}"
+        services, service = self._launcher.allocation.server.services, f"call-{secrets.token_hex(4)}"
         services[service] = self._serve
-        launch = self._launcher.start([*self._seat.entry, "worker", service])
+        launch = self._launcher.start([*self._worker_info.entry, "worker", service])
         status = launch.status.result()
         del services[service]
         last = max(self._sizes, default=0)
@@ -45,8 +45,9 @@ class ElasticCall:
 
     def _serve(self, channel: Channel, rank: int, size: int, attempt: int, hostname: str) -> None:
         self._sizes[attempt] = size
-        channel.send(self._pickler.__name__, [*map(os.path.abspath, sys.path), *self._seat.module_path])
-        channel.send("run", self._call)
+        folders = [*map(os.path.abspath, sys.path), *self._worker_info.module_path]
+        channel.send(self._pickler.__name__, folders)
+        channel.send("run", self._call, True)
         event, *details = channel.receive() or ("gone",)
         if event == "returned":
             self._results[attempt][rank] = details[0]

@@ -1,4 +1,4 @@
-"""Hosts that come and go. The launcher must outlive each, so it runs under an agent of the driver's."""
+"""The hosts of an elastic job. Any may be lost, so the launcher runs on the driver's own host."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ import sys
 import threading
 import time
 
-from ._channel import Channel
-from ._crew import Crew
-from ._errors import JobError
-from ._hosts import Allocation, Host, Link, by_host
-from ._placement import Seat, Share, hold
-from ._reaper import GRACE_SECONDS
-from ._threads import in_background
+from .._errors import JobError
+from .agent import GRACE_SECONDS
+from .channel import Channel
+from .elastic_placement import ElasticPlacement
+from .hosts import Allocation, Host, Link, by_host
+from .placement import Share, WorkerInfo, hold
+from .threads import in_background
 
 OWN_SHARE = Share(-1, 0, 0, None)
 STRAGGLER_SECONDS = 2
 
 
 class ElasticAllocation(Allocation):
-    def __init__(self, crew: Crew, timeout: float) -> None:
-        self._crew = crew
+    def __init__(self, elastic_placement: ElasticPlacement, timeout: float) -> None:
+        self._elastic = elastic_placement
         self._links: list[Link] = []
         self._changing = threading.Lock()
         self._own: Link | None = None
         self._own_failure: Exception | None = None
-        super().__init__(crew, timeout)
+        super().__init__(elastic_placement, timeout)
 
     @property
     def head(self) -> Link:
@@ -34,43 +34,43 @@ class ElasticAllocation(Allocation):
         return self._own
 
     def is_here(self, host: Host) -> bool:
-        return (host.seat.hostname, host.link.address) == (self.head.seat.hostname, self.head.address)
+        return host.link.host_id == self.head.host_id
 
     def release(self) -> None:
-        self._crew.stop_asking()
+        self._elastic.stop_asking()
         super().release()
         self._holder.join(3 * GRACE_SECONDS)
 
     def _gather(self, deadline: float) -> None:
         self._holder = in_background(self._hold_own)
-        count, patience = 0, 0.0
+        count, settled = 0, 0.0
         while True:
-            if len(self._links) != count:  # each who came just too late would cost a restart
-                count, patience = len(self._links), min(deadline, time.monotonic() + STRAGGLER_SECONDS)
+            if len(self._links) != count:  # wait for stragglers: each late one costs a restart
+                count, settled = len(self._links), min(deadline, time.monotonic() + STRAGGLER_SECONDS)
             if self._own_failure:
                 raise self._own_failure
-            if self._own and count >= self._crew.tasks:
-                if count >= self._crew.wanted() or time.monotonic() > patience:
+            if self._own and count >= self._elastic.tasks:
+                if count >= self._elastic.wanted() or time.monotonic() > settled:
                     return
             elif time.monotonic() > deadline:
                 raise TimeoutError
             else:
-                self._crew.check()
+                self._elastic.check()
             time.sleep(0.05)
 
     def _hold_own(self) -> None:
         try:
-            hold(self.hub.ticket, OWN_SHARE)
+            hold(self.server.credentials, OWN_SHARE)
         except (JobError, OSError) as error:
             self._own_failure = error
 
-    def _serve(self, channel: Channel, seat: Seat, address: str) -> None:
-        link = Link(channel, seat, address)
-        if seat.share == OWN_SHARE:
+    def _serve(self, channel: Channel, worker_info: WorkerInfo, address: str) -> None:
+        link = Link(channel, worker_info, address)
+        if worker_info.share == OWN_SHARE:
             self._own = link
             self._depend_on(link, "the launcher's agent on the driver's host was lost")
             return
-        self._crew.seated.add(seat.share.number)
+        self._elastic.connected.add(worker_info.share.number)
         with self._changing:
             self.hosts = by_host([*self._links, link])
             self._links.append(link)
@@ -83,5 +83,5 @@ class ElasticAllocation(Allocation):
             link.abandon()
         if not self.ended:
             with contextlib.suppress(OSError, ValueError):
-                where = f"{seat.hostname} ({address})"
+                where = f"{worker_info.hostname} ({address})"
                 print(f"hvdshim: a worker on {where} was lost; asking for another", file=sys.stderr)

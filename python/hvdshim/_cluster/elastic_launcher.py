@@ -6,12 +6,12 @@ import shlex
 import signal
 from collections.abc import Sequence
 
-from ._agent import Order
-from ._channel import Channel
-from ._elastic_hosts import ElasticAllocation
-from ._hosts import Host
-from ._launcher import Launcher
-from ._options import Options
+from .agent import Order
+from .channel import Channel
+from .elastic_hosts import ElasticAllocation
+from .hosts import Host
+from .launcher import Launcher
+from .options import Options
 
 
 class ElasticLauncher(Launcher):
@@ -21,22 +21,23 @@ class ElasticLauncher(Launcher):
         super().__init__(allocation, options, config)
         self._local: Host | None = None  # as it was when the launcher started
         self._hides_gpus = dict.fromkeys(allocation.first.variables, "")
-        allocation.hub.services["discovery"] = self._serve_discovery
+        allocation.server.services["discovery"] = self._serve_discovery
 
     def _order(self, command: Sequence[str]) -> Order:
         self._local = next(filter(self.allocation.is_here, self.allocation.hosts), None)
-        # After SIGTERM alone, an elastic job would train on to its next checkpoint.
-        return super()._order(command)._replace(farewell=signal.SIGHUP)
+        # SIGHUP stops the job at once. After SIGTERM alone, it would train on to its next checkpoint.
+        return super()._order(command)._replace(stop_signal=signal.SIGHUP)
 
     def _head_variables(self) -> dict[str, str]:
         return self._local.variables if self._local else self._hides_gpus
 
     def _host_flags(self) -> dict[str, object]:
-        python, entry = self.allocation.head.seat.entry
-        return {"--host-discovery-script": shlex.join([python, "-S", entry, "discovery"])}
+        python, entry = self.allocation.head.worker_info.entry
+        script = shlex.join([python, "-S", entry, "discovery"])
+        return {"--host-discovery-script": script, **self._shell_flag()}
 
     def _slots(self, host: Host) -> int:
-        """Ranks on the driver's host have the launcher's GPUs, so those must all be ours still."""
+        """Ranks on the driver's host inherit the launcher's GPUs, so the job must still hold all of them."""
         if not host.gpus or not self.allocation.is_here(host):
             return host.slots
         return self._local.slots if self._local and set(self._local.gpus) <= set(host.gpus) else 0

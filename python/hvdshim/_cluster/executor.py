@@ -1,4 +1,4 @@
-"""What the executors on Ray and on Spark have in common: all but the placement."""
+"""What the executors on Ray and on Spark have in common, which is everything but the placement."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Callable, TypeVar
 
-from ._crew import Crew
-from ._elastic_hosts import ElasticAllocation
-from ._elastic_launcher import ElasticLauncher
-from ._errors import JobError
-from ._hosts import Allocation
-from ._launcher import Launcher
-from ._options import AnyPath, Options
-from ._placement import Placement
-from ._session import Session
+from .._errors import JobError
+from .elastic_hosts import ElasticAllocation
+from .elastic_launcher import ElasticLauncher
+from .elastic_placement import ElasticPlacement
+from .hosts import Allocation
+from .launcher import Launcher
+from .options import AnyPath, Options
+from .placement import Placement
+from .session import Session
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="Executor")
@@ -42,16 +42,14 @@ class Executor:
             raise RuntimeError("the executor has been started already")
         if executable_cls:
             self._require_fixed_workers()
-        options = dataclasses.replace(
-            self._options, env={**(self._options.env or {}), **(extra_env_vars or {})}
-        )
+        env = {**(self._options.env or {}), **(extra_env_vars or {})}
+        options = dataclasses.replace(self._options, env=env)
         config = options.checked_config()
         placement, timeout = self._placement, options.placement_timeout
-        launcher = (
-            ElasticLauncher(ElasticAllocation(placement, timeout), options, config)
-            if isinstance(placement, Crew)
-            else Launcher(Allocation(placement, timeout), options, config)
-        )
+        if isinstance(placement, ElasticPlacement):
+            launcher: Launcher = ElasticLauncher(ElasticAllocation(placement, timeout), options, config)
+        else:
+            launcher = Launcher(Allocation(placement, timeout), options, config)
         self._session = Session(launcher, self._pickler)
         atexit.register(self.shutdown)
         if executable_cls:
@@ -80,7 +78,7 @@ class Executor:
         return self._call("execute", fn)
 
     def execute_single(self, fn: Callable[[Any], T]) -> T:
-        """The same on rank 0 alone, so `fn` must not train."""
+        """Returns rank 0's result. In `distribute` all ranks call `fn`, since they act as one process."""
         return self._wait(self._call("execute", fn, only_first=True))[0]
 
     def run_command(self, command: Sequence[AnyPath]) -> None:
@@ -90,8 +88,8 @@ class Executor:
     def run_command_remote(self, command: Sequence[AnyPath]) -> Future[None]:
         if isinstance(command, (str, bytes)) or not command:
             raise ValueError(f'a command is a list of words, such as ["python", "train.py"], not {command!r}')
-        session, words = self._started(), [os.fspath(word) for word in command]
-        return session.submit(lambda: session.launcher.start(words).wait())
+        session, args = self._started(), [os.fspath(word) for word in command]
+        return session.submit(lambda: session.launcher.start(args).wait())
 
     def shutdown(self) -> None:
         """Ends all work, and gives the resources back. Raises JobError if the workers fail as they exit."""
@@ -116,7 +114,7 @@ class Executor:
             self.shutdown()
 
     def _require_fixed_workers(self) -> None:
-        if isinstance(self._placement, Crew):
+        if isinstance(self._placement, ElasticPlacement):
             raise ValueError(
                 "an elastic job cannot keep objects on its workers, because a restart would lose them; "
                 "give run() a function that resumes from its checkpoint"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import queue
 import socket
@@ -9,14 +10,13 @@ import time
 from concurrent.futures import Future
 from typing import Callable
 
-from ._agent import Order
-from ._channel import Channel
-from ._errors import JobError, PlacementTimeout
-from ._hub import Hub
-from ._placement import Placement, Seat
-from ._reaper import GRACE_SECONDS
+from .._errors import JobError, PlacementTimeout
+from .agent import GRACE_SECONDS, Order
+from .channel import Channel
+from .driver_server import Server
+from .placement import Placement, WorkerInfo
 
-Output = Callable[[int, bytes], None]  # takes 1 or 2, and what was written there
+Output = Callable[[int, bytes], None]  # takes the stream (1 or 2), and the bytes written to it
 
 
 class Process:
@@ -29,10 +29,11 @@ class Process:
 
 
 class Link:
-    """The driver's end of one agent."""
+    """The driver's connection to one agent."""
 
-    def __init__(self, channel: Channel, seat: Seat, address: str) -> None:
-        self.seat, self.address = seat, address
+    def __init__(self, channel: Channel, worker_info: WorkerInfo, address: str) -> None:
+        self.worker_info, self.address = worker_info, address
+        self.host_id = worker_info.hostname, address  # equal for all agents on one host
         self._channel = channel
         self._numbers = itertools.count()
         self._running: dict[int, Process] = {}
@@ -65,13 +66,13 @@ class Link:
 
 
 class Host:
-    """The shares on one host. The first one's agent starts the ranks of all."""
+    """The tasks' shares on one host. The first task's agent starts the ranks for all of them."""
 
     def __init__(self, links: list[Link]) -> None:
-        self.link, self.seat = links[0], links[0].seat
+        self.link, self.worker_info = links[0], links[0].worker_info
         # A container's name often resolves nowhere else, but a list of hosts cannot hold an IPv6 address.
-        self.name = self.seat.hostname if ":" in self.link.address else self.link.address
-        shares = [link.seat.share for link in links]
+        self.name = self.worker_info.hostname if ":" in self.link.address else self.link.address
+        shares = [link.worker_info.share for link in links]
         self.slots = sum(share.workers for share in shares)
         self.gpus = list(dict.fromkeys(gpu for share in shares for gpu in share.gpus or ()))
         self.variables = {} if shares[0].gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
@@ -84,26 +85,21 @@ class Allocation:
         deadline = time.monotonic() + timeout
         self._placement = placement
         self._arrivals: queue.SimpleQueue[Link] = queue.SimpleQueue()
-        self.ended: str | None = None  # why
+        self.ended: str | None = None  # the reason, once the allocation has ended
         self.hosts: list[Host] = []
-        try:
-            self.hub = Hub(*placement.reserve(timeout))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(placement.release, 0)
             try:
-                self.hub.services["agent"] = self._serve
-                placement.occupy(self.hub.ticket)
+                self.server = Server(*placement.reserve(timeout))
+                on_failure.callback(self._end, "the placement failed")
+                self.server.services["agent"] = self._serve
+                placement.occupy(self.server.credentials)
                 self._gather(deadline)
-                self.first = self.hosts[0]
-            except BaseException:
-                self._end("the placement failed")
-                raise
-        except BaseException as error:
-            try:
-                if isinstance(error, TimeoutError):
-                    why = f"no placement within {timeout:g} s for {placement.describe()}"
-                    raise PlacementTimeout(why) from None
-                raise
-            finally:
-                placement.release(0)
+            except TimeoutError:
+                why = f"no placement within {timeout:g} s for {placement.describe()}"
+                raise PlacementTimeout(why) from None
+            self.first = self.hosts[0]
+            on_failure.pop_all()
 
     @property
     def head(self) -> Link:
@@ -127,10 +123,10 @@ class Allocation:
                     raise TimeoutError from None
         self.hosts = by_host(links)
 
-    def _serve(self, channel: Channel, seat: Seat, address: str) -> None:
-        link = Link(channel, seat, address)
+    def _serve(self, channel: Channel, worker_info: WorkerInfo, address: str) -> None:
+        link = Link(channel, worker_info, address)
         self._arrivals.put(link)
-        self._depend_on(link, f"the cluster's task on {seat.hostname} ({address}) was lost")
+        self._depend_on(link, f"the cluster's task on {worker_info.hostname} ({address}) was lost")
 
     def _depend_on(self, link: Link, loss: str) -> None:
         try:
@@ -141,13 +137,13 @@ class Allocation:
 
     def _end(self, why: str) -> None:
         self.ended = self.ended or why
-        self.hub.close()
+        self.server.close()
 
 
 def by_host(links: list[Link]) -> list[Host]:
-    """The driver's own comes first, so that rank 0's files are where the driver looks for them."""
+    """Groups agents by host. The driver's host comes first, so that the driver finds rank 0's files."""
     here = socket.gethostname()
     groups: dict[tuple[str, str], list[Link]] = {}
-    for link in sorted(links, key=lambda link: (link.seat.hostname != here, link.seat.share.number)):
-        groups.setdefault((link.seat.hostname, link.address), []).append(link)
+    for link in sorted(links, key=lambda it: (it.worker_info.hostname != here, it.worker_info.share.number)):
+        groups.setdefault(link.host_id, []).append(link)
     return [Host(group) for group in groups.values()]

@@ -1,4 +1,4 @@
-"""Runs `hvdshim run` on the first of some hosts, with the others' agents as its remote shell."""
+"""Runs `hvdshim run` on the job's first host, with the agents of the other hosts as its remote shell."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ._agent import Order
-from ._channel import Channel
-from ._errors import JobError
-from ._hosts import Allocation
-from ._options import Options
-from ._reaper import GRACE_SECONDS
-from ._shell import NO_CONNECTION
+from .._errors import JobError
+from .agent import GRACE_SECONDS, Order
+from .channel import Channel
+from .hosts import Allocation
+from .options import Options
+from .remote_shell import NO_CONNECTION
 
 TAIL_CHARACTERS = 4000
 
@@ -25,28 +24,28 @@ TAIL_CHARACTERS = 4000
 class Launcher:
     def __init__(self, allocation: Allocation, options: Options, config: bytes | None) -> None:
         self.allocation = allocation
-        self._options, self._config = options, config
+        self.options, self._config = options, config
         self._folder = os.path.abspath(options.working_dir or os.curdir)
-        threads = str(max(1, int(allocation.first.seat.share.cpus_per_worker)))
+        threads = str(max(1, int(allocation.first.worker_info.share.cpus_per_worker)))
         self._variables = {
-            # A cluster counts CPUs and does not name them, so two jobs would pin ranks to the same ones.
+            # A cluster grants a number of CPUs, not specific ones, so two jobs would bind to the same cores.
             "HVDSHIM_LAUNCH_BIND": "off",
             "OMP_NUM_THREADS": threads,
             "TF_NUM_INTRAOP_THREADS": threads,
             "PYTHONUNBUFFERED": "1",
             **options.variables(),
         }
-        allocation.hub.services["shell"] = self._serve_shell
+        allocation.server.services["remote_shell"] = self._serve_shell
 
     def start(self, command: Sequence[str]) -> Launch:
         return Launch(self.allocation, self._order(command))
 
     def _order(self, command: Sequence[str]) -> Order:
         return Order(
-            [self.allocation.head.seat.command, "run", *self._flags(), "--", *command],
+            [self.allocation.head.worker_info.command, "run", *self._flags(), "--", *command],
             {**self._variables, **self._head_variables()},
             self._folder,
-            needs_folder=self._options.working_dir is not None,
+            needs_folder=self.options.working_dir is not None,
             input=self._config or b"",
         )
 
@@ -55,17 +54,21 @@ class Launcher:
 
     def _host_flags(self) -> dict[str, object]:
         first, *others = self.allocation.hosts
-        hosts = [f"{first.seat.hostname}:{first.slots}", *(f"{host.name}:{host.slots}" for host in others)]
-        # Even for one, or the hosts of a settings file or of a Slurm job around the cluster would count.
-        return {"-np": sum(host.slots for host in self.allocation.hosts), "-H": ",".join(hosts)}
+        hosts = [(first.worker_info.hostname, first.slots), *((host.name, host.slots) for host in others)]
+        # Give -H even for one host, or a settings file or an enclosing Slurm job would supply the hosts.
+        listed = ",".join(f"{name}:{slots}" for name, slots in hosts)
+        flags: dict[str, object] = {"-np": sum(slots for _, slots in hosts), "-H": listed}
+        return {**flags, **self._shell_flag()} if others else flags
+
+    def _shell_flag(self) -> dict[str, object]:
+        return {"--remote-shell": shlex.join([*self.allocation.head.worker_info.entry, "remote_shell"])}
 
     def _flags(self) -> list[str]:
         flags: dict[str, object] = {
             **self._host_flags(),
-            "--remote-shell": shlex.join([*self.allocation.head.seat.entry, "shell"]),
             "--config": None if self._config is None else "/dev/stdin",
-            "--network-interface": self._options.network_interface,
-            "--start-timeout": self._options.start_timeout,
+            "--network-interface": self.options.network_interface,
+            "--start-timeout": self.options.start_timeout,
         }
         return [word for flag, value in flags.items() if value is not None for word in (flag, str(value))]
 
@@ -93,9 +96,9 @@ class Launch:
         self._process = allocation.head.start(order, self._show)
         self.status = self._process.status
 
-    def stop(self, patience: float) -> None:
-        """Returns when it has ended, which it has so long to do by itself."""
-        for seconds, number in ((patience, signal.SIGTERM), (GRACE_SECONDS, signal.SIGKILL)):
+    def stop(self, timeout: float) -> None:
+        """Waits `timeout` seconds for the launcher to end by itself, and then ends it."""
+        for seconds, number in ((timeout, signal.SIGTERM), (GRACE_SECONDS, signal.SIGKILL)):
             if not concurrent.futures.wait([self.status], seconds).done:
                 self._process.signal(number)
         self.status.result()

@@ -1,18 +1,24 @@
-"""What the user chose for a job, as the launcher takes it."""
+"""Checks the user's options for a job, and turns them into the launcher's variables and settings file."""
 
 from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Union
 
-from ._elasticity import Elasticity
-from ._paths import command
+from .._paths import command
 
 AnyPath = Union[str, "os.PathLike[str]"]
+
+# By default the launcher blacklists a host for good, but a replacement worker often lands on the same host.
+COOLDOWN_SECONDS = (10, 600)
+
+
+def _is_time(value: object) -> bool:
+    return isinstance(value, (int, float)) and 0 <= value < float("inf")
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,37 @@ class Options:
         if not isinstance(self.network_interface, (str, type(None))):
             raise ValueError(f'network_interface is text such as "eth0,ib0", not {self.network_interface!r}')
 
-    def elastic(self, elasticity: Elasticity) -> Options:
-        return replace(self, settings={**(self.settings or {}), **elasticity.settings()})
+    def elastic(
+        self,
+        first: int,
+        least: int,
+        most: int | None,
+        limit: int | None,
+        cooldown: Sequence[float] | None,
+        timeout: float | None,
+    ) -> Options:
+        """Adds the settings of a job that starts with `first` ranks, and goes on with `least` to `most`."""
+        if limit is not None and not (isinstance(limit, int) and limit >= 0):
+            raise ValueError(f"reset_limit must be a whole number from 0, not {limit!r}")
+        if timeout is not None and not _is_time(timeout):
+            raise ValueError(f"elastic_timeout must be seconds from 0, not {timeout!r}")
+        is_pair = isinstance(cooldown, Sequence) and len(cooldown) == 2 and all(map(_is_time, cooldown))
+        if cooldown is not None and not (is_pair and 0 < cooldown[0] <= cooldown[1]):
+            raise ValueError(
+                f"cooldown_range must be rising seconds above 0, such as (10, 60), not {cooldown!r}"
+            )
+        shortest, longest = cooldown or COOLDOWN_SECONDS
+        chosen = {
+            "launch.np": first,
+            "elastic.min_np": least,
+            "elastic.max_np": most or 0,
+            "elastic.reset_limit": limit,
+            "elastic.cooldown": f"{shortest:f}s",
+            "elastic.cooldown_max": f"{longest:f}s",
+            "elastic.host_wait": None if timeout is None else f"{timeout:f}s",
+        }
+        given = {key: value for key, value in chosen.items() if value is not None}
+        return replace(self, settings={**(self.settings or {}), **given})
 
     def variables(self) -> dict[str, str]:
         chosen = {name: str(value) for name, value in (self.env or {}).items()}
@@ -54,7 +89,7 @@ class Options:
         return {**inherited, **chosen}
 
     def checked_config(self) -> bytes | None:
-        """The file's text, which the hosts may not have. A mistake shows here, before any wait for them."""
+        """Checks the settings before any wait for hosts. Returns the file's text, which hosts may lack."""
         path = self.config or os.environ.get("HVDSHIM_CONFIG")
         text = Path(path).read_bytes() if path else None
         verdict = subprocess.run(

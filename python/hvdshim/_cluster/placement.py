@@ -1,4 +1,4 @@
-"""What a cluster has to supply: tasks that hold resources. It knows nothing of launching."""
+"""The interface to a cluster, which only has to run tasks that hold resources, and launches nothing."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ._channel import Ticket
-from ._errors import JobError
-from ._paths import command
+from .._errors import JobError
+from .._paths import command
+from .channel import Credentials
 
 
 class Share(NamedTuple):
@@ -24,8 +24,8 @@ class Share(NamedTuple):
     gpus: list[str] | None  # None if the cluster does not hand them out
 
 
-class Seat(NamedTuple):
-    """A share, and how to run things where it is."""
+class WorkerInfo(NamedTuple):
+    """A task's share, and how to run programs on the task's host."""
 
     share: Share
     hostname: str
@@ -38,19 +38,19 @@ class Placement(Protocol):
     tasks: int
 
     def reserve(self, timeout: float) -> tuple[str, str]:
-        """Returns the address for the driver to listen on, and the one by which the tasks reach that."""
+        """Returns the address for the driver to listen on, and the address at which tasks reach it."""
 
-    def occupy(self, ticket: Ticket) -> None:
+    def occupy(self, credentials: Credentials) -> None:
         """Starts the tasks, which each call `hold`."""
 
     def check(self) -> None:
         """Raises JobError if a task has failed."""
 
     def describe(self) -> str:
-        """What was asked for, and what the cluster has."""
+        """Describes what was asked for, and what the cluster has."""
 
-    def release(self, patience: float) -> None:
-        """Gives back whatever was taken, after waiting so long for the tasks to return."""
+    def release(self, timeout: float) -> None:
+        """Gives the resources back, after waiting `timeout` seconds for the tasks to return."""
 
 
 def require_positive(**numbers: int) -> None:
@@ -67,18 +67,19 @@ def require_rising(**numbers: int | None) -> None:
             raise ValueError(f"{lower} ({given[lower]}) must be at most {upper} ({given[upper]})")
 
 
-def hold(ticket: Ticket, share: Share) -> None:
-    """A task's body. The agent is a process of its own, so that it can clean up when the task is killed."""
-    entry = [sys.executable, str(Path(__file__).resolve().with_name("_entry.py"))]
-    seat = Seat(share, socket.gethostname(), str(command()), entry, [os.path.abspath(p) for p in sys.path])
+def hold(credentials: Credentials, share: Share) -> None:
+    """The body of a task. It runs the agent in a child process, which cleans up if the task is killed."""
+    entry = [sys.executable, str(Path(__file__).resolve().parents[1] / "_entry.py")]
+    info = WorkerInfo(share, socket.gethostname(), str(command()), entry, [*map(os.path.abspath, sys.path)])
     pipe = subprocess.PIPE
-    with subprocess.Popen([*entry, "agent"], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as agent:
+    guarded = [info.command, "_guard", *entry, "agent"]
+    with subprocess.Popen(guarded, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as agent:
         assert agent.stdin and agent.stdout
-        pickle.dump((ticket, seat), agent.stdin)
+        pickle.dump((credentials, info), agent.stdin)
         agent.stdin.flush()
         try:
             complaint = agent.stdout.read().decode(errors="replace").strip()
         finally:
             agent.stdin.close()
     if agent.returncode:
-        raise JobError(complaint or f"the agent on {seat.hostname} ended with status {agent.returncode}")
+        raise JobError(complaint or f"the agent on {info.hostname} ended with status {agent.returncode}")

@@ -10,10 +10,10 @@ import ray
 from ray._private import ray_constants
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ._channel import Ticket
-from ._crew import Crew
-from ._errors import JobError
-from ._placement import Share, hold
+from .._errors import JobError
+from .channel import Credentials
+from .elastic_placement import ElasticPlacement
+from .placement import Share, hold
 
 
 def _connect() -> None:
@@ -46,15 +46,15 @@ def _describe_cluster() -> str:
     )
 
 
-def _hold_bundle(ticket: Ticket, number: int, workers: int, cpus_per_worker: float) -> None:
-    hold(ticket, Share(number, workers, cpus_per_worker, [str(gpu) for gpu in ray.get_gpu_ids()]))
+def _hold_bundle(credentials: Credentials, number: int, workers: int, cpus_per_worker: float) -> None:
+    hold(credentials, Share(number, workers, cpus_per_worker, [str(gpu) for gpu in ray.get_gpu_ids()]))
 
 
 class RayPlacement:
     def __init__(self, tasks: int, workers: int, cpus: float, gpus: int, spread: bool, borrow: bool) -> None:
-        """Each task is for so many `workers`, and `cpus` and `gpus` are for each of those."""
+        """Each task holds `workers` workers, and each worker gets `cpus` CPUs and `gpus` GPUs."""
         self.tasks = tasks
-        self._workers, self._cpus, self._gpus = workers, cpus, gpus
+        self._workers, self._cpus = workers, cpus
         self._spread, self._borrow = spread, borrow
         self._bundle = {"CPU": workers * cpus, **({"GPU": workers * gpus} if gpus else {})}
         self._group: Any = None
@@ -75,17 +75,13 @@ class RayPlacement:
             address = "127.0.0.1"
         return address, address
 
-    def occupy(self, ticket: Ticket) -> None:
+    def occupy(self, credentials: Credentials) -> None:
         task = ray.remote(_hold_bundle)
+        cpus, gpus = self._bundle["CPU"], self._bundle.get("GPU", 0)
         for number in range(self.tasks):
             where = PlacementGroupSchedulingStrategy(self._group, -1 if self._is_borrowed else number)
-            placed = task.options(
-                num_cpus=self._bundle["CPU"],
-                num_gpus=self._bundle.get("GPU", 0),
-                max_retries=0,
-                scheduling_strategy=where,
-            )
-            self._running.append(placed.remote(ticket, number, self._workers, self._cpus))
+            placed = task.options(num_cpus=cpus, num_gpus=gpus, max_retries=0, scheduling_strategy=where)
+            self._running.append(placed.remote(credentials, number, self._workers, self._cpus))
 
     def check(self) -> None:
         try:
@@ -100,19 +96,19 @@ class RayPlacement:
             f"{' in the current placement group' if self._is_borrowed else ''}. {_describe_cluster()}"
         )
 
-    def release(self, patience: float) -> None:
+    def release(self, timeout: float) -> None:
         group, running = self._group, self._running
         self._group, self._running = None, []
         if group is None or not ray.is_initialized():
             return
         if running:
-            for task in ray.wait(running, num_returns=len(running), timeout=patience)[1]:
+            for task in ray.wait(running, num_returns=len(running), timeout=timeout)[1]:
                 ray.cancel(task, force=True)
         if not self._is_borrowed:
             ray.util.remove_placement_group(group)
 
 
-class RayCrew(Crew):
+class RayElasticPlacement(ElasticPlacement):
     def __init__(self, least: int, most: int | None, cpus: float, gpus: int, borrow: bool) -> None:
         super().__init__(least)
         self._most, self._cpus, self._gpus, self._borrow = most, cpus, gpus, borrow
@@ -142,8 +138,8 @@ class RayCrew(Crew):
         total, needs = ray.cluster_resources(), {"CPU": self._cpus, "GPU": self._gpus}
         return max(self.tasks, min(int(total.get(kind, 0) / need) for kind, need in needs.items() if need))
 
-    def _ask(self, ticket: Ticket, number: int) -> Future[Any]:
-        self._references[number] = self._task.remote(ticket, number, 1, self._cpus)
+    def _ask(self, credentials: Credentials, number: int) -> Future[Any]:
+        self._references[number] = self._task.remote(credentials, number, 1, self._cpus)
         future: Future[Any] = self._references[number].future()
         future.add_done_callback(lambda _: self._references.pop(number, None))
         return future

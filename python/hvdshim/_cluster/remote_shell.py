@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ._channel import TICKET_VARIABLE, Ticket, dial
+from .channel import CREDENTIALS_VARIABLE, Credentials, connect
 
 NO_CONNECTION = 255  # as with ssh
 
@@ -11,9 +11,9 @@ NO_CONNECTION = 255  # as with ssh
 def main(*arguments: str) -> int:
     while arguments[0] in ("-p", "-i"):  # the settings may have a port and a key for ssh
         arguments = arguments[2:]
-    host, *words = arguments
-    channel = dial(Ticket.parse(os.environ[TICKET_VARIABLE]))
-    channel.send("shell", host, " ".join(words))
+    host, *args = arguments
+    channel = connect(Credentials.parse(os.environ[CREDENTIALS_VARIABLE]))
+    channel.send("remote_shell", host, " ".join(args))
     while message := channel.receive():
         stream, detail = message
         if stream is None:

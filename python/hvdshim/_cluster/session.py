@@ -1,4 +1,4 @@
-"""An executor from `start` to `shutdown`. One thread does the work, in the order of asking."""
+"""The state of an executor from `start` to `shutdown`. One thread runs the submitted work, in order."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from types import ModuleType
 from typing import Any, Callable, TypeVar
 
-from ._elastic_call import ElasticCall
-from ._elastic_launcher import ElasticLauncher
-from ._errors import JobError
-from ._launcher import Launcher
-from ._threads import in_background
-from ._workers import Workers
+from .._errors import JobError
+from .elastic_call import ElasticCall
+from .elastic_launcher import ElasticLauncher
+from .launcher import Launcher
+from .threads import in_background
+from .worker_pool import Workers
 
 T = TypeVar("T")
 

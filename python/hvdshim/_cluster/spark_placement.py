@@ -1,4 +1,4 @@
-"""Holds resources on Spark: a task for each rank, in one barrier stage, or in a job each if elastic."""
+"""Holds resources on Spark: a task for each rank, all in one barrier stage, or if elastic in a job each."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import Any
 
 from pyspark import SparkConf, SparkContext, TaskContext
 
-from ._channel import Ticket
-from ._crew import Crew
-from ._errors import JobError
-from ._placement import Share, hold
-from ._threads import in_background
+from .._errors import JobError
+from .channel import Credentials
+from .elastic_placement import ElasticPlacement
+from .placement import Share, hold
+from .threads import in_background
 
 
 def _is_local(master: str | None) -> bool:
@@ -25,8 +25,8 @@ def _is_local(master: str | None) -> bool:
 
 
 def context() -> SparkContext:
-    """The user's, or the one that spark-submit or spark-defaults.conf describes, or else a local one."""
-    SparkContext._ensure_initialized()  # until then, SparkConf does not see those
+    """Returns the user's context, or one as spark-submit or spark-defaults.conf describe, or a local one."""
+    SparkContext._ensure_initialized()  # until then, SparkConf does not see those settings
     conf = SparkConf()
     master = conf.get("spark.master") or "local[*]"
     if _is_local(master):
@@ -54,10 +54,10 @@ def _describe_cluster(spark: SparkContext) -> str:
     return f"Spark ({spark.master}) has a default parallelism of {spark.defaultParallelism}"
 
 
-def _hold_task(ticket: Ticket, numbers: Iterable[int]) -> list[int]:
+def _hold_task(credentials: Credentials, numbers: Iterable[int]) -> list[int]:
     task, (number,) = TaskContext.get(), numbers
     gpus = task.resources().get("gpu")
-    hold(ticket, Share(number, 1, task.cpus(), list(gpus.addresses) if gpus else None))
+    hold(credentials, Share(number, 1, task.cpus(), list(gpus.addresses) if gpus else None))
     return []
 
 
@@ -72,15 +72,15 @@ class SparkPlacement:
         self._context = context()
         return _driver_addresses(self._context)
 
-    def occupy(self, ticket: Ticket) -> None:
+    def occupy(self, credentials: Credentials) -> None:
         self._group, self._failures = f"hvdshim-{uuid.uuid4()}", []
-        self._job = in_background(self._run, ticket, self._group, self._failures)
+        self._job = in_background(self._run, credentials, self._group, self._failures)
 
-    def _run(self, ticket: Ticket, group: str, failures: list[Exception]) -> None:
+    def _run(self, credentials: Credentials, group: str, failures: list[Exception]) -> None:
         try:
             self._context.setJobGroup(group, f"hvdshim, {self.tasks} ranks", interruptOnCancel=True)
             stage = self._context.parallelize(range(self.tasks), self.tasks).barrier()
-            stage.mapPartitions(functools.partial(_hold_task, ticket)).collect()
+            stage.mapPartitions(functools.partial(_hold_task, credentials)).collect()
         except Exception as error:
             failures.append(error)
 
@@ -91,16 +91,16 @@ class SparkPlacement:
     def describe(self) -> str:
         return f"{self.tasks} barrier tasks, which must all run at once. {_describe_cluster(self._context)}"
 
-    def release(self, patience: float) -> None:
+    def release(self, timeout: float) -> None:
         job, self._job = self._job, None
         if job:
-            job.join(patience)
+            job.join(timeout)
             if job.is_alive() and self._context._jsc:
                 self._context.cancelJobGroup(self._group)
 
 
-class SparkCrew(Crew):
-    """In one job, a task that had used up spark.task.maxFailures would take the others with it."""
+class SparkElasticPlacement(ElasticPlacement):
+    """Each task is a Spark job of its own, or one that used up spark.task.maxFailures would end them all."""
 
     def __init__(self, first: int, most: int) -> None:
         super().__init__(first)
@@ -116,16 +116,16 @@ class SparkCrew(Crew):
     def wanted(self) -> int:
         return self._most
 
-    def _ask(self, ticket: Ticket, number: int) -> Future[Any]:
+    def _ask(self, credentials: Credentials, number: int) -> Future[Any]:
         future: Future[Any] = Future()
-        in_background(self._run, ticket, number, future)
+        in_background(self._run, credentials, number, future)
         return future
 
-    def _run(self, ticket: Ticket, number: int, future: Future[Any]) -> None:
+    def _run(self, credentials: Credentials, number: int, future: Future[Any]) -> None:
         try:
             self._context.setJobGroup(f"{self._prefix}{number}", "hvdshim, a worker", interruptOnCancel=True)
             stage = self._context.parallelize([number], 1)
-            future.set_result(stage.mapPartitions(functools.partial(_hold_task, ticket)).collect())
+            future.set_result(stage.mapPartitions(functools.partial(_hold_task, credentials)).collect())
         except Exception as error:
             future.set_exception(error)
 

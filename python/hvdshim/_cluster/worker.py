@@ -1,4 +1,4 @@
-"""A rank that runs the driver's functions, in the main thread, which is where `distribute` follows them."""
+"""A rank that runs the driver's functions. They run in the main thread, where `distribute` follows them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import sys
 import traceback
 from typing import Any
 
-from ._channel import TICKET_VARIABLE, Ticket, dial
+from .channel import CREDENTIALS_VARIABLE, Credentials, connect
 
-# In `accelerate`, the first is set only once the program has started MPI.
+# In `accelerate`, HVDSHIM_RANK and HVDSHIM_SIZE are set only once the program has started MPI.
 _RANK_VARIABLES = ("HVDSHIM_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZE_VARIABLES = ("HVDSHIM_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -22,13 +22,13 @@ class Worker:
         self.pickler = importlib.import_module(pickler)
         self.instance: Any = None
 
-    def answer(self, verb: str, call: bytes) -> tuple[Any, ...]:
+    def answer(self, verb: str, call: bytes, wants_result: bool) -> tuple[Any, ...]:
         try:
             function, args, kwargs = self.pickler.loads(call)
             result = function(self.instance) if verb == "execute" else function(*args, **kwargs)
             if verb == "create":
                 self.instance, result = result, None
-            return "returned", self.pickler.dumps(result)
+            return "returned", self.pickler.dumps(result if wants_result else None)
         except BaseException as error:
             pickled = None
             with contextlib.suppress(Exception):
@@ -41,7 +41,7 @@ def _number(*names: str) -> int:
 
 
 def main(service: str, *resume_args: str) -> int:
-    channel = dial(Ticket.parse(os.environ.pop(TICKET_VARIABLE)))
+    channel = connect(Credentials.parse(os.environ.pop(CREDENTIALS_VARIABLE)))
     os.register_at_fork(after_in_child=channel.close)  # a data loader's workers would hide this one's death
     rank, size = _number(*_RANK_VARIABLES), _number(*_SIZE_VARIABLES)
     channel.send(service, rank, size, _number("HVDSHIM_RESTARTS"), socket.gethostname())
@@ -54,4 +54,4 @@ def main(service: str, *resume_args: str) -> int:
             if message[0] == "finish":
                 return 0
             channel.send(*worker.answer(*message))
-    os._exit(1)  # at a proper exit it would wait for the other ranks
+    os._exit(1)  # a normal exit would wait for the other ranks

@@ -7,7 +7,7 @@
  * Halving keeps half at each level and then gathers back: 2 log n steps, under 2S bytes.
  * If n is no power of two, the surplus ranks hand their data to a neighbour first and get the result last,
  * which adds two steps of S bytes. */
-#include "shim/collective/schedule.h"
+#include "shim/collective/net/schedule.h"
 
 static HvdRange kept(int place, int levels, size_t count)
 {

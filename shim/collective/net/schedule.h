@@ -1,5 +1,6 @@
-/* An algorithm on the wire is a pure function from a step's number to what a rank sends and receives in it.
- * exchange.c runs them all. Costs are for n ranks and S bytes, for each rank. */
+/* The interface of the network algorithms. A schedule is a pure function from a step's number to what a rank
+ * sends and receives in that step. internode.c runs all schedules. The costs that the algorithms state are
+ * per rank, for n ranks and S bytes. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,8 +14,8 @@ typedef enum {
     HVD_MERGE_REPLACE,
     HVD_MERGE_MINE_FIRST,   /* mine op theirs */
     HVD_MERGE_THEIRS_FIRST, /* theirs op mine */
-    HVD_MERGE_KEEP,         /* set it aside */
-    HVD_MERGE_ALL,          /* combine it, all that was set aside and mine, in rank order */
+    HVD_MERGE_KEEP,         /* keep the received data for a later HVD_MERGE_ALL */
+    HVD_MERGE_ALL,          /* combine the received data, all kept data and mine, in rank order */
 } HvdMerge;
 
 enum { HVD_NOBODY = -1 };

@@ -1,25 +1,25 @@
-/* A blocking allreduce between two ranks that share memory. Each hands the other all its data, chunk by
- * chunk, and reduces all of it: one hand-over, and S bytes each way.
+/* A blocking allreduce between two ranks that share memory. Each hands the other all its data, piece by
+ * piece, and reduces all of it: one hand-over, and S bytes each way.
  *
- *   slot   a0 -> b2 -> a4 ...     a rank writes its chunk n + 2 over the peer's chunk n as it reads that,
+ *   slot   a0 -> b2 -> a4 ...     a rank writes its piece n + 2 over the peer's piece n as it reads that,
  *   slot   b0 -> a2 -> b4 ...     so a cache line carries data each time that it changes cores
  *
- * Odd chunks have two more slots. Chunks are numbered on from call to call, so no slot is ever asked for. */
+ * Odd pieces have two more slots. Piece numbers run on across calls, so slots need no handshake. */
 #pragma once
 
 #include "shim/collective/header.h"
 #include "shim/kernel/kernel.h"
 
-enum { HVD_PAIR_CHUNK_BYTES = 16384, HVD_PAIR_SHARED_BYTES = 4 * HVD_PAIR_CHUNK_BYTES + 8192 };
+enum { HVD_PAIR_PIECE_BYTES = 16384, HVD_PAIR_SHARED_BYTES = 4 * HVD_PAIR_PIECE_BYTES + 8192 };
 
-/* Above this the data comes from memory and not from a cache, and the board is faster. */
+/* Above this the data comes from memory and not from a cache, and the shared-memory allreduce is faster. */
 enum { HVD_PAIR_MOST_BYTES = 4 << 20 };
 
 typedef struct {
     const HvdKernels *kernels;
     char *shared; /* HVD_PAIR_SHARED_BYTES of zeros */
     int index, peer_id;
-    uint64_t posted, reduced; /* chunks */
+    uint64_t posted, reduced; /* pieces */
 
     /* The current call. */
     const HvdTensor *tensor;
@@ -28,7 +28,8 @@ typedef struct {
     uint8_t skew;
 } HvdPair;
 
-/* Merges the header, and reduces `bytes` of the tensor: all, or none. */
+/* Starts a call that merges the header, and reduces the tensor. `bytes` is the tensor's size, or 0 for the
+ * header alone. */
 void hvd_pair_start(HvdPair *pair, const HvdTensor *tensor, size_t bytes, HvdHeader *header);
 
 /* Does not wait. Sets *moved if anything happened. */

@@ -1,10 +1,10 @@
-/* A draft has a folder, so that it keeps its name: PyTorch writes that into the file, and Keras goes by it.
- */
-#include "shim/base/launcher.h"
-#include "shim/base/slate.h"
-#include "shim/base/tree.h"
-#include "shim/replica/pause.h"
-#include "shim/replica/seat.h"
+/* Writes an elastic job's checkpoint in a temporary folder, and renames it into place when it is complete. A
+ * folder lets the file keep its name, which PyTorch writes into it and by which Keras picks the format. */
+#include "shim/base/remove_tree.h"
+#include "shim/distribute/elastic/pause.h"
+#include "shim/distribute/rank_context.h"
+#include "shim/job/control_page.h"
+#include "shim/job/launcher_env.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -16,7 +16,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Where the bytes would go. False unless that is a plain file, or a new one, that may be written. */
+/* Resolves the path. Returns false unless it leads to a writable regular file, or to a new one. */
 static bool find_target(const char *path, char target[PATH_MAX])
 {
     struct stat status;
@@ -29,7 +29,7 @@ static bool find_target(const char *path, char target[PATH_MAX])
            realpath(folder, real) && snprintf(target, PATH_MAX, "%s/%s", real, name) < PATH_MAX;
 }
 
-/* -1 if another writer has it. */
+/* Creates and locks the folder. Returns -1 if another writer has it, or after removing a stale one. */
 static int take(const char *folder)
 {
     struct stat status;
@@ -41,29 +41,28 @@ static int take(const char *folder)
                    fstat(lock, &status) == 0 && status.st_nlink;
     if (is_ours && is_new)
         return lock;
-    if (is_ours) /* it is what a lost host has left */
+    if (is_ours) /* a lost host has left it behind */
         hvd_tree_erase(folder);
     close(lock);
     return -1;
 }
 
-int hvd_draft_begin(const char *path, char draft[PATH_MAX])
+int hvd_atomic_save_begin(const char *path, char temporary[PATH_MAX])
 {
     char target[PATH_MAX], folder[PATH_MAX];
     struct stat old;
-    /* The files of the other ranks in `distribute` are not real ones. An empty file has nothing to lose, and
-     * may be a temporary one that the program holds open. */
-    if (!hvd_slate() || hvd_seat.job.rank || !find_target(path, target) ||
-        (stat(target, &old) == 0 && !old.st_size))
+    /* An empty file has nothing to lose, and may be a temporary one that the program holds open. */
+    if (!hvd_control_page() || !find_target(path, target) || (stat(target, &old) == 0 && !old.st_size))
         return -1;
     const char *name = basename(target);
     if (snprintf(folder, sizeof folder, "%.*s.%.200s.%d.hvdshim", (int)(name - target), target, name,
                  hvd_launcher_find().job.rank) >= PATH_MAX ||
-        snprintf(draft, PATH_MAX, "%s/%s", folder, basename(path)) >= PATH_MAX)
+        snprintf(temporary, PATH_MAX, "%s/%s", folder, basename(path)) >= PATH_MAX)
         return -1;
     int lock = take(folder);
-    if (lock >= 0 || (lock = take(folder)) >= 0)
-        memcpy(hvd_slate()->unfinished, folder, sizeof folder);
+    /* In `distribute` all ranks make the same calls, and the folder is rank 0's to clear away. */
+    if ((lock >= 0 || (lock = take(folder)) >= 0) && !hvd_rank_context.job.rank)
+        memcpy(hvd_control_page()->unfinished, folder, sizeof folder);
     return lock;
 }
 
@@ -83,7 +82,7 @@ static int move(const char *folder, const char *name, const char *target)
     return error;
 }
 
-/* Sharded weights are several files. The one that was asked for goes last. */
+/* Sharded weights are several files. The file that the program named is moved last. */
 static int move_all(const char *folder, const char *name, const char *target)
 {
     DIR *all = opendir(folder);
@@ -103,11 +102,11 @@ static int move_all(const char *folder, const char *name, const char *target)
     return error || !has_own ? error : move(folder, name, target);
 }
 
-int hvd_draft_end(const char *path, const char *draft, int lock, int is_whole)
+int hvd_atomic_save_end(const char *path, const char *temporary, int lock, int is_whole)
 {
     char target[PATH_MAX], folder[PATH_MAX];
-    const char *name = basename(draft);
-    snprintf(folder, sizeof folder, "%.*s", (int)(name - draft - 1), draft);
+    const char *name = basename(temporary);
+    snprintf(folder, sizeof folder, "%.*s", (int)(name - temporary - 1), temporary);
     int error = !is_whole ? 0 : find_target(path, target) ? move_all(folder, name, target) : ENOENT;
     hvd_tree_erase(folder);
     close(lock);

@@ -1,5 +1,5 @@
-#include "shim/replica/interrupt.h"
-#include "shim/base/slate.h"
+#include "shim/distribute/elastic/interrupt.h"
+#include "shim/job/control_page.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -8,24 +8,24 @@
 static struct sigaction handlers[2];
 static volatile sig_atomic_t interrupted;
 
-/* Programs also use that signal to end themselves and their children. */
-static bool is_preemption(const HvdSlate *slate, pid_t sender)
+/* Not every SIGTERM is a preemption: programs also send it to end themselves and their children. */
+static bool is_preemption(const HvdControlPage *control_page, pid_t sender)
 {
-    bool is_child = slate && getpid() != slate->trainer;
-    return slate && !slate->is_stopped && sender != getpid() &&
-           !(is_child && (sender == slate->trainer || sender == getppid()));
+    bool is_child = control_page && getpid() != control_page->trainer;
+    return control_page && !control_page->is_stopped && sender != getpid() &&
+           !(is_child && (sender == control_page->trainer || sender == getppid()));
 }
 
 static void on_signal(int number, siginfo_t *info, void *context)
 {
     const struct sigaction *own = &handlers[number == SIGTERM];
-    HvdSlate *slate = hvd_slate();
-    if (number == SIGTERM && is_preemption(slate, info->si_pid)) {
+    HvdControlPage *control_page = hvd_control_page();
+    if (number == SIGTERM && is_preemption(control_page, info->si_pid)) {
         int error = errno;
-        bool is_handled = getpid() == slate->trainer && own->sa_handler != SIG_DFL;
-        slate->has_own_handler |= is_handled;
-        slate->is_preempted = slate->wants_pause = true;
-        hvd_slate_ring();
+        bool is_handled = getpid() == control_page->trainer && own->sa_handler != SIG_DFL;
+        control_page->has_own_handler |= is_handled;
+        control_page->is_preempted = control_page->wants_pause = true;
+        hvd_control_page_notify_agent();
         errno = error;
         if (!is_handled)
             return;
@@ -55,14 +55,14 @@ static void watch(int number, bool even_by_default)
 
 void hvd_interrupts_watch(void)
 {
-    bool is_elastic = hvd_slate(); /* the handler must not be the first to look */
+    bool is_elastic = hvd_control_page(); /* maps the page now, which a handler cannot do */
     watch(SIGINT, false);
     watch(SIGTERM, is_elastic);
 }
 
 void hvd_interrupts_shelter(void)
 {
-    if (hvd_slate())
+    if (hvd_control_page())
         watch(SIGTERM, true);
 }
 

@@ -1,7 +1,7 @@
-#include "shim/replica/pause.h"
-#include "shim/base/slate.h"
-#include "shim/base/variable.h"
-#include "shim/replica/interrupt.h"
+#include "shim/distribute/elastic/pause.h"
+#include "shim/base/env.h"
+#include "shim/distribute/elastic/interrupt.h"
+#include "shim/job/control_page.h"
 
 #include <stdatomic.h>
 #include <unistd.h>
@@ -12,14 +12,14 @@ static int program;
 
 void hvd_pause_enlist(void)
 {
-    HvdSlate *slate = hvd_slate();
-    if (slate) {
-        slate->trainer = getpid();
-        program = slate->programs++;
-        has_saved |= hvd_variable_number(HVD_RESTARTS_VARIABLE) > 0; /* it is where it has resumed */
+    HvdControlPage *control_page = hvd_control_page();
+    if (control_page) {
+        control_page->trainer = getpid();
+        program = control_page->programs++;
+        has_saved |= hvd_env_number(HVD_RESTARTS_VARIABLE) > 0; /* a restarted job is at its checkpoint */
     }
     hvd_interrupts_watch();
-    hvd_slate_ring();
+    hvd_control_page_notify_agent();
 }
 
 int hvd_pause_program(void)
@@ -29,7 +29,7 @@ int hvd_pause_program(void)
 
 int hvd_pause_is_wanted(void)
 {
-    return hvd_slate() && hvd_slate()->wants_pause;
+    return hvd_control_page() && hvd_control_page()->wants_pause;
 }
 
 void hvd_pause_note_checkpoint(void)
@@ -46,13 +46,13 @@ void hvd_pause_hold(void)
 {
     if (!is_due)
         return;
-    hvd_slate()->has_paused = true;
-    for (hvd_slate_ring();;)
+    hvd_control_page()->has_paused = true;
+    for (hvd_control_page_notify_agent();;)
         pause();
 }
 
 void hvd_pause_refuse(void)
 {
-    if (hvd_slate())
-        hvd_slate()->is_refused = true;
+    if (hvd_control_page())
+        hvd_control_page()->is_refused = true;
 }

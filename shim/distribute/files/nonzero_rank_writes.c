@@ -1,11 +1,9 @@
 /* The changes of a rank other than 0, made in its own layer. They fail where the real ones would. */
 #include "shim/base/log.h"
-#include "shim/base/tree.h"
-#include "shim/replica/files/internal.h"
+#include "shim/base/remove_tree.h"
+#include "shim/distribute/files/internal.h"
 
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 static const unsigned below = ~HVD_IN(HVD_LAYER_OWN);
@@ -26,15 +24,25 @@ static int may_change_parent(const HvdNode *node)
     return may_write(parent);
 }
 
+void hvd_scratch_complain(const char *name)
+{
+    hvd_log(HVD_ERROR, "cannot copy %s to %s: %s; set scratch_dir in [files] to a place with room", name,
+            hvd_view.home[HVD_LAYER_OWN], strerror(errno));
+}
+
 static int copy_up(const HvdNode *node, bool with_content, char path[PATH_MAX])
 {
     char source[PATH_MAX];
     if (hvd_layer_prepare(HVD_LAYER_OWN, node->name, path) != 0)
         return -1;
+    if (S_ISLNK(node->mode))
+        hvd_rank_files->own.has_links = true;
     HvdLayer top = hvd_node_top(node);
     if (top == HVD_LAYER_OWN)
         return 0;
     hvd_layer_path(top, node->name, source);
+    struct stat old;
+    bool was_file = lstat(source, &old) == 0 && S_ISREG(old.st_mode);
     int result = hvd_layer_copy(HVD_LAYER_OWN, source, path, with_content);
     /* If rank 0 began to change it meanwhile, the journal has the one to copy. */
     if (top == HVD_LAYER_REAL && hvd_journal_has(node->name, strlen(node->name))) {
@@ -44,8 +52,9 @@ static int copy_up(const HvdNode *node, bool with_content, char path[PATH_MAX])
         result = hvd_layer_copy(HVD_LAYER_OWN, source, path, with_content);
     }
     if (result != 0)
-        hvd_log(HVD_ERROR, "cannot copy %s to %s: %s; set scratch_dir in [files] to a place with room",
-                node->name, hvd_view.home[HVD_LAYER_OWN], strerror(errno));
+        hvd_scratch_complain(node->name);
+    else if (was_file)
+        hvd_readers_move(&old, path);
     return result;
 }
 
@@ -118,13 +127,14 @@ static int check_removal(const HvdNode *node, bool is_folder)
 
 int hvd_scratch_remove(HvdNode *node, bool is_folder)
 {
-    char path[PATH_MAX];
     if (!node->layers)
         return hvd_refuse(ENOENT);
-    if (check_removal(node, is_folder) != 0 || hvd_layer_path(HVD_LAYER_OWN, node->name, path) != 0)
+    if (check_removal(node, is_folder) != 0)
         return -1;
+    if (S_ISLNK(node->mode))
+        hvd_rank_files->own.has_links = true;
     if (node->layers & HVD_IN(HVD_LAYER_OWN))
-        hvd_tree_erase(path);
+        hvd_copies_erase(node->name);
     return hide_lower(node);
 }
 
@@ -135,7 +145,7 @@ static int copy_tree_up(HvdNode *node, void *context)
         return 0;
     if (copy_up(node, true, path) != 0)
         return -1;
-    return S_ISDIR(node->mode) && node->layers & below ? hvd_node_each(node, copy_tree_up, context) : 0;
+    return S_ISDIR(node->mode) ? hvd_node_each(node, copy_tree_up, context) : 0;
 }
 
 int hvd_scratch_rename(HvdNode *from, HvdNode *to, unsigned flags)
@@ -157,6 +167,8 @@ int hvd_scratch_rename(HvdNode *from, HvdNode *to, unsigned flags)
     if ((to->layers && check_removal(to, is_folder) != 0) || may_change_parent(from) != 0 ||
         copy_tree_up(from, NULL) != 0 || make_room(to, target) != 0)
         return -1;
+    if (S_ISLNK(to->mode))
+        hvd_rank_files->own.has_links = true;
     if (is_folder)
         hvd_tree_erase(target); /* it holds only whiteouts */
     hvd_layer_path(HVD_LAYER_OWN, from->name, source);

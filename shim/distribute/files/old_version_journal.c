@@ -1,52 +1,21 @@
-/* Rank 0 keeps the old state of a path before it first changes it. */
-#include "shim/base/clock.h"
+/* Rank 0 keeps the old state of a path before it changes that ahead of the other ranks. */
 #include "shim/base/log.h"
-#include "shim/replica/files/internal.h"
+#include "shim/base/remove_tree.h"
+#include "shim/distribute/files/internal.h"
 
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
-/* A reader may have the file mapped for good. */
-#define LONGEST_WAIT (10 * HVD_SECOND)
-
-/* Whether the journal already says what was at `name`: by an entry, or because its folder is new. */
-static bool is_kept(const char *name)
+bool hvd_journal_is_kept(const char *name)
 {
-    char path[PATH_MAX];
-    if (hvd_layer_path(HVD_LAYER_JOURNAL, name, path) != 0)
-        return false;
-    for (char *end = path + strlen(path) - strlen(name); *end;) {
-        struct stat status;
-        end = strchrnul(end + 1, '/');
-        char next = *end;
-        *end = '\0';
-        if (lstat(path, &status) != 0)
-            return false;
-        if (!S_ISDIR(status.st_mode))
-            return true;
-        *end = next;
-    }
-    return true;
+    return hvd_layer_covers(HVD_LAYER_JOURNAL, name) || hvd_journal_has(name, strlen(name));
 }
 
-static void await_readers(const char *name)
+static void note(const HvdNode *node)
 {
-    /* Closing any descriptor drops the process's POSIX locks on a file, but it has none yet: this is the
-     * first time that it opens the file to write. */
-    int fd = open(name, O_RDONLY | O_CLOEXEC);
-    for (int64_t start = hvd_now(); fd >= 0; nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL)) {
-        struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = HVD_HOLD_OFFSET, .l_len = 1};
-        if (fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_RDLCK || lock.l_start != HVD_HOLD_OFFSET)
-            break;
-        if (hvd_now() - start > LONGEST_WAIT) {
-            hvd_log(HVD_WARNING, "the program changes %s while another rank still has it open", name);
-            break;
-        }
-    }
-    if (fd >= 0)
-        close(fd);
+    hvd_filter_add(&hvd_channel->journal, node->name);
+    if (S_ISLNK(node->mode))
+        hvd_channel->journal.has_links = true;
 }
 
 /* Returns whether the node is a folder that the other ranks see too. */
@@ -57,17 +26,22 @@ static bool keep_name(const HvdNode *node)
     if (!S_ISDIR(node->mode) || hvd_layer_path(HVD_LAYER_JOURNAL, node->name, path) != 0 ||
         lstat(path, &kept) != 0 || !S_ISDIR(kept.st_mode) || lstat(node->name, &real) != 0)
         return false;
+    hvd_rank_files->has_moved_folders = true;
     hvd_journal_name_link(&real, path);
     (void)!symlink(node->name, path); /* fails if it has been moved before */
     return true;
 }
 
-/* If the file is `doomed`, nothing can change it any more, and a second name is as good as a copy. */
+/* Saves a node's old state. A `doomed` file is about to be removed, so nothing can change it any more, and a
+ * hard link serves as its copy. */
 static int keep(const HvdNode *node, bool doomed)
 {
     char path[PATH_MAX];
     struct stat status;
-    if (node->exempt || is_kept(node->name))
+    if (node->exempt)
+        return 0;
+    note(node);
+    if (hvd_journal_is_kept(node->name))
         return 0;
     int result = node->layers ? hvd_layer_prepare(HVD_LAYER_JOURNAL, node->name, path)
                               : hvd_layer_hide(HVD_LAYER_JOURNAL, node->name);
@@ -77,7 +51,7 @@ static int keep(const HvdNode *node, bool doomed)
     /* Another thread may have got ahead. And a process that outlives the job has no journal, and needs none.
      */
     int error = errno;
-    if (result == 0 || is_kept(node->name) || !hvd_journal_has("", 0))
+    if (result == 0 || hvd_journal_is_kept(node->name) || !hvd_journal_has("", 0))
         return 0;
     hvd_log(HVD_ERROR,
             "cannot keep the old state of %s in %s: %s; set journal_dir in [files] to a place with room",
@@ -90,15 +64,16 @@ int hvd_journal_prepare(const HvdNode *node, unsigned intent)
     if (!node->layers)
         return intent & HVD_FILE_CREATE ? keep(node, false) : 0;
     if (!(intent & HVD_FILE_WRITE) || intent & HVD_FILE_EXCLUSIVE || !S_ISREG(node->mode) ||
-        is_kept(node->name) || faccessat(AT_FDCWD, node->name, W_OK, AT_EACCESS) != 0)
+        hvd_journal_is_kept(node->name) || faccessat(AT_FDCWD, node->name, W_OK, AT_EACCESS) != 0)
         return 0;
     if (keep(node, false) != 0)
         return -1;
-    await_readers(node->name);
+    hvd_readers_await(node->name);
     return 0;
 }
 
-/* A doomed file that is still there can be changed after all, so its second name must become a copy. */
+/* If the removal has failed, the file can be changed after all, so the journal's hard link must become a true
+ * copy. */
 int hvd_journal_confirm(const HvdNode *node, int result)
 {
     char path[PATH_MAX], draft[PATH_MAX + 32];
@@ -132,6 +107,7 @@ static int keep_tree(HvdNode *node, void *context)
 static int keep_arrival(HvdNode *node, void *context)
 {
     HvdNode target;
+    note(node);
     if (hvd_node_child(context, basename(node->name), &target) != 0 || keep(&target, false) != 0)
         return -1;
     return S_ISDIR(node->mode) ? hvd_node_each(node, keep_arrival, &target) : 0;
@@ -146,8 +122,56 @@ int hvd_journal_rename(HvdNode *from, HvdNode *to, unsigned flags)
         return -1;
     if (!from->layers)
         return hvd_refuse(ENOENT);
-    if ((!from->exempt && keep_tree(from, NULL) != 0) || hvd_journal_remove(to) != 0 ||
-        (S_ISDIR(from->mode) && !to->exempt && hvd_node_each(from, keep_arrival, to) != 0))
+    if ((!from->exempt && keep_tree(from, NULL) != 0) || hvd_journal_remove(to) != 0)
         return -1;
-    return 0;
+    return S_ISDIR(from->mode) && !to->exempt ? hvd_node_each(from, keep_arrival, to) : 0;
+}
+
+int hvd_journal_split(const char *name)
+{
+    char path[PATH_MAX], draft[PATH_MAX + 32];
+    HvdListing real = {0};
+    snprintf(draft, sizeof draft, "%s/split-%d", hvd_view.home[HVD_LAYER_JOURNAL], (int)gettid());
+    if (hvd_layer_path(HVD_LAYER_JOURNAL, name, path) != 0 || mkdir(draft, 0755) != 0)
+        return -1;
+    int folder = open(draft, O_PATH | O_CLOEXEC), result = hvd_listing_read(HVD_LAYER_REAL, name, &real);
+    for (size_t i = 0; result == 0 && i < real.count; i++) {
+        hvd_filter_add(&hvd_channel->journal, real.entries[i]->d_name);
+        if (!hvd_is_dots(real.entries[i]->d_name))
+            result = symlinkat(HVD_WHITEOUT, folder, real.entries[i]->d_name);
+    }
+    if (result == 0 && hvd_rename(AT_FDCWD, draft, AT_FDCWD, path, RENAME_EXCHANGE) != 0)
+        result = unlink(path) == 0 ? rename(draft, path) : -1;
+    hvd_listing_free(&real);
+    close(folder);
+    hvd_tree_erase(draft);
+    return result;
+}
+
+static int forget_names(HvdNode *node, void *context)
+{
+    char link[PATH_MAX + 64];
+    struct stat status;
+    if (!S_ISDIR(node->mode) || lstat(node->name, &status) != 0)
+        return 0;
+    hvd_journal_name_link(&status, link);
+    unlink(link);
+    return hvd_node_each(node, forget_names, context);
+}
+
+void hvd_journal_expose(const char *name)
+{
+    char above[PATH_MAX], path[PATH_MAX];
+    HvdNode node;
+    if (!hvd_rank_files->changes || !*name)
+        return;
+    for (size_t length; (length = hvd_layer_covers(HVD_LAYER_JOURNAL, name)) && name[length];) {
+        *(char *)mempcpy(above, name, length) = '\0';
+        if (hvd_journal_split(above) != 0)
+            return;
+    }
+    if (hvd_layer_path(HVD_LAYER_JOURNAL, name, path) == 0)
+        hvd_tree_erase(path);
+    if (hvd_rank_files->has_moved_folders && hvd_node_resolve(AT_FDCWD, name, false, &node) == 0)
+        forget_names(&node, NULL);
 }

@@ -1,14 +1,13 @@
 /* Finds a path in the layers, one part at a time, as the kernel would. */
-#include "shim/replica/files/internal.h"
+#include "shim/distribute/files/internal.h"
 
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { MOST_LINKS = 40 };
 
-static const char root[] = "/root";
+static const char root[] = "/root", deleted[] = " (deleted)";
 
 int hvd_layer_path(HvdLayer layer, const char *name, char path[PATH_MAX])
 {
@@ -34,7 +33,12 @@ static const char *without_layer(const char *path)
 void hvd_files_name(char *path)
 {
     const char *name = without_layer(path);
-    memmove(path, name, strlen(name) + 1);
+    size_t length = strlen(name), stem = length - MIN(length, strlen(deleted));
+    /* An open file leaves its layer when the real one can take its place. */
+    if (name != path && !strcmp(name + stem, deleted))
+        length = stem;
+    memmove(path, name, length);
+    path[length] = '\0';
 }
 
 bool hvd_journal_has(const char *name, size_t length)
@@ -79,7 +83,8 @@ static int probe(HvdNode *node, unsigned layers)
     return 0;
 }
 
-/* Rank 0 keeps a node before it changes it, so the journal corrects what the real layer has just shown. */
+/* Rank 0 saves a node in the journal before it changes it. So if the journal has the node now, what the real
+ * layer has just shown may be too new. */
 static int confirm(HvdNode *node, unsigned layers, int result)
 {
     bool from_real =
@@ -95,9 +100,23 @@ int hvd_node_probe(HvdNode *node, unsigned layers)
     return confirm(node, layers, probe(node, layers));
 }
 
+/* Communication libraries meet their peers under these names. */
+static bool is_for_peers(const char *entry)
+{
+    static const char *const prefixes[] = {"nccl-", "cuda.", "ucx_",      "vader_segment", "sm_segment",
+                                           "psm2_", "psm3_", "open_mpi.", "sem."};
+    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
+        if (!strncmp(entry, prefixes[i], strlen(prefixes[i])))
+            return true;
+    return false;
+}
+
 static bool is_exempt(const char *name)
 {
     size_t length = strlen(name);
+    if (!strncmp(name, "/dev/", 5) && strcmp(name, "/dev/shm") != 0 &&
+        (strncmp(name, "/dev/shm/", 9) != 0 || is_for_peers(name + 9)))
+        return true;
     for (const char *at = hvd_view.shared; (at = strstr(at, name)); at++)
         if (at[-1] == ':' && at[length] == ':')
             return true;
@@ -131,32 +150,31 @@ int hvd_node_child(const HvdNode *parent, const char *entry, HvdNode *child)
 
 void hvd_journal_name_link(const struct stat *folder, char link[PATH_MAX + 64])
 {
-    snprintf(link, PATH_MAX + 64, "%s/name-%llx", hvd_view.home[HVD_LAYER_JOURNAL],
+    snprintf(link, PATH_MAX + 64, "%s/" HVD_NAME_PREFIX "%llx", hvd_view.home[HVD_LAYER_JOURNAL],
              (unsigned long long)folder->st_ino ^ (unsigned long long)folder->st_dev << 48);
 }
 
 int hvd_files_folder_name(int folder, char out[PATH_MAX])
 {
-    char link[PATH_MAX + 64] = "/proc/self/cwd", first[PATH_MAX];
+    char link[PATH_MAX + 64], first[PATH_MAX];
     struct stat status;
-    if (folder != AT_FDCWD)
-        snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
-    ssize_t length = readlink(link, out, PATH_MAX - 1);
-    if (length < 0 || *out != '/')
-        return hvd_refuse(length < 0 ? EBADF : ENOTDIR);
-    out[length] = '\0';
+    HvdLink own = folder == AT_FDCWD ? (HvdLink){"/proc/self/cwd"} : hvd_descriptor_link(folder);
+    if (!hvd_read_link(own.path, out))
+        return hvd_refuse(EBADF);
+    if (*out != '/')
+        return hvd_refuse(ENOTDIR);
     /* Rank 0 may have moved or removed a folder that this rank is in. It leaves the name behind first. */
     if (!hvd_view_is_real() && without_layer(out) == out &&
         fstatat(folder, "", &status, AT_EMPTY_PATH) == 0) {
         hvd_journal_name_link(&status, link);
-        if ((length = readlink(link, first, sizeof first - 1)) > 0)
-            *(char *)mempcpy(out, first, (size_t)length) = '\0';
+        if (hvd_read_link(link, first))
+            stpcpy(out, first);
     }
     hvd_files_name(out);
     return 0;
 }
 
-static int make_absolute(int folder, const char *path, char out[PATH_MAX])
+int hvd_path_absolute(int folder, const char *path, char out[PATH_MAX])
 {
     out[0] = '\0';
     if (*path != '/' && hvd_files_folder_name(folder, out) != 0)
@@ -171,12 +189,11 @@ static int redirect(HvdNode *node, bool is_link, const char *rest, char path[PAT
     char link[PATH_MAX], target[PATH_MAX] = ".";
     if (is_link) {
         hvd_layer_path(hvd_node_top(node), node->name, link);
-        ssize_t length = readlink(link, target, sizeof target - 1);
+        bool is_read = hvd_read_link(link, target);
         if (overtaken(node))
             return hvd_refuse(EAGAIN);
-        if (length < 0)
+        if (!is_read)
             return -1;
-        target[length] = '\0';
     }
     const char *slash = strrchr(node->name, '/');
     int kept = *target == '/' || !slash ? 0 : (int)(slash - node->name);
@@ -185,6 +202,27 @@ static int redirect(HvdNode *node, bool is_link, const char *rest, char path[PAT
         return hvd_refuse(ENAMETOOLONG);
     stpcpy(path, link);
     return 0;
+}
+
+/* A process's links in /proc lead to its folders and open files. A rank could change a real file through
+ * those, unless it has opened that file for writing, and so has a copy. Puts the target in the link's place.
+ */
+static bool follow_process_link(const char *name, bool follow, char path[PATH_MAX])
+{
+    char link[PATH_MAX], target[PATH_MAX];
+    struct stat own, found, named;
+    for (const char *end = name; hvd_files_may_lead_out(name) && *end;) {
+        end = strchrnul(end + 1, '/');
+        *(char *)mempcpy(link, name, (size_t)(end - name)) = '\0';
+        hvd_read_link(link, target);
+        if (*target != '/' || !strncmp(target, "/proc/", 6))
+            continue;
+        return (follow || *end) && lstat(link, &own) == 0 && stat(link, &found) == 0 &&
+               (S_ISDIR(found.st_mode) || (S_ISREG(found.st_mode) && !(own.st_mode & S_IWUSR))) &&
+               stat(target, &named) == 0 && named.st_ino == found.st_ino && named.st_dev == found.st_dev &&
+               snprintf(path, PATH_MAX, "%s%s", target, end) < PATH_MAX;
+    }
+    return false;
 }
 
 /* Returns 1 if it has rewritten `path`, which then needs another walk. */
@@ -206,9 +244,11 @@ static int walk(char path[PATH_MAX], bool follow, HvdNode *node, int *links)
             return redirect(node, false, rest, path) == 0 ? 1 : -1;
         if (descend(node, part, length) != 0)
             return -1;
-        /* The links there are the kernel's to follow. */
-        if (!strcmp(node->name, "/proc") || !strcmp(node->name, "/dev") || !strcmp(node->name, "/sys"))
-            return *rest ? append(node->name, rest + 1, strlen(rest + 1)) : 0;
+        if (!strcmp(node->name, "/proc") || !strcmp(node->name, "/sys") || hvd_files_is_virtual(node->name)) {
+            if (*rest && append(node->name, rest + 1, strlen(rest + 1)) != 0)
+                return -1;
+            return ++*links <= MOST_LINKS && follow_process_link(node->name, follow, path);
+        }
         if (S_ISLNK(node->mode) && (follow || *rest)) {
             if (++*links > MOST_LINKS)
                 return hvd_refuse(ELOOP);
@@ -223,14 +263,19 @@ static int walk(char path[PATH_MAX], bool follow, HvdNode *node, int *links)
 int hvd_node_resolve(int folder, const char *path, bool follow, HvdNode *node)
 {
     char rest[PATH_MAX];
+    node->name[0] = '\0';
+    node->exempt = false;
+    node->layers = node->mode = 0;
     if (!path || !*path)
         return hvd_refuse(path ? ENOENT : EFAULT);
-    if (make_absolute(folder, path, rest) != 0)
+    if (hvd_path_absolute(folder, path, rest) != 0)
         return -1;
     for (int links = 0;;) {
+        uint64_t sweeps = hvd_rank_files->sweeps;
         int result = walk(rest, follow, node, &links), error = errno;
         bool unsettled = result < 0 || !node->layers || node->layers & HVD_IN(HVD_LAYER_REAL);
-        if (result <= 0 && (node->exempt || !unsettled || !overtaken(node))) {
+        if (result <= 0 && sweeps == hvd_rank_files->sweeps &&
+            (node->exempt || !unsettled || !overtaken(node))) {
             errno = error;
             return result;
         }

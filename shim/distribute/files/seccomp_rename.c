@@ -1,6 +1,6 @@
 /* Rust's tempfile crate, and so safetensors, renames by a system call of its own, past libc. On ranks other
  * than 0 the kernel turns such a call into a signal, and the handler makes it in the view. */
-#include "shim/replica/files/internal.h"
+#include "shim/distribute/files/internal.h"
 
 #include <linux/audit.h>
 #include <linux/filter.h>
@@ -11,7 +11,8 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-/* In the sixth argument, which these calls do not have, it lets our own through. */
+/* The filter lets our own renames through by this value in the sixth argument, which these calls do not use.
+ */
 enum { PASSWORD = 0x68766473 };
 
 #if defined(__x86_64__)
@@ -42,7 +43,7 @@ static void on_trap(int number, siginfo_t *info, void *context)
     bool entered = hvd_files_enter();
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
     const char *from = (const char *)ARGUMENT(state, 1), *to = (const char *)ARGUMENT(state, 3);
-    int result = (entered ? hvd_files_rename
+    int result = (entered ? hvd_rename_unordered
                           : hvd_rename)((int)ARGUMENT(state, 0), from, (int)ARGUMENT(state, 2), to,
                                         info->si_syscall == SYS_renameat2 ? (unsigned)ARGUMENT(state, 4) : 0);
     RESULT(state) = result == 0 ? 0 : -errno;
@@ -51,13 +52,13 @@ static void on_trap(int number, siginfo_t *info, void *context)
     errno = error;
 }
 
-void hvd_trap_handle(void)
+void hvd_seccomp_handle_renames(void)
 {
     sigaction(SIGSYS, &(struct sigaction){.sa_sigaction = on_trap, .sa_flags = SA_SIGINFO | SA_NODEFER},
               NULL);
 }
 
-void hvd_files_confine(void)
+void hvd_files_trap_renames(void)
 {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, arch)),

@@ -1,6 +1,7 @@
-/* Adasum of one tensor. Every rank sees every change, a piece at a time, so it moves N times its bytes. */
+/* Adasum of one tensor. Every rank gathers all ranks' changes, piece by piece, so it moves N times the
+ * bytes. */
 #include "shim/collective/adasum.h"
-#include "shim/replica/internal.h"
+#include "shim/distribute/internal.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
@@ -28,13 +29,13 @@ static void scale(const HvdArray *array, double factor)
 /* Adds this rank's row of dot products to `row`. */
 static int multiply(const HvdArray *change, char *pieces, double *row)
 {
-    size_t ranks = (size_t)hvd_replica.size, bytes = hvd_array_bytes(change);
+    size_t ranks = (size_t)hvd_connection->size, bytes = hvd_array_bytes(change);
     for (size_t at = 0; at < bytes; at += PIECE_BYTES) {
         size_t length = MIN(PIECE_BYTES, bytes - at);
         const char *own = (const char *)change->data + at;
         memset(pieces, 0, ranks * length);
-        memcpy(pieces + (size_t)hvd_replica.rank * length, own, length);
-        if (hvd_replica_sum(&(HvdArray){pieces, (int64_t)(ranks * length), HVD_U8}) < 0)
+        memcpy(pieces + (size_t)hvd_connection->rank * length, own, length);
+        if (hvd_distribute_sum(&(HvdArray){pieces, (int64_t)(ranks * length), HVD_U8}) < 0)
             return -1;
         for (size_t rank = 0; rank < ranks; rank++)
             row[rank] += dot(own, pieces + rank * length, hvd_type_count((HvdType)change->type, length),
@@ -45,21 +46,21 @@ static int multiply(const HvdArray *change, char *pieces, double *row)
 
 int hvd_adasum(const HvdArray *change)
 {
-    size_t ranks = (size_t)hvd_replica.size;
+    size_t ranks = (size_t)hvd_connection->size;
     char *pieces = hvd_allocate(ranks, PIECE_BYTES);
     double *dots = hvd_allocate(ranks * (ranks + 1), sizeof *dots);
     if (!hvd_step_is_active())
         scale(change, 0);
-    int result = pieces && dots ? multiply(change, pieces, dots + (size_t)hvd_replica.rank * ranks) : -1;
+    int result = pieces && dots ? multiply(change, pieces, dots + (size_t)hvd_connection->rank * ranks) : -1;
     if (result == 0)
-        result = hvd_replica_sum(&(HvdArray){dots, (int64_t)(ranks * ranks), HVD_F64});
+        result = hvd_distribute_sum(&(HvdArray){dots, (int64_t)(ranks * ranks), HVD_F64});
     if (result == 0) {
         double *weights = dots + ranks * ranks;
-        hvd_adasum_weights(dots, hvd_replica.size, weights);
-        scale(change, weights[hvd_replica.rank]);
-        result = hvd_replica_sum(change);
+        hvd_adasum_weights(dots, hvd_connection->size, weights);
+        scale(change, weights[hvd_connection->rank]);
+        result = hvd_distribute_sum(change);
     }
     free(pieces);
     free(dots);
-    return hvd_replica_check(result == 0 ? HVD_OK : HVD_FAILED);
+    return hvd_distribute_check(result == 0 ? HVD_OK : HVD_FAILED);
 }

@@ -1,26 +1,24 @@
-/* On one host, the ranks that are ahead do the sums, between two nodes of their backward pass: the cores are
- * all busy, so a thread would only take turns with it. Between hosts, the engine's thread keeps the network
- * busy. */
-#include "shim/replica/traffic.h"
+/* On one host, the ranks that are ahead do the sums in shared memory, between two nodes of their backward
+ * pass. All cores are busy, so a thread would only take turns with backward. Between hosts, the engine's
+ * thread keeps the network busy. */
+#include "shim/distribute/gradients/cpu_allreduce_queue.h"
 #include "shim/base/clock.h"
-#include "shim/collective/resident.h"
-#include "shim/replica/internal.h"
-#include "shim/replica/survival.h"
-#include "shim/transport/arena.h"
+#include "shim/collective/shm/in_place.h"
+#include "shim/distribute/elastic/fault_tolerance.h"
+#include "shim/distribute/internal.h"
+#include "shim/transport/gradient_arena.h"
 
 #include <sched.h>
-#include <stdatomic.h>
-#include <stdlib.h>
 
 enum { PACK_BYTES = 4 << 20 };
-/* A smaller sum in shared memory takes less time than being told of it. */
+/* For a smaller gradient, the adapter's call during backward costs more than the sum in shared memory. */
 enum { EARLY_BYTES_IN_PLACE = 256 * 1024 };
 
 #define UNLISTED UINT64_MAX
 #define SLACK (10 * HVD_MILLISECOND)
 
-static HvdResident resident; /* its size is 0 if it is not used */
-static HvdParcel *first, **last = &first;
+static HvdInPlace in_place; /* its size is 0 if it is not used */
+static HvdPendingGradient *first, **last = &first;
 static size_t listed;
 static _Atomic size_t undone;
 static _Atomic bool broken;
@@ -28,54 +26,48 @@ static char *pack;
 
 static bool map_arenas(const HvdSegmentOffer *offers)
 {
-    for (int rank = 0; rank < hvd_replica.size; rank++) {
+    for (int rank = 0; rank < hvd_connection->size; rank++) {
         HvdSegment segment;
-        if (rank == hvd_replica.rank)
+        if (rank == hvd_connection->rank)
             continue;
         if (hvd_segment_attach(&segment, &offers[rank], hvd_arena_size()))
             return false;
-        resident.bases[rank] = segment.base;
+        in_place.bases[rank] = segment.base;
     }
     return true;
 }
 
-int hvd_traffic_setup(void)
+int hvd_gradient_queue_setup(void)
 {
-    const HvdConfig *config = hvd_replica.config;
-    static HvdSegmentOffer offers[HVD_RESIDENT_RANKS];
+    const HvdConfig *config = hvd_connection->config;
+    static HvdSegmentOffer offers[HVD_IN_PLACE_RANKS];
     if (!(pack = hvd_allocate(1, PACK_BYTES)))
-        return hvd_replica_check(HVD_FAILED);
-    if (!hvd_replica.on_one_host || !config->engine_shared_memory || !config->engine_zero_copy ||
-        hvd_replica.size > HVD_RESIDENT_RANKS || hvd_survival_is_on())
+        return hvd_distribute_check(HVD_FAILED);
+    if (!hvd_connection->on_one_host || !config->engine_shared_memory || !config->engine_zero_copy ||
+        hvd_connection->size > HVD_IN_PLACE_RANKS || hvd_fault_tolerance_is_on())
         return 0;
     char *own =
-        hvd_arena_is_wired() ? hvd_arena_open(&offers[hvd_replica.rank], hvd_resident_overhead()) : NULL;
-    resident.bases[hvd_replica.rank] = own;
-    if (hvd_replica_allreduce(offers, (size_t)hvd_replica.size * sizeof *offers, HVD_U8, HVD_SUM) < 0)
+        hvd_arena_is_hooked() ? hvd_arena_open(&offers[hvd_connection->rank], hvd_in_place_overhead()) : NULL;
+    in_place.bases[hvd_connection->rank] = own;
+    if (hvd_distribute_allreduce(offers, (size_t)hvd_connection->size * sizeof *offers, HVD_U8, HVD_SUM) < 0)
         return -1;
     uint8_t usable = own && map_arenas(offers);
-    if (hvd_replica_allreduce(&usable, 1, HVD_U8, HVD_MIN) < 0)
+    if (hvd_distribute_allreduce(&usable, 1, HVD_U8, HVD_MIN) < 0)
         return -1;
-    if (!usable && hvd_replica.rank == 0)
+    if (!usable && hvd_connection->rank == 0)
         hvd_log(HVD_INFO, "gradients will be copied, because they cannot be allocated in shared memory here");
-    resident.kernels = hvd_kernels_select((HvdKernelChoice)config->engine_kernel);
-    resident.rank = hvd_replica.rank;
-    resident.size = usable ? hvd_replica.size : 0;
-    resident.capacity = hvd_arena_size();
+    in_place.kernels = hvd_kernels_select((HvdKernelChoice)config->engine_kernel);
+    in_place.rank = hvd_connection->rank;
+    in_place.size = usable ? hvd_connection->size : 0;
+    in_place.capacity = hvd_arena_size();
     if (usable)
-        hvd_policy.early_bytes = EARLY_BYTES_IN_PLACE;
+        hvd_policy_set_early_bytes(EARLY_BYTES_IN_PLACE);
     return 0;
 }
 
-void hvd_traffic_expect(size_t bytes)
+void hvd_gradient_queue_capture(bool on)
 {
-    if (resident.size)
-        hvd_arena_expect(bytes);
-}
-
-void hvd_traffic_capture(bool on)
-{
-    hvd_arena_capture(on && resident.size);
+    hvd_arena_capture(on && in_place.size);
 }
 
 static void on_done(HvdTensor *tensor, HvdStatus status)
@@ -86,37 +78,39 @@ static void on_done(HvdTensor *tensor, HvdStatus status)
     undone--;
 }
 
-int hvd_traffic_send(HvdParcel *parcel, const HvdArray *gradient, HvdTrack track)
+int hvd_gradient_queue_send(HvdPendingGradient *pending, const HvdArray *gradient, HvdTrack track)
 {
-    *parcel = (HvdParcel){{.input = gradient->data,
-                           .output = gradient->data,
-                           .count = (size_t)gradient->count,
-                           .type = (HvdType)gradient->type,
-                           .op = HVD_SUM,
-                           .done = on_done,
-                           .track = track},
-                          UNLISTED,
-                          NULL};
-    if (!resident.size) {
+    if (in_place.size && hvd_array_bytes(gradient) != hvd_tensor_bytes(&pending->tensor))
+        hvd_arena_expect(hvd_array_bytes(gradient));
+    *pending = (HvdPendingGradient){{.input = gradient->data,
+                                     .output = gradient->data,
+                                     .count = (size_t)gradient->count,
+                                     .type = (HvdType)gradient->type,
+                                     .op = HVD_SUM,
+                                     .done = on_done,
+                                     .track = track},
+                                    UNLISTED,
+                                    NULL};
+    if (!in_place.size) {
         undone++;
-        return hvd_replica_check(hvd_allreduce_post(hvd_replica.group, &parcel->tensor));
+        return hvd_distribute_check(hvd_allreduce_post(hvd_connection->group, &pending->tensor));
     }
-    hvd_trace(track, HVD_PHASE_ALLREDUCE, hvd_tensor_bytes(&parcel->tensor));
-    *last = parcel;
-    last = &parcel->next;
-    if (listed++ < HVD_RESIDENT_LIST)
-        parcel->number = hvd_resident_list(&resident, &parcel->tensor);
-    while (hvd_resident_ahead(&resident) && hvd_resident_work(&resident))
+    hvd_trace(track, HVD_PHASE_ALLREDUCE, hvd_tensor_bytes(&pending->tensor));
+    *last = pending;
+    last = &pending->next;
+    if (listed++ < HVD_IN_PLACE_LIST)
+        pending->number = hvd_in_place_list(&in_place, &pending->tensor);
+    while (hvd_in_place_ahead(&in_place) && hvd_in_place_work(&in_place))
         continue;
     return 0;
 }
 
-void hvd_traffic_use_slack(void)
+void hvd_gradient_queue_use_slack(void)
 {
-    /* The others may never come, so the waiting proper is left to the engine. */
+    /* The other ranks may never come, so the wait here is short. The engine does the long wait. */
     for (int64_t last_work = hvd_now();
-         resident.size && hvd_resident_ahead(&resident) && hvd_now() - last_work < SLACK;) {
-        if (hvd_resident_work(&resident))
+         in_place.size && hvd_in_place_ahead(&in_place) && hvd_now() - last_work < SLACK;) {
+        if (hvd_in_place_work(&in_place))
             last_work = hvd_now();
         else
             sched_yield();
@@ -125,7 +119,7 @@ void hvd_traffic_use_slack(void)
 
 static size_t small_bytes(const HvdArray *gradient, int64_t type)
 {
-    size_t bytes = gradient->type == type ? (size_t)gradient->count * hvd_type_size((HvdType)type) : 0;
+    size_t bytes = gradient->type == type ? hvd_array_bytes(gradient) : 0;
     return bytes < (size_t)hvd_policy.large_bytes ? bytes : 0;
 }
 
@@ -140,9 +134,9 @@ static int sum_small(const HvdArray *table, size_t count, HvdType type)
             used += bytes;
             tensors += bytes != 0;
         }
-        if (hvd_replica_allreduce(pack, hvd_type_count(type, used), type, HVD_SUM) < 0)
+        if (hvd_distribute_allreduce(pack, hvd_type_count(type, used), type, HVD_SUM) < 0)
             return -1;
-        hvd_training.unseen.tensors += tensors - (tensors != 0);
+        hvd_training_add((HvdTraining){.unseen.tensors = tensors - (tensors != 0)});
         for (size_t i = from, at = 0, bytes; i < to; i++, at += bytes)
             if ((bytes = small_bytes(&table[i], type)))
                 memcpy(table[i].data, pack + at, bytes);
@@ -150,7 +144,7 @@ static int sum_small(const HvdArray *table, size_t count, HvdType type)
     return 0;
 }
 
-int hvd_traffic_sum_small(const HvdArray *table, size_t count)
+int hvd_gradient_queue_sum_small(const HvdArray *table, size_t count)
 {
     unsigned types = 0;
     for (size_t i = 0; i < count; i++)
@@ -170,26 +164,25 @@ static bool all_done(void *context)
 static int barrier(void)
 {
     uint8_t nothing = 0;
-    return hvd_replica_allreduce(&nothing, 1, HVD_U8, HVD_MAX);
+    return hvd_distribute_allreduce(&nothing, 1, HVD_U8, HVD_MAX);
 }
 
-int hvd_traffic_wait(void)
+int hvd_gradient_queue_wait(void)
 {
-    hvd_engine_work_until(hvd_replica.engine, all_done, NULL);
+    hvd_engine_work_until(hvd_connection->engine, all_done, NULL);
     if (!first)
-        return hvd_replica_check(broken ? HVD_FAILED : HVD_OK);
-    /* After the first barrier all have listed everything. After the second all pieces are summed. */
+        return hvd_distribute_check(broken ? HVD_FAILED : HVD_OK);
+    /* After the first barrier, all ranks have listed all gradients. After the second, all are summed. */
     if (barrier() < 0)
         return -1;
-    while (hvd_resident_work(&resident))
+    while (hvd_in_place_work(&in_place))
         continue;
-    for (const HvdParcel *parcel = first; parcel; parcel = parcel->next) {
-        const HvdTensor *tensor = &parcel->tensor;
-        if (parcel->number != UNLISTED && hvd_resident_serves(&resident, parcel->number)) {
-            hvd_training.zero_copy++;
-            hvd_training.unseen.tensors++;
-            hvd_training.unseen.bytes += hvd_tensor_bytes(tensor);
-        } else if (hvd_replica_allreduce(tensor->output, tensor->count, tensor->type, HVD_SUM) < 0) {
+    for (const HvdPendingGradient *pending = first; pending; pending = pending->next) {
+        const HvdTensor *tensor = &pending->tensor;
+        if (pending->number != UNLISTED && hvd_in_place_serves(&in_place, pending->number)) {
+            hvd_training_add(
+                (HvdTraining){.zero_copy = 1, .unseen = {.tensors = 1, .bytes = hvd_tensor_bytes(tensor)}});
+        } else if (hvd_distribute_allreduce(tensor->output, tensor->count, tensor->type, HVD_SUM) < 0) {
             return -1;
         }
     }

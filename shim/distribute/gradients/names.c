@@ -1,5 +1,5 @@
 /* What gradients are called in messages and in the timeline. */
-#include "shim/replica/internal.h"
+#include "shim/distribute/internal.h"
 
 #include <stdio.h>
 

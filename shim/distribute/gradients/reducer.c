@@ -1,27 +1,26 @@
-/* Which gradients are summed, and in what order.
+/* The reducer: decides which gradients are summed, and in what order.
  *
- * Ranks must send the same tensors in the same order, but each finishes them in its own, and may not have
- * some at all. So they follow a plan: the order that the last pass from this place in the program had. A rank
- * sends what is ready as far as the plan allows. When backward has ended they vote, drop what no rank has,
- * which therefore nobody has got past, and send the rest. */
-#include "shim/engine/tuning.h"
-#include "shim/replica/internal.h"
-#include "shim/replica/survival.h"
-#include "shim/replica/traffic.h"
+ * Ranks must send the same tensors in the same order, but each rank finishes them in its own order, and may
+ * lack some. So they follow a plan: the order of the last pass from the same place in the program. A rank
+ * sends ready gradients as far as the plan allows. After backward, the ranks vote on which gradients exist,
+ * and send the rest. A gradient that no rank has can be skipped, since no rank has sent anything after it. */
+#include "shim/distribute/elastic/fault_tolerance.h"
+#include "shim/distribute/gradients/cpu_allreduce_queue.h"
+#include "shim/distribute/internal.h"
+#include "shim/engine/autotune/autotune.h"
 
 #include <stdlib.h>
 
 enum { MOST_PLANS = 16, VOTE_SPARSE = 1, TYPE_BITS = 8 };
 
-#define NOT_OFFERED INT32_MAX
+#define NOT_READY INT32_MAX
 
 typedef struct {
-    HvdParcel parcel;
-    HvdArray offered;
+    HvdPendingGradient pending;
+    HvdArray ready;
     int64_t arrival;
     bool sent;
-    HvdTrack track; /* while it is in the ledger */
-    size_t expected_bytes;
+    HvdTrack track; /* while it is in the call log */
 } Slot;
 
 typedef struct {
@@ -39,6 +38,18 @@ static size_t slot_count, slot_capacity, next_in_plan, arrivals, plans_made;
 static Plan plans[MOST_PLANS], *plan;
 static bool more_rounds;
 
+/* Returns the plan that was learned at this site, or else an empty one in place of the oldest. */
+static Plan *plan_for(uint64_t site, size_t count)
+{
+    for (Plan *known = plans; known < plans + MOST_PLANS; known++)
+        if (known->order && known->site == site && known->slots <= count)
+            return known;
+    Plan *oldest = &plans[plans_made++ % MOST_PLANS];
+    oldest->site = site;
+    oldest->length = 0;
+    return oldest;
+}
+
 static int begin(size_t count, uint64_t site)
 {
     if (count > slot_capacity) {
@@ -48,31 +59,24 @@ static int begin(size_t count, uint64_t site)
         slots = hvd_allocate(slot_capacity, sizeof *slots);
         votes = hvd_allocate(slot_capacity, sizeof *votes);
         if (!slots || !votes)
-            return hvd_replica_check(HVD_FAILED);
+            return hvd_distribute_check(HVD_FAILED);
     }
     for (size_t i = 0; i < count; i++) {
-        slots[i].offered = (HvdArray){0};
-        slots[i].arrival = NOT_OFFERED;
+        slots[i].ready = (HvdArray){0};
+        slots[i].arrival = NOT_READY;
         slots[i].sent = false;
     }
     slot_count = count;
     next_in_plan = arrivals = 0;
-    for (plan = plans;
-         plan < plans + MOST_PLANS && (plan->site != site || plan->slots > count || !plan->order);)
-        plan++;
-    if (plan == plans + MOST_PLANS) {
-        plan = &plans[plans_made++ % MOST_PLANS];
-        plan->site = site;
-        plan->length = 0;
-    }
+    plan = plan_for(site, count);
     plan->slots = count;
-    return hvd_replica_check(HVD_OK);
+    return hvd_distribute_check(HVD_OK);
 }
 
 int hvd_gradients_begin(int64_t tensors, int64_t in_backward)
 {
-    hvd_traffic_capture(in_backward);
-    return begin((size_t)tensors, in_backward ? hvd_replica.step.site : 0);
+    hvd_gradient_queue_capture(in_backward);
+    return begin((size_t)tensors, in_backward ? hvd_step_site() : 0);
 }
 
 static bool is_large(const HvdArray *gradient)
@@ -83,35 +87,32 @@ static bool is_large(const HvdArray *gradient)
 static int send(Slot *slot, const HvdArray *gradient)
 {
     bool on_gpu = gradient->type & HVD_ON_GPU && gradient->count;
-    if (slot->sent || !(on_gpu || (is_large(gradient) && !hvd_survival_is_on())))
+    if (slot->sent || !(on_gpu || (is_large(gradient) && !hvd_fault_tolerance_is_on())))
         return 0;
     slot->sent = true;
-    HvdEntry entry = {(uint64_t)gradient->count, hvd_array_type(gradient), HVD_SUM,
-                      hvd_gradient_track((size_t)(slot - slots)), 0};
-    slot->track =
-        hvd_ledger_post(hvd_replica.ledger, entry, on_gpu ? HVD_PHASE_ALLREDUCE : HVD_PHASE_NEGOTIATE);
+    HvdCallEntry entry = {(uint64_t)gradient->count, hvd_array_type(gradient), HVD_SUM,
+                          hvd_gradient_track((size_t)(slot - slots)), 0};
+    slot->track = hvd_call_log_post(hvd_connection->call_log, entry,
+                                    on_gpu ? HVD_PHASE_ALLREDUCE : HVD_PHASE_NEGOTIATE);
     if (on_gpu)
         return hvd_gpu_send(gradient);
-    size_t bytes = hvd_array_bytes(gradient);
-    if (slot->expected_bytes != bytes)
-        hvd_traffic_expect(slot->expected_bytes = bytes);
-    return hvd_traffic_send(&slot->parcel, gradient, slot->track);
+    return hvd_gradient_queue_send(&slot->pending, gradient, slot->track);
 }
 
-int hvd_gradients_offer(int64_t index, void *data, int64_t count, int64_t type)
+int hvd_gradients_mark_ready(int64_t index, void *data, int64_t count, int64_t type)
 {
-    slots[index].offered = (HvdArray){data, count, type};
+    slots[index].ready = (HvdArray){data, count, type};
     slots[index].arrival = (int64_t)++arrivals;
     hvd_trace(hvd_gradient_track((size_t)index), HVD_PHASE_NEGOTIATE, 0);
     for (; next_in_plan < plan->length; next_in_plan++) {
         Slot *slot = &slots[plan->order[next_in_plan]];
-        bool on_gpu = slot->offered.type & HVD_ON_GPU;
+        bool on_gpu = slot->ready.type & HVD_ON_GPU;
         /* Connecting waits for the others, so it is left for the end of the pass. */
-        if (!slot->offered.data || (on_gpu && !hvd_gpu_is_connected()))
+        if (!slot->ready.data || (on_gpu && !hvd_gpu_is_connected()))
             break;
-        if (send(slot, &slot->offered) < 0)
+        if (send(slot, &slot->ready) < 0)
             return -1;
-        hvd_training.overlapped += !on_gpu;
+        hvd_training_add((HvdTraining){.overlapped = !on_gpu});
     }
     return 0;
 }
@@ -127,20 +128,20 @@ static int64_t vote(HvdArray *table)
 {
     more_rounds = false;
     HVD_EACH_CALL (call)
-        more_rounds |= call->values[0] != 0;
+        more_rounds |= call->wants_round != 0;
     for (size_t i = 0; i < slot_count; i++) {
-        if (slots[i].offered.data)
-            table[i] = slots[i].offered;
+        if (slots[i].ready.data)
+            table[i] = slots[i].ready;
         votes[i] = (Vote){shape_of(&table[i]), table[i].data ? slots[i].arrival : 0};
     }
-    if (hvd_replica_allreduce(votes, 2 * slot_count, HVD_I64, HVD_MAX) < 0)
+    if (hvd_distribute_allreduce(votes, 2 * slot_count, HVD_I64, HVD_MAX) < 0)
         return -1;
     int64_t wanting = 0;
     for (size_t i = 0; i < slot_count; i++) {
         int64_t agreed = votes[i].shape, own = shape_of(&table[i]);
-        hvd_training.gradients += agreed != 0;
+        hvd_training_add((HvdTraining){.gradients = agreed != 0});
         if (own > VOTE_SPARSE && own != agreed)
-            return hvd_replica_refuse(
+            return hvd_distribute_refuse(
                 "the ranks' gradients for one parameter differ in size, type or device");
         if (agreed == VOTE_SPARSE)
             table[i] = (HvdArray){NULL, 0, HVD_SPARSE};
@@ -151,7 +152,7 @@ static int64_t vote(HvdArray *table)
     return wanting;
 }
 
-/* Those that have not left yet. */
+/* Records in the timeline the gradients that have not been sent yet. */
 static void trace_rest(const HvdArray *table, HvdPhase phase)
 {
     for (size_t i = 0; hvd_tracing && i < slot_count; i++)
@@ -161,16 +162,16 @@ static void trace_rest(const HvdArray *table, HvdPhase phase)
 
 int64_t hvd_gradients_agree(HvdArray *table, int64_t more)
 {
-    hvd_traffic_capture(false);
+    hvd_gradient_queue_capture(false);
     hvd_gpu_note_backward_end();
     hvd_trace(HVD_TRACK_CYCLES, HVD_PHASE_CYCLE, 0);
     trace_rest(table, HVD_PHASE_NEGOTIATE);
     int64_t start = hvd_wait_begin();
-    hvd_traffic_use_slack();
+    hvd_gradient_queue_use_slack();
     hvd_wait_end(start);
-    HvdCall mine = {
-        .kind = HVD_CALL_GRADIENTS, .count = slot_count, .site = plan->site, .values = {more != 0}};
-    return hvd_roll_call(mine) < 0 ? -1 : vote(table);
+    HvdSyncRecord mine = {
+        .kind = HVD_SYNC_GRADIENTS, .count = slot_count, .site = plan->site, .wants_round = more != 0};
+    return hvd_sync_check(mine) < 0 ? -1 : vote(table);
 }
 
 static int by_arrival(const void *a, const void *b)
@@ -185,7 +186,7 @@ static int learn(void)
 {
     size_t *order = reallocarray(plan->order, slot_count + 1, sizeof *order);
     if (!order)
-        return hvd_replica_refuse("out of memory");
+        return hvd_distribute_refuse("out of memory");
     plan->order = order;
     plan->length = 0;
     for (size_t i = 0; i < slot_count; i++)
@@ -204,29 +205,30 @@ int hvd_gradients_finish(const HvdArray *table)
         if (send(&slots[i], &table[i]) < 0)
             return -1;
     trace_rest(table, HVD_PHASE_ALLREDUCE);
-    if (hvd_gpu_wait() < 0 || (hvd_survival_is_on() ? hvd_survival_reduce(table, slot_count, HVD_SUM)
-                                                    : hvd_traffic_sum_small(table, slot_count)) < 0)
+    if (hvd_gpu_wait() < 0 ||
+        (hvd_fault_tolerance_is_on() ? hvd_fault_tolerance_reduce(table, slot_count, HVD_SUM)
+                                     : hvd_gradient_queue_sum_small(table, slot_count)) < 0)
         return -1;
     trace_rest(table, HVD_PHASE_IDLE);
-    if (hvd_traffic_wait() < 0 || learn() < 0)
+    if (hvd_gradient_queue_wait() < 0 || learn() < 0)
         return -1;
     for (size_t i = 0; i < plan->length; i++)
-        hvd_ledger_complete(hvd_replica.ledger, slots[plan->order[i]].track);
-    hvd_engine_step(hvd_replica.engine);
+        hvd_call_log_complete(hvd_connection->call_log, slots[plan->order[i]].track);
+    hvd_engine_step(hvd_connection->engine);
     return more_rounds;
 }
 
-int hvd_gradients_serve(const HvdCall *call)
+int hvd_gradients_serve(const HvdSyncRecord *call)
 {
     HvdArray *table = hvd_allocate(call->count + 1, sizeof *table);
     if (!table)
-        return hvd_replica_check(HVD_FAILED);
+        return hvd_distribute_check(HVD_FAILED);
     bool failed = begin(call->count, call->site) < 0 || vote(table) < 0;
     for (size_t i = 0; !failed && i < call->count; i++)
         if (table[i].count)
             failed = !(table[i].data = hvd_zeros_allocate(&table[i]));
     if (failed || hvd_gradients_finish(table) < 0)
-        return hvd_replica_check(HVD_FAILED); /* the engine may still be using the memory */
+        return hvd_distribute_check(HVD_FAILED); /* the engine may still be using the memory */
     for (size_t i = 0; i < call->count; i++)
         hvd_zeros_free(&table[i]);
     free(table);

@@ -1,11 +1,11 @@
-/* Every rank condenses its tensors, so that all lose the same time by it. Only rank 0 writes them: the guards
- * hold the others to its weights. */
-#include "shim/replica/recorder.h"
+/* Every rank condenses its tensors, so that all ranks lose the same time. Only rank 0 writes the records,
+ * since the consistency check already holds the others to rank 0's weights. */
+#include "shim/distribute/verify/recorder.h"
 #include "shim/base/clock.h"
-#include "shim/base/launcher.h"
-#include "shim/base/variable.h"
+#include "shim/base/env.h"
+#include "shim/distribute/internal.h"
+#include "shim/job/launcher_env.h"
 #include "shim/kernel/kernel.h"
-#include "shim/replica/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -20,7 +20,7 @@
 
 enum { MOST_BYTES = 512 << 20, CHUNK = 1024, PATH_BYTES = PATH_MAX + 32 };
 
-/* Of a float's bits, those that a 16-bit type lacks. So many values that lack them are no accident. */
+/* The bits of a float that each 16-bit type lacks. If ENOUGH_VALUES all lack them, that is no accident. */
 enum { BEYOND_BF16 = 0xffff, BEYOND_F16 = 0x1fff, ENOUGH_VALUES = 32 };
 
 static struct {
@@ -33,12 +33,12 @@ static struct {
 
 int hvd_recorder_is_on(void)
 {
-    return hvd_variable(HVD_RECORDING_VARIABLE) != NULL;
+    return hvd_env(HVD_RECORDING_VARIABLE) != NULL;
 }
 
 static const char *rank_file(int rank, char path[PATH_BYTES])
 {
-    snprintf(path, PATH_BYTES, "%s/" HVD_RANK_FILE "%d", hvd_variable(HVD_RECORDING_VARIABLE), rank);
+    snprintf(path, PATH_BYTES, "%s/" HVD_RANK_FILE "%d", hvd_env(HVD_RECORDING_VARIABLE), rank);
     return path;
 }
 
@@ -63,10 +63,10 @@ static int check_files(void)
         return 0;
     char why[PATH_MAX + 256];
     snprintf(why, sizeof why, "cannot record in %s: %s; set %s in [files] to a folder %s",
-             hvd_variable(HVD_RECORDING_VARIABLE), strerror(recorder.error),
-             hvd_seat_on_one_host() ? "scratch_dir" : "journal_dir",
-             hvd_seat_on_one_host() ? "with room" : "that all hosts share");
-    return hvd_replica_refuse(why);
+             hvd_env(HVD_RECORDING_VARIABLE), strerror(recorder.error),
+             hvd_ranks_on_one_host() ? "scratch_dir" : "journal_dir",
+             hvd_ranks_on_one_host() ? "with room" : "that all hosts share");
+    return hvd_distribute_refuse(why);
 }
 
 void hvd_recorder_begin(void)
@@ -74,17 +74,17 @@ void hvd_recorder_begin(void)
     recorder.elapsed += recorder.step ? hvd_now() - recorder.resumed : 0;
 }
 
-/* A pass that has reached no model, as one for a saliency map, is no step. */
+/* Called for a pass's first tensor, so a pass that reaches no model, as for a saliency map, is no step. */
 static void open_step(void)
 {
     recorder.is_in_step = true;
     recorder.step++;
-    if (hvd_seat.job.rank)
+    if (hvd_rank_context.job.rank)
         return;
     dprintf(STDOUT_FILENO, HVD_STEP_MARK);
     dprintf(STDERR_FILENO, HVD_STEP_MARK);
     char path[PATH_BYTES];
-    snprintf(path, sizeof path, "%s/" HVD_TENSORS_FILE, hvd_variable(HVD_RECORDING_VARIABLE));
+    snprintf(path, sizeof path, "%s/" HVD_TENSORS_FILE, hvd_env(HVD_RECORDING_VARIABLE));
     recorder.tensors = open_file(path, O_APPEND);
 }
 
@@ -109,7 +109,7 @@ static void widen(double *out, const void *data, HvdType type, size_t count)
 #undef FROM
 }
 
-/* One from each of HVD_RECORD_SAMPLES equal stretches, at a place that no row length can keep step with. */
+/* Picks an index in each of HVD_RECORD_SAMPLES equal stretches, at a hashed offset that no stride matches. */
 static int64_t sampled_index(int64_t number, int64_t count)
 {
     if (count <= HVD_RECORD_SAMPLES)
@@ -172,7 +172,7 @@ void hvd_recorder_add(const char *name, int64_t kind, const HvdArray *array)
         type = type == HVD_C64 ? HVD_F32 : HVD_F64;
         record.count *= 2;
     }
-    size_t length = strlen(name); /* a long one's end tells it from its neighbours */
+    size_t length = strlen(name); /* a long name is told from its neighbours by its end */
     stpcpy(record.name, name + length - MIN(length, sizeof record.name - 1));
     condense(&record, array->data, type);
     record.precision = precision_of(&record, type);
@@ -187,7 +187,7 @@ static void write_rank_record(HvdRunState state)
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
     HvdRankRecord record = {state, usage.ru_maxrss * 1024, hvd_training_divided_share(&hvd_training)};
-    int fd = open_file(rank_file(hvd_seat.job.rank, path), 0);
+    int fd = open_file(rank_file(hvd_rank_context.job.rank, path), 0);
     put(fd, &record, sizeof record);
     close(fd);
 }
@@ -202,18 +202,18 @@ static bool has_stopped(int rank)
     return record.state != HVD_RUN_GOES_ON;
 }
 
-/* The others may still need this rank for their own pass. The steward then ends all that belongs to it, so
- * that neither a wrapper nor a loader's workers go on. */
+/* Ends the rank, after waiting for the others, which may still need it for their own pass. The rank agent
+ * then ends all of the rank's processes, so that neither a wrapper nor a loader's workers go on. */
 static _Noreturn void stop(void)
 {
-    hvd_feeds_advise();
+    hvd_advise();
     int64_t deadline = hvd_now() + TIME_FOR_OTHER_RANKS;
-    for (int rank = 0; rank < hvd_seat.job.size; rank++)
+    for (int rank = 0; rank < hvd_rank_context.job.size; rank++)
         while (!has_stopped(rank) && hvd_now() < deadline)
             nanosleep(&(struct timespec){0, 5 * HVD_MILLISECOND}, NULL);
-    int steward = hvd_variable_number(HVD_STEWARD_VARIABLE);
+    int agent = hvd_env_number(HVD_AGENT_VARIABLE);
     signal(SIGTERM, SIG_DFL);
-    if (steward > 1 && kill(steward, HVD_SIGNAL_STOP) == 0 && steward != getppid())
+    if (agent > 1 && kill(agent, HVD_SIGNAL_STOP) == 0 && agent != getppid())
         for (;;)
             pause();
     _exit(EXIT_SUCCESS);
@@ -227,7 +227,7 @@ static int close_step(void)
         recorder.error = errno;
     recorder.tensors = -1;
     HvdRunState state = HVD_RUN_GOES_ON;
-    if (recorder.step > hvd_variable_number(HVD_STEPS_VARIABLE))
+    if (recorder.step > hvd_env_number(HVD_STEPS_VARIABLE))
         state = HVD_RUN_HAS_ALL_STEPS;
     else if (recorder.step > 1 && recorder.bytes + recorder.bytes / recorder.step > MOST_BYTES)
         state = HVD_RUN_IS_FULL;

@@ -1,9 +1,9 @@
-/* Under `hvdshim verify`, an adapter hands over the model after each backward pass, on every rank. These make
- * no collective, so any one thread may call them. */
+/* Records the model for `hvdshim verify`. An adapter hands it over after each backward pass, on every rank.
+ * These functions make no collective, so the caller may be any one thread. */
 #pragma once
 
-#include "shim/replica/recording.h"
-#include "shim/replica/replica.h"
+#include "shim/distribute/distribute.h"
+#include "shim/distribute/verify/record_format.h"
 
 int hvd_recorder_is_on(void);
 

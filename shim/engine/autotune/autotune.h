@@ -1,9 +1,10 @@
-/* Autotuning. Rank 0 times its own steps and chooses. Its choice rides in the header of every collective, and
- * each lane takes it up when that collective has ended, which is the same point on all ranks. */
+/* Autotuning. Rank 0 times its own steps and chooses the parameters. Their id travels in the header of every
+ * collective, and each pipeline applies them when that collective has ended, which is the same point on all
+ * ranks. */
 #pragma once
 
+#include "shim/engine/autotune/bayes_opt.h"
 #include "shim/engine/engine.h"
-#include "shim/engine/search.h"
 
 typedef enum {
     HVD_BY_THRESHOLD,
@@ -13,7 +14,7 @@ typedef enum {
     HVD_BY_CACHE
 } HvdAxis;
 
-/* The key of each axis. */
+/* The configuration key of each axis. */
 extern const int hvd_tuned_keys[HVD_AXES];
 
 typedef struct {
@@ -25,8 +26,8 @@ typedef struct {
     int number;
     HvdSetting setting, best;
     double rate;              /* bytes per second */
-    double score, best_score; /* against the start */
-    unsigned axes;            /* a bit for each that is tuned */
+    double score, best_score; /* relative to the starting parameters */
+    unsigned axes;            /* a bit for each axis that is tuned */
 } HvdSample;
 
 /* On the job's rank 0, before any call. `tell` is called from the program's thread after each sample. */

@@ -1,11 +1,11 @@
-#include "shim/engine/search.h"
+#include "shim/engine/autotune/bayes_opt.h"
 
 #include <string.h>
 
-#define SIGNAL 4.0   /* the prior's variance, for scores with a spread of 1 */
-#define DARING 1.5   /* standard deviations */
-#define REACH 2.0    /* grid steps */
-#define STRANGER 0.2 /* how alike two choices of a switch are */
+#define SIGNAL 4.0                  /* the prior's variance, for scores with a spread of 1 */
+#define UCB_BETA 1.5                /* standard deviations */
+#define LENGTH_SCALE 2.0            /* grid steps */
+#define CATEGORICAL_CORRELATION 0.2 /* how alike two choices of a switch are */
 
 #define NARROW_WIN 1.02
 #define CLEAR_WIN 1.25
@@ -18,13 +18,14 @@ typedef struct {
     double weights[HVD_MOST_SAMPLES];
 } Model;
 
-/* Half of it adds up the axes, so that a few samples say something about every point. */
+/* Half of the covariance is additive over the axes, so that a few samples say something about every point. */
 static double covariance(const HvdSearch *search, HvdPoint a, HvdPoint b)
 {
     double sum = 0, product = 1, axes = 0;
     for (int axis = 0; axis < HVD_AXES; axis++) {
-        double distance = (a.at[axis] - b.at[axis]) / REACH;
-        double alike = search->is_ordered[axis] || !distance ? 1 / (1 + distance * distance) : STRANGER;
+        double distance = (a.at[axis] - b.at[axis]) / LENGTH_SCALE;
+        double alike =
+            search->is_ordered[axis] || !distance ? 1 / (1 + distance * distance) : CATEGORICAL_CORRELATION;
         sum += search->sizes[axis] > 1 ? alike : 0;
         axes += search->sizes[axis] > 1;
         product *= alike;
@@ -81,7 +82,7 @@ static double bound(const Model *model, HvdPoint point)
         row[i] = covariance(search, point, search->points[i]);
     solve(model, row, search->count);
     double variance = SIGNAL - dot(row, row, search->count);
-    return dot(row, model->weights, search->count) + DARING * __builtin_sqrt(variance > 0 ? variance : 0);
+    return dot(row, model->weights, search->count) + UCB_BETA * __builtin_sqrt(variance > 0 ? variance : 0);
 }
 
 /* How often the point has been measured, and its mean score. */

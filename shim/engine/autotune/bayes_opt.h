@@ -1,4 +1,4 @@
-/* Bayesian search on a grid: a Gaussian process, and the point with the highest upper bound. */
+/* Bayesian optimisation on a grid, with a Gaussian process and the upper confidence bound (UCB). */
 #pragma once
 
 #include <stdbool.h>
@@ -11,8 +11,8 @@ typedef struct {
 
 typedef struct {
     int sizes[HVD_AXES];
-    bool is_ordered[HVD_AXES]; /* neighbours on it score alike */
-    double noise;              /* of a score, against the scores' spread */
+    bool is_ordered[HVD_AXES]; /* neighbouring values on this axis score alike */
+    double noise;              /* of a score, relative to the spread of the scores */
     int count;
     HvdPoint points[HVD_MOST_SAMPLES];
     double scores[HVD_MOST_SAMPLES]; /* above 0, and more is better */
@@ -23,5 +23,5 @@ typedef struct {
 /* A narrow win counts only once it has been measured twice. */
 void hvd_search_add(HvdSearch *search, HvdPoint point, double score);
 
-/* Needs one sample. `hint` is tried early. With few samples `left`, the runners-up are measured again. */
+/* Needs one sample. `hint` is tried early. When few samples are `left`, runners-up are measured again. */
 HvdPoint hvd_search_next(const HvdSearch *search, HvdPoint hint, int left);

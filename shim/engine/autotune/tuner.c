@@ -1,4 +1,4 @@
-/* Rank 0's side of autotuning: what a step is, the samples, and the grid. */
+/* Rank 0's side of autotuning: finds where steps end, times samples, and walks the grid of parameters. */
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/engine/internal.h"
@@ -7,15 +7,16 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* A sample takes turns with the best setting so far, and the median ratio counts. So neither a drift in the
- * machine's speed nor a pause for validation spoils it. The cache needs a few steps after each switch. */
+/* A sample alternates between the tried parameters and the best so far, and scores the median ratio. So
+ * neither a drift in the machine's speed nor a pause for validation spoils it. The fusion cache needs a few
+ * steps to settle after each switch. */
 enum {
     PAIRS = 5,
     SETTLING_STEPS = 3,
-    FIRST_PATIENCE = 16,
-    MOST_PATIENCE = 8192,
+    FIRST_GAP_LIMIT = 16,
+    LAST_GAP_LIMIT = 8192,
     AXIS_BITS = 3,
-    ORDER_GIVEN = 1 << HVD_AXES * AXIS_BITS
+    PARAMS_GIVEN = 1 << HVD_AXES * AXIS_BITS
 };
 #define SHORTEST_BLOCK (20 * HVD_MILLISECOND)
 
@@ -40,29 +41,29 @@ struct HvdTuner {
     pthread_mutex_t lock;
     void (*tell)(const HvdSample *);
     _Atomic bool is_done;
-    unsigned axes; /* that would make a difference to the calls so far */
+    unsigned axes; /* a bit for each axis that would affect the calls so far */
 
     bool is_told_steps;
-    size_t anchor, patience, since_anchor;
+    size_t anchor, gap_limit, since_anchor;
     const void *anchor_buffer;
 
     int64_t block_start;
     uint64_t block_bytes;
     int block_steps, blocks, samples;
     double rates[PAIRS], ratios[PAIRS];
-    uint16_t tried, best; /* orders */
+    uint16_t tried, best; /* ids of parameters */
 
     HvdSearch search;
-    HvdPoint point, usual; /* the one that is tried, and the defaults */
-    uint16_t orders[HVD_MOST_SAMPLES];
+    HvdPoint point, usual; /* the point that is being tried, and the defaults */
+    uint16_t params_ids[HVD_MOST_SAMPLES];
 };
 
-/* An order has, for each axis, 0 for the configured value or 1 + a place on the grid. */
-HvdSetting hvd_order_setting(const HvdConfig *config, uint16_t order)
+/* Decodes an id of parameters. For each axis it holds 0 for the configured value, or 1 + a grid index. */
+HvdSetting hvd_params_decode(const HvdConfig *config, uint16_t params_id)
 {
     HvdSetting setting;
     for (int axis = 0; axis < HVD_AXES; axis++) {
-        int place = order >> axis * AXIS_BITS & ((1 << AXIS_BITS) - 1);
+        int place = params_id >> axis * AXIS_BITS & ((1 << AXIS_BITS) - 1);
         memcpy(&setting.values[axis],
                place ? (const void *)&grid[axis].values[place - 1]
                      : (const char *)config + hvd_keys[hvd_tuned_keys[axis]].offset,
@@ -71,12 +72,12 @@ HvdSetting hvd_order_setting(const HvdConfig *config, uint16_t order)
     return setting;
 }
 
-static uint16_t order_for(const HvdTuner *tuner, HvdPoint point)
+static uint16_t params_id_for(const HvdTuner *tuner, HvdPoint point)
 {
-    unsigned order = ORDER_GIVEN;
+    unsigned params_id = PARAMS_GIVEN;
     for (int axis = 0; axis < HVD_AXES; axis++)
-        order |= tuner->search.sizes[axis] > 1 ? (point.at[axis] + 1U) << axis * AXIS_BITS : 0;
-    return (uint16_t)order;
+        params_id |= tuner->search.sizes[axis] > 1 ? (point.at[axis] + 1U) << axis * AXIS_BITS : 0;
+    return (uint16_t)params_id;
 }
 
 void hvd_engine_tune(HvdEngine *engine, void (*tell)(const HvdSample *))
@@ -85,13 +86,13 @@ void hvd_engine_tune(HvdEngine *engine, void (*tell)(const HvdSample *))
     if (tuner)
         *tuner = (HvdTuner){.lock = PTHREAD_MUTEX_INITIALIZER,
                             .tell = tell,
-                            .patience = FIRST_PATIENCE,
+                            .gap_limit = FIRST_GAP_LIMIT,
                             .search.best_score = 1};
 }
 
 static HvdPoint point_near(const HvdSearch *search, const HvdConfig *config)
 {
-    HvdSetting setting = hvd_order_setting(config, 0);
+    HvdSetting setting = hvd_params_decode(config, 0);
     HvdPoint point = {0};
     for (int axis = 0; axis < HVD_AXES; axis++)
         while (point.at[axis] + 1 < search->sizes[axis] &&
@@ -100,7 +101,7 @@ static HvdPoint point_near(const HvdSearch *search, const HvdConfig *config)
     return point;
 }
 
-/* The configured setting stands for the point of the grid that is next to it. */
+/* Sets up the search. The nearest point of the grid represents the configured parameters. */
 static void lay_out(HvdTuner *tuner, const HvdConfig *config)
 {
     static HvdConfig defaults;
@@ -132,24 +133,26 @@ static void learn(HvdTuner *tuner, const HvdConfig *config, HvdSample *sample)
     HvdSearch *search = &tuner->search;
     if (!search->count)
         lay_out(tuner, config);
-    tuner->orders[search->count] = tuner->tried | ORDER_GIVEN;
+    tuner->params_ids[search->count] = tuner->tried | PARAMS_GIVEN;
     hvd_search_add(search, tuner->point, sample->score);
-    tuner->best = tuner->orders[search->best];
+    tuner->best = tuner->params_ids[search->best];
     int left = (int)config->autotune_bayes_opt_max_samples - search->count;
     sample->kind = !tuner->axes ? HVD_SAMPLE_NEEDLESS : left ? HVD_SAMPLE_SEARCH : HVD_SAMPLE_LAST;
-    sample->best = hvd_order_setting(config, tuner->best);
+    sample->best = hvd_params_decode(config, tuner->best);
     sample->best_score = tuner->search.best_score;
     sample->axes = tuner->axes;
     tuner->is_done = sample->kind != HVD_SAMPLE_SEARCH;
     if (!tuner->is_done)
         tuner->point = hvd_search_next(search, tuner->usual, left);
     bool is_start = !memcmp(&tuner->point, search->points, sizeof tuner->point);
-    tuner->tried = tuner->is_done ? tuner->best : is_start ? ORDER_GIVEN : order_for(tuner, tuner->point);
+    tuner->tried = tuner->is_done ? tuner->best
+                   : is_start     ? PARAMS_GIVEN
+                                  : params_id_for(tuner, tuner->point);
 }
 
 static void end_sample(HvdTuner *tuner, const HvdConfig *config)
 {
-    HvdSample sample = {HVD_SAMPLE_WARMUP, ++tuner->samples, hvd_order_setting(config, tuner->tried),
+    HvdSample sample = {HVD_SAMPLE_WARMUP, ++tuner->samples, hvd_params_decode(config, tuner->tried),
                         .rate = median(tuner->rates),
                         .score = tuner->search.best_score * median(tuner->ratios)};
     if (sample.number > config->autotune_warmup_samples)
@@ -176,7 +179,7 @@ static void end_step(HvdEngine *engine)
         tuner->block_steps = 0;
         if ((tuner->blocks += is_paired ? 1 : 2) == 2 * PAIRS)
             end_sample(tuner, engine->config);
-        engine->order = tuner->blocks % 2 ? tuner->best : tuner->tried;
+        engine->params_id = tuner->blocks % 2 ? tuner->best : tuner->tried;
     }
     tuner->block_start = now;
     tuner->block_bytes = 0;
@@ -193,23 +196,24 @@ void hvd_engine_step(HvdEngine *engine)
     pthread_mutex_unlock(&tuner->lock);
 }
 
-/* A step ends whenever the anchor, a call on a certain buffer, comes again. One that does not was no part of
- * the loop. Sizes alone would cut a step apart, and serve only if the buffers are always new. */
+/* A step ends whenever the anchor, a call on a certain buffer, recurs. An anchor that does not recur was
+ * outside the training loop, and is replaced. Matching by size alone could split a step, so that is done only
+ * if the buffers keep changing. */
 static void look_for_step(HvdEngine *engine, const HvdTensor *tensor)
 {
     HvdTuner *tuner = engine->tuner;
     size_t bytes = hvd_tensor_bytes(tensor);
     if (bytes == tuner->anchor &&
-        (tensor->output == tuner->anchor_buffer || tuner->patience > MOST_PATIENCE)) {
+        (tensor->output == tuner->anchor_buffer || tuner->gap_limit > LAST_GAP_LIMIT)) {
         tuner->since_anchor = 0;
         end_step(engine);
-    } else if (!tuner->anchor || ++tuner->since_anchor > tuner->patience) {
+    } else if (!tuner->anchor || ++tuner->since_anchor > tuner->gap_limit) {
         tuner->anchor = bytes;
         tuner->anchor_buffer = tensor->output;
-        tuner->patience *= 2;
+        tuner->gap_limit *= 2;
         tuner->since_anchor = 0;
         tuner->blocks = tuner->block_steps = 0;
-        engine->order = tuner->tried;
+        engine->params_id = tuner->tried;
     }
 }
 
@@ -219,12 +223,13 @@ void hvd_tuner_note(HvdGroup *group, const HvdTensor *tensor, bool is_posted)
     if (tuner->is_done || group->rank || group->size == 1)
         return;
     pthread_mutex_lock(&tuner->lock);
-    const HvdLayout *layout = &group->layout;
-    bool is_wired = hvd_layout_wired(layout), has_teams = is_wired && layout->team_count < group->size;
+    const HvdTopology *topology = &group->topology;
+    bool is_networked = hvd_topology_networked(topology),
+         has_nodes = is_networked && topology->node_count < group->size;
     if (!tuner->search.count)
         tuner->axes |=
             (is_posted ? 1U << HVD_BY_THRESHOLD | 1U << HVD_BY_CYCLE_TIME | 1U << HVD_BY_CACHE : 0) |
-            (unsigned)is_wired << HVD_BY_ALGORITHM | (unsigned)has_teams << HVD_BY_HIERARCHY;
+            (unsigned)is_networked << HVD_BY_ALGORITHM | (unsigned)has_nodes << HVD_BY_HIERARCHY;
     if (!tuner->is_told_steps && !tuner->is_done)
         look_for_step(group->engine, tensor);
     tuner->block_bytes += hvd_tensor_bytes(tensor);

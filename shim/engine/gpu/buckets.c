@@ -1,17 +1,17 @@
-/* Buckets of tensors on a GPU. Where one ends depends only on the sequence of tensors, so it is alike on all
- * ranks.
+/* Buckets of tensors on a GPU. Bucket boundaries depend only on the sequence of tensors, so they are equal on
+ * all ranks.
  *
  *   program's stream   ... write ---.                                     .--> read ...
  *   side stream                     `-> pack -> ncclAllReduce -> unpack --'
  *   or, without NCCL                `-> pack -> to host -> the group's allreduce -> to device -> unpack */
 #include "shim/base/log.h"
-#include "shim/engine/device_internal.h"
+#include "shim/engine/gpu/internal.h"
 #include "shim/kernel/kernel.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* From here on NCCL's start-up time is less than that of packing, so it sums the tensor where it lies. */
+/* From this size on, an NCCL call of its own costs less than packing, so the tensor is summed in place. */
 enum { ALONE_BYTES = 4 << 20 };
 
 static HvdStatus status_of(bool succeeded)
@@ -27,7 +27,7 @@ static HvdDeviceTensor as_real(HvdDeviceTensor tensor)
                              tensor.stream};
 }
 
-/* The group compresses for itself, and only between hosts. */
+/* Without NCCL, the group's allreduce does the compressing, and only between hosts. */
 static HvdType packed_type(const HvdDevice *device, HvdType type)
 {
     return device->comm ? hvd_compressed_type(type, device->config->engine_compression) : type;
@@ -43,14 +43,6 @@ static bool catch_up(HvdDevice *device)
     bool behind = device->behind_source;
     device->behind_source = false;
     return !behind || hvd_cuda_order(device->source, device->side, device->link);
-}
-
-static bool follow(HvdDevice *device, CuStream stream)
-{
-    bool ordered = stream == device->source || catch_up(device);
-    device->source = stream;
-    device->behind_source = true;
-    return ordered;
 }
 
 static bool enqueue(HvdPieces *queue, HvdPiece piece, HvdType packed)
@@ -75,7 +67,7 @@ typedef struct {
     size_t count; /* of values to sum */
 } Bucket;
 
-/* Its pieces stay where they are until the next is queued. */
+/* Takes the next bucket off the queue. Its list of pieces is valid until another piece is queued. */
 static Bucket cut(HvdDevice *device, HvdType type)
 {
     HvdPieces *queue = &device->queues[type];
@@ -128,29 +120,21 @@ static bool post_piece(HvdDevice *device, HvdPiece piece, HvdType type)
     return posted;
 }
 
-void hvd_device_set_factors(HvdDevice *device, double before, double after)
+HvdStatus hvd_device_post(HvdDevice *device, HvdDeviceTensor given, double before, double after)
 {
     device->before = before;
     device->after = after;
-}
-
-HvdStatus hvd_device_post(HvdDevice *device, HvdDeviceTensor given)
-{
     HVD_IN_CONTEXT(device->gpu->context);
     HvdDeviceTensor tensor = as_real(given);
     size_t most = hvd_type_count(tensor.type, HVD_BUCKET_BYTES);
-    bool posted = follow(device, tensor.stream);
+    bool posted = tensor.stream == device->source || catch_up(device);
+    device->source = tensor.stream;
+    device->behind_source = true;
     for (size_t at = 0; posted && at < tensor.count; at += most) {
         char *data = (char *)tensor.data + at * hvd_type_size(tensor.type);
         posted = post_piece(device, (HvdPiece){data, data, MIN(most, tensor.count - at)}, tensor.type);
     }
     return status_of(posted);
-}
-
-static bool sum_on_host(HvdDevice *device, void *data, size_t count, HvdType type)
-{
-    HvdTensor tensor = {.input = data, .output = data, .count = count, .type = type, .op = HVD_SUM};
-    return hvd_allreduce(device->group, &tensor) == HVD_OK;
 }
 
 static size_t bytes_of(const Bucket *bucket)
@@ -170,7 +154,8 @@ static bool sum_and_return(HvdDevice *device, const Bucket *bucket, size_t slot)
 {
     char *memory = device->stages[slot]->memory;
     return HVD_CUDA(event_finish, device->arrived[slot]) &&
-           sum_on_host(device, memory, bucket->count, bucket->packing.type) &&
+           hvd_allreduce_array(device->group, memory, bucket->count, bucket->packing.type, HVD_SUM) ==
+               HVD_OK &&
            HVD_CUDA(copy, device->buffer, (CuAddress)memory, bytes_of(bucket), device->side) &&
            hvd_gpu_unpack(device->gpu, &bucket->packing, device->after, device->side);
 }
@@ -198,17 +183,18 @@ HvdStatus hvd_device_finish(HvdDevice *device, CuStream stream)
     return status_of(sent && hvd_cuda_order(device->side, stream, device->link));
 }
 
-/* NCCL may be waiting for a peer that waits for this. So nothing is pinned here, which could wait for it. */
+/* Uses a buffer that is already pinned. Pinning could wait for NCCL, which may be waiting for a peer that
+ * waits for this sum. */
 static bool sum_through_host(HvdDevice *device, HvdDeviceTensor tensor)
 {
-    const HvdStage *stage = device->errand;
+    const HvdStage *stage = device->sum_stage;
     size_t all = tensor.count * hvd_type_size(tensor.type);
     bool summed = true;
-    for (size_t at = 0; summed && at < all; at += HVD_ERRAND_BYTES) {
-        size_t bytes = MIN(HVD_ERRAND_BYTES, all - at);
+    for (size_t at = 0; summed && at < all; at += HVD_SUM_STAGE_BYTES) {
+        size_t bytes = MIN(HVD_SUM_STAGE_BYTES, all - at), count = hvd_type_count(tensor.type, bytes);
         char *data = (char *)tensor.data + at;
         summed = hvd_stage_copy(stage, stage->memory, data, bytes, tensor.stream) &&
-                 sum_on_host(device, stage->memory, hvd_type_count(tensor.type, bytes), tensor.type) &&
+                 hvd_allreduce_array(device->group, stage->memory, count, tensor.type, HVD_SUM) == HVD_OK &&
                  hvd_stage_copy(stage, data, stage->memory, bytes, tensor.stream);
     }
     return summed;

@@ -1,17 +1,16 @@
-/* What the files of the device engine share. */
+/* What the files of the GPU engine share. */
 #pragma once
 
-#include "shim/engine/device.h"
+#include "shim/engine/gpu/buckets.h"
 #include "shim/kernel/gpu.h"
-#include "shim/transport/stage.h"
+#include "shim/transport/gpu_staging.h"
 
 #include <pthread.h>
 #include <semaphore.h>
 
-/* Large enough for NCCL's full rate, and small enough that most of a model's gradients leave during backward.
- */
+/* Large enough for NCCL's full rate, and small enough that most gradients are sent during backward. */
 enum { HVD_BUCKET_BYTES = 32 << 20 };
-enum { HVD_ERRAND_BYTES = 1 << 20 };
+enum { HVD_SUM_STAGE_BYTES = 1 << 20 };
 
 typedef struct {
     HvdPiece *items;
@@ -30,7 +29,7 @@ struct HvdDevice {
     CuStream side;
     CuEvent link;
     CuAddress buffer;
-    CuStream source; /* of the latest tensor */
+    CuStream source; /* the stream of the latest posted tensor */
     bool behind_source;
 
     HvdPieces queues[HVD_TYPE_COUNT];
@@ -40,13 +39,13 @@ struct HvdDevice {
     /* Without NCCL, one bucket is copied while the other is summed. */
     HvdStage *stages[2];
     CuEvent arrived[2];
-    HvdStage *errand; /* for single sums */
+    HvdStage *sum_stage; /* the staging buffer for hvd_device_sum */
 
     pthread_t watchdog;
     sem_t closing;
     CuEvent marker;
 };
 
-/* device_watch.c. Nobody waits for NCCL in our code, so a thread looks whether it still moves. */
-bool hvd_device_watch_start(HvdDevice *device);
-void hvd_device_watch_stop(HvdDevice *device);
+/* watchdog.c. Our code never waits for NCCL, so a thread checks that NCCL still makes progress. */
+bool hvd_device_watchdog_start(HvdDevice *device);
+void hvd_device_watchdog_stop(HvdDevice *device);

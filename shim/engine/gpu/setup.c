@@ -1,56 +1,56 @@
-/* How the ranks' GPUs are connected. */
+/* Opens and closes the GPU engine, and chooses between NCCL and host memory. */
 #include "shim/base/digest.h"
 #include "shim/base/log.h"
-#include "shim/engine/device_internal.h"
+#include "shim/engine/gpu/internal.h"
 
 #include <stdlib.h>
 
 typedef struct {
     char uuid[HVD_UUID_BYTES];
     bool has_nccl;
-} Card;
+} PeerInfo;
 
-/* Each rank has filled in its part, and left the rest zero. */
+/* An allgather by summing: each rank has filled in its own part, and left the rest zero. */
 static bool merge(HvdDevice *device, void *data, size_t bytes)
 {
-    HvdTensor tensor = {.input = data, .output = data, .count = bytes, .type = HVD_U8, .op = HVD_SUM};
-    return hvd_allreduce(device->group, &tensor) == HVD_OK;
+    return hvd_allreduce_array(device->group, data, bytes, HVD_U8, HVD_SUM) == HVD_OK;
 }
 
-static bool share_a_gpu(const Card *cards, int size)
+static bool share_a_gpu(const PeerInfo *peer_infos, int size)
 {
     for (int rank = 0; rank < size; rank++)
         for (int other = 0; other < rank; other++)
-            if (!memcmp(cards[rank].uuid, cards[other].uuid, HVD_UUID_BYTES))
+            if (!memcmp(peer_infos[rank].uuid, peer_infos[other].uuid, HVD_UUID_BYTES))
                 return true;
     return false;
 }
 
-static HvdStatus choose(HvdDevice *device, Card *cards, int rank, int size)
+static HvdStatus choose(HvdDevice *device, PeerInfo *peer_infos, int rank, int size)
 {
     int64_t network = device->config->engine_network;
     int handle;
-    cards[rank].has_nccl = network != HVD_NETWORK_MPI && hvd_nccl_load(true);
-    if (!HVD_CUDA(device, &handle, device->ordinal) || !HVD_CUDA(uuid, (void *)cards[rank].uuid, handle) ||
-        !merge(device, cards, (size_t)size * sizeof *cards))
+    peer_infos[rank].has_nccl = network != HVD_NETWORK_MPI && hvd_nccl_load(true);
+    if (!HVD_CUDA(device, &handle, device->ordinal) ||
+        !HVD_CUDA(uuid, (void *)peer_infos[rank].uuid, handle) ||
+        !merge(device, peer_infos, (size_t)size * sizeof *peer_infos))
         return HVD_FAILED;
     int lacking = 0;
-    while (lacking < size && cards[lacking].has_nccl)
+    while (lacking < size && peer_infos[lacking].has_nccl)
         lacking++;
     if (network == HVD_NETWORK_NCCL && lacking < size) {
         hvd_log(rank ? HVD_DEBUG : HVD_FATAL,
                 "network in [engine] is nccl, and rank %d finds no libnccl.so.2", lacking);
         return HVD_FAILED;
     }
-    bool shared = network == HVD_NETWORK_AUTO && share_a_gpu(cards, size);
+    bool shared = network == HVD_NETWORK_AUTO && share_a_gpu(peer_infos, size);
     if (rank == 0 && network == HVD_NETWORK_AUTO && (shared || lacking < size))
         hvd_log(HVD_WARNING, "gradients go through host memory, which is slow, because %s",
                 shared ? "some ranks share a GPU" : "some rank finds no libnccl.so.2");
     return shared || lacking < size ? HVD_DECLINED : HVD_OK;
 }
 
-/* NCCL connects each of its algorithms in the first call that takes it, and waits for the peers there. In the
- * middle of backward, one of them may be waiting for us. */
+/* NCCL connects each algorithm in the first call that uses it, and blocks for the peers there. In the middle
+ * of backward that could deadlock with a peer that waits for this rank, so connect all sizes now. */
 static bool warm_up(HvdDevice *device)
 {
     void *buffer = hvd_cuda_pointer(device->buffer);
@@ -65,7 +65,7 @@ static bool connect_nccl(HvdDevice *device, int rank, int size)
 {
     NcclId id = {0};
     return (rank || HVD_NCCL(ncclGetUniqueId, &id)) && merge(device, &id, sizeof id) &&
-           HVD_NCCL(ncclCommInitRank, &device->comm, size, id, rank) && hvd_device_watch_start(device) &&
+           HVD_NCCL(ncclCommInitRank, &device->comm, size, id, rank) && hvd_device_watchdog_start(device) &&
            warm_up(device);
 }
 
@@ -81,13 +81,13 @@ static bool prepare_stages(HvdDevice *device)
 static bool set_up(HvdDevice *device, int rank, int size)
 {
     HVD_IN_CONTEXT(device->gpu->context);
-    Card *cards = hvd_allocate((size_t)size, sizeof *cards);
-    HvdStatus by_nccl = cards ? choose(device, cards, rank, size) : HVD_FAILED;
-    free(cards);
+    PeerInfo *peer_infos = hvd_allocate((size_t)size, sizeof *peer_infos);
+    HvdStatus by_nccl = peer_infos ? choose(device, peer_infos, rank, size) : HVD_FAILED;
+    free(peer_infos);
     return by_nccl != HVD_FAILED && hvd_cuda_side_stream(&device->side) &&
            HVD_CUDA(event_create, &device->link, CUDA_UNTIMED) &&
            HVD_CUDA(allocate, &device->buffer, HVD_BUCKET_BYTES) &&
-           (device->errand = hvd_stage_take(device->ordinal, HVD_ERRAND_BYTES)) &&
+           (device->sum_stage = hvd_stage_take(device->ordinal, HVD_SUM_STAGE_BYTES)) &&
            (by_nccl == HVD_OK ? connect_nccl(device, rank, size) : prepare_stages(device));
 }
 
@@ -97,8 +97,7 @@ HvdDevice *hvd_device_open(const HvdConfig *config, HvdGroup *group, int rank, i
     HvdDevice *device = gpu ? hvd_allocate(1, sizeof *device) : NULL;
     if (!device)
         return NULL;
-    *device = (HvdDevice){
-        .config = config, .group = group, .ordinal = ordinal, .gpu = gpu, .before = 1, .after = 1};
+    *device = (HvdDevice){.config = config, .group = group, .ordinal = ordinal, .gpu = gpu};
     if (set_up(device, rank, size))
         return device;
     free(device);
@@ -112,7 +111,7 @@ void hvd_device_close(HvdDevice *device, bool orderly)
         return;
     HVD_IN_CONTEXT(device->gpu->context);
     bool finished = orderly && hvd_cuda.stream_finish(device->side) == CUDA_OK;
-    hvd_device_watch_stop(device);
+    hvd_device_watchdog_stop(device);
     if (finished)
         hvd_nccl.ncclCommDestroy(device->comm);
 }

@@ -1,8 +1,9 @@
-/* A program whose peer has failed would wait for its GPU for ever, in a call that is not ours. */
+/* A thread that ends the process if NCCL fails or stalls. Otherwise a program whose peer has failed would
+ * wait for its GPU for ever, in a call that the shim does not intercept. */
 #include "shim/base/clock.h"
 #include "shim/base/log.h"
 #include "shim/base/thread.h"
-#include "shim/engine/device_internal.h"
+#include "shim/engine/gpu/internal.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -53,7 +54,7 @@ static void *watch(void *argument)
     }
 }
 
-bool hvd_device_watch_start(HvdDevice *device)
+bool hvd_device_watchdog_start(HvdDevice *device)
 {
     sem_init(&device->closing, 0, 0);
     if (!HVD_CUDA(event_create, &device->marker, CUDA_UNTIMED))
@@ -64,7 +65,7 @@ bool hvd_device_watch_start(HvdDevice *device)
     return !error;
 }
 
-void hvd_device_watch_stop(HvdDevice *device)
+void hvd_device_watchdog_stop(HvdDevice *device)
 {
     sem_post(&device->closing);
     pthread_join(device->watchdog, NULL);

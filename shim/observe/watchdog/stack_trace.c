@@ -1,10 +1,10 @@
-/* Where a thread is. It walks its own stacks in a signal handler, which needs neither malloc nor Python's
- * lock, and then goes on. The watch's thread looks up the names. */
-#include "shim/base/code.h"
+/* Prints the stack of a late thread. The thread walks its native and Python stacks in a signal handler, which
+ * needs neither malloc nor the GIL, and then goes on. The watchdog thread looks up the names. */
 #include "shim/base/symbol.h"
-#include "shim/base/unwind.h"
-#include "shim/observe/internal.h"
-#include "shim/observe/resume.h"
+#include "shim/base/symbolize.h"
+#include "shim/bindings/unwind.h"
+#include "shim/observe/watchdog/internal.h"
+#include "shim/observe/watchdog/syscall_restart.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -13,9 +13,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-#define PATIENCE (500 * HVD_MILLISECOND)
+#define TIMEOUT (500 * HVD_MILLISECOND)
 enum { MOST_FRAMES = 48, PYTHON_BYTES = 8192 };
 
 #define FIELD(name, ...) int (*name)(__VA_ARGS__);
@@ -32,21 +33,26 @@ static int frame_count;
 static _Atomic bool is_wanted, is_taken;
 static HvdSystemCall blocked_in;
 
-static void on_signal(int number, siginfo_t *information, void *context)
+static void walk_stacks(int number, void *context)
 {
-    (void)information;
-    if (!atomic_exchange(&is_wanted, false))
-        return;
-    int error = errno;
     static HvdUnwindCursor cursor;
     bool has_frame = unwind.step && unwind.init_local2(&cursor, context, HVD_UNWIND_FROM_SIGNAL) == 0;
-    for (frame_count = 0; has_frame && frame_count<MOST_FRAMES; has_frame = unwind.step(&cursor)> 0)
+    for (frame_count = 0; has_frame && frame_count != MOST_FRAMES; has_frame = unwind.step(&cursor) > 0)
         unwind.get_reg(&cursor, HVD_UNWIND_IP, &frames[frame_count++]);
     if (python_handler && python_is_running())
         python_handler(number);
-    HvdSystemCall call = blocked_in;
     is_taken = true;
-    hvd_system_call_resume(call, context);
+}
+
+static void on_signal(int number, siginfo_t *information, void *context)
+{
+    (void)information;
+    int error = errno;
+    HvdSystemCall call = blocked_in;
+    if (atomic_exchange(&is_wanted, false))
+        walk_stacks(number, context);
+    /* A signal that comes after the watchdog has given up still interrupts a system call. */
+    hvd_system_call_resume(&call, context);
     errno = error;
 }
 
@@ -58,8 +64,8 @@ static void take_signal(struct sigaction *before)
         before);
 }
 
-/* faulthandler is the one way to read Python's stack that every version has. We keep its handler, and call
- * it. */
+/* faulthandler is the only way to read Python's stack that every version has. We register it, save its signal
+ * handler, and call that from ours. */
 static int borrow_faulthandler(void *unused)
 {
     (void)unused;
@@ -85,7 +91,7 @@ static void prepare_python(void)
         schedule(borrow_faulthandler, NULL);
 }
 
-/* Now, because loading allocates. */
+/* Loads libunwind in advance, because dlopen allocates. */
 void hvd_stack_prepare(void)
 {
     if (signal_number)
@@ -107,21 +113,53 @@ void hvd_stack_prepare(void)
     dlerror();
 }
 
+/* A running thread may be about to enter a blocking system call that we could not restart. So it gets its
+ * signal from a timer on its CPU time, which the kernel fires on the way back to user code. Returns the
+ * timer, or -1. Raw system calls are used: libc's timer_create may allocate, and pthread_getcpuclockid needs
+ * a pthread_t. */
+static int signal_when_running(pid_t thread)
+{
+    enum { THREAD_RUN_TIME = 6 };
+    clockid_t clock = (clockid_t)(~(unsigned)thread << 3 | THREAD_RUN_TIME);
+    struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = signal_number};
+    event._sigev_un._tid = thread;
+    int timer = -1;
+    if (syscall(SYS_timer_create, clock, &event, &timer) != 0)
+        return -1;
+    syscall(SYS_timer_settime, timer, 0, &(struct itimerspec){.it_value = {0, HVD_MICROSECOND}}, NULL);
+    return timer;
+}
+
+static void await_stacks(pid_t thread)
+{
+    int timer = -1;
+    bool is_sent = false;
+    for (int64_t deadline = hvd_now() + TIMEOUT; !is_taken && hvd_now() < deadline;) {
+        HvdSystemCall call = hvd_system_call_of(thread);
+        if (!is_sent && call.is_running && timer < 0)
+            timer = signal_when_running(thread);
+        if (!is_sent && is_wanted && (!call.is_running || timer < 0) && hvd_system_call_can_resume(&call)) {
+            blocked_in = call;
+            is_sent = tgkill(getpid(), thread, signal_number) == 0;
+        }
+        nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
+    }
+    if (timer >= 0)
+        syscall(SYS_timer_delete, timer);
+}
+
 static bool capture(pid_t thread)
 {
     struct sigaction present;
-    /* The program may have taken the signal since. */
+    /* The program may have installed its own handler for the signal in the meantime. */
     if (!signal_number || sigaction(signal_number, NULL, &present) != 0 || present.sa_sigaction != on_signal)
         return false;
     if (python_file >= 0 && ftruncate(python_file, 0) == 0)
         lseek(python_file, 0, SEEK_SET);
     thread = thread && tgkill(getpid(), thread, 0) == 0 ? thread : getpid();
     is_taken = false;
-    blocked_in = hvd_system_call_of(thread);
     is_wanted = true;
-    tgkill(getpid(), thread, signal_number);
-    for (int64_t deadline = hvd_now() + PATIENCE; !is_taken && hvd_now() < deadline;)
-        nanosleep(&(struct timespec){0, HVD_MILLISECOND}, NULL);
+    await_stacks(thread);
     is_wanted = false;
     return is_taken;
 }
@@ -136,13 +174,13 @@ static bool is_interpreter(const HvdCode *code)
     return !strncmp(code->file, "python", 6) || !strncmp(code->file, "libpython", 9);
 }
 
-/* Where Python's stack follows, one frame stands for each run of the interpreter's. */
+/* Formats the native stack. If Python's stack follows, consecutive interpreter frames are shown as one. */
 static char *put_native(char *end, bool has_python)
 {
     static HvdCode codes[MOST_FRAMES];
     bool has_cxx = false, may_allocate = true;
     for (int i = 0; i < frame_count; i++) {
-        hvd_code_at(frames[i] - (i > 0), &codes[i]); /* a return address may be past its function's end */
+        hvd_symbolize(frames[i] - (i > 0), &codes[i]); /* a return address may be past its function's end */
         has_cxx |= !strncmp(codes[i].function, "_Z", 2);
         may_allocate &= !is_allocator(codes[i].function) && !strstr(codes[i].file, "ld-linux");
     }

@@ -1,6 +1,5 @@
-/* The timeline, in Chrome's trace format. Each rank words its own events, and rank 0 appends them to the
- * file. */
-#include "shim/observe/internal.h"
+/* The timeline, in Chrome's trace format. Each rank formats its own events, and rank 0 writes the file. */
+#include "shim/observe/watchdog/internal.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -19,7 +18,7 @@ static int file = -1;
 static off_t length; /* without the ending */
 static const char *file_name;
 
-static char text[sizeof((HvdLetter *)0)->body], *end = text;
+static char text[sizeof((HvdOobMessage *)0)->body], *end = text;
 static uint8_t phases[HVD_TRACKS];
 static bool is_introduced;
 
@@ -32,7 +31,7 @@ static void give_up(void)
     file = -1;
 }
 
-/* Every write ends the array, so the file is whole whenever the job ends. */
+/* Every write closes the JSON array, so the file is valid whenever the job ends. */
 void hvd_timeline_append(const char *events, size_t bytes)
 {
     struct iovec parts[] = {{(void *)events, bytes}, {ENDING, strlen(ENDING)}};
@@ -96,10 +95,10 @@ static void put_escaped(const char *name)
     }
 }
 
-/* Perfetto takes 0 for the kernel's idle task, and a thread's number for one of the whole trace. */
+/* Perfetto treats pid 0 as the kernel's idle task, and needs thread ids that are unique in the trace. */
 static void begin_event(const char *fields, HvdTrack track)
 {
-    uint64_t process = (uint64_t)hvd_watch.address.id + 1;
+    uint64_t process = (uint64_t)hvd_watchdog.address.id + 1;
     put(",\n{");
     put(fields);
     put(",\"pid\":");
@@ -110,7 +109,7 @@ static void begin_event(const char *fields, HvdTrack track)
 
 static void put_time(int64_t time)
 {
-    uint64_t common = (uint64_t)(time + hvd_watch.clock_offset);
+    uint64_t common = (uint64_t)(time + hvd_watchdog.clock_offset);
     put(",\"ts\":");
     put_number(common / 1000, 1);
     put(".");
@@ -121,8 +120,8 @@ static void introduce_rank(void)
 {
     memset(phases, UNSEEN, sizeof phases);
     begin_event("\"name\":\"process_name\",\"ph\":\"M\"", 0);
-    end += sprintf(end, ",\"args\":{\"name\":\"rank %d (", hvd_watch.address.id);
-    put_escaped(hvd_watch.address.host);
+    end += sprintf(end, ",\"args\":{\"name\":\"rank %d (", hvd_watchdog.address.id);
+    put_escaped(hvd_watchdog.address.host);
     put(")\"}}");
     is_introduced = true;
 }
@@ -149,7 +148,7 @@ static void put_event(const HvdEvent *event)
         [HVD_PHASE_NEGOTIATE] = "\"name\":\"NEGOTIATE_ALLREDUCE\",\"ph\":\"B\"",
         [HVD_PHASE_ALLREDUCE] = "\"name\":\"ALLREDUCE\",\"ph\":\"B\"",
         [HVD_PHASE_CYCLE] = "\"name\":\"CYCLE_START\",\"ph\":\"i\",\"s\":\"t\""};
-    if (event->phase == HVD_PHASE_CYCLE && !hvd_watch.plan.config->timeline_mark_cycles)
+    if (event->phase == HVD_PHASE_CYCLE && !hvd_watchdog.plan.config->timeline_mark_cycles)
         return;
     if (phases[event->track] == UNSEEN)
         introduce_track(event->track);
@@ -176,9 +175,9 @@ static void put_event(const HvdEvent *event)
 static bool deliver(void)
 {
     size_t bytes = (size_t)(end - text);
-    if (!hvd_watch.plan.job.rank)
+    if (!hvd_watchdog.plan.job.rank)
         hvd_timeline_append(text, bytes);
-    else if (hvd_circle_send(hvd_watch.job, 0, HVD_EVENTS, text, bytes, &(pid_t){0}) == HVD_POST_FULL)
+    else if (hvd_watch_group_send(hvd_watchdog.job, 0, HVD_EVENTS, text, bytes, &(pid_t){0}) == HVD_OOB_FULL)
         return false;
     end = text;
     return true;
@@ -186,16 +185,16 @@ static bool deliver(void)
 
 bool hvd_timeline_flush(void)
 {
-    /* The program may be faster than we are, and the watch has other duties. */
-    enum { MOST_LETTERS = 1024 };
+    /* The program may be faster than we are, and the watchdog has other duties. */
+    enum { MOST_MESSAGES = 1024 };
     static bool has_warned;
-    if (!hvd_tracing || !hvd_watch.job)
+    if (!hvd_tracing || !hvd_watchdog.job)
         return true;
     if (!is_introduced)
         introduce_rank();
     if (hvd_trace_lost() && !has_warned && (has_warned = true))
         hvd_log(HVD_WARNING, "the timeline will have gaps: events come faster than they can be written");
-    for (int letters = 0; letters < MOST_LETTERS; letters++) {
+    for (int messages = 0; messages < MOST_MESSAGES; messages++) {
         for (HvdEvent event; end + LONGEST_EVENT < text + sizeof text && hvd_trace_take(&event);)
             put_event(&event);
         if (end == text || !deliver())

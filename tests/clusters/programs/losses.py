@@ -80,7 +80,7 @@ def finds_too_few_workers(make):
 def says_why_no_worker_starts(make):
     executor = make(2, 2)
     occupy = executor._placement.occupy
-    executor._placement.occupy = lambda ticket: occupy(ticket._replace(secret="wrong"))
+    executor._placement.occupy = lambda credentials: occupy(credentials._replace(secret="wrong"))
     with raises(JobError, "could not start", "cannot reach the driver"):
         executor.start()
     assert not processes.until_empty(processes.of_jobs)

@@ -60,5 +60,19 @@ def shares_out_hosts_and_gpus(make):
     assert seen == [("head", "5"), ("host1", "5")], seen
 
 
+def cancels_the_tasks_that_still_wait(_):
+    """Left waiting, they would start once the others have ended, and fail for want of the driver."""
+    context = pyspark.SparkContext.getOrCreate()
+
+    def failed():
+        stages = map(context.statusTracker().getStageInfo, range(100))
+        return sum(stage.numFailedTasks for stage in stages if stage)
+
+    before, slots = failed(), context.defaultParallelism
+    assert hvdshim.spark.run_elastic(rank, num_proc=slots, max_num_proc=slots + 2) == list(range(slots))
+    context.parallelize(range(slots), slots).barrier().mapPartitions(list).collect()  # waits for every slot
+    assert failed() == before
+
+
 def runs_elastically_in_one_call(_):
     assert hvdshim.spark.run_elastic(variables, ["HVDSHIM_RESTARTS"], num_proc=2) == [["0"], ["0"]]

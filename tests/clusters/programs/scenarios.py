@@ -14,6 +14,7 @@ from pathlib import Path
 
 import processes
 from hvdshim import JobError, PlacementTimeout, WorkerError
+from hvdshim._cluster.channel import HANDSHAKE_SECONDS, Credentials, connect
 
 HERE = Path(__file__).parent
 
@@ -54,7 +55,7 @@ def trains_in_workers(make):
     executor.start(lambda rate: training().Trainer(rate), [0.1])
     with executor:
         first = executor.execute_remote(lambda trainer: trainer.epoch())
-        executor.execute(lambda trainer: trainer.epoch())
+        executor.execute_single(lambda trainer: trainer.epoch())
         assert first.result(0) == [None, None]
         by_class = executor.execute(lambda trainer: trainer.result())
         assert executor.execute_single(lambda trainer: trainer.result()) == by_class[0]
@@ -84,7 +85,7 @@ def passes_options_and_results(make):
         assert isinstance(caught[0].__cause__, ZeroDivisionError)
         with raises(WorkerError, "cannot pickle"):
             executor.run(socket.socket)
-        assert executor.execute(len) == [1, 0]
+        assert executor.execute(len) == [1, 1]
 
         waiting = executor.run_command_remote(
             ["sh", "-c", 'until test -e /dev/shm/go; do sleep 0.05; done; echo "$0" >out; echo said$?', odd]
@@ -125,7 +126,7 @@ def reports_different_weights_at_shutdown(make):
     executor = make(2)
     executor.start(lambda: training().Trainer(0.1))
     executor.execute(lambda trainer: trainer.epoch())
-    executor.execute_single(lambda trainer: trainer.model[1].bias.data.add_(1).tolist())
+    executor.execute(lambda trainer: trainer.model[1].bias.data.add_(rank()).tolist())
     with raises(JobError, "different weights"):
         executor.shutdown()
 
@@ -174,7 +175,7 @@ def shuts_down_when_interrupted(make):
 def says_why_a_task_cannot_start(make):
     executor = make(2)
     occupy = executor._placement.occupy
-    executor._placement.occupy = lambda ticket: occupy(ticket._replace(secret="wrong"))
+    executor._placement.occupy = lambda credentials: occupy(credentials._replace(secret="wrong"))
     with raises(JobError, "could not start", "cannot reach the driver", "secret"):
         executor.start()
     assert not processes.until_empty(processes.of_jobs)
@@ -189,17 +190,21 @@ def keeps_its_secret(make, address="127.0.0.1"):
 
     with make(2) as executor:
         executor.run(rank)
-        executor.run_command(["sh", "-c", "echo $_HVDSHIM_TICKET >ticket"])
-        host, port, secret = Path("ticket").read_text().split()
+        executor.run_command(["sh", "-c", "echo $_HVDSHIM_CREDENTIALS >credentials"])
+        host, port, secret = Path("credentials").read_text().split()
         assert not [line for line in processes.command_lines().values() if secret in line]
         listening = subprocess.check_output(["ss", "-Hltn", f"sport = {port}"], text=True)
         assert host == address and listening.split()[3::5] == [f"{address}:{port}"], listening
         with socket.create_connection((host, int(port)), 60) as caller, contextlib.suppress(ConnectionError):
             message = pickle.dumps(("agent", Touch()))
-            caller.sendall(bytes(64) + struct.pack("!Q", len(message)) + message)
+            caller.sendall(2 * (struct.pack("!i", len(message)) + message))
             while caller.recv(4096):
                 pass
         assert not Path("unpickled").exists()
+        with socket.create_connection((host, int(port)), 60):  # a silent caller holds up no other
+            start = time.monotonic()
+            connect(Credentials(host, int(port), secret)).close()
+            assert time.monotonic() - start < HANDSHAKE_SECONDS / 2
         assert executor.run(rank) == [0, 1]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-sys.path.append(str(Path(__file__).parent.parent / "torch"))
+sys.path.append(str(Path(__file__).parents[2] / "programs/torch"))
 from common import Counted, loader, mlp, record, train
 
 

@@ -17,8 +17,8 @@ PLANNED = [entry.split(":", 2) for entry in os.environ.get("MISHAPS", "").split(
 
 def await_pause():
     """These programs would end before the launcher had looked at its hosts."""
-    with open(os.environ["_HVDSHIM_SLATE"], "rb", buffering=0) as slate:
-        while not os.pread(slate.fileno(), 1, 0)[0]:
+    with open(os.environ["_HVDSHIM_CONTROL_PAGE"], "rb", buffering=0) as page:
+        while not os.pread(page.fileno(), 1, 0)[0]:
             time.sleep(0.01)
 
 

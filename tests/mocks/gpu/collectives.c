@@ -1,4 +1,4 @@
-#include "tests/gpu/double/room.h"
+#include "tests/mocks/gpu/communicator.h"
 
 #include <math.h>
 #include <string.h>
@@ -66,15 +66,15 @@ static long double combine(ncclRedOp_t op, long double a, long double b)
 static void reduce(const Collective *call, char *output, size_t count)
 {
     const struct ncclComm *comm = call->comm;
-    const Seat *seats = comm->room->seats;
+    const RankState *ranks = comm->shared->ranks;
     if (call->root >= 0) {
-        memcpy(output, seats[call->root].chunk, count * size_of(call->type));
+        memcpy(output, ranks[call->root].chunk, count * size_of(call->type));
         return;
     }
     for (size_t i = 0; i < count; i++) {
-        long double total = get(seats->chunk, i, call->type);
+        long double total = get(ranks->chunk, i, call->type);
         for (int rank = 1; rank < comm->size; rank++)
-            total = combine(call->op, total, get(seats[rank].chunk, i, call->type));
+            total = combine(call->op, total, get(ranks[rank].chunk, i, call->type));
         total = call->op == ncclAvg  ? total / comm->size
                 : call->op > ncclAvg ? total * comm->multiplier
                                      : total;
@@ -92,25 +92,24 @@ bool run_collective(void *state)
 {
     Collective *call = state;
     const struct ncclComm *comm = call->comm;
-    Seat *seats = comm->room->seats, *mine = &seats[comm->rank];
+    RankState *ranks = comm->shared->ranks, *mine = &ranks[comm->rank];
     size_t size = size_of(call->type);
     while (call->done < call->count && !comm->ended) {
         size_t left = call->count - call->done, count = left < CHUNK_BYTES / size ? left : CHUNK_BYTES / size;
         if (!call->has_posted) {
             for (int rank = 0; rank < comm->size; rank++)
-                if (seats[rank].read < mine->posted)
+                if (ranks[rank].read < mine->posted)
                     return false;
             if (call->root < 0 || call->root == comm->rank)
-                memcpy(mine->chunk, double_reach(call->input + call->done * size, count * size),
-                       count * size);
+                memcpy(mine->chunk, mock_reach(call->input + call->done * size, count * size), count * size);
             mine->call = *call;
             mine->posted++;
             call->has_posted = true;
         }
         for (int rank = 0; rank < comm->size; rank++)
-            if (seats[rank].posted < mine->posted || !is_like(&seats[rank].call, call))
+            if (ranks[rank].posted < mine->posted || !is_like(&ranks[rank].call, call))
                 return false;
-        reduce(call, double_reach(call->output + call->done * size, count * size), count);
+        reduce(call, mock_reach(call->output + call->done * size, count * size), count);
         mine->read++;
         call->done += count;
         call->has_posted = false;
@@ -125,11 +124,11 @@ static bool is_of(Work *work, const void *state, const void *comm)
 
 void serve_peers(ncclComm_t comm)
 {
-    const Seat *seats = comm->room->seats;
+    const RankState *ranks = comm->shared->ranks;
     for (int rank = 0; !comm->ended && rank < comm->size; rank++) {
         /* A step at a time, so that it goes no further than it must. */
         for (CUstream *stream = comm->streams; *stream; stream++)
-            while (seats[rank].posted > seats[comm->rank].read && double_step(*stream, is_of, comm))
+            while (ranks[rank].posted > ranks[comm->rank].read && mock_step(*stream, is_of, comm))
                 continue;
     }
 }

@@ -1,8 +1,7 @@
-/* A stand-in for NCCL. Ranks exchange data through a mapped file, inside the work of the driver's stand-in.
- */
+/* A mock for NCCL. Ranks exchange data through a mapped file, as work on the mock driver's streams. */
 #pragma once
 
-#include "tests/gpu/double/double.h"
+#include "tests/mocks/gpu/driver.h"
 
 #include <nccl.h>
 #include <stdatomic.h>
@@ -29,16 +28,16 @@ typedef struct {
     _Atomic int splits;
     int colors[2], keys[2];
     _Alignas(16) char chunk[CHUNK_BYTES];
-} Seat;
+} RankState;
 
 typedef struct {
     _Atomic int present;
-    Seat seats[MOST_RANKS];
-} Room;
+    RankState ranks[MOST_RANKS];
+} SharedState;
 
 struct ncclComm {
     char name[NAME_BYTES];
-    Room *room;
+    SharedState *shared;
     int rank, size;
     CUcontext context;
     bool blocking, ended;

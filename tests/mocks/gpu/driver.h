@@ -1,4 +1,4 @@
-/* A stand-in for the CUDA driver, and what the one for NCCL needs of it. It is made to show ordering
+/* A mock for the CUDA driver, and what the one for NCCL needs of it. It is made to show ordering
  * mistakes: work runs only when somebody waits for it, the host cannot touch device memory, and new memory
  * holds NaN. Wrong use ends the process. */
 #pragma once
@@ -22,38 +22,38 @@ typedef struct {
 /* Returns false if it cannot end yet, and is then run again. */
 typedef bool Work(void *state);
 
-__attribute__((format(printf, 1, 2))) _Noreturn void double_fail(const char *format, ...);
+__attribute__((format(printf, 1, 2))) _Noreturn void mock_fail(const char *format, ...);
 
 /* For the rest of the scope. One lock guards everything. */
-#define LOCKED __attribute__((cleanup(double_unlock), unused)) int held = double_lock()
-int double_lock(void);
-void double_unlock(const int *held);
-void double_pause(void);
+#define LOCKED __attribute__((cleanup(mock_unlock), unused)) int held = mock_lock()
+int mock_lock(void);
+void mock_unlock(const int *held);
+void mock_pause(void);
 
 /* ---- memory.c */
 
-CUcontext double_context(void);
-CUcontext double_context_of(int ordinal);
+CUcontext mock_context(void);
+CUcontext mock_context_of(int ordinal);
 
 /* Where the device keeps these bytes. They must lie in one allocation. */
-char *double_reach(const void *address, size_t bytes);
+char *mock_reach(const void *address, size_t bytes);
 
 /* ---- streams.c. These need the lock. */
 
-CUstream double_stream(CUstream handle, CUcontext context);
-Point double_enqueue(CUstream stream, Work *work, const void *state, size_t bytes);
-Point double_end_of(CUstream stream);
-void double_follow(CUstream stream, Point point);
-bool double_advance(Point point);
+CUstream mock_stream(CUstream handle, CUcontext context);
+Point mock_enqueue(CUstream stream, Work *work, const void *state, size_t bytes);
+Point mock_end_of(CUstream stream);
+void mock_follow(CUstream stream, Point point);
+bool mock_advance(Point point);
 /* Does the stream's next piece of work, if `is_wanted` says so of that or a later one. False if nothing was
  * done. */
-bool double_step(CUstream stream, bool (*is_wanted)(Work *work, const void *state, const void *context),
-                 const void *context);
-bool double_is_captured(CUstream stream);
+bool mock_step(CUstream stream, bool (*is_wanted)(Work *work, const void *state, const void *context),
+               const void *context);
+bool mock_is_captured(CUstream stream);
 
 /* A call that a capture in another stream forbids. */
-void double_note_unsafe(const char *call);
+void mock_note_unsafe(const char *call);
 
 /* Without the lock. */
-void double_await(Point point);
-void double_await_device(void);
+void mock_await(Point point);
+void mock_await_device(void);

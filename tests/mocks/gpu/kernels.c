@@ -1,6 +1,6 @@
 /* Runs the project's kernels from their source, one thread after the other. */
 #include "shim/kernel/pack.inc"
-#include "tests/gpu/double/double.h"
+#include "tests/mocks/gpu/driver.h"
 
 #include <stdlib.h>
 
@@ -26,7 +26,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image)
     if (*(const uint32_t *)image != FATBIN_MAGIC)
         return CUDA_ERROR_INVALID_IMAGE;
     *module = malloc(sizeof **module);
-    (*module)->context = double_context();
+    (*module)->context = mock_context();
     return CUDA_SUCCESS;
 }
 
@@ -45,11 +45,11 @@ static bool run_kernel(void *state)
     Launch *launch = state;
     HvdLaunch *argument = &launch->argument;
     if ((uintptr_t)argument->buffer % HVD_UNIT_BYTES)
-        double_fail("a kernel's buffer is misaligned");
-    argument->buffer = double_reach(argument->buffer, (size_t)argument->units * HVD_UNIT_BYTES);
+        mock_fail("a kernel's buffer is misaligned");
+    argument->buffer = mock_reach(argument->buffer, (size_t)argument->units * HVD_UNIT_BYTES);
     for (HvdPackSegment *segment = argument->segments; segment < argument->segments + argument->count;
          segment++)
-        segment->tensor = double_reach(segment->tensor, segment->bytes);
+        segment->tensor = mock_reach(segment->tensor, segment->bytes);
     for (unsigned block = launch->blocks; block--;)
         for (unsigned thread = launch->threads; thread--;)
             run_thread(argument, launch->packs, block, thread);
@@ -64,9 +64,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, uns
         extra)
         return CUDA_ERROR_INVALID_VALUE;
     LOCKED;
-    if (function->context != double_context())
-        double_fail("a kernel is launched in another context than it was loaded in");
+    if (function->context != mock_context())
+        mock_fail("a kernel is launched in another context than it was loaded in");
     Launch launch = {*(HvdLaunch *)arguments[0], function->packs, blocks, threads};
-    double_enqueue(double_stream(stream, function->context), run_kernel, &launch, sizeof launch);
+    mock_enqueue(mock_stream(stream, function->context), run_kernel, &launch, sizeof launch);
     return CUDA_SUCCESS;
 }

@@ -1,6 +1,6 @@
-/* Devices, contexts and memory. DOUBLE_GPU=shared puts every process on one GPU, and DOUBLE_MEMORY limits its
+/* Devices, contexts and memory. MOCK_GPU=shared puts every process on one GPU, and MOCK_MEMORY limits its
  * bytes. */
-#include "tests/gpu/double/double.h"
+#include "tests/mocks/gpu/driver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,7 +46,7 @@ CUresult cuInit(unsigned flags)
 
 CUresult cuGetErrorName(CUresult error, const char **name)
 {
-    *name = error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "an error of the double";
+    *name = error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "an error of the mock";
     return CUDA_SUCCESS;
 }
 
@@ -67,11 +67,11 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal)
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
 {
     *uuid = (CUuuid){0};
-    snprintf(uuid->bytes, sizeof uuid->bytes, "%d-%d", device, getenv("DOUBLE_GPU") ? 0 : (int)getpid());
+    snprintf(uuid->bytes, sizeof uuid->bytes, "%d-%d", device, getenv("MOCK_GPU") ? 0 : (int)getpid());
     return CUDA_SUCCESS;
 }
 
-CUcontext double_context_of(int ordinal)
+CUcontext mock_context_of(int ordinal)
 {
     contexts[ordinal].ordinal = ordinal;
     return &contexts[ordinal];
@@ -79,21 +79,21 @@ CUcontext double_context_of(int ordinal)
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-    *context = double_context_of(device);
+    *context = mock_context_of(device);
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context)
 {
     if (depth == DEEPEST)
-        double_fail("contexts are pushed and not popped");
+        mock_fail("contexts are pushed and not popped");
     stack[depth++] = context;
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext *context)
 {
-    *context = double_context();
+    *context = mock_context();
     depth--;
     return CUDA_SUCCESS;
 }
@@ -105,10 +105,10 @@ CUresult cuCtxSetCurrent(CUcontext context)
     return CUDA_SUCCESS;
 }
 
-CUcontext double_context(void)
+CUcontext mock_context(void)
 {
     if (!depth)
-        double_fail("no context is current");
+        mock_fail("no context is current");
     return stack[depth - 1];
 }
 
@@ -121,25 +121,25 @@ static Block *block_at(const char *address)
                                                                                            : NULL;
 }
 
-char *double_reach(const void *address, size_t bytes)
+char *mock_reach(const void *address, size_t bytes)
 {
     const char *start = address;
     const Block *block = block_at(start);
     if (!block || start + bytes > block->start + block->bytes)
-        double_fail("%zu bytes at %p are not device memory", bytes, address);
+        mock_fail("%zu bytes at %p are not device memory", bytes, address);
     return contents + (start - addresses);
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes)
 {
-    const char *limit = getenv("DOUBLE_MEMORY");
+    const char *limit = getenv("MOCK_MEMORY");
     LOCKED;
-    double_note_unsafe(__func__);
+    mock_note_unsafe(__func__);
     if (!bytes)
         return CUDA_ERROR_INVALID_VALUE;
     if (block_count == MOST_BLOCKS || allocated + bytes > (limit ? strtoull(limit, NULL, 10) : SPACE / 8))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    blocks[block_count++] = (Block){addresses + used, bytes, double_context()->ordinal};
+    blocks[block_count++] = (Block){addresses + used, bytes, mock_context()->ordinal};
     *address = (CUdeviceptr)(addresses + used);
     memset(contents + used, 0xff, bytes);
     used += (bytes / ALIGNMENT + 1) * ALIGNMENT;
@@ -151,17 +151,17 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes)
 CUresult cuMemFree(CUdeviceptr address)
 {
     LOCKED;
-    double_note_unsafe(__func__);
+    mock_note_unsafe(__func__);
     Block *block = block_at(pointer(address));
     if (!block || block->start != pointer(address))
-        double_fail("what is freed was not allocated");
+        mock_fail("what is freed was not allocated");
     allocated -= block->bytes;
     block->bytes = 0;
     return CUDA_SUCCESS;
 }
 
-size_t double_allocated(void);
-size_t double_allocated(void)
+size_t mock_allocated(void);
+size_t mock_allocated(void)
 {
     return allocated;
 }
@@ -170,11 +170,11 @@ size_t double_allocated(void)
 CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned flags)
 {
     (void)flags;
-    double_await_device();
+    mock_await_device();
     LOCKED;
-    double_note_unsafe(__func__);
+    mock_note_unsafe(__func__);
     *memory = memset(malloc(bytes), 0xff, bytes);
-    pinned[pinned_count++] = (Block){*memory, bytes, double_context()->ordinal};
+    pinned[pinned_count++] = (Block){*memory, bytes, mock_context()->ordinal};
     return CUDA_SUCCESS;
 }
 
@@ -188,7 +188,7 @@ static Block *pinned_at(const char *address)
 
 CUresult cuMemFreeHost(void *memory)
 {
-    double_await_device();
+    mock_await_device();
     LOCKED;
     *pinned_at(memory) = pinned[pinned_count - 1];
     pinned_count--;
@@ -209,7 +209,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *asked, void
         else if (asked[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)answers[i] = block ? block->ordinal : host ? host->ordinal : CU_DEVICE_INVALID;
         else
-            double_fail("attribute %d is not known", asked[i]);
+            mock_fail("attribute %d is not known", asked[i]);
     }
     return CUDA_SUCCESS;
 }
@@ -227,7 +227,7 @@ static bool is_on_device(const char *address)
 
 static char *anywhere(char *address, size_t bytes)
 {
-    return is_on_device(address) ? double_reach(address, bytes) : address;
+    return is_on_device(address) ? mock_reach(address, bytes) : address;
 }
 
 static bool run_copy(void *state)
@@ -251,11 +251,11 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
         Copy *copy = malloc(size);
         *copy = (Copy){pointer(to), stages ? NULL : pointer(from), bytes};
         memcpy(copy->staged, pointer(from), size - sizeof *copy);
-        end = double_enqueue(double_stream(stream, double_context()), run_copy, copy, size);
+        end = mock_enqueue(mock_stream(stream, mock_context()), run_copy, copy, size);
         free(copy);
     }
     if (waits)
-        double_await(end);
+        mock_await(end);
     return CUDA_SUCCESS;
 }
 

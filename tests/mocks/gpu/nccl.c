@@ -1,5 +1,5 @@
 /* Communicators and groups. Like some versions of NCCL, it calls its own exported functions. */
-#include "tests/gpu/double/room.h"
+#include "tests/mocks/gpu/communicator.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -26,8 +26,8 @@ static ncclComm_t comms;
 static _Atomic long collectives;
 
 /* How many allreduces have been queued. */
-long double_collectives(void);
-long double_collectives(void)
+long mock_collectives(void);
+long mock_collectives(void)
 {
     return collectives;
 }
@@ -51,7 +51,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
     unsigned long number = 0;
     *id = (ncclUniqueId){0};
-    snprintf(id->internal, sizeof id->internal, "/dev/shm/double-%lx",
+    snprintf(id->internal, sizeof id->internal, "/dev/shm/nccl-mock-%lx",
              getrandom(&number, sizeof number, 0) > 0 ? number : 0);
     return ncclSuccess;
 }
@@ -62,11 +62,11 @@ static ncclComm_t create(const char *name, int size, int rank, CUcontext context
     *comm = (struct ncclComm){.rank = rank, .size = size, .context = context, .blocking = blocking};
     snprintf(comm->name, sizeof comm->name, "%s", name);
     int file = open(name, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (file < 0 || ftruncate(file, sizeof(Room)) != 0 || size > MOST_RANKS)
-        double_fail("cannot make %s", name);
-    comm->room = mmap(NULL, sizeof(Room), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (file < 0 || ftruncate(file, sizeof(SharedState)) != 0 || size > MOST_RANKS)
+        mock_fail("cannot make %s", name);
+    comm->shared = mmap(NULL, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
-    if (++comm->room->present == size)
+    if (++comm->shared->present == size)
         unlink(name);
     LOCKED;
     if (!comms)
@@ -87,14 +87,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
     if (rank < 0 || rank >= size)
         return ncclInvalidArgument;
     ncclGroupStart();
-    *comm = create(id.internal, size, rank, double_context(), blocks(config, true));
+    *comm = create(id.internal, size, rank, mock_context(), blocks(config, true));
     return ncclGroupEnd();
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
 {
     ncclGroupStart();
-    *comm = create(id.internal, size, rank, double_context(), blocks(NULL, true));
+    *comm = create(id.internal, size, rank, mock_context(), blocks(NULL, true));
     return ncclGroupEnd();
 }
 
@@ -104,7 +104,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t *made, int count, const int *devices)
     ncclGetUniqueId(&id);
     ncclGroupStart();
     for (int rank = 0; rank < count; rank++) {
-        cuCtxPushCurrent(double_context_of(devices ? devices[rank] : rank));
+        cuCtxPushCurrent(mock_context_of(devices ? devices[rank] : rank));
         ncclCommInitRank(&made[rank], count, id, rank);
         cuCtxPopCurrent(&(CUcontext){NULL});
     }
@@ -113,17 +113,17 @@ ncclResult_t ncclCommInitAll(ncclComm_t *made, int count, const int *devices)
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *comm, ncclConfig_t *config)
 {
-    Seat *seats = parent->room->seats, *mine = &seats[parent->rank];
+    RankState *ranks = parent->shared->ranks, *mine = &ranks[parent->rank];
     int round = mine->splits, size = 0, place = 0, turn = round % 2;
     mine->colors[turn] = color;
     mine->keys[turn] = key;
     mine->splits++;
     for (int rank = 0; rank < parent->size; rank++) {
-        while (seats[rank].splits <= round)
-            double_pause();
-        int other = seats[rank].keys[turn];
-        size += seats[rank].colors[turn] == color;
-        place += seats[rank].colors[turn] == color && (other < key || (other == key && rank < parent->rank));
+        while (ranks[rank].splits <= round)
+            mock_pause();
+        int other = ranks[rank].keys[turn];
+        size += ranks[rank].colors[turn] == color;
+        place += ranks[rank].colors[turn] == color && (other < key || (other == key && rank < parent->rank));
     }
     char name[2 * NAME_BYTES];
     snprintf(name, sizeof name, "%s-%d-%d", parent->name, round, color);
@@ -137,7 +137,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *co
 static ncclComm_t live(ncclComm_t comm)
 {
     if (comm->ended)
-        double_fail("a communicator is used after its end");
+        mock_fail("a communicator is used after its end");
     return comm;
 }
 
@@ -150,7 +150,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    double_await(live(comm)->latest);
+    mock_await(live(comm)->latest);
     return ncclCommAbort(comm);
 }
 
@@ -166,7 +166,7 @@ FACT(ncclCommCuDevice, context->ordinal)
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *memory, size_t bytes, void **handle)
 {
-    *handle = double_reach(memory, bytes);
+    *handle = mock_reach(memory, bytes);
     return live(comm) ? ncclSuccess : ncclInvalidArgument;
 }
 
@@ -186,7 +186,7 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
                                       ncclScalarResidence_t residence, ncclComm_t comm)
 {
     if (type != ncclFloat32 || residence != ncclScalarHostImmediate)
-        double_fail("only a float on the host is modelled");
+        mock_fail("only a float on the host is modelled");
     comm->multiplier = *(float *)scalar;
     *op = ncclNumOps + 1;
     return ncclSuccess;
@@ -198,7 +198,7 @@ static void note_stream(ncclComm_t comm, CUstream stream)
     while (comm->streams[at] && comm->streams[at] != stream)
         at++;
     if (at + 1 == sizeof comm->streams / sizeof *comm->streams)
-        double_fail("too many streams");
+        mock_fail("too many streams");
     comm->streams[at] = stream;
 }
 
@@ -207,28 +207,28 @@ static void note_stream(ncclComm_t comm, CUstream stream)
 static void launch_for(ncclComm_t comm, const Collective *first, const Collective *end)
 {
     CUstream lead = first->stream;
-    bool is_captured = double_is_captured(lead);
+    bool is_captured = mock_is_captured(lead);
     note_stream(comm, lead);
     if (!is_captured)
-        double_follow(lead, comm->latest);
+        mock_follow(lead, comm->latest);
     for (const Collective *call = first; call < end; call++)
         if (call->comm == comm && call->stream != lead)
-            double_follow(lead, double_end_of(call->stream));
+            mock_follow(lead, mock_end_of(call->stream));
     for (const Collective *call = first; call < end; call++)
         if (call->comm == comm)
-            double_enqueue(lead, run_collective, call, sizeof *call);
+            mock_enqueue(lead, run_collective, call, sizeof *call);
     if (!is_captured)
-        comm->latest = double_end_of(lead);
+        comm->latest = mock_end_of(lead);
     for (const Collective *call = first; call < end; call++)
         if (call->comm == comm && call->stream != lead)
-            double_follow(call->stream, comm->latest);
+            mock_follow(call->stream, comm->latest);
 }
 
 static void launch(const Group *ended)
 {
     for (int i = 0; i < ended->newcomer_count; i++)
-        while (ended->newcomers[i]->room->present < ended->newcomers[i]->size)
-            double_pause();
+        while (ended->newcomers[i]->shared->present < ended->newcomers[i]->size)
+            mock_pause();
     LOCKED;
     for (const Collective *call = ended->calls; call < ended->calls + ended->count; call++) {
         const Collective *first = ended->calls;
@@ -279,10 +279,10 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *estimate)
     return end_group(false);
 }
 
-/* DOUBLE_BREAK names a file whose coming stands for a broken network. */
+/* MOCK_BREAK names a file. Once it exists, the network is broken. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
-    const char *sign = getenv("DOUBLE_BREAK");
+    const char *sign = getenv("MOCK_BREAK");
     if (live(comm)->postponed && !--comm->polls_left) {
         launch(comm->postponed);
         free(comm->postponed);
@@ -297,14 +297,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 static ncclResult_t add(Collective call)
 {
     if (call.comm && live(call.comm)->postponed)
-        double_fail("a non-blocking communicator is used before it is ready");
+        mock_fail("a non-blocking communicator is used before it is ready");
     ncclGroupStart();
     bool is_valid = call.comm && call.type <= ncclBfloat16;
     if (!is_valid) {
         group.error = ncclInvalidArgument;
     } else if (call.count) {
         LOCKED;
-        call.stream = double_stream(call.stream, call.comm->context);
+        call.stream = mock_stream(call.stream, call.comm->context);
         group.calls = reallocarray(group.calls, group.count + 1, sizeof call);
         group.calls[group.count++] = call;
         collectives += call.root < 0;

@@ -1,5 +1,5 @@
 /* Streams, events and graphs. */
-#include "tests/gpu/double/double.h"
+#include "tests/mocks/gpu/driver.h"
 
 #include <pthread.h>
 #include <stdarg.h>
@@ -24,7 +24,7 @@ struct CUstream_st {
     Task *first, *last;
     uint64_t queued, done;
     CUstream captured; /* takes the work meanwhile, and becomes the graph */
-    bool destroyed;
+    bool destroyed, is_blocking;
     CUstream older;
 };
 
@@ -43,29 +43,29 @@ static int captures;
 static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 static _Atomic long waits;
 
-void double_fail(const char *format, ...)
+void mock_fail(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    fputs("the double: ", stderr);
+    fputs("the mock: ", stderr);
     vfprintf(stderr, format, arguments); /* NOLINT(clang-analyzer-valist.Uninitialized): it is */
     va_end(arguments);
     fputc('\n', stderr);
     abort();
 }
 
-int double_lock(void)
+int mock_lock(void)
 {
     return pthread_mutex_lock(&lock);
 }
 
-void double_unlock(const int *held)
+void mock_unlock(const int *held)
 {
     (void)held;
     pthread_mutex_unlock(&lock);
 }
 
-void double_pause(void)
+void mock_pause(void)
 {
     usleep(50);
 }
@@ -77,33 +77,32 @@ static double now(void)
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-CUstream double_stream(CUstream handle, CUcontext context)
+CUstream mock_stream(CUstream handle, CUcontext context)
 {
     if (!handle)
         (handle = &default_streams[context->ordinal])->context = context;
     if (handle->destroyed || handle->context != context)
-        double_fail("a stream is gone, or of another context");
+        mock_fail("a stream is gone, or of another context");
     return handle;
 }
 
-Point double_end_of(CUstream stream)
+Point mock_end_of(CUstream stream)
 {
     return (Point){stream, stream->queued};
 }
 
-Point double_enqueue(CUstream stream, Work *work, const void *state, size_t bytes)
+static Point append(CUstream stream, Work *work, const void *state, size_t bytes)
 {
-    stream = stream->captured ? stream->captured : stream;
     Task *task = malloc(sizeof *task + bytes);
     *task = (Task){NULL, work, bytes};
     memcpy(task->state, state, bytes);
     *(stream->first ? &stream->last->next : &stream->first) = task;
     stream->last = task;
     stream->queued++;
-    return double_end_of(stream);
+    return mock_end_of(stream);
 }
 
-bool double_advance(Point point)
+bool mock_advance(Point point)
 {
     for (CUstream stream = point.stream; stream && stream->done < point.count; stream->done++) {
         Task *task = stream->first;
@@ -115,56 +114,70 @@ bool double_advance(Point point)
     return true;
 }
 
-bool double_step(CUstream stream, bool (*is_wanted)(Work *, const void *, const void *), const void *context)
+bool mock_step(CUstream stream, bool (*is_wanted)(Work *, const void *, const void *), const void *context)
 {
     const Task *task = stream->first;
     while (task && !is_wanted(task->work, task->state, context))
         task = task->next;
-    return task && double_advance((Point){stream, stream->done + 1});
+    return task && mock_advance((Point){stream, stream->done + 1});
 }
 
 static bool run_wait(void *point)
 {
-    return double_advance(*(Point *)point);
+    return mock_advance(*(Point *)point);
 }
 
-void double_follow(CUstream stream, Point point)
+/* Work on the default stream waits for that on blocking streams, and the reverse. */
+Point mock_enqueue(CUstream stream, Work *work, const void *state, size_t bytes)
 {
-    double_enqueue(stream, run_wait, &point, sizeof point);
+    if (stream->captured)
+        return append(stream->captured, work, state, bytes);
+    CUstream legacy = &default_streams[stream->context->ordinal];
+    if (stream->is_blocking)
+        append(stream, run_wait, &(Point){legacy, legacy->queued}, sizeof(Point));
+    for (CUstream other = newest; stream == legacy && other; other = other->older)
+        if (other->is_blocking && other->context == stream->context)
+            append(stream, run_wait, &(Point){other, other->queued}, sizeof(Point));
+    return append(stream, work, state, bytes);
 }
 
-bool double_is_captured(CUstream stream)
+void mock_follow(CUstream stream, Point point)
+{
+    mock_enqueue(stream, run_wait, &point, sizeof point);
+}
+
+bool mock_is_captured(CUstream stream)
 {
     return stream->captured;
 }
 
-void double_note_unsafe(const char *call)
+void mock_note_unsafe(const char *call)
 {
     if (captures && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
-        double_fail("%s has spoilt a capture", call);
+        mock_fail("%s has spoilt a capture", call);
 }
 
-void double_await(Point point)
+void mock_await(Point point)
 {
     waits++;
-    for (;; double_pause()) {
+    for (;; mock_pause()) {
         LOCKED;
-        double_note_unsafe("a wait");
-        if (double_advance(point))
+        mock_note_unsafe("a wait");
+        if (mock_advance(point))
             return;
     }
 }
 
-void double_await_device(void)
+void mock_await_device(void)
 {
     for (CUstream stream = newest; stream; stream = stream->older)
-        if (stream->first && stream->context == double_context())
-            double_await(double_end_of(stream));
+        if (stream->first && stream->context == mock_context())
+            mock_await(mock_end_of(stream));
 }
 
 /* How often the host has waited for the device. */
-long double_waits(void);
-long double_waits(void)
+long mock_waits(void);
+long mock_waits(void)
 {
     return waits;
 }
@@ -187,11 +200,10 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority)
 {
     (void)priority;
-    if (flags != CU_STREAM_NON_BLOCKING)
-        double_fail("streams that the default stream waits for are not modelled");
     LOCKED;
     *stream = calloc(1, sizeof **stream);
-    (*stream)->context = double_context();
+    (*stream)->context = mock_context();
+    (*stream)->is_blocking = flags != CU_STREAM_NON_BLOCKING;
     (*stream)->older = newest;
     newest = *stream;
     return CUDA_SUCCESS;
@@ -206,9 +218,9 @@ CUresult cuStreamDestroy(CUstream stream)
 
 static CUstream uncaptured(CUstream handle)
 {
-    CUstream stream = double_stream(handle, handle ? handle->context : double_context());
+    CUstream stream = mock_stream(handle, handle ? handle->context : mock_context());
     if (stream->captured)
-        double_fail("events and waits in a capture are not modelled");
+        mock_fail("events and waits in a capture are not modelled");
     return stream;
 }
 
@@ -217,24 +229,23 @@ CUresult cuStreamSynchronize(CUstream stream)
     Point end;
     {
         LOCKED;
-        end = double_end_of(uncaptured(stream));
+        end = mock_end_of(uncaptured(stream));
     }
-    double_await(end);
+    mock_await(end);
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags)
 {
     *event = calloc(1, sizeof **event);
-    **event =
-        (struct CUevent_st){.context = double_context(), .is_timed = !(flags & CU_EVENT_DISABLE_TIMING)};
+    **event = (struct CUevent_st){.context = mock_context(), .is_timed = !(flags & CU_EVENT_DISABLE_TIMING)};
     return CUDA_SUCCESS;
 }
 
 static CUevent live(CUevent event)
 {
     if (!event || event->destroyed)
-        double_fail("an event does not exist");
+        mock_fail("an event does not exist");
     return event;
 }
 
@@ -256,8 +267,8 @@ CUresult cuEventRecord(CUevent event, CUstream handle)
     LOCKED;
     CUstream stream = uncaptured(handle);
     if (live(event)->context != stream->context)
-        double_fail("an event is recorded in a stream of another context");
-    event->point = double_enqueue(stream, run_stamp, &event, sizeof event);
+        mock_fail("an event is recorded in a stream of another context");
+    event->point = mock_enqueue(stream, run_stamp, &event, sizeof event);
     event->recorded = now();
     return CUDA_SUCCESS;
 }
@@ -266,13 +277,13 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
 {
     (void)flags;
     LOCKED;
-    double_follow(uncaptured(stream), live(event)->point);
+    mock_follow(uncaptured(stream), live(event)->point);
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent event)
 {
-    double_await(live(event)->point);
+    mock_await(live(event)->point);
     return CUDA_SUCCESS;
 }
 
@@ -284,9 +295,9 @@ static bool is_reached(Point point)
 CUresult cuEventQuery(CUevent event)
 {
     LOCKED;
-    double_note_unsafe(__func__);
+    mock_note_unsafe(__func__);
     if (now() - live(event)->recorded > PATIENCE)
-        double_advance(event->point);
+        mock_advance(event->point);
     return is_reached(event->point) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -338,7 +349,7 @@ CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream)
 {
     LOCKED;
     for (const Task *task = ((CUstream)graph)->first; task; task = task->next)
-        double_enqueue(uncaptured(stream), task->work, task->state, task->bytes);
+        mock_enqueue(uncaptured(stream), task->work, task->state, task->bytes);
     return CUDA_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-// Gives PyTorch 2.1 for the CPU a device "cuda", whose memory and stream are the driver stand-in's. Operators
+// Gives PyTorch 2.1 for the CPU a device "cuda", whose memory and stream are the driver mock's. Operators
 // run on the CPU: their inputs are fetched, and their results are queued on the stream.
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -24,7 +24,7 @@ const Generator &getDefaultCUDAGenerator(DeviceIndex);
 namespace
 {
 const c10::Device gpu(c10::kCUDA, 0);
-thread_local int inside; // an operator, where fetching is how the stand-in works
+thread_local int inside; // an operator, where fetching is how the mock works
 long reads;
 
 CUstream stream()
@@ -197,8 +197,7 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack)
 {
     const std::string &name = op.schema().name();
     for (const c10::Argument &result : op.schema().returns())
-        TORCH_CHECK(!result.alias_info() || result.alias_info()->isWrite(), "the stand-in lacks the view ",
-                    name);
+        TORCH_CHECK(!result.alias_info() || result.alias_info()->isWrite(), "the mock lacks the view ", name);
     // On a GPU these wait too, for a value or a size.
     reads += !inside && (name == "aten::_local_scalar_dense" || name == "aten::nonzero" ||
                          name == "aten::masked_select" || name == "aten::equal");
@@ -217,7 +216,7 @@ void run_on_cpu(const c10::OperatorHandle &op, torch::jit::Stack *stack)
 }
 } // namespace
 
-// What libtorch for CUDA exports. A CPU generator stands in for the GPU's.
+// What libtorch for CUDA exports. A CPU generator serves as the GPU's.
 namespace c10::cuda
 {
 struct CUDAStream {
@@ -268,18 +267,18 @@ std::tuple<Tensor, Tensor> dropout(const Tensor &input, double chance, c10::opti
 }
 } // namespace
 
-extern "C" CUstream double_torch_stream()
+extern "C" CUstream mock_torch_stream()
 {
     return stream();
 }
 
 // How often the program, or the shim, has read from the device.
-extern "C" long double_torch_reads()
+extern "C" long mock_torch_reads()
 {
     return reads;
 }
 
-extern "C" void double_torch_use_generator(c10::GeneratorImpl *generator)
+extern "C" void mock_torch_use_generator(c10::GeneratorImpl *generator)
 {
     at::cuda::detail::default_generator =
         at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));

@@ -1,4 +1,4 @@
-"""Under mpirun: the last rank gets stuck, or gives another operation."""
+"""Under mpirun: the last rank gets stuck, cuts its test host off from host1, or gives another operation."""
 
 import os
 import sys
@@ -20,8 +20,15 @@ def load_for_ever():
 values = torch.ones(7)
 for _ in range(3):
     distributed.all_reduce(values)
-if how == "stuck":
+if how in ("stuck", "barrier", "broadcast"):
     load_for_ever()
+if sys.argv[1] == "barrier":
+    distributed.barrier()
+if sys.argv[1] == "broadcast":
+    distributed.broadcast(values, size - 1)
+if how == "cut":
+    time.sleep(1)
+    os.system("ip route add blackhole 10.77.0.1")
 if how == "slow":
     time.sleep(0.5)
 distributed.all_reduce(values, distributed.ReduceOp.MAX if how == "op" else distributed.ReduceOp.SUM)

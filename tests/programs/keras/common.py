@@ -104,8 +104,8 @@ def case(function):
     return function
 
 
-def record(results):
-    Path(f"results/{RANK}.json").write_text(json.dumps(results))
+def record(results, rank=RANK):
+    Path(f"results/{rank}.json").write_text(json.dumps(results))
 
 
 def flat(values):

@@ -34,6 +34,33 @@ class Standardise(layers.Layer):
 
 
 @case
+def numbers_that_differ_between_the_ranks():
+    """Rank 0's are those of one process. They come as an argument, and through two kinds of assignment."""
+    model, scale, shift = (
+        mlp(),
+        tf.Variable(1.0, False, dtype="float64"),
+        tf.Variable(0.0, False, dtype="float64"),
+    )
+    move = tf.function(lambda by: shift.assign_add(by))
+
+    def wrap(step):
+        step, numbers = tf.function(step), iter(range(1000))
+
+        def call(x, y):
+            if next(numbers) % 2:
+                scale.assign(scale * (1.1 + RANK))
+            else:
+                move(tf.constant(0.1 + RANK, tf.float64))
+            return step(x + RANK, y)
+
+        return call
+
+    return train(
+        model, lambda y, out: tf.reduce_mean(entropy(y, tf.sin(out * scale + shift))), batches(data(50)), wrap
+    )
+
+
+@case
 def sums_and_norms_by_hand():
     return both_ways(mlp, lambda y, logits: tf.reduce_sum(entropy(y, logits)) * 0.01 + tf.norm(logits))
 

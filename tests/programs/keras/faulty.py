@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import threading
 import time
 
 import keras
@@ -44,20 +43,13 @@ def workers():
         dataset = tf.data.Dataset.from_tensor_slices(data(80)[0]).batch(BATCH)
         for x in strategy.experimental_distribute_dataset(dataset):
             run(x)
-    print(flat(model.weights[0]))
+    record(flat(model.weights[0]), strategy.cluster_resolver.task_id)
 
 
 @case
 def parameter_server():
     cluster = tf.train.ClusterSpec({"worker": ["127.0.0.1:1"], "ps": ["127.0.0.1:2"]})
     tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.SimpleClusterResolver(cluster))
-
-
-@case
-def other_thread():
-    thread = threading.Thread(target=plain_fit)
-    thread.start()
-    thread.join()
 
 
 @case
@@ -92,6 +84,13 @@ def evaluates_on_rank_0():
 def wrong_shapes():
     weights = tf.Variable(np.ones((3, 2)))
     tf.function(lambda x: x @ weights, input_signature=[tf.TensorSpec(None, tf.float64)])(np.ones((8, 4)))
+
+
+@case
+def traced_apart():
+    keras.utils.set_random_seed(0)
+    model = mlp(keras.layers.Rescaling(1.0 + RANK))
+    record(flat(compiled(model).fit(*data(), BATCH, verbose=0).history["loss"]))
 
 
 @case

@@ -34,7 +34,7 @@ CASE(gpu_exact_batch_norm_and_a_sum)
     });
 }
 
-// What batch norm calls where there is cuDNN. The stand-in has none, so one process takes the native kernel.
+// What batch norm calls where there is cuDNN. The mock has none, so one process takes the native kernel.
 CASE(gpu_exact_cudnn)
 {
     Tensor weight = torch::ones(16).to(torch::kCUDA), bias = weight * 0;

@@ -4,7 +4,9 @@
 #include "common.hpp"
 
 #include <random>
+#include <sys/wait.h>
 #include <thread>
+#include <unistd.h>
 
 CASE(unseeded)
 {
@@ -46,6 +48,9 @@ inline void plain(size_t size, size_t workers, double rate, int64_t extra = 0)
             cross_entropy(run(model, batch.data), batch.target).backward();
             optimizer.step();
         }
+        std::stringstream state; // all ranks load the same, which must change nothing
+        torch::save(optimizer, state);
+        torch::load(optimizer, state);
     }
     record(*model);
 }
@@ -87,6 +92,52 @@ CASE(plain_in_pairs)
 CASE(plain_in_pairs_later)
 {
     in_pairs(5);
+}
+
+// With `alternate` on two ranks, the first batch is whole, and then rank 0 has the odd ones and rank 1 the
+// even ones. One process takes the mean over such a pair itself.
+CASE(plain_sparse)
+{
+    Tensor everywhere = torch::randn({40, 3}, torch::requires_grad()),
+           on_rank_1 = everywhere.detach().clone(), half_dense = everywhere.detach().clone();
+    std::vector<Tensor> tables = {everywhere, on_rank_1.requires_grad_(), half_dense.requires_grad_()};
+    optim::SGD optimizer(tables, 0.1);
+    auto loss_of = [&](const Tensor &rows) {
+        int64_t batch = rows[0].item<int64_t>() / 4;
+        Tensor found = torch::embedding(everywhere, rows.slice(0, batch % 3) % 7, -1, false, true).sum(0) +
+                       torch::embedding(half_dense, rows, -1, false, batch % 2);
+        if (batch % 2 == 0)
+            found = found * torch::embedding(on_rank_1, rows, -1, false, true);
+        return found.sin().mean();
+    };
+    Samples samples(36);
+    samples.labels = torch::arange(36);
+    auto loader = load<torch::data::samplers::SequentialSampler>(samples, 0, 4);
+    bool is_alone = !std::getenv("HVDSHIM_RANK");
+    int step = 0;
+    for (auto &batch : *loader) {
+        int64_t first = batch.target[0].item<int64_t>();
+        if (is_alone && first && first % 8 == 0)
+            continue;
+        Tensor loss = loss_of(batch.target);
+        if (is_alone && first)
+            loss = (loss + loss_of(batch.target + 4)) / 2;
+        std::vector<Tensor> gradients;
+        if (step == 3) {
+            gradients = torch::autograd::grad({loss}, tables, {}, false, false, true);
+        } else {
+            loss.backward();
+            gradients = {everywhere.grad(), on_rank_1.grad(), half_dense.grad()};
+        }
+        for (const Tensor &gradient : gradients) {
+            record("is sparse", torch::tensor(gradient.is_sparse()));
+            record("gradients", gradient.to_dense());
+        }
+        optimizer.step();
+        if (step++ % 2 == 0) // the other gradients accumulate
+            optimizer.zero_grad();
+    }
+    record("weights", torch::cat(tables));
 }
 
 CASE(plain_workers)
@@ -145,9 +196,56 @@ CASE(keeps_results)
     record("total", torch::tensor(total));
 }
 
-CASE(faulty_thread)
+// The main thread's steps are divided until the other's begin. Its last result is then half on each rank.
+CASE(threads_in_turn)
 {
+    nn::Sequential model = mlp();
+    train(model);
+    Tensor output = model->forward(Samples(BATCH).inputs);
     std::thread([] { train(mlp()); }).join();
+    output.square().mean().backward();
+    record("gradient", model->parameters()[0].grad());
+    train(model);
+}
+
+// They draw nothing, so one process always gives the same.
+CASE(threads_at_once)
+{
+    nn::Sequential first = mlp(), second = mlp();
+    Samples samples(BATCH);
+    std::atomic<int> steps = 0;
+    auto fit = [&](nn::Sequential &model, bool is_main) {
+        optim::SGD optimizer(model->parameters(), 0.05);
+        for (int step = 0; step < 200; step++, steps += is_main) {
+            optimizer.zero_grad();
+            cross_entropy(model->forward(samples.inputs), samples.labels).backward();
+            optimizer.step();
+        }
+    };
+    std::thread other([&] {
+        while (steps < 5 + 3 * rank())
+            std::this_thread::yield();
+        fit(second, false);
+    });
+    fit(first, true);
+    other.join();
+    record(*first);
+    record(*second);
+}
+
+CASE(threads_in_a_child)
+{
+    torch::set_num_threads(1); // OpenMP's threads do not survive a fork
+    if (fork() == 0) {
+        nn::Sequential model = mlp();
+        train(model);
+        torch::save(model, "child.pt");
+        _exit(0);
+    }
+    wait(nullptr);
+    nn::Sequential model = mlp();
+    torch::load(model, "child.pt");
+    train(model);
 }
 
 CASE(faulty_drift)
@@ -157,6 +255,56 @@ CASE(faulty_drift)
         model->parameters().back().data().add_(rank());
         return cross_entropy(output, labels);
     });
+}
+
+// Rank 0's numbers are those of one process.
+CASE(numbers_that_differ)
+{
+    train(mlp(), [](auto &output, auto &labels) {
+        Tensor weights = torch::arange(1.0, CLASSES + 1.0) + rank();
+        return F::cross_entropy(output + weights, (labels + rank()) % CLASSES,
+                                F::CrossEntropyFuncOptions().weight(weights)) *
+               (1 + rank());
+    });
+}
+
+CASE(faulty_integer)
+{
+    train(mlp(), [](auto &output, auto &labels) { return cross_entropy(output.clamp_min(-rank()), labels); });
+}
+
+CASE(faulty_weight)
+{
+    Tensor weight = torch::randn({CLASSES, CLASSES}, torch::requires_grad());
+    train(mlp(), [&](auto &output, auto &labels) {
+        return cross_entropy(output.mm(weight * (1 + rank())), labels);
+    });
+}
+
+// Rank 0 loads the state that one epoch has left. Rank 1 loads that of two epochs, or none.
+inline void resume(bool only_on_rank_0)
+{
+    nn::Sequential model = mlp();
+    optim::SGD optimizer(model->parameters(), optim::SGDOptions(0.05).momentum(0.9));
+    auto loader = load();
+    std::stringstream saved[2];
+    for (auto &state : saved) {
+        epoch(model, optimizer, loader);
+        torch::save(optimizer, state);
+    }
+    if (!only_on_rank_0 || rank() == 0)
+        torch::load(optimizer, saved[rank()]);
+    epoch(model, optimizer, loader);
+}
+
+CASE(faulty_state)
+{
+    resume(false);
+}
+
+CASE(faulty_lone_state)
+{
+    resume(true);
 }
 
 CASE(faulty_reader)

@@ -7,6 +7,10 @@
 
 #include <fstream>
 #include <numeric>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 inline Tensor each_loss(const Tensor &output, const Tensor &labels)
 {
@@ -112,6 +116,40 @@ CASE(exact_reading_memory)
             TORCH_CHECK(std::ifstream("output.bin").read(reinterpret_cast<char *>(copy.data()), bytes));
         }
         record("sums", torch::tensor(std::accumulate(copy.begin(), copy.end(), 0.0)));
+        return cross_entropy(output, labels);
+    });
+}
+
+CASE(handing_memory_to_the_kernel)
+{
+    constexpr int64_t WIDE = 64; // a stream hands this much straight to the kernel
+    nn::Sequential model(nn::Linear(FEATURES, WIDE));
+    int way = 0, ends[2];
+    FILE *file = tmpfile();
+    TORCH_CHECK(file && !setvbuf(file, nullptr, _IONBF, 0) && !socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    train(model, [&](const Tensor &output, auto &labels) {
+        Tensor copy = output.detach().neg();
+        const auto bytes = ssize_t(output.nbytes());
+        iovec from = {output.data_ptr(), size_t(bytes)}, to = {copy.data_ptr(), size_t(bytes)};
+        msghdr sent = {}, received = {};
+        sent.msg_iov = &from, received.msg_iov = &to, sent.msg_iovlen = received.msg_iovlen = 1;
+        if (++way % 5 == 0) {
+            TORCH_CHECK(pwritev(fileno(file), &from, 1, 0) == bytes);
+            TORCH_CHECK(pread(fileno(file), to.iov_base, bytes, 0) == bytes);
+        } else if (way % 5 == 1) {
+            TORCH_CHECK(sendmsg(ends[0], &sent, 0) == bytes &&
+                        recvmsg(ends[1], &received, MSG_WAITALL) == bytes);
+        } else if (way % 5 == 2) {
+            TORCH_CHECK(sendto(ends[0], from.iov_base, bytes, 0, nullptr, 0) == bytes);
+            TORCH_CHECK(readv(ends[1], &to, 1) == bytes);
+        } else if (way % 5 == 3) {
+            TORCH_CHECK(syscall(SYS_write, ends[0], from.iov_base, bytes) == bytes);
+            TORCH_CHECK(recv(ends[1], to.iov_base, bytes, MSG_WAITALL) == bytes);
+        } else {
+            TORCH_CHECK(!fseek(file, 0, SEEK_SET) && fwrite_unlocked(from.iov_base, bytes, 1, file));
+            TORCH_CHECK(!fseek(file, 0, SEEK_SET) && fread(to.iov_base, bytes, 1, file));
+        }
+        record("sums", copy.sum());
         return cross_entropy(output, labels);
     });
 }

@@ -1,5 +1,6 @@
-/* A job whose last rank goes wrong: faulty FAULT blocking|nonblocking COUNT */
-#include "tests/mpi/check.h"
+/* A job whose last rank goes wrong: faulty FAULT STYLE COUNT
+ * The style is blocking or nonblocking for an allreduce, or one that `meet` knows. */
+#include "tests/programs/mpi/check.h"
 
 #include <fcntl.h>
 #include <malloc.h>
@@ -20,6 +21,33 @@ static void reduce(const char *style, int count, MPI_Datatype type, MPI_Op op)
     }
     MPI_Iallreduce(MPI_IN_PLACE, values, count, type, op, MPI_COMM_WORLD, &request);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+/* Returns false if the style is an allreduce's. */
+static int meet(const char *style, int size)
+{
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Comm copy;
+    if (!strcmp(style, "barrier"))
+        MPI_Barrier(MPI_COMM_WORLD);
+    else if (!strcmp(style, "broadcast"))
+        MPI_Bcast(values, 1, MPI_FLOAT, size - 1, MPI_COMM_WORLD);
+    else if (!strcmp(style, "allgather"))
+        MPI_Iallgather(MPI_IN_PLACE, 0, MPI_FLOAT, values, 1, MPI_FLOAT, MPI_COMM_WORLD, &request);
+    else if (!strcmp(style, "dup"))
+        MPI_Comm_dup(MPI_COMM_WORLD, &copy);
+    else
+        return !strcmp(style, "nothing");
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    return 1;
+}
+
+static void call(const char *style, int count, MPI_Datatype type, MPI_Op op)
+{
+    int size;
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (!meet(style, size))
+        reduce(style, count, type, op);
 }
 
 static __attribute__((noinline)) void lose_the_way(void)
@@ -45,6 +73,29 @@ static void stick_in_malloc(void)
 static void dawdle(void)
 {
     REQUIRE(poll(NULL, 0, 450) == 0 && usleep(450000) == 0);
+}
+
+/* Nor may it cut short a write to a slow reader. */
+static void write_slowly(void)
+{
+    FILE *reader = popen("sleep 1; cat >/dev/null", "w");
+    REQUIRE(write(fileno(reader), values, sizeof values) == sizeof values && pclose(reader) == 0);
+}
+
+static __attribute__((noinline)) void spin(void)
+{
+    for (volatile int lost = 1; lost;)
+        continue;
+}
+
+static void stop_for_a_while(void)
+{
+    timer_t timer;
+    REQUIRE(timer_create(CLOCK_MONOTONIC,
+                         &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGCONT},
+                         &timer) == 0);
+    REQUIRE(timer_settime(timer, 0, &(struct itimerspec){.it_value = {5, 0}}, NULL) == 0);
+    raise(SIGSTOP);
 }
 
 /* Legal, but the ranks' ledgers for the two copies are crossed. */
@@ -89,11 +140,15 @@ int main(int argc, char **argv)
     int count = (int)strtol(argv[3], NULL, 10);
     /* Enough for the cache to expect one more. */
     for (int i = 0; i < 5; i++)
-        reduce(style, count, MPI_FLOAT, MPI_SUM);
+        call(style, count, MPI_FLOAT, MPI_SUM);
 
     struct timespec now;
     if (*fault && clock_gettime(CLOCK_REALTIME, &now) == 0)
         fprintf(stderr, "fault at %ld.%09ld\n", (long)now.tv_sec, now.tv_nsec);
+    if (!strcmp(argv[1], "ignored")) {
+        MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+        count += rank == 0;
+    }
     if (!strcmp(argv[1], "copies"))
         use_copies(*fault != 0);
     if (!strcmp(argv[1], "open"))
@@ -105,8 +160,18 @@ int main(int argc, char **argv)
     }
     if (!strcmp(fault, "slow"))
         dawdle();
+    if (!strcmp(fault, "writes"))
+        write_slowly();
+    if (!strcmp(fault, "spins"))
+        spin();
     if (!strcmp(fault, "stuck"))
         lose_the_way();
+    if (!strcmp(fault, "receives"))
+        MPI_Recv(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (!strcmp(fault, "cut"))
+        REQUIRE(sleep(1) == 0 && system("ip link set net0 down") == 0);
+    if (!strcmp(fault, "debugged"))
+        stop_for_a_while();
     if (!strcmp(fault, "malloc"))
         stick_in_malloc();
     if (!strcmp(fault, "stopped"))
@@ -118,8 +183,8 @@ int main(int argc, char **argv)
     if (strcmp(fault, "leaves") != 0 && strcmp(argv[1], "forgets") != 0) {
         if (!strcmp(fault, "logical"))
             reduce(style, count, MPI_INT, MPI_LAND);
-        reduce(style, strcmp(fault, "count") ? count : COUNT_OF(values),
-               strcmp(fault, "type") ? MPI_FLOAT : MPI_INT, strcmp(fault, "op") ? MPI_SUM : MPI_MAX);
+        call(style, strcmp(fault, "count") ? count : COUNT_OF(values),
+             strcmp(fault, "type") ? MPI_FLOAT : MPI_INT, strcmp(fault, "op") ? MPI_SUM : MPI_MAX);
         printf("finished\n");
         fflush(stdout);
     }

@@ -3,8 +3,8 @@
  * The seed decides the calls, alike on all ranks. The timing seed decides how and when each rank waits. Every
  * result is compared with that of PMPI_Allreduce, which is the stock library's. Prints how many calls the
  * shim should route and pass through, and a digest of the results' bits. */
-#include "tests/mpi/check.h"
-#include "tests/random.h"
+#include "tests/programs/mpi/check.h"
+#include "tests/support/random.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -171,7 +171,7 @@ static void wait_somehow(Thread *thread)
         MPI_Request_get_status(*one, &done, statuses);
         break;
     case 8:
-        PMPI_Wait(one, MPI_STATUS_IGNORE); /* as Fortran does */
+        UNWRAPPED(PMPI_Wait)(one, MPI_STATUS_IGNORE);
         break;
     default:
         usleep((useconds_t)random_below(&thread->timing, 2000));
@@ -198,7 +198,7 @@ static void verify(Thread *thread, const Call *call)
 {
     size_t bytes = call->scalars * call->width;
     REQUIRE(!call->input || !memcmp(call->input, call->original, bytes));
-    PMPI_Allreduce(MPI_IN_PLACE, call->original, call->count, call->type, call->op, call->comm);
+    UNWRAPPED(PMPI_Allreduce)(MPI_IN_PLACE, call->original, call->count, call->type, call->op, call->comm);
     double tolerance = call->width == sizeof(float) ? 1e-5 : 1e-13;
     for (size_t i = 0; call->family >= REAL && i < call->scalars; i++)
         REQUIRE(fabsl(load_real(call, call->output, i) - load_real(call, call->original, i)) <= tolerance);
@@ -208,7 +208,7 @@ static void verify(Thread *thread, const Call *call)
     for (size_t i = 0; i < call->scalars; i++) /* the rest of a long double is padding */
         digest = digest_of(digest, call->output + i * call->width, call->width > 10 ? 10 : call->width);
     uint64_t first = digest;
-    PMPI_Bcast(&first, 1, MPI_UINT64_T, 0, call->comm);
+    UNWRAPPED(PMPI_Bcast)(&first, 1, MPI_UINT64_T, 0, call->comm);
     REQUIRE(first == digest);
     thread->digest = digest_of(thread->digest, &digest, sizeof digest);
     free(call->input);

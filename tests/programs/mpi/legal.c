@@ -1,5 +1,5 @@
 /* Small legal programs that a careless shim would hang or get wrong: legal NAME */
-#include "tests/mpi/check.h"
+#include "tests/programs/mpi/check.h"
 
 #include <dirent.h>
 #include <signal.h>
@@ -304,9 +304,15 @@ static void spawn(void)
     MPI_Comm_disconnect(&other);
 }
 
+static struct {
+    int value;
+    MPI_Request request;
+} outstanding;
+
 static int reduce_at_finalize(MPI_Comm comm, int key, void *value, void *state)
 {
     (void)comm, (void)key, (void)value, (void)state;
+    finish(&outstanding.value, &outstanding.request);
     basic();
     return MPI_SUCCESS;
 }
@@ -314,6 +320,7 @@ static int reduce_at_finalize(MPI_Comm comm, int key, void *value, void *state)
 static void inside_finalize(void)
 {
     int key;
+    post(&outstanding.value, MPI_COMM_WORLD, &outstanding.request);
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, reduce_at_finalize, &key, NULL);
     MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
 }
@@ -366,6 +373,24 @@ static void half_precision(void)
 #endif
 }
 
+/* Rank 0 comes last to MPI_Finalize. Rank 1 is held up inside it, and goes on when rank 0 has been there a
+ * while. */
+static void hold_up(int signal)
+{
+    (void)signal;
+    nanosleep(&(struct timespec){0, 800000000}, NULL);
+}
+
+static void held_up_at_the_end(void)
+{
+    count_ranks(MPI_COMM_WORLD, size);
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = hold_up, .sa_flags = SA_RESTART}, NULL);
+    if (rank == 1)
+        setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 150000}}, NULL);
+    else
+        nanosleep(&(struct timespec){0, 300000000}, NULL);
+}
+
 static void doze(int signal)
 {
     (void)signal;
@@ -385,17 +410,9 @@ static void end_on_a_busy_host(void)
     }
 }
 
-#define CASE(name)  \
-    {               \
-#name, name \
-    }
-
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
+    static const Case cases[] = {
         CASE(basic),
         CASE(receive_before_wait),
         CASE(send_after_post),
@@ -409,6 +426,7 @@ int main(int argc, char **argv)
         CASE(spawn),
         CASE(inside_finalize),
         CASE(end_on_a_busy_host),
+        CASE(held_up_at_the_end),
         CASE(fork_a_worker),
         CASE(identity),
         CASE(last_rank_makes_progress),
@@ -422,11 +440,8 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     program = argv[0];
-    int which = 0;
-    while (argc == 2 && which < COUNT_OF(cases) && strcmp(argv[1], cases[which].name) != 0)
-        which++;
-    REQUIRE(argc == 2 && which < COUNT_OF(cases));
-    cases[which].run();
+    REQUIRE(argc == 2);
+    run_case(argv[1], cases, COUNT_OF(cases));
     MPI_Finalize();
     return 0;
 }

@@ -46,11 +46,9 @@ def functional():
     optimizer.step()
 
 
-def child():
-    if os.fork() == 0:
-        train(model)
-        os._exit(0)
-    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+def thread():
+    threading.Thread(target=plain).start()
+    threading.Event().wait()
 
 
 def step_in_backward():
@@ -132,6 +130,38 @@ def flat_batches():
     )
 
 
+def scaling_the_loss():
+    train(model, loss_of=lambda model, x, y: cross_entropy(model, x, y) * (1 + RANK))
+
+
+def scaling_the_rows():
+    train(model, loss_of=lambda model, x, y: cross_entropy(model, x * (1 + RANK), y))
+
+
+def weighing_classes():
+    x, y = next(iter(loader()))
+    with torch.no_grad():
+        print("finished", F.cross_entropy(model(x), y, torch.arange(4.0) + RANK))
+
+
+class Shifted(nn.Linear):
+    shift = torch.zeros(4)
+
+    def forward(self, x):
+        return super().forward(x) + self.shift * 2
+
+
+def shifting_in_a_replay():
+    steps = iter(range(1000))
+    train(Shifted(10, 4), before_step=lambda: next(steps) == 9 and Shifted.shift.add_(RANK))
+
+
+def reading_the_storage():
+    output = model(data().tensors[0])
+    with torch._C.DisableTorchFunction():
+        output.untyped_storage().nbytes()
+
+
 def reading_alone():
     def loss_of(model, x, y):
         out = model(x)
@@ -147,6 +177,12 @@ def reading_in_a_thread():
     thread = threading.Thread(target=x.tolist)
     thread.start()
     thread.join()
+
+
+def reading_memory():
+    output = model(data().tensors[0])
+    with torch._C.DisableTorchFunction():
+        output.data_ptr()
 
 
 def old_backward_hook():

@@ -14,15 +14,19 @@ import warnings
 import torch
 from common import record
 
-from _hvdshim.torch import lockstep
-from _hvdshim.torch.placement import Placement, cut, even
-from _hvdshim.torch.rules.table import NAMES
-from _hvdshim.torch.sharded import Sharded, each_tensor, map_tensors, shard, whole, wrap
+from _hvdshim.torch.sharded import replica_sync
+from _hvdshim.torch.sharded.placement import Placement, cut, even
+from _hvdshim.torch.sharded.rules.table import NAMES
+from _hvdshim.torch.sharded.tensor import Sharded, each_tensor, map_tensors, shard, whole, wrap
 
 # PyTorch's samples import this package, but do not use it.
 sys.modules.setdefault("expecttest", types.SimpleNamespace(TestCase=unittest.TestCase, ACCEPT=False))
 if importlib.util.find_spec("packaging") is None:  # PyTorch 2.1 makes do with the one in setuptools
     sys.modules["packaging"] = importlib.import_module("pkg_resources").packaging
+from torch.testing._internal import common_utils  # noqa: E402
+
+# For each sample PyTorch searches the stack for a test case of its own, which would take half of the time.
+common_utils.extract_test_fn = lambda: None
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 
 RULED = {name.replace("linalg_", "") for name in NAMES.values()}
@@ -119,7 +123,9 @@ def check(info, counts, faults):
 
 SAMPLES = int(sys.argv[1])
 warnings.simplefilter("ignore")
-lockstep.meet()
+# torch.manual_seed also notes the stack for each kind of device, which takes a millisecond.
+torch.manual_seed = torch.default_generator.manual_seed
+replica_sync.meet()
 counts, faults = collections.Counter(), {}
 for info in op_db:
     is_wanted = info.name in sys.argv or not (sys.argv[2:] or any(word in info.name for word in LEFT_OUT))

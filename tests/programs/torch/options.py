@@ -22,12 +22,19 @@ def sgd(rate=0.02, parameters=None):
     return optim.SGD(parameters or model.parameters(), rate, momentum=0.5)
 
 
-def steps(groups, loss_of=F.cross_entropy):
+def by_grad(loss):
+    """`grad` takes its inputs from any iterable."""
+    inputs = dict(model.named_parameters()).values()
+    for parameter, gradient in zip(inputs, torch.autograd.grad(loss, inputs)):
+        parameter.grad = gradient
+
+
+def steps(groups, loss_of=F.cross_entropy, backward=lambda loss: loss.backward()):
     """One step on the mean loss of each group of batches."""
     optimizer = sgd()
     for group in groups:
         optimizer.zero_grad()
-        (sum(loss_of(model(x), y) for x, y in group) / len(group)).backward()
+        backward(sum(loss_of(model(x), y) for x, y in group) / len(group))
         optimizer.step()
 
 
@@ -70,13 +77,13 @@ def hand_written_sum():
 
 def alternate():
     batches = loader(dataset, num_workers=0)
-    for epoch in range(2):
+    for epoch in range(3):
         if SHIM:
             groups = ([batch] for batch in batches)
         else:  # the very first batch is not known to be for training yet
             every, first = list(batches), int(epoch == 0)
             groups = [every[:1]] * first + [every[at : at + RANKS] for at in range(first, len(every), RANKS)]
-        steps(groups)
+        steps(groups, **({"backward": by_grad} if epoch == 2 else {}))
 
 
 def shard(rank):

@@ -18,11 +18,18 @@ def hold_the_gil():
     ctypes.PyDLL(None).pause()
 
 
+def cut_this_test_host_off():
+    time.sleep(1)
+    os.system("ip link set net0 down")
+
+
 def stall():
     if RANK == 1 and steps == 5:
-        {"stopped": lambda: os.kill(os.getpid(), signal.SIGSTOP), "slow": lambda: time.sleep(1.2)}.get(
-            how, hold_the_gil
-        )()
+        {
+            "stopped": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+            "slow": lambda: time.sleep(1.2),
+            "cut": cut_this_test_host_off,
+        }.get(how, hold_the_gil)()
 
 
 def loss_of(model, x, y):

@@ -17,7 +17,7 @@ PARTS = [whole_autograd, whole_data, whole_models, whole_native]  # importing th
 
 def count_replays():
     """Of native modules, from now on."""
-    plan, counts = sys.modules.get("_hvdshim.torch.native.plan"), []
+    plan, counts = sys.modules.get("_hvdshim.torch.sharded.replay.plan"), []
     if plan:
         replay = plan.Plan.replay
         plan.Plan.replay = lambda *given: counts.append(1) or replay(*given)

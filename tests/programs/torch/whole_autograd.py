@@ -1,5 +1,7 @@
 """Cases for whole.py: hooks, gradients that the script takes, its own functions, and aliases."""
 
+import ctypes
+
 import torch
 import torch.nn.functional as F
 from common import case
@@ -173,7 +175,7 @@ def functions_of_the_scripts_own():
 
 
 class Compiled(torch.autograd.Function):
-    """Like an extension, `from_dlpack` of a capsule reads the tensor's memory in C++."""
+    """Like an extension, it reads the tensor's memory past `__torch_function__`."""
 
     @staticmethod
     def forward(context, x):
@@ -186,8 +188,10 @@ class Compiled(torch.autograd.Function):
 
 
 def read_memory(tensor):
-    is_guarded = hasattr(torch._C, "_set_storage_access_error_msg")
-    return torch.from_dlpack(torch._C._to_dlpack(tensor.detach())) if is_guarded else tensor
+    with torch._C.DisableTorchFunction():
+        address = tensor.data_ptr()
+    memory = (ctypes.c_double * tensor.numel()).from_address(address)
+    return torch.frombuffer(memory, dtype=torch.float64).view(tensor.shape).clone()
 
 
 @case

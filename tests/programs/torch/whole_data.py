@@ -1,6 +1,7 @@
 """Cases for whole.py: ways of getting batches, and of reading them."""
 
 import copy
+import ctypes
 import io
 import itertools
 import logging
@@ -86,6 +87,50 @@ GENERATOR = np.random.default_rng(1)
 def data_set_with_generators():
     batches = DataLoader(Drawing(), 6)
     say(len(torch.cat([*batches, *batches]).unique()))
+    return mlp()
+
+
+@case
+def data_set_with_generators_in_workers():
+    say(len(torch.cat(list(DataLoader(Drawing(), 6, num_workers=1))).unique()))
+    return mlp()
+
+
+class Hiding(Named):
+    """No search finds the generator of a C library. It draws only once the test has begun."""
+
+    draw, has_begun = None, True
+
+    def __getitem__(self, _):
+        return self.draw() if self.has_begun else 0
+
+
+def count_draws(draw, skipped):
+    """Of two epochs, after some in which it does not draw."""
+    samples = Hiding()
+    samples.draw, samples.has_begun = draw, False
+    batches = DataLoader(samples, 6)
+    for _ in range(skipped):
+        list(batches)
+    samples.has_begun = True
+    return len(torch.cat([*batches, *batches]).unique())
+
+
+def private_generator():
+    state = ctypes.c_uint(1)
+    return lambda: ctypes.CDLL(None).rand_r(ctypes.byref(state))
+
+
+@case
+def data_set_with_a_hidden_generator():
+    say(count_draws(private_generator(), 0))
+    return mlp()
+
+
+@case
+def data_set_with_a_hidden_generator_that_draws_later():
+    libc = ctypes.CDLL(None)
+    say(count_draws(libc.rand, 3), count_draws(libc.lrand48, 3), count_draws(private_generator(), 1))
     return mlp()
 
 

@@ -6,13 +6,14 @@ import itertools
 import math
 import pickle
 import random
+import sys
 import types
 import weakref
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import case
+from common import RANK, case
 from torch import nn
 from whole_common import Layer, fit, loader, mlp, say, with_layer
 
@@ -22,6 +23,28 @@ FACTOR = 1.0
 
 def centred(x):
     return x - x.mean(0)
+
+
+@case
+def replayed_on_one_rank():
+    """Nothing is recorded under a profiler. The operands that the ranks compare must still be the same."""
+    layer = Layer(lambda self, x: self.norm(x * 0.5 + self.shift.exp()) / 3, shift=torch.randn(9))
+    layer.norm = nn.BatchNorm1d(9)
+    sys.setprofile((lambda *_: None) if RANK else None)
+    try:
+        return fit(mlp(layer))
+    finally:
+        sys.setprofile(None)
+
+
+@case
+def uninitialised_memory_that_is_not_read():
+    def attend(_, x):
+        unread = torch.full((len(x), 9, 9), float(RANK))
+        mixed = torch.baddbmm(unread, x[:, :, None], x[:, None], beta=0).mean(2)
+        return unread[:, 0].clone().copy_(mixed.to(unread))
+
+    return fit(with_layer(attend))
 
 
 @case

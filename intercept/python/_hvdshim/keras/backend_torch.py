@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from keras import ops
 
-from _hvdshim import losses, parameters
-from _hvdshim.native import Loss
-from _hvdshim.state import job
+from _hvdshim.step_state import job
+from _hvdshim.torch import parameters
+from _hvdshim.torch.plain import losses
 
 outside_graph = contextlib.nullcontext
 may_need_gradients = torch.is_grad_enabled
@@ -38,17 +38,15 @@ class Redirect(torch.autograd.Function):
 redirect = Redirect.apply
 
 
-def enrol(variables: list[Any]) -> None:
-    """PyTorch would number them by their names, and a loaded model has other ones than a new one."""
+def register(variables: list[Any]) -> None:
+    """Names parameters by their Keras paths. PyTorch orders them by name, which loading a model changes."""
     names = {id(variable.value): variable.path for variable in variables}
-    parameters.adopt((variable.value for variable in variables), names=names)
+    parameters.register((variable.value for variable in variables), names=names)
 
 
 def as_written(function: Callable[..., Any]) -> Any:
     return function
 
 
-def combine_loss(own: Any, terms: Any, rows: int) -> Any:
-    loss = Loss(has_gradient=own.requires_grad, digest=job.loss_digest(rows))
-    loss.value, loss.terms = float(own.detach()), float(terms)
-    return losses.settle(own, loss, lambda: own)  # Keras's mean of nothing is 0
+def combine_loss(own: Any, terms: Any) -> Any:
+    return losses.settle(own, terms, lambda: own)  # Keras's mean of no terms is 0

@@ -1,4 +1,4 @@
-"""Operations over the ranks for a Keras step, on either backend."""
+"""Collectives for a Keras step with plain batches, on either backend."""
 
 from __future__ import annotations
 
@@ -12,37 +12,27 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from _hvdshim import arrays
 from _hvdshim.native import SLICE, c, refuse
-from _hvdshim.state import job
+from _hvdshim.numpy_ops import arrays
+from _hvdshim.plain_step_state import plain
+from _hvdshim.step_state import job
 
-COUPLING = ("dice", "tversky", "circle")
 ON_TORCH = keras.backend.backend() == "torch"
-bridge: Any = importlib.import_module("_hvdshim.keras_torch" if ON_TORCH else "_hvdshim.tf_bridge")
+_BRIDGE = "keras.backend_torch" if ON_TORCH else "tensorflow.bridge"
+bridge: Any = importlib.import_module(f"_hvdshim.{_BRIDGE}")
 
 
 def is_live() -> bool:
-    """Not while Keras only works out shapes."""
+    """Whether a step really runs, as opposed to Keras inferring shapes."""
     return bridge.is_live() and not in_symbolic_scope() and not in_stateless_scope()
 
 
 def is_divided() -> bool:
-    return job.divided and is_live()
+    return plain.divided and is_live()
 
 
 def is_own(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("keras.src.")
-
-
-def is_per_sample(function: Any, owner: Any, given: Any) -> bool:
-    """For a loss or a metric. Most reduce the last dimension, which in a vector is the batch's."""
-    axis = getattr(owner, "_fn_kwargs", {}).get("axis", -1)
-    shape: Any = max(
-        (item.shape for item in keras.tree.flatten(given) if hasattr(item, "shape")), key=len, default=()
-    )
-    is_vector = len(shape) == 1 and (shape[0] is None or c.is_slice_size(shape[0]))
-    along_batch = is_vector or (len(shape) > 1 and axis in (0, -len(shape)))
-    return is_own(function) and getattr(function, "__name__", "") not in COUPLING and not along_batch
 
 
 def spec_of(tensor: Any) -> tuple[Any, Any]:
@@ -63,36 +53,33 @@ def meet(tag: int) -> None:
 
 
 def as_sum(own: Any, total: Any, tag: int) -> Any:
-    """`total` is the sum of every rank's `own`. Each has a part of the gradient, so that is summed too."""
+    """Returns `total`, the sum of every rank's `own`, with a backward pass that sums the ranks' gradients."""
 
-    def add_up(values: Any) -> list[Any]:
+    def allreduce(values: Any) -> list[Any]:
         meet(tag)
-        return [arrays.add_up(values)]
+        return [arrays.allreduce(values)]
 
     def backward(gradient: Any) -> Any:
-        return as_sum(gradient, bridge.call(add_up, [gradient], [spec_of(gradient)])[0], tag)
+        return as_sum(gradient, bridge.call(allreduce, [gradient], [spec_of(gradient)])[0], tag)
 
     return bridge.redirect(own, total, backward)
 
 
 def are_slices(fields: list[Any]) -> bool:
-    """A step may also work on weights, or on validation data that every rank has whole."""
-    batch, slicing = job.batch, c.policy.partition == SLICE
+    """Whether the fields are slices of a batch, and not weights or validation data that every rank has."""
+    batch, slicing = plain.batch, c.policy.partition == SLICE
     per_sample = [len(field) / (batch.count or 1) for field in fields] if slicing else []
     if not arrays.are_alike(per_sample, *(field.shape[1:] for field in fields)):
         return False
     return not slicing or not arrays.are_alike(*fields) or (job.fitting and set(per_sample) == {1})
 
 
-def widen(data: Any) -> Any:
+def allgather(data: Any) -> Any:
     """Replaces the slices in a nest of tensors by the whole batch."""
-    flat = [
-        ops.convert_to_tensor(item) if isinstance(item, np.ndarray) else item
-        for item in keras.tree.flatten(data)
-    ]
-    dense = [
-        item for item in flat if ops.is_tensor(item) and len(item.shape) and not hasattr(item, "dense_shape")
-    ]
+    leaves = keras.tree.flatten(data)
+    flat = [ops.convert_to_tensor(item) if isinstance(item, np.ndarray) else item for item in leaves]
+    tensors = filter(ops.is_tensor, flat)
+    dense = [item for item in tensors if len(item.shape) and not hasattr(item, "dense_shape")]
     masks = [get_keras_mask(item) for item in dense]
     fields = [*dense, *(mask for mask in masks if mask is not None)]
     if not fields or any(hasattr(item, "row_splits") for item in dense):
@@ -121,6 +108,6 @@ def own_part(own: Any, first: Any) -> Callable[[Any], Any]:
     rows = rows_of(own)
 
     def scatter(gradient: Any, start: Any, count: Any) -> list[Any]:
-        return [gradient if start < 0 else arrays.add_up(gradient)[start : start + count]]
+        return [gradient if start < 0 else arrays.allreduce(gradient)[start : start + count]]
 
     return lambda gradient: bridge.call(scatter, [gradient, first, rows], [spec_of(own)])[0]

@@ -1,4 +1,4 @@
-"""`fit` and `train_on_batch`: divides each batch as it reaches the step, and keeps the logs alike."""
+"""Keras's `fit` and `train_on_batch`. Divides each batch as it reaches the step, and keeps logs equal."""
 
 from __future__ import annotations
 
@@ -11,41 +11,40 @@ import keras
 import numpy as np
 from keras import ops
 
-from _hvdshim import arrays, keras_optimizers, nests, rank, sites, variables
-from _hvdshim.keras_ranks import ON_TORCH, is_own
+from _hvdshim import call_sites, rank_lifecycle, threads
+from _hvdshim.keras import optimizer_step
+from _hvdshim.keras.collectives import ON_TORCH, is_own
 from _hvdshim.native import (
     ALTERNATE,
     ALTERNATED,
-    RESEED,
     SLICE,
     SLICED,
     WHOLE,
     Batch,
     Input,
     c,
+    note_not_sharded,
     ok,
     ref,
     refuse_distributed,
 )
-from _hvdshim.state import job, replace, take_turn
+from _hvdshim.numpy_ops import arrays, batches, variables
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain, ranks_own_data, take_turn
+from _hvdshim.step_state import job
 
-_feeds: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()  # by the batch's size
-_logs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # of the latest step
+# For each model, the library's loader states by batch size.
+_loader_states: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
+_logs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # each model's latest logs
 _runs: list[Run] = []
 
 
-def is_stateful(model: Any) -> bool:
-    return any(getattr(layer, "stateful", False) for layer in model._flatten_layers())
-
-
-def equalise_logs(logs: Any) -> Any:
-    """For numbers that no metric has combined: a custom step's own, or a validation with random draws."""
-    given = logs.items() if isinstance(logs, dict) else ()
-    scalars = {
-        name: np.asarray(ops.convert_to_numpy(value))
-        for name, value in given
-        if isinstance(value, (int, float)) or getattr(value, "shape", None) == ()
-    }
+def average_logs(logs: Any) -> Any:
+    """Averages logs that no metric has combined: a custom step's, or a validation's with random draws."""
+    scalars = {}
+    for name, value in logs.items() if isinstance(logs, dict) else ():
+        if isinstance(value, (int, float)) or getattr(value, "shape", None) == ():
+            scalars[name] = np.asarray(ops.convert_to_numpy(value))
     numbers = {name: value for name, value in scalars.items() if "float" in value.dtype.name}
     if not arrays.are_alike(*numbers.values()):
         logs.update(zip(numbers, map(float, arrays.average(list(numbers.values())))))
@@ -57,110 +56,109 @@ class Run:
 
     def __init__(self, model: Any, loops: bool) -> None:
         self.model, self.loops = model, loops
-        self.feeds = _feeds.setdefault(model, {})
-        self.prepared = not loops and bool(self.feeds)
-        self.is_skipping = False  # on its way to a snapshot
-        self.waiting: list[Any] = []  # batches, until there is one for each rank
+        self.states = _loader_states.setdefault(model, {})
+        self.prepared = not loops and bool(self.states)
+        self.is_skipping = False  # a resumed `fit` skips the steps before its snapshot
+        self.waiting: list[Any] = []  # batches held back until there is one for each rank
         self.latest: tuple[Callable[[Any], Any], Any] | None = None
 
     def prepare(self, data: Any) -> None:
-        """Rank 0 alone may have loaded a model."""
+        """Gives all ranks the model and optimizer of rank 0, which alone may have loaded a checkpoint."""
         model, optimizer = self.model, getattr(self.model, "optimizer", None)
         self.prepared = True
         if not arrays.are_alike(model.built, getattr(optimizer, "built", False)):
             model._symbolic_build(data_batch=data)
         if model.built:
-            variables.equalise(model.variables)
+            variables.make_equal(model.variables)
         if getattr(optimizer, "built", False) and (variables.is_new(optimizer) or not c.policy.adasum):
-            keras_optimizers.equalise(optimizer, [])
+            optimizer_step.make_equal(optimizer, [])
 
-    def feed_for(self, size: int) -> int:
+    def state_for(self, size: int) -> int:
         key = size if c.policy.partition == SLICE else 0
-        if key not in self.feeds:
-            if c.policy.partition < RESEED and is_stateful(self.model):
-                c.feed_obstacle(b"a stateful layer carries each sample over from one batch to the next")
+        if key not in self.states:
+            is_stateful = any(getattr(layer, "stateful", False) for layer in self.model._flatten_layers())
+            if is_stateful and not ranks_own_data():
+                note_not_sharded("a stateful layer carries each sample over from one batch to the next")
                 return -1
-            self.feeds[key] = ok(c.feed_open())
-        return self.feeds[key]
+            self.states[key] = ok(c.loader_state_open())
+        return self.states[key]
 
-    def step(self, train: Callable[[Any], Any], data: Any, feed: int, batch: Batch) -> None:
-        job.batch = batch
-        if feed >= 0:
-            c.feed_deliver(feed, True, ref(batch), 0)
+    def step(self, train: Callable[[Any], Any], data: Any, state: int, batch: Batch) -> None:
+        plain.batch = batch
+        if state >= 0:
+            c.loader_state_deliver(state, True, ref(batch), 0)
         described = Input(True, batch.count)
-        if c.policy.partition >= RESEED and c.step_is_unsure():
-            described.digest = nests.digest(data)
+        if ranks_own_data() and c.step_is_unsure():
+            described.digest = batches.digest(batches.leaves(keras.tree, data))
         divided = ok(c.step_forward(ref(batch), ref(described)))
         if ON_TORCH:
-            from _hvdshim.batches import mark
+            from _hvdshim.torch.plain.batches import mark
 
             mark(data, batch)
-            job.set_divided(divided)
-        job.divided = bool(divided)  # tf.data's threads may be drawing from Python's generators
+        plain.set_divided(divided, switch_streams=ON_TORCH)  # tf.data's threads may be drawing from them
         try:
             logs = train(data)
-            _logs[self.model] = (
-                equalise_logs(logs) if divided and not is_own(type(self.model).train_step) else logs
-            )
+            is_custom = divided and not is_own(type(self.model).train_step)
+            _logs[self.model] = average_logs(logs) if is_custom else logs
         except Exception as error:
-            rank.explain(error)
+            rank_lifecycle.explain(error)
             raise
         finally:
-            job.set_divided(False)
-            job.batch = Batch()
-            if feed >= 0:
-                c.feed_pause(feed, True)
+            plain.set_divided(False)
+            plain.batch = Batch()
+            if state >= 0:
+                c.loader_state_pause(state, True)
 
     def take(self, train: Callable[[Any], Any], data: Any) -> None:
         if self.is_skipping:
             return
-        if not self.prepared:
-            self.prepare(data)
-        own_data = c.policy.partition >= RESEED
-        if not own_data and (ON_TORCH or not job.shards):
-            data = nests.equalise(data)
-        if job.shards:  # it is divided inside the step
+        if not threads.may_divide():
             _logs[self.model] = train(data)
             return
-        size = nests.size_of(data)
-        feed, batch = self.feed_for(size), Batch(WHOLE, size, 0, size)
+        if not self.prepared:
+            self.prepare(data)
+        if not ranks_own_data() and (ON_TORCH or not job.shards):
+            data = batches.make_equal(keras.tree, data)
+        if job.shards:  # the batch is sharded inside the step
+            _logs[self.model] = train(data)
+            return
+        size = batches.size_of(keras.tree, data)
+        state, batch = self.state_for(size), Batch(WHOLE, size, 0, size)
         if not self.loops and c.policy.partition == ALTERNATE:
-            c.feed_obstacle(b"train_on_batch is given one batch at a time, and no loader supplies them")
-            feed = -1
-        if feed >= 0:
-            c.feed_plan(feed, True, 1, ref(batch))
-        if own_data and self.loops:
-            ok(c.feed_continues(feed, True, True))
+            note_not_sharded("train_on_batch is given one batch at a time, and no loader supplies them")
+            state = -1
+        if state >= 0:
+            c.loader_state_plan(state, True, 1, ref(batch))
+        if ranks_own_data() and self.loops:
+            ok(c.loader_state_continues(state, True, True))
         self.latest = train, data
         if batch.division == ALTERNATED:
             self.waiting.append(data)
             if len(self.waiting) == c.policy.size:
                 self.take_turns()
         else:
-            self.step(train, nests.cut(data, batch) if batch.division == SLICED else data, feed, batch)
+            own = batches.cut(keras.tree, data, batch) if batch.division == SLICED else data
+            self.step(train, own, state, batch)
 
     def take_turns(self) -> None:
         assert self.latest
-        batch = Batch(ALTERNATED, nests.size_of(self.waiting[0]))
+        batch = Batch(ALTERNATED, batches.size_of(keras.tree, self.waiting[0]))
         data = take_turn(self.waiting[0], iter(self.waiting[1:]), batch)[0]
         self.waiting = []
-        self.step(self.latest[0], data, self.feeds[0], batch)
+        self.step(self.latest[0], data, self.states[0], batch)
 
     def end_epoch(self) -> None:
         if self.waiting:
             self.take_turns()
-        while (
-            self.latest and c.policy.partition >= RESEED and ok(c.feed_continues(self.feeds[0], True, False))
-        ):
-            self.step(*self.latest, self.feeds[0], Batch(WHOLE, 1))
+        while self.latest and ranks_own_data() and ok(c.loader_state_continues(self.states[0], True, False)):
+            self.step(*self.latest, self.states[0], Batch(WHOLE, 1))
 
 
 @contextlib.contextmanager
 def running(model: Any, loops: bool) -> Iterator[None]:
-    rank.insist_on_main_thread()
-    ok(c.replica_join())
+    ok(c.distribute_join())
     _runs.append(Run(model, loops))
-    job.set_divided(False)
+    plain.set_divided(False)
     try:
         with job.set_for_now(fitting=True):
             yield
@@ -173,23 +171,26 @@ def current_run() -> Run:
 
 
 def is_running(model: Any) -> bool:
-    return bool(_runs) and _runs[-1].model is model
+    return job.is_here() and bool(_runs) and _runs[-1].model is model
 
 
 def leave_loaders_whole() -> None:
-    """The program may combine their batches with others of a fixed size, before it trains on them."""
-    while job.open_feeds:
-        c.feed_pause(job.open_feeds.pop(), True)
+    """Stops loaders from dividing. The program may join their batches with others of a fixed size first."""
+    while plain.open_loaders:
+        c.loader_state_pause(plain.open_loaders.pop(), True)
 
 
 def fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not threads.is_followed(may_take_over=True):
+        return original(model, *args, **kwargs)
     leave_loaders_whole()
     with running(model, loops=True):
         return original(model, *args, **kwargs)
 
 
 def train_on_batch(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if job.divided and c.policy.partition < RESEED and job.is_here():  # a loader has divided it
+    is_divided = plain.divided and not ranks_own_data()  # a loader has divided the batch
+    if not threads.is_followed(may_take_over=True) or is_divided:
         return original(model, *args, **kwargs)
     if c.policy.partition == SLICE:
         leave_loaders_whole()
@@ -219,16 +220,16 @@ def make_train_function(original: Any, model: Any, *args: Any, **kwargs: Any) ->
 
 
 def make_test_function(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keras would take several batches inside one graph, where their sizes are not known."""
+    """Fetches batches in Python. Keras would fetch several in one graph, where their sizes are unknown."""
     before = model.test_function
     result = original(model, *args, **kwargs)
     inner, owner = model.test_function, weakref.ref(model)
 
     def test_function(source: Any) -> Any:
         steps = getattr(owner(), "steps_per_execution", 1)
-        if not (batches := list(itertools.islice(source, steps))):
+        if not (taken := list(itertools.islice(source, steps))):
             raise StopIteration
-        return inner(batches)
+        return inner(taken)
 
     if inner is not before and model.steps_per_execution > 1:
         model.test_function = test_function
@@ -236,13 +237,13 @@ def make_test_function(original: Any, model: Any, *args: Any, **kwargs: Any) -> 
 
 
 def epoch_logs(original: Any, model: Any, logs: Any) -> Any:
-    if is_running(model) and job.is_here():
+    if is_running(model):
         _runs[-1].end_epoch()
     return original(model, logs)
 
 
 def on_epoch_end(original: Any, callbacks: Any, epoch: int, logs: Any = None) -> Any:
-    return original(callbacks, epoch, equalise_logs(logs) if _runs and job.is_here() else logs)
+    return original(callbacks, epoch, average_logs(logs) if _runs and job.is_here() else logs)
 
 
 def run_whole(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -251,17 +252,18 @@ def run_whole(original: Any, *args: Any, **kwargs: Any) -> Any:
     outer = _runs[:]
     _runs.clear()
     try:
-        with job.set_for_now(divided=False, fitting=True):
+        with plain.divided_for_now(False), job.set_for_now(fitting=True):
             return original(*args, **kwargs)
     finally:
         _runs[:] = outer
 
 
 def evaluate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Rank 0 alone may have loaded the weights."""
-    if not _runs and job.is_here() and not job.nested and not c.shards_are_interrupted() and model.built:
-        c.site_enter(sites.site())
-        variables.equalise(model.variables)
+    """Gives all ranks the weights of rank 0, which alone may have loaded them."""
+    is_followed = job.is_here() and not job.nested and not c.shards_are_interrupted()
+    if not _runs and is_followed and model.built and threads.may_divide():
+        c.site_enter(call_sites.site())
+        variables.make_equal(model.variables)
     return original(model, *args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""keras.losses.Loss with plain batches: each gives the value for the batches of all ranks."""
+"""Keras's losses with plain batches. Each returns its value over the batches of all ranks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import keras
 from keras import ops
 from keras.src.losses import loss as base
 
-from _hvdshim import keras_ranks
-from _hvdshim.keras_ranks import bridge, is_divided, rows_of
-from _hvdshim.state import replace
+from _hvdshim.keras import collectives
+from _hvdshim.keras.collectives import bridge, is_divided
+from _hvdshim.patching import replace
 
 
 def reduce_values(
@@ -29,16 +29,16 @@ def reduce_values(
     elif reduction == "mean_with_sample_weight" and (sample_weight is not None or mask is not None):
         terms = ops.sum(base.apply_mask(sample_weight, mask, dtype=own.dtype, reduction="sum"))
     else:
-        terms = ops.size(values) if mask is None else keras_ranks.count_of(mask)
-    return bridge.combine_loss(own, terms, rows_of(values))
+        terms = ops.size(values) if mask is None else collectives.count_of(mask)
+    return bridge.combine_loss(own, terms)
 
 
 def add_extra_loss(original: Any, model: Any, loss: Any) -> Any:
-    """Keras adds up what a layer has given to `add_loss`."""
+    """Combines the losses that layers give to `add_loss`, which Keras sums over the batch."""
     own = original(model, loss)
     if not len(loss.shape) or not is_divided():
         return own
-    return bridge.combine_loss(own, 1, rows_of(loss))
+    return bridge.combine_loss(own, 1)
 
 
 def install() -> None:

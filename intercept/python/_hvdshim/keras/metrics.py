@@ -1,4 +1,4 @@
-"""Metrics: an update counts the samples of all ranks, so that a result can be read anywhere."""
+"""Keras's metrics with plain batches. An update counts all ranks' samples, so any rank can read a result."""
 
 from __future__ import annotations
 
@@ -10,30 +10,42 @@ import numpy as np
 from keras import ops
 from keras.src.trainers.compile_utils import CompileMetrics, MetricsList
 
-from _hvdshim import arrays, keras_ranks
-from _hvdshim.keras_ranks import bridge, is_divided, is_own, rows_of, spec_of
+from _hvdshim.keras import collectives
+from _hvdshim.keras.collectives import bridge, is_divided, is_own, rows_of, spec_of
 from _hvdshim.native import SLICE, c
-from _hvdshim.state import job, replace
+from _hvdshim.numpy_ops import arrays
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain
+from _hvdshim.step_state import job
+
+COUPLING = ("dice", "tversky", "circle")  # functions that mix the samples of a batch
 
 _differed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def is_per_sample(metric: Any, given: Any) -> bool:
+    """Whether a metric's function treats each sample alone. Most reduce the last axis: a vector's batch."""
+    function, axis = metric._fn, getattr(metric, "_fn_kwargs", {}).get("axis", -1)
+    shapes = (item.shape for item in keras.tree.flatten(given) if hasattr(item, "shape"))
+    shape: Any = max(shapes, key=len, default=())
+    is_vector = len(shape) == 1 and (shape[0] is None or c.is_slice_size(shape[0]))
+    along_batch = is_vector or (len(shape) > 1 and axis in (0, -len(shape)))
+    return is_own(function) and getattr(function, "__name__", "") not in COUPLING and not along_batch
+
+
 def is_additive(metric: Any, given: Any) -> bool:
-    update_state = type(metric).update_state
-    return is_own(update_state) and (
-        not hasattr(metric, "_fn") or keras_ranks.is_per_sample(metric._fn, metric, given)
-    )
+    return is_own(type(metric).update_state) and (not hasattr(metric, "_fn") or is_per_sample(metric, given))
 
 
 def are_parts(metric: Any, kind: Any, changes: list[Any], rows: float, sums: Any) -> bool:
-    """Whether the ranks' updates are for their slices. Equal ones may each be the whole batch's already."""
-    count = job.batch.count or 1
-    if kind is keras.metrics.Sum and not rows:  # of hits, or of a loss
+    """Whether the ranks' updates cover only their slices. Equal updates may cover the whole batch already."""
+    count = plain.batch.count or 1
+    if kind is keras.metrics.Sum and not rows:  # a count of hits, or a sum of losses
         amount = float(changes[0])
         likely = metric in _differed or (amount.is_integer() and 1 < amount <= count)
     else:
         likely = bool(rows and rows % count == 0) if job.fitting else rows == count and kind is not None
-    if arrays.add_up(int(not likely)) == 0:
+    if arrays.allreduce(int(not likely)) == 0:
         return True
     if arrays.are_alike(sums, *changes):
         return False
@@ -48,27 +60,27 @@ def whole_change(metric: Any, kind: Any, changes: list[Any], rows: float, sums: 
         if not rows and kind is keras.metrics.Mean:
             return arrays.average(changes)
     flat = np.concatenate([change.ravel() for change in changes])
-    total = arrays.add_up(flat if arrays.has_weight() else np.zeros_like(flat))
+    total = arrays.allreduce(flat if arrays.has_weight() else np.zeros_like(flat))
     return list(np.split(total, np.cumsum([change.size for change in changes])))
 
 
 def plain_kind(metric: Any) -> Any:
-    """Mean or Sum, for one that takes values as they are."""
+    """Mean or Sum if the metric inherits that class's `update_state` unchanged, and otherwise None."""
     kinds = (keras.metrics.Mean, keras.metrics.Sum)
     return next((kind for kind in kinds if type(metric).update_state is kind.update_state), None)
 
 
 def rows_in(given: list[Any]) -> Any:
     dimensions = [len(getattr(item, "shape", ())) for item in given]
-    if dimensions == [0, 0]:  # Keras gives a batch's loss the weight of its size
+    if dimensions == [0, 0]:  # Keras weights a batch's loss by the batch's size
         return given[1]
     return rows_of(given[0]) if dimensions[0] else 0
 
 
 def add_changes(original: Any, metric: Any, args: Any, kwargs: Any) -> Any:
-    """Keras's own metrics are sums, so the ranks exchange only what they have added."""
+    """Keras's own metrics are sums, so the ranks allreduce only what this update has added."""
     before = {id(variable): ops.copy(variable.value) for variable in metric.variables}
-    with job.set_for_now(divided=False):
+    with plain.divided_for_now(False):
         result = original(metric, *args, **kwargs)
     state, kind = metric.variables, plain_kind(metric)  # some variables are made in the first update
     given = [item for item in keras.tree.flatten((args, kwargs)) if item is not None]
@@ -78,11 +90,9 @@ def add_changes(original: Any, metric: Any, args: Any, kwargs: Any) -> Any:
         old, new, rest = values[: len(state)], values[len(state) : 2 * len(state)], values[2 * len(state) :]
         changes = [after.astype(np.float64) - start for start, after in zip(old, new)]
         totals = whole_change(metric, kind, changes, float(length), [float(value) for value in rest])
-        return (
-            list(new)
-            if totals is None
-            else [start + total.reshape(start.shape) for start, total in zip(old, totals)]
-        )
+        if totals is None:
+            return list(new)
+        return [start + total.reshape(start.shape) for start, total in zip(old, totals)]
 
     after = [ops.convert_to_tensor(variable.value) for variable in state]
     old = [before[id(v)] if id(v) in before else ops.zeros_like(new) for v, new in zip(state, after)]
@@ -99,8 +109,8 @@ def update(original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
         return original(metric, *args, **kwargs)
     if is_additive(metric, (args, kwargs)):
         return add_changes(original, metric, args, kwargs)
-    args, kwargs = keras_ranks.widen((args, kwargs))
-    with job.set_for_now(divided=False, nested=True):
+    args, kwargs = collectives.allgather((args, kwargs))
+    with plain.divided_for_now(False), job.set_for_now(nested=True):
         return original(metric, *args, **kwargs)
 
 

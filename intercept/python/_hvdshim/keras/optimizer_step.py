@@ -9,12 +9,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from _hvdshim import arrays, keras_ranks, rank, variables
-from _hvdshim.keras_ranks import ON_TORCH, bridge, spec_of
+from _hvdshim import rank_lifecycle, threads
+from _hvdshim.keras import collectives
+from _hvdshim.keras.collectives import ON_TORCH, bridge, spec_of
 from _hvdshim.native import c, ok, refuse
-from _hvdshim.state import job, replace
+from _hvdshim.numpy_ops import arrays, variables
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain
+from _hvdshim.randomness import streams
+from _hvdshim.step_state import job
 
-_applying: list[Any] = []  # the factor for the learning rate; one optimizer may call another
+_applying: list[Any] = []  # holds the learning rate's factor during `apply`, which may nest
 _trained: list[Any] = []
 
 
@@ -23,8 +28,8 @@ def scales_rate() -> bool:
     return bool(c.step_optimizer(0, 2**62) != 1)
 
 
-def equalise(optimizer: Any, trained: list[Any]) -> None:
-    """Rank 0 alone may have found a checkpoint, and built its optimizer from that."""
+def make_equal(optimizer: Any, trained: list[Any]) -> None:
+    """Gives all ranks the optimizer state of rank 0, which alone may have loaded a checkpoint."""
     settings = [value for value in vars(optimizer).values() if type(value) is float]
     if not arrays.are_alike(settings):
         refuse(
@@ -34,7 +39,7 @@ def equalise(optimizer: Any, trained: list[Any]) -> None:
         with keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(trained)
         optimizer.built = True
-    variables.equalise(optimizer.variables, "optimizers")
+    variables.make_equal(optimizer.variables, "optimizers")
 
 
 def adasum(trained: list[Any], before: list[Any]) -> None:
@@ -52,19 +57,14 @@ def adasum(trained: list[Any], before: list[Any]) -> None:
 
 
 def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-    rank.insist_on_main_thread()
-    if (
-        _applying
-        or not keras_ranks.is_live()
-        or not len(grads)
-        or not (optimizer.built or trainable_variables)
-    ):
+    is_step = threads.is_followed() and not _applying and collectives.is_live()
+    if not (is_step and len(grads) and (optimizer.built or trainable_variables)):
         return original(optimizer, grads, trainable_variables)
     given = None if trainable_variables is None else list(trainable_variables)
     _trained[:] = trained = given or optimizer._trainable_variables
     if variables.is_new(optimizer):
         with bridge.outside_graph():
-            equalise(optimizer, trained)
+            make_equal(optimizer, trained)
     factor = None
     if scales_rate():
         (factor,) = bridge.call(
@@ -73,7 +73,7 @@ def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = 
     before = [ops.copy(variable) for variable in trained] if c.policy.adasum else []
     _applying.append(factor)
     try:
-        with job.set_for_now(divided=False):  # noise for the weights is the shared one
+        with plain.divided_for_now(False):  # noise for the weights comes from the shared stream
             result = original(optimizer, grads, given)
     finally:
         _applying.clear()
@@ -83,19 +83,18 @@ def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = 
 
 
 def apply_on_torch(original: Any, *args: Any, **kwargs: Any) -> Any:
-    from _hvdshim import backward, model
-    from _hvdshim.randomness import streams
+    from _hvdshim.torch import backward_pass
+    from _hvdshim.torch.plain import module_call
 
     if job.is_here():
-        backward.flush()
-        job.progress += 1
-        model.note_step()
+        backward_pass.flush()
+        module_call.note_step()
     with streams.shared_torch():
         return apply(original, *args, **kwargs)
 
 
 def learning_rate(original: Any, optimizer: Any) -> Any:
-    """Only for the step, so that callbacks and checkpoints keep the program's own rate."""
+    """Scales the rate only inside the step, so that callbacks and checkpoints see the program's own rate."""
     rate = original(optimizer)
     if not _applying or _applying[0] is None or not job.is_here():
         return rate
@@ -112,4 +111,4 @@ def install() -> None:
         if "apply" in vars(kind):
             replace(kind, "apply", apply_on_torch if ON_TORCH else apply)
     replace(base, "_get_current_learning_rate", learning_rate)
-    rank.weight_digests.append(lambda: variables.digest(_trained))
+    rank_lifecycle.weight_digests.append(lambda: variables.digest(_trained))

@@ -1,4 +1,4 @@
-"""NumPy arrays as the library sees them. Keras and TensorFlow hand their values over in this form."""
+"""Collectives and digests on NumPy arrays, the form in which Keras and TensorFlow hand over values."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from _hvdshim.native import RESEED, SLICED, Array, c, ok, ref, refuse
-from _hvdshim.state import job
+from _hvdshim.native import SLICED, Array, all_agree, c, ok, ref, refuse, type_named
+from _hvdshim.plain_step_state import plain, ranks_own_data
 
-NAMES = {"float": "f", "bfloat": "bf", "uint": "u", "int": "i"}
-COMPLEX = {"complex64": "complex f32", "complex128": "complex f64"}
-SPARSE = c.type_named(b"sparse")  # one past the last
-ALIGNMENT = 64  # TensorFlow copies an array that has less
+ALIGNMENT = 64  # TensorFlow copies an array that is less aligned
 
 
 @functools.lru_cache(None)
 def type_of(dtype: Any) -> int:
-    kind = dtype.name.rstrip("0123456789")
-    number = c.type_named(COMPLEX.get(dtype.name, f"{NAMES.get(kind)}{8 * dtype.itemsize}").encode())
-    if number == SPARSE:
+    number = type_named(dtype.name)
+    if number < 0:
         refuse(f"cannot add up tensors of type {dtype}")
-    return int(number)
+    return number
 
 
 def address(array: Any) -> int:
@@ -53,37 +49,37 @@ def digest(arrays: Iterable[Any]) -> int:
 
 
 def are_alike(*arrays: Any) -> bool:
-    return bool(ok(c.replica_agree(digest(arrays))))
+    return all_agree(digest(arrays))
 
 
-def add_up(values: Any) -> Any:
+def allreduce(values: Any) -> Any:
     """The sum over the ranks, in a new array."""
     total = np.array(values, order="C")
-    ok(c.replica_sum(describe(total)))
+    ok(c.distribute_sum(describe(total)))
     return total
 
 
 def has_weight() -> bool:
-    """Not so for a rank that has run out of data, and repeats a batch."""
-    return bool(job.batch.count or not job.batch.size)
+    """False on a rank that has run out of data and repeats a batch."""
+    return bool(plain.batch.count or not plain.batch.size)
 
 
 def average(arrays: list[Any]) -> list[Any]:
-    """Each rank counts by its part of the batch."""
-    sliced = job.batch.division == SLICED and c.policy.partition < RESEED
-    weight = job.batch.count if sliced else float(has_weight())
+    """Averages over the ranks, each weighted by its part of the batch."""
+    sliced = plain.batch.division == SLICED and not ranks_own_data()
+    weight = plain.batch.count if sliced else float(has_weight())
     flat = np.concatenate([[], *(np.asarray(array, np.float64).ravel() for array in arrays)])
-    ok(c.replica_mean(describe(flat), weight))
+    ok(c.distribute_mean(describe(flat), weight))
     parts = np.split(flat, np.cumsum([np.size(array) for array in arrays]))
     return [part.reshape(np.shape(old)).astype(np.asarray(old).dtype) for part, old in zip(parts, arrays)]
 
 
 def gather(rows: Any) -> tuple[Any, int]:
-    """Every rank's rows, in the order of the ranks, and where this one's begin."""
+    """Returns all ranks' rows in rank order, and the index of this rank's first row."""
     before = ctypes.c_int64()
-    whole = np.zeros((ok(c.replica_span(len(rows), ref(before))), *rows.shape[1:]), rows.dtype)
+    whole = np.zeros((ok(c.distribute_span(len(rows), ref(before))), *rows.shape[1:]), rows.dtype)
     whole[before.value : before.value + len(rows)] = rows
-    ok(c.replica_sum(describe(whole.reshape(-1).view(np.uint8))))
+    ok(c.distribute_sum(describe(whole.reshape(-1).view(np.uint8))))
     return whole, before.value
 
 

@@ -10,12 +10,12 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.saved_model import save_context
 
-from _hvdshim import tf_data
 from _hvdshim.native import Loss, c, ok, ref
-from _hvdshim.state import job
+from _hvdshim.step_state import job
+from _hvdshim.tensorflow.plain import data
 
 _latest: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # by graph
-using = tf_data.using
+using = data.using
 outside_graph = tf.init_scope
 may_need_gradients = record.could_possibly_record
 
@@ -25,8 +25,8 @@ def is_live() -> bool:
 
 
 def in_order(make: Callable[[], Any]) -> list[Any]:
-    """The ranks must make their calls in one order, and a graph has none by itself. `make` gives
-    tensors or an operation."""
+    """Makes the operations of `make` run after the previous call's. All ranks must call collectives in the
+    same order, and a graph has no order by itself. `make` returns tensors or an operation."""
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies([_latest[graph]()] if graph in _latest else []):
         results: list[Any] = tf.nest.flatten(make())
@@ -53,7 +53,7 @@ def call(function: Callable[..., Any], inputs: Sequence[Any], specs: Sequence[An
 
 
 def redirect(own: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
-    """`value`, whose gradient goes through `backward` to `own`."""
+    """Returns `value`, whose gradient flows through `backward` to `own`."""
 
     def forward(_: Any, result: Any) -> tuple[Any, Callable[[Any], Any]]:
         return tf.identity(result), lambda gradient: (backward(tf.convert_to_tensor(gradient)), None)
@@ -61,23 +61,23 @@ def redirect(own: Any, value: Any, backward: Callable[[Any], Any]) -> Any:
     return tf.custom_gradient(forward)(own, value)
 
 
-def enrol(variables: list[Any]) -> None:
-    """Each tape names its variables itself."""
+def register(variables: list[Any]) -> None:
+    """Does nothing, because each tape names its own variables."""
 
 
 def as_written(function: Callable[..., Any]) -> Any:
-    """AutoGraph does not look through our wrappers, and would have converted the program's function."""
+    """Applies AutoGraph to the program's function, which AutoGraph would miss behind the shim's wrapper."""
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
 
 
-def combine_loss(own: Any, terms: Any, rows: Any) -> Any:
+def combine_loss(own: Any, terms: Any) -> Any:
     has_gradient = may_need_gradients() or job.in_backward
 
-    def combine(value: Any, count: Any, length: Any) -> tuple[float, float, float]:
-        loss = Loss(has_gradient, job.loss_digest(int(length)), float(value), float(count))
+    def combine(value: Any, count: Any) -> tuple[float, float]:
+        loss = Loss(has_gradient=has_gradient, value=float(value), terms=float(count))
         ok(c.loss_combine(ref(loss)))
-        return loss.value, loss.factor, loss.factor * loss.root
+        return loss.value, loss.factor
 
-    value, factor, rooted = call(combine, [own, terms, rows], [(own.dtype, ())] * 3)
-    return redirect(own, value, lambda gradient: gradient * (rooted if job.for_samples else factor))
+    value, factor = call(combine, [own, terms], [(own.dtype, ())] * 2)
+    return redirect(own, value, lambda gradient: gradient * factor)

@@ -1,27 +1,31 @@
-"""tf.function runs without XLA. With plain batches, a divided step gets a trace of its own, so that no other
-graph holds a call into the library."""
+"""Makes tf.function run without XLA. With plain batches, a divided step also gets a trace of its own, so that
+no other graph contains a call into the library."""
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
 
-from _hvdshim import tf_data, tf_gradients
-from _hvdshim.native import RESEED, c
-from _hvdshim.state import job, replace, warn_once
+from _hvdshim.native import warn_once
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain, ranks_own_data
+from _hvdshim.step_state import job
+from _hvdshim.tensorflow import reducer
+from _hvdshim.tensorflow.plain import data
 
 
 def make_context(original: Any, *args: Any, **kwargs: Any) -> Any:
     context = original(*args, **kwargs)
-    if not job.draws_own():
+    if not plain.draws_own():
         return context
-    return context._replace(context=(context.context, "divided" if job.divided else "own seeds"))
+    return context._replace(context=(context.context, "divided" if plain.divided else "own seeds"))
 
 
 def create(original: Any, function: Any, python_function: Any, *args: Any, **kwargs: Any) -> None:
-    """XLA cannot compile a call into Python. The frameworks' single operations that need it have none."""
+    """XLA cannot compile a call into Python. The frameworks' single operations have none, and keep XLA."""
     module = str(getattr(python_function, "__module__", ""))
     is_operation = module.startswith(("tensorflow.", "keras.src.backend.")) and not module.endswith("trainer")
     if kwargs.get("jit_compile") and not is_operation:
@@ -32,12 +36,12 @@ def create(original: Any, function: Any, python_function: Any, *args: Any, **kwa
 
 def call(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     if job.is_here() and tf.executing_eagerly():
-        tf_gradients.look_at_weights()
+        reducer.look_at_weights()
     if not job.is_here() or job.fitting:
         return original(function, *args, **kwargs)
-    # With data of its own, a trace finds out whether it trains. That must leave no mark: not all ranks trace.
-    kept = {"divided": job.divided} if c.policy.partition >= RESEED else {}
-    with tf_data.using([*args, *kwargs.values()]), job.set_for_now(**kept):
+    # When ranks have their own data, tracing sets `divided`. Restore it afterwards, as not all ranks trace.
+    kept = plain.divided_for_now(plain.divided) if ranks_own_data() else contextlib.nullcontext()
+    with data.using([*args, *kwargs.values()]), kept:
         return original(function, *args, **kwargs)
 
 

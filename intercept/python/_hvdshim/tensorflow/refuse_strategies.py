@@ -1,4 +1,4 @@
-"""A program that spreads its work with tf.distribute is not one for a single process."""
+"""Refuses programs that use tf.distribute, since they are not written for one process."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
 from _hvdshim.native import refuse_distributed
-from _hvdshim.state import replace
+from _hvdshim.patching import replace
 
 HARMLESS = ("_DefaultDistributionStrategy", "OneDeviceStrategy")
 
@@ -21,7 +21,7 @@ def create(original: Any, thing: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def install() -> None:
-    # The first three would wait for their cluster before they reach the base class.
+    # The first three would wait for their cluster before they reach the base class's __init__.
     for kind in (
         tf.distribute.MultiWorkerMirroredStrategy,
         tf.distribute.ParameterServerStrategy,

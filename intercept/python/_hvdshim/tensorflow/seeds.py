@@ -1,4 +1,4 @@
-"""TensorFlow's stateful random operations. Each gets its seeds when it is made."""
+"""Seeds for TensorFlow's stateful random operations, each of which gets its seeds when it is created."""
 
 from __future__ import annotations
 
@@ -11,36 +11,37 @@ from tensorflow.python.data.util import random_seed as data_seed
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import stateful_random_ops
 
+from _hvdshim.call_sites import stack_digest
 from _hvdshim.native import c
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain
 from _hvdshim.randomness import streams
-from _hvdshim.state import call_site, job, replace
 
 LIMIT = 2**31 - 1
 PURPOSE = 4
-FRAMES_TO_OPERATION = 3  # past the two of `replace`
+FRAMES_TO_OPERATION = 3  # skips the two frames that `replace` adds
 
-_made = itertools.count(1)  # data sets and generators
-_traced = [itertools.count(1), itertools.count(1)]  # shared and own; ranks retrace for their own shapes
+_made = itertools.count(1)  # counts data sets and generators
+# Counts traced operations for the shared and the own stream apart, as ranks retrace for their own shapes.
+_traced = [itertools.count(1), itertools.count(1)]
 _fresh: list[int] = []
 
 
 def get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
     seed, second = original(op_seed)
     if seed is None:
-        # Eager calls with equal seeds share a kernel, whose stream goes on. New seeds would each leave one.
-        place = 0 if tf.executing_eagerly() else next(_traced[job.draws_own()])
+        # Eager calls with equal seeds share a kernel, whose stream continues. Each new seed would leak one.
+        place = 0 if tf.executing_eagerly() else next(_traced[plain.draws_own()])
         operation = sys._getframe(FRAMES_TO_OPERATION).f_lineno
-        seed, second = (
-            streams.fresh_seed(PURPOSE) % LIMIT,
-            hash((call_site(), operation, place, *_fresh)) % LIMIT,
-        )
-    return (seed + c.policy.rank + 1) % LIMIT if job.draws_own() and isinstance(seed, int) else seed, second
+        seed = streams.fresh_seed(PURPOSE) % LIMIT
+        second = hash((stack_digest(), operation, place, *_fresh)) % LIMIT
+    return (seed + c.policy.rank + 1) % LIMIT if plain.draws_own() and isinstance(seed, int) else seed, second
 
 
 def seed_dataset(original: Any, *args: Any, **kwargs: Any) -> Any:
     _fresh.append(next(_made))
     try:
-        with job.set_for_now(divided=False):
+        with plain.divided_for_now(False):
             return original(*args, **kwargs)
     finally:
         _fresh.clear()

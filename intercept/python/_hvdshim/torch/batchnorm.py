@@ -1,4 +1,4 @@
-"""Batch norm over the samples of all ranks."""
+"""Batch norm over the samples of all ranks, like SyncBatchNorm, for sharded tensors and plain batches."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from _hvdshim import tensors
 from _hvdshim.native import c, ok, ref
-from _hvdshim.state import eager, job, leave_graph, replace
+from _hvdshim.patching import eager, leave_graph, replace
+from _hvdshim.plain_step_state import plain
+from _hvdshim.step_state import job
+from _hvdshim.torch import tensors
 
-plain_grad = torch.autograd.grad  # the program's takes and gives true gradients, and this one parts
+# The unpatched function, which works on a rank's part of a gradient. The patched one sums the parts.
+plain_grad = torch.autograd.grad
 
 
 def along_channels(values: Tensor, like: Tensor) -> Tensor:
@@ -21,11 +24,11 @@ def along_channels(values: Tensor, like: Tensor) -> Tensor:
 
 
 class Summed(torch.autograd.Function):
-    """Each rank's gradient is its part of the whole, so the way back is a sum too."""
+    """A differentiable allreduce. Each rank has a part of the gradient, so backward is an allreduce too."""
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
-        return tensors.add_up(values.double()).to(values.dtype)
+        return tensors.allreduce(values.double()).to(values.dtype)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
@@ -33,12 +36,11 @@ class Summed(torch.autograd.Function):
 
 
 def differentiable(x: Tensor, weight: Any, bias: Any, count: float, eps: float) -> Tensor:
-    """The same in plain operations, for a program that takes the gradient of a gradient."""
+    """Batch norm from differentiable operations, for a program that takes the gradient of a gradient."""
     others = [0, *range(2, x.dim())]
     centred = x - along_channels(Summed.apply(x.sum(others)) / count, x)
-    result = centred * along_channels(
-        torch.rsqrt(Summed.apply(centred.square().sum(others)) / count + eps), x
-    )
+    variance = Summed.apply(centred.square().sum(others)) / count
+    result = centred * along_channels(torch.rsqrt(variance + eps), x)
     result = result if weight is None else result * along_channels(weight, x)
     return result if bias is None else result + along_channels(bias, x)
 
@@ -49,41 +51,31 @@ def derive(context: Any, gradient: Tensor) -> list[Any]:
     count, eps, needed = context.count, context.eps, context.needs_input_grad[:3]
     if torch.is_grad_enabled():
         wanted = [tensor for tensor, need in zip((x, weight, bias), needed) if need]
-        found = iter(
-            plain_grad(differentiable(x, weight, bias, count, eps), wanted, gradient, create_graph=True)
-        )
+        result = differentiable(x, weight, bias, count, eps)
+        found = iter(plain_grad(result, wanted, gradient, create_graph=True))
         return [next(found) if need else None for need in needed]
-    # PyTorch's kernel for fixed statistics gives the direct term, and the two sums for the others.
+    # With y = (x - mean) * inverse, the gradient for x is
+    #     scale * inverse * (gradient - sum(gradient) / count - y * sum(gradient * y) / count).
+    # PyTorch's kernel for fixed statistics gives the first, direct term, and this rank's part of both sums.
     scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
     saved = mean, torch.rsqrt(variance + eps)  # some of CUDA's kernels read these instead
     direct, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
         gradient, x, scale, mean, variance, *saved, False, eps, [needed[0], True, True]
     )
     if needed[0]:
-        sums = tensors.add_up(torch.stack([by_weight, by_bias]).double()) / count
+        sums = tensors.allreduce(torch.stack([by_weight, by_bias]).double()) / count
         inverse = torch.rsqrt(variance.double() + eps)
         slope = -scale * inverse * inverse * sums[0]
         offset = -scale * inverse * sums[1] - slope * mean
-        direct = (
-            direct.to(mean.dtype)
-            .addcmul_(x, along_channels(slope.to(mean.dtype), x))
-            .add_(along_channels(offset.to(mean.dtype), x))
-        )
+        direct = direct.to(mean.dtype).addcmul_(x, along_channels(slope.to(mean.dtype), x))
+        direct.add_(along_channels(offset.to(mean.dtype), x))
     return [value if need else None for value, need in zip((direct, by_weight, by_bias), needed)]
 
 
 class Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        weight: Any,
-        bias: Any,
-        mean: Tensor,
-        variance: Tensor,
-        count: float,
-        eps: float,
-    ) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Any, bias: Any, statistics: Any, eps: float) -> Tensor:
+        mean, variance, count = statistics
         context.save_for_backward(x, weight, bias, mean, variance)
         context.count, context.eps = count, eps
         weight, bias = (None if tensor is None else tensor.to(mean.dtype) for tensor in (weight, bias))
@@ -91,18 +83,18 @@ class Normalise(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
-        return (*derive(context, gradient), None, None, None, None)
+        return (*derive(context, gradient), None, None)
 
 
 def combine_moments(mean: Tensor, variance: Tensor, count: int) -> float:
-    """Replaces each rank's by those of all, and returns how many values that is."""
+    """Replaces this rank's mean and variance by those over all ranks. Returns the total count of values."""
     if not mean.is_cuda:
         return ok(c.norm_moments(tensors.describe(mean), tensors.describe(variance), count))
     own = ctypes.c_int64(count)
     total = ok(c.norm_weigh(ref(own)))
 
     def average(values: Tensor) -> Tensor:
-        return tensors.add_up(values * (own.value / total) if own.value else torch.zeros_like(values))
+        return tensors.allreduce(values * (own.value / total) if own.value else torch.zeros_like(values))
 
     common = average(mean.double())
     variance.copy_(average(variance + (mean - common).square()))
@@ -113,19 +105,18 @@ def combine_moments(mean: Tensor, variance: Tensor, count: int) -> float:
 def normalise(
     x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, momentum: float, eps: float
 ) -> Tensor:
-    """For this rank's rows, in training."""
+    """Normalises this rank's rows in training, and updates the running statistics."""
     values = x.detach() if x.dtype == torch.float64 else x.detach().float()
-    mean, variance = (
-        torch.batch_norm_update_stats(values, None, None, 0.0)
-        if values.numel()
-        else values.new_zeros((2, x.shape[1]))
-    )
+    if values.numel():
+        mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
+    else:
+        mean, variance = values.new_zeros((2, x.shape[1]))
     count = combine_moments(mean, variance, x.numel() // x.shape[1])
     if running_mean is not None:
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:
         running_var.data.mul_(1 - momentum).add_(variance, alpha=momentum * count / max(count - 1, 1))
-    return Normalise.apply(x, weight, bias, mean, variance, count, eps)
+    return Normalise.apply(x, weight, bias, (mean, variance, count), eps)
 
 
 def batch_norm(
@@ -140,9 +131,9 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     shared = training and c.policy.sync_norm and job.is_here()
-    if shared and tensors.is_stand_in(input):
+    if shared and tensors.is_fake_or_wrapped(input):
         leave_graph(torch.ops.aten.batch_norm.default)
-    if not (shared and job.divided and tensors.is_plain(input)) or torch._C._get_tracing_state():
+    if not (shared and plain.divided and tensors.is_plain(input)) or torch._C._get_tracing_state():
         return original(input, running_mean, running_var, weight, bias, training, momentum, eps)
     return normalise(input, running_mean, running_var, weight, bias, momentum, eps)
 

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim.batches import mark, recognise
-from _hvdshim.state import job, transparent
+from _hvdshim.patching import transparent
+from _hvdshim.step_state import job
+from _hvdshim.torch.plain.batches import mark, recognise
 
 in_use = False
 
 
 class Move:
-    """A batch that is still recognised on the GPU need not be read back to be compared."""
+    """Replaces Tensor.to and .cuda. A batch keeps its mark on the GPU, so it need not be read back."""
 
     def __init__(self, original: Any) -> None:
         @functools.wraps(original)
@@ -30,7 +31,7 @@ class Move:
         self.original, self.move = original, move
 
     def __get__(self, tensor: Tensor | None, owner: Any = None) -> Any:
-        """`Tensor.to` stays what it was: subclasses look it up in their tables for __torch_function__."""
+        """On the class, give the original: subclasses look it up in their __torch_function__ tables."""
         return self.original if tensor is None else self.move.__get__(tensor, owner)
 
 
@@ -42,5 +43,7 @@ def begin_use() -> None:
 
 
 def in_this_thread() -> Any:
-    """Autograd would run a GPU's nodes in another, beside the CPU's, and the library takes one caller."""
-    return torch.autograd.set_multithreading_enabled(False) if in_use else contextlib.nullcontext()
+    """Autograd would run a GPU's nodes in another thread, but the library takes one caller at a time."""
+    if torch.cuda.is_initialized():
+        return torch.autograd.set_multithreading_enabled(False)
+    return contextlib.nullcontext()

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
-from _hvdshim import backward, imports, loader, losses, model, norm, optimizer, randomness, rank
-from _hvdshim.native import SLICE, c, refuse_distributed
-from _hvdshim.state import job, originals, replace
-from _hvdshim.torch import install as install_sharded_batches
-from _hvdshim.torch import loader as sharded_loader
+from _hvdshim import import_hooks, rank_lifecycle
+from _hvdshim.native import refuse_distributed
+from _hvdshim.patching import originals, replace, replace_all
+from _hvdshim.step_state import job
+from _hvdshim.torch import backward_pass, batchnorm, optimizer_step, sharded
+from _hvdshim.torch.plain import backward, loader, losses, module_call
+from _hvdshim.torch.sharded import backward as sharded_backward
+from _hvdshim.torch.sharded.loader import load_own_samples_in_workers
 
 
 def refuse_process_group(*args: Any, **kwargs: Any) -> None:
@@ -26,30 +29,25 @@ def script_original(original: Any, function: Any, *args: Any) -> Any:
     return original(originals.get(id(function), function), *args)
 
 
-def install_plain_batches() -> None:
-    for part in (loader, model, backward, losses, norm):
-        part.install()
-    replace(torch, "compile", compile_with_breaks)
-
-
 def install() -> None:
-    is_rank = rank.claim(f"PyTorch {torch.__version__}")
-    randomness.seed_torch(torch)
     loader.install_in_workers()
-    sharded_loader.install_in_workers()
-    optimizer.install()
+    load_own_samples_in_workers()
+    optimizer_step.install()
     if torch.distributed.is_available():
-        for owner in (
-            torch.distributed,
-            torch.distributed.distributed_c10d,
-            getattr(torch.distributed, "device_mesh", None),
-        ):
-            if hasattr(owner, "init_process_group"):
-                replace(owner, "init_process_group", refuse_process_group)
-    if not is_rank:
+        package = torch.distributed
+        for owner in (package, package.distributed_c10d, getattr(package, "device_mesh", None)):
+            replace_all(owner, "init_process_group", refuse_process_group)
+    if not job.thread:
+        sharded_backward.install()  # in a child, its wrappers only tell the rank that the child trains
         return
-    job.shards = c.policy.partition == SLICE and not c.policy.adasum
-    (install_sharded_batches if job.shards else install_plain_batches)()
-    backward.flush_before_reading()
-    imports.after("torch.jit._recursive", lambda module: replace(module, "try_compile_fn", script_original))
-    rank.weight_digests.append(backward.digest_weights)
+    if job.shards:
+        sharded.install()
+    else:
+        for part in (loader, module_call, backward, losses, batchnorm):
+            part.install()
+        replace(torch, "compile", compile_with_breaks)
+    backward_pass.flush_before_reading()
+    import_hooks.after(
+        "torch.jit._recursive", lambda module: replace(module, "try_compile_fn", script_original)
+    )
+    rank_lifecycle.weight_digests.append(backward_pass.digest_weights)

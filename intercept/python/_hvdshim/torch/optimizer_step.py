@@ -1,4 +1,4 @@
-"""Optimizers: their state, the learning rate's factor, and Adasum."""
+"""PyTorch's optimizers: their state, the learning rate's factor, and Adasum."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from _hvdshim import backward, model, parameters, rank, tensors
-from _hvdshim.native import c, ok
+from _hvdshim import threads
+from _hvdshim.native import all_agree, c, ok
+from _hvdshim.patching import eager, replace, transparent
+from _hvdshim.plain_step_state import plain
 from _hvdshim.randomness import streams
-from _hvdshim.state import eager, job, replace, transparent
+from _hvdshim.step_state import job
+from _hvdshim.torch import backward_pass, parameters, tensors
+from _hvdshim.torch.plain import module_call
 
 _steps: weakref.WeakKeyDictionary[Optimizer, Iterator[int]] = weakref.WeakKeyDictionary()
-_stepping: list[contextlib.ExitStack] = []  # one optimizer may call another
+_stepping: list[contextlib.ExitStack] = []  # not empty during a step; one optimizer may call another
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -28,12 +32,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def digest_hyperparameters(optimizer: Optimizer) -> int:
-    values = (
-        item
-        for group in optimizer.param_groups
-        for value in group.values()
-        for item in (value if type(value) is tuple else [value])
-    )
+    settings = (value for group in optimizer.param_groups for value in group.values())
+    values = (item for value in settings for item in (value if type(value) is tuple else [value]))
     numbers = (
         float(item)
         for item in values
@@ -42,27 +42,25 @@ def digest_hyperparameters(optimizer: Optimizer) -> int:
     return hash(tuple(number for number in numbers if number == number)) % 2**64
 
 
-def equalise_state(optimizer: Optimizer) -> int:
+def broadcast_state(optimizer: Optimizer) -> int:
     """Gives every rank the state of rank 0, which alone may have found a checkpoint. Returns its step."""
     state = [optimizer.state.get(parameter) for parameter in parameters_of(optimizer)]
-    if not ok(c.replica_agree(tensors.digest(tensors.tensors_in(state)))):
+    if not all_agree(tensors.digest(tensors.tensors_in(state))):
         saved = io.BytesIO()
         if c.policy.rank == 0:
             torch.save(optimizer.state_dict(), saved)
-        size = int(tensors.add_up(torch.tensor(saved.tell(), device="cpu")))
+        size = int(tensors.allreduce(torch.tensor(saved.tell(), device="cpu")))
         data = bytearray(saved.getvalue().ljust(size, b"\0"))
         tensors.broadcast(torch.frombuffer(data, dtype=torch.uint8))
         if c.policy.rank:
             optimizer.load_state_dict(torch.load(io.BytesIO(data), weights_only=False))
-    counts = [
-        entry["step"] for entry in optimizer.state.values() if isinstance(entry, dict) and "step" in entry
-    ]
-    return int(max(counts, default=0))
+    entries = (entry for entry in optimizer.state.values() if isinstance(entry, dict))
+    return int(max((entry["step"] for entry in entries if "step" in entry), default=0))
 
 
 @contextlib.contextmanager
 def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
-    """Only for the step, so that schedulers and checkpoints keep the program's own rate."""
+    """Scales the rate only inside the step, so that schedulers and checkpoints see the program's own rate."""
     rates = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
     for group, rate in rates:
         group["lr"] = rate * factor
@@ -88,24 +86,19 @@ def adasum(trained: list[Tensor]) -> Iterator[None]:
 
 @eager
 def begin_step(optimizer: Optimizer, has_closure: bool) -> bool:
-    if _stepping and job.is_here():
+    if (_stepping and job.speaks()) or not threads.is_followed():
         return False
-    rank.insist_on_main_thread()
-    may_be_unseen = not (job.shards or job.passes or has_closure or optimizer in _steps)
-    ok(
-        c.check_step(
-            job.in_backward, may_be_unseen and any(each.grad is not None for each in parameters_of(optimizer))
-        )
-    )
-    backward.flush()
+    may_be_unseen = not (job.shards or job.torch_passes or has_closure or optimizer in _steps)
+    has_unseen = may_be_unseen and any(each.grad is not None for each in parameters_of(optimizer))
+    ok(c.check_step(job.in_backward, has_unseen))
+    backward_pass.flush()
     if optimizer not in _steps:
-        parameters.adopt(parameters_of(optimizer), loose=True)
-        _steps[optimizer] = itertools.count(equalise_state(optimizer))
-    job.progress += 1
-    model.note_step()
+        parameters.register(parameters_of(optimizer), loose=True)
+        _steps[optimizer] = itertools.count(broadcast_state(optimizer))
+    module_call.note_step()
     factor = c.step_optimizer(digest_hyperparameters(optimizer), next(_steps[optimizer]))
     with contextlib.ExitStack() as stack:
-        stack.callback(job.note_step, id(optimizer))
+        stack.callback(plain.note_step, id(optimizer))
         if c.policy.adasum:
             stack.enter_context(adasum(parameters_of(optimizer)))
         if factor != 1:
@@ -126,7 +119,7 @@ def flushing(closure: Any) -> Any:
     @functools.wraps(closure, updated=())
     def evaluate() -> Any:
         loss = closure()
-        backward.flush()
+        backward_pass.flush()
         return loss
 
     return evaluate
@@ -158,12 +151,12 @@ def wrap_step(original: Any, step: Any) -> Any:
 
 def add_param_group(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
-    if job.thread:
-        backward.unseen_parameters += map(weakref.ref, optimizer.param_groups[-1]["params"])
+    if job.is_here():
+        backward_pass.unseen_parameters += map(weakref.ref, optimizer.param_groups[-1]["params"])
 
 
 def load_state_dict(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    if not c.policy.adasum:  # its ranks have states of their own
+    if not c.policy.adasum:  # under Adasum each rank has its own state
         _steps.pop(optimizer, None)
     return original(optimizer, *args, **kwargs)
 

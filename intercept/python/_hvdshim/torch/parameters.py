@@ -1,4 +1,4 @@
-"""The tensors that are trained, numbered alike on all ranks."""
+"""The registry of trained tensors, which have the same numbers on all ranks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from _hvdshim import gpus, tensors
-from _hvdshim.native import c, name_gradients, ok, refuse
-from _hvdshim.state import forgetting, job
+from _hvdshim.gradient_round import name_gradients
+from _hvdshim.native import all_agree, c, ok, refuse
+from _hvdshim.plain_step_state import plain
+from _hvdshim.torch import cuda_setup, tensors
+from _hvdshim.weak_tables import forgetting
 
 references: list[weakref.ref[Tensor]] = []
 shapes_digest = 0
@@ -18,7 +20,7 @@ _known: dict[int, weakref.ref[Tensor]] = {}
 _names: set[str] = set()
 
 
-def is_adopted(tensor: object) -> bool:
+def is_registered(tensor: object) -> bool:
     return id(tensor) in _known
 
 
@@ -26,31 +28,26 @@ def trained() -> list[Tensor]:
     return [tensor for known in references if (tensor := known()) is not None and tensor.requires_grad]
 
 
-def equalise(state: Sequence[Tensor]) -> None:
+def with_gradients() -> list[Tensor]:
+    return [tensor for known in references if (tensor := known()) is not None and tensor.grad is not None]
+
+
+def make_equal(state: Sequence[Tensor]) -> None:
     """Gives every rank the values of rank 0. With shared seeds they mostly have them already."""
-    if not ok(
-        c.replica_agree(hash(tuple((*tensor.shape, tensor.element_size()) for tensor in state)) % 2**64)
-    ):
+    if not all_agree(hash(tuple((*tensor.shape, tensor.element_size()) for tensor in state))):
         refuse("the ranks have built different models; the program must build the same one on each")
-    if not ok(c.replica_agree(tensors.digest(state))):
+    if not all_agree(tensors.digest(state)):
         for tensor in state:
             tensors.broadcast(tensor)
 
 
-def christen(wanted: list[str]) -> None:
-    """Two models may both have a "0.weight"."""
-    names = [f"{name} #{len(references) + at}" if name in _names else name for at, name in enumerate(wanted)]
-    _names.update(filter(None, names))
-    name_gradients(len(references), names)
-
-
-def adopt(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, str] | None = None) -> None:
-    """`loose` ones were not found in a module. `names` go by id."""
+def register(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, str] | None = None) -> None:
+    """Registers new parameters. `loose` means found outside a module. `names` is keyed by a tensor's id."""
     global shapes_digest
     new = {
         id(tensor): tensor
         for tensor in candidates
-        if not is_adopted(tensor)
+        if not is_registered(tensor)
         and not torch.nn.parameter.is_lazy(tensor)
         and not hasattr(tensor, "placement")
     }
@@ -62,15 +59,19 @@ def adopt(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, st
             )
         if tensor.is_cuda:
             tensors.use_gpu(tensor)
-            gpus.begin_use()
+            cuda_setup.begin_use()
         if tensor.requires_grad and tensor.dtype not in tensors.TYPES:
             refuse(f"cannot add up gradients of type {tensor.dtype}")
-        if loose and job.divided and tensor.dim():
+        if loose and plain.divided and tensor.dim():
             ok(c.check_trained(len(tensor)))
     if not new:
         return
-    equalise(list(new.values()))
-    christen([(names or {}).get(key, "") for key in new])
+    make_equal(list(new.values()))
+    # Name the gradients for reports. A repeated name, such as two models' "0.weight", gets a number.
+    wanted = [(names or {}).get(key, "") for key in new]
+    unique = [f"{name} #{at}" if name in _names else name for at, name in enumerate(wanted, len(references))]
+    _names.update(filter(None, unique))
+    name_gradients(len(references), unique)
     for key, tensor in new.items():
         _known[key] = forgetting(_known, tensor)
         references.append(_known[key])

@@ -1,26 +1,26 @@
-"""Hands the gradients of one backward pass to the library, as early as is safe."""
+"""Hands the gradients of one backward pass to the library as early as is safe, like DDP's reducer."""
 
 from __future__ import annotations
 
-import array
 import ctypes
 import functools
-from typing import Any
+from typing import Any, Container
 
 import torch
 from torch import Tensor
 
-from _hvdshim import parameters, tensors
-from _hvdshim.native import FIELDS, ON_GPU, Pass, c, ok, refuse
-from _hvdshim.state import job
-from _hvdshim.tensors import SPARSE, TYPES, stream_of, type_of, use_gpu
+from _hvdshim.gradient_round import Round
+from _hvdshim.native import FIELDS, ON_GPU, SPARSE, Pass, c, ok, refuse
+from _hvdshim.step_state import job
+from _hvdshim.torch import parameters, tensors
+from _hvdshim.torch.tensors import TYPES, stream_of, type_of, use_gpu
 
 
 def read_use_count(storage: int) -> int:
     return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
 
 
-# Older builds without CUDA lack the function. The count follows the pointer to the virtual table.
+# Older builds without CUDA lack this function. In a StorageImpl, the count follows the vtable pointer.
 use_count = getattr(torch._C, "_storage_Use_Count", read_use_count)
 
 
@@ -29,7 +29,7 @@ def users_of(tensor: Tensor) -> int:
 
 
 def count_for_one_user() -> int:
-    """-1, which makes every tensor look shared, if the count does not behave as one."""
+    """The use count of an unshared storage. If the count is unreliable, -1 makes every tensor look shared."""
     probe = torch.empty(1, device="cpu")
     alone, view = users_of(probe), probe.view(1)
     return alone if users_of(view) == alone + 1 else -1
@@ -39,12 +39,11 @@ ONE_USER = count_for_one_user()
 
 
 def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
-    """One that is laid out as on the other ranks, and whose memory nothing else reads."""
+    """Returns the gradient or a copy, with the same layout on all ranks and memory of its own."""
     if gradient.requires_grad:
         gradient = gradient.detach().clone()
-    alike = (gradient.is_contiguous() and parameter.is_contiguous()) or gradient.stride() == torch.empty_like(
-        parameter, device="meta"
-    ).stride()
+    is_contiguous = gradient.is_contiguous() and parameter.is_contiguous()
+    alike = is_contiguous or gradient.stride() == torch.empty_like(parameter, device="meta").stride()
     # Backward may have passed one tensor both to the parameter and onward.
     written = scale != 1 or gradient.is_cuda or gradient.nbytes >= c.policy.large_bytes
     if not alike or (written and users_of(gradient) > ONE_USER):
@@ -52,75 +51,73 @@ def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
     return gradient if scale == 1 or gradient.is_cuda else gradient.mul_(scale)
 
 
-def add_up_sparse(gradient: Tensor | None, parameter: Tensor, scale: float) -> Tensor:
+def allreduce_sparse(gradient: Tensor | None, parameter: Tensor, scale: float) -> Tensor:
     dims = 0 if gradient is None else gradient.sparse_dim()
     dims = int(tensors.gather(torch.tensor([dims], device="cpu")).max())
     if gradient is None:
-        indices, values = (
-            torch.empty((dims, 0), dtype=torch.int64, device=parameter.device),
-            parameter.new_empty((0, *parameter.shape[dims:])),
-        )
+        indices = torch.empty((dims, 0), dtype=torch.int64, device=parameter.device)
+        values = parameter.new_empty((0, *parameter.shape[dims:]))
     else:
         indices, values = gradient._indices(), gradient._values() * scale
-    total = torch.sparse_coo_tensor(
-        tensors.gather(indices.t()).t().contiguous(),
-        tensors.gather(values),
-        parameter.shape,
-        check_invariants=False,
-    )
+    indices, values = tensors.gather(indices.t()).t().contiguous(), tensors.gather(values)
+    total = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
     # A GPU adds repeated rows to the weights in any order, so the ranks would round differently.
     return total.coalesce() if total.is_cuda else total
 
 
-class Exchange:
-    """A gradient on its way is taken from its parameter, so that autograd cannot add to it meanwhile."""
+class Reducer:
+    """Sums one pass's gradients. One in flight is taken off its parameter, so autograd cannot add to it."""
 
-    def __init__(self, plan: Pass, in_backward: bool, sets_aside: bool) -> None:
+    def __init__(self, plan: Pass, in_backward: bool, sets_aside: bool, idle: Container[int] = ()) -> None:
         self.before, self.after = plan.before_sum, plan.after_sum
         self.stretch = 1 / plan.root if plan.root else 0.0
         self.more = 0
-        self.replaced = False  # some gradient is summed in a copy
+        self.replaced = False  # some gradient is summed in another tensor than the parameter's own
         self.parameters: list[Any] = [reference() for reference in parameters.references]
-        self.offered: dict[int, Tensor] = {}
-        self.waiting: list[tuple[int, int]] = []  # with the stream that has written it
-        self.on_gpu: Tensor | None = None  # any parameter that is
+        self.idle = idle  # the ids of parameters that the pass does not reach
+        if idle:
+            self.parameters = [None if id(each) in idle else each for each in self.parameters]
+        self.ready: dict[int, Tensor] = {}  # the gradients sent during backward
+        self.found: dict[int, Tensor] = {}  # the others of this round
+        self.waiting: list[tuple[int, int]] = []  # parameter indices, each with the stream of its gradient
+        self.on_gpu: Tensor | None = None  # any parameter that is on a GPU
         self.summed: list[int] = []
-        self.earlier: dict[int, Tensor] = {}  # summed already
+        self.earlier: dict[int, Tensor] = {}  # gradients of earlier passes, which are summed already
         for index, parameter in enumerate(self.parameters if sets_aside else ()):
             if parameter is not None and (gradient := parameter.grad) is not None:
                 self.earlier[index], parameter.grad = gradient, None
-        ok(c.gradients_begin(len(self.parameters), in_backward))
+        self.round = Round(len(self.parameters), in_backward)
         c.gradients_scale(self.before, self.after)
 
-    def offer(self, index: int, stream: int) -> None:
+    def mark_ready(self, index: int, stream: int) -> None:
         parameter = self.parameters[index]
         gradient = parameter.grad
-        if gradient is None or gradient.is_sparse or gradient.requires_grad or index in self.offered:
+        if gradient is None or gradient.is_sparse or gradient.requires_grad or index in self.ready:
             return
-        if stream != stream_of(gradient):  # autograd orders its streams only when it ends
+        if stream != stream_of(gradient):  # autograd synchronises its streams only when the pass ends
             return
         parameter.grad = None
-        gradient = self.offered[index] = make_summable(gradient, parameter, self.before)
+        gradient = self.ready[index] = make_summable(gradient, parameter, self.before)
         if gradient.is_cuda:
             self.on_gpu = parameter
             use_gpu(gradient)
-        ok(c.gradients_offer(index, gradient.data_ptr(), gradient.numel(), type_of(gradient)))
+        ok(c.gradients_mark_ready(index, gradient.data_ptr(), gradient.numel(), type_of(gradient)))
 
     def arrive(self, index: int) -> None:
-        # Autograd's temporaries still refer to the newest gradient, so each goes when the next arrives.
+        # Autograd's temporaries still refer to the newest gradient, so each is sent when the next arrives.
         if self.waiting:
-            self.offer(*self.waiting.pop())
-        if index < len(self.parameters):
+            self.mark_ready(*self.waiting.pop())
+        if index < len(self.parameters) and self.parameters[index] is not None:
             self.waiting.append((index, stream_of(self.parameters[index])))
 
-    def collect(self, table: array.array[int]) -> tuple[dict[int, Tensor], bool]:
-        """Describes the gradients that were not offered. Also returns whether an offered one has got more."""
-        found, late, early_bytes = {}, False, c.policy.early_bytes
+    def collect(self) -> bool:
+        """Enters the gradients not yet sent in the table. Returns whether a sent one has grown since."""
+        table, found, late, early_bytes = self.round.table, self.found, False, c.policy.early_bytes
         small_bytes = c.policy.large_bytes if self.before == 1 else 0
         for index, parameter in enumerate(self.parameters):
             if parameter is None or (gradient := parameter.grad) is None:
                 continue
-            if index in self.offered:
+            if index in self.ready:
                 late = True
                 continue
             at = index * FIELDS
@@ -130,7 +127,7 @@ class Exchange:
             size, on_gpu = gradient.nbytes, gradient.is_cuda
             if size >= early_bytes:
                 hook(index, parameter)
-            # This loop shows in the step of a deep net, so the common case makes no call of ours.
+            # This loop is measurable in a deep net's step, so the common case calls no helper.
             usual = gradient.is_contiguous() and parameter.is_contiguous() and not gradient.requires_grad
             if not usual or ((on_gpu or size >= small_bytes) and users_of(gradient) > ONE_USER):
                 gradient = make_summable(gradient, parameter, self.before)
@@ -140,53 +137,35 @@ class Exchange:
             if on_gpu:
                 self.on_gpu = parameter
             found[index] = gradient
-            table[at], table[at + 1], table[at + 2] = (
-                gradient.data_ptr(),
-                gradient.numel(),
-                TYPES[gradient.dtype] + ON_GPU * on_gpu,
-            )
-        return found, late
+            table[at], table[at + 1] = gradient.data_ptr(), gradient.numel()
+            table[at + 2] = TYPES[gradient.dtype] + ON_GPU * on_gpu
+        return late
 
-    def supply(self, table: array.array[int], found: dict[int, Tensor]) -> list[int]:
-        """Makes what only other ranks have. Returns the parameters whose gradients are sparse everywhere."""
-        sparse = []
-        for index, parameter in enumerate(self.parameters):
-            at = index * FIELDS
-            if table[at + 2] == SPARSE:
-                sparse.append(index)
-            elif table[at + 1] and not table[at]:
-                if (
-                    parameter is None
-                    or parameter.numel() != table[at + 1]
-                    or type_of(parameter) != table[at + 2]
-                ):
-                    refuse(
-                        "another rank has a gradient for a parameter that this one lacks, or has in "
-                        "another shape"
-                    )
-                zeros = torch.zeros_like(parameter)
-                if index in found:  # a sparse one, where another rank's is dense
-                    zeros.add_(found[index], alpha=1 if zeros.is_cuda else self.before)
-                if zeros.is_cuda:
-                    self.on_gpu = parameter
-                found[index] = zeros
-                table[at] = zeros.data_ptr()
-        return sparse
+    def supply(self, index: int, count: int, kind: int) -> int:
+        """Allocates a gradient that only other ranks have, or that is sparse on this one."""
+        parameter = self.parameters[index]
+        if parameter is None or (parameter.numel(), type_of(parameter)) != (count, kind):
+            refuse("another rank has a gradient for a parameter that this one lacks, or has in another shape")
+        term = torch.zeros_like(parameter)
+        if index in self.found:
+            term.add_(self.found[index], alpha=1 if term.is_cuda else self.before)
+        if term.is_cuda:
+            self.on_gpu = parameter
+        self.found[index], self.replaced = term, True
+        return int(term.data_ptr())
 
-    def settle(self, index: int, total: Tensor, late: Tensor | None) -> None:
+    def write_back(self, index: int, total: Tensor, late: Tensor | None) -> None:
         parameter = self.parameters[index]
         if self.after != 1 and (total.is_sparse or not total.is_cuda):
             total.mul_(self.after)
-        own = None if index in self.offered else parameter.grad
-        if (
-            own is not None and own.requires_grad
-        ):  # create_graph: the value of all, and this rank's derivative
+        own = None if index in self.ready else parameter.grad
+        # With create_graph, the result has the sum's value and this rank's derivative.
+        if own is not None and own.requires_grad:
             total = total + (own - own.detach()) * self.stretch
         earlier = self.earlier.pop(index, None)
         if earlier is not None:
-            in_place = not (earlier.requires_grad or total.requires_grad) and (
-                total.is_sparse or not earlier.is_sparse
-            )
+            has_graph = earlier.requires_grad or total.requires_grad
+            in_place = not has_graph and (total.is_sparse or not earlier.is_sparse)
             total = earlier.add_(total) if in_place else total + earlier
         if late is not None or self.more:
             self.earlier[index], parameter.grad = total, late
@@ -196,26 +175,22 @@ class Exchange:
     def finish(self) -> None:
         self.arrive(len(self.parameters))
         while True:
-            table = array.array("q", bytes(8 * FIELDS * len(self.parameters)))
-            address = table.buffer_info()[0]
-            found, late = self.collect(table)
-            wanting = ok(c.gradients_agree(address, late))
-            sparse = self.supply(table, found) if wanting else []
+            late = self.collect()
+            sparse, found = self.round.agree(self.supply, late), self.found
             if self.on_gpu is not None:
                 use_gpu(self.on_gpu)
-            self.more = ok(c.gradients_finish(address))
+            self.more = self.round.finish()
             for index in sparse:
-                found[index] = add_up_sparse(found.get(index), self.parameters[index], self.before)
-            in_place = not (self.replaced or wanting or self.earlier or self.more or self.after != 1)
+                found[index] = allreduce_sparse(found.get(index), self.parameters[index], self.before)
+            in_place = not (self.replaced or sparse or self.earlier or self.more or self.after != 1)
             for index, total in () if in_place else found.items():
-                self.settle(index, total, None)
-            for index, total in self.offered.items():
-                self.settle(index, total, self.parameters[index].grad)
-            self.summed += [*found, *self.offered]
+                self.write_back(index, total, None)
+            for index, total in self.ready.items():
+                self.write_back(index, total, self.parameters[index].grad)
+            self.summed += [*found, *self.ready]
             if not self.more:
                 break
-            self.offered = {}
-            ok(c.gradients_begin(len(self.parameters), False))
+            self.ready, self.found, self.round = {}, {}, Round(len(self.parameters), False)
         self.restore()
 
     def restore(self) -> None:
@@ -223,18 +198,19 @@ class Exchange:
             self.parameters[index].grad = earlier
 
 
-current: list[Exchange] = []
+current: list[Reducer | None] = []  # the running pass's; None if a later pass will sum its gradients
 _hooked: set[int] = set()
-register_hook = Tensor.register_post_accumulate_grad_hook  # the program's own are deferred
+register_hook = Tensor.register_post_accumulate_grad_hook  # unpatched; the patched one defers hooks
 
 
 def is_awaited(leaf: Tensor) -> bool:
-    """Whether the pass that is running will sum its gradient."""
-    return job.is_reducing and parameters.is_adopted(leaf)
+    """Whether the running pass will sum this leaf's gradient."""
+    is_known = bool(current) and parameters.is_registered(leaf)
+    return is_known and not (current[0] and id(leaf) in current[0].idle)
 
 
 def on_gradient(index: int, parameter: Tensor) -> None:
-    if current:
+    if current and current[0] and job.speaks():
         current[0].arrive(index)
 
 

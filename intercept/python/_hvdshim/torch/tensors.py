@@ -1,4 +1,4 @@
-"""Tensors as the library sees them."""
+"""Collectives and digests on PyTorch's plain tensors."""
 
 from __future__ import annotations
 
@@ -8,39 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim.native import ON_GPU, Array, c, ok, ref, refuse
+from _hvdshim.native import ON_GPU, Array, c, ok, ref, refuse, type_named
 
-TYPES = {
-    dtype: c.type_named(name.encode())
-    for dtype, name in {
-        torch.float16: "f16",
-        torch.bfloat16: "bf16",
-        torch.float32: "f32",
-        torch.float64: "f64",
-        torch.complex64: "complex f32",
-        torch.complex128: "complex f64",
-        torch.uint8: "u8",
-        torch.int64: "i64",
-    }.items()
-}
-SPARSE = c.type_named(b"sparse")  # one past the last
+SUMMABLE = "float16 bfloat16 float32 float64 complex64 complex128 uint8 int64"
+TYPES = {getattr(torch, name): type_named(name) for name in SUMMABLE.split()}
 SAMPLE_BYTES = 1 << 16
 
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
-def is_stand_in(tensor: Tensor) -> bool:
-    """Tracing and vmap pass tensors around that have no memory of their own."""
+
+def is_fake_or_wrapped(tensor: Tensor) -> bool:
+    """Whether this is one of the tensors without memory that tracing and vmap pass around."""
     dispatched = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return bool(
-        dispatched
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or torch._is_functional_tensor(tensor)
+    return bool(dispatched or is_wrapped(tensor) or torch._is_functional_tensor(tensor))
+
+
+def has_fake(values: Iterable[Any]) -> bool:
+    """Whether there is such a tensor among the values. A sharded one does not count."""
+    return any(
+        isinstance(value, Tensor) and not hasattr(value, "placement") and is_fake_or_wrapped(value)
+        for value in values
     )
+
+
+def is_traced(inputs: Iterable[Any]) -> bool:
+    """Whether a call with these inputs is being traced, or transformed by torch.func."""
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return bool(is_transformed or torch._C._get_tracing_state() or has_fake(inputs))
 
 
 def is_plain(value: object) -> bool:
     if not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda):
         return False
-    return value.layout == torch.strided and not value.is_nested and not is_stand_in(value)
+    return value.layout == torch.strided and not value.is_nested and not is_fake_or_wrapped(value)
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
@@ -56,7 +56,7 @@ def stream_of(tensor: Tensor) -> int:
 
 
 def use_gpu(tensor: Tensor) -> None:
-    ok(c.replica_use_gpu(tensor.get_device(), stream_of(tensor)))
+    ok(c.distribute_use_gpu(tensor.get_device(), stream_of(tensor)))
 
 
 def type_of(tensor: Tensor) -> int:
@@ -82,24 +82,41 @@ def digest(tensors: Iterable[Any], limit: int | None = None) -> int:
     return total
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def allreduce(tensor: Tensor) -> Tensor:
     """The sum over the ranks, in a new tensor."""
     total = tensor.detach().clone(memory_format=torch.contiguous_format)
-    ok(c.replica_sum(describe(total)))
+    ok(c.distribute_sum(describe(total)))
     return total
 
 
 def broadcast(tensor: Tensor) -> None:
     dense = tensor.data.contiguous().cpu()
-    ok(c.replica_broadcast(dense.data_ptr(), dense.numel() * dense.element_size()))
+    ok(c.distribute_broadcast(dense.data_ptr(), dense.numel() * dense.element_size()))
     if tensor.is_cuda or not tensor.is_contiguous():
         tensor.data.copy_(dense)
 
 
 def gather(rows: Tensor) -> Tensor:
-    """Every rank's rows, in the order of the ranks."""
+    """Returns all ranks' rows in rank order."""
     before = torch.zeros((), dtype=torch.int64, device="cpu")
-    whole = rows.new_zeros((ok(c.replica_span(len(rows), before.data_ptr())), *rows.shape[1:]), device="cpu")
+    count = ok(c.distribute_span(len(rows), before.data_ptr()))
+    whole = rows.new_zeros((count, *rows.shape[1:]), device="cpu")
     whole[int(before) : int(before) + len(rows)] = rows
-    ok(c.replica_sum(ref(Array(whole.data_ptr(), whole.numel() * whole.element_size(), TYPES[torch.uint8]))))
+    ok(c.distribute_sum(ref(Array(whole.data_ptr(), whole.nbytes, TYPES[torch.uint8]))))
     return whole.to(rows.device)
+
+
+def nodes_of(outputs: Iterable[Any]) -> Iterator[Any]:
+    """The autograd nodes behind some tensors or gradient edges."""
+    waiting = [getattr(output, "node", None) or getattr(output, "grad_fn", None) for output in outputs]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [edge for edge, _ in node.next_functions]
+
+
+def graph_leaves(outputs: Iterable[Any]) -> Iterator[Tensor]:
+    return (node.variable for node in nodes_of(outputs) if hasattr(node, "variable"))

@@ -1,4 +1,4 @@
-"""PyTorch, and Keras on it: records the models that a pass has given gradients."""
+"""For `verify` on PyTorch and Keras: records the models that a backward pass has given gradients."""
 
 from __future__ import annotations
 
@@ -10,35 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _hvdshim import randomness, rank, tensors
+from _hvdshim import verify
 from _hvdshim.native import Array, c, ref
-from _hvdshim.state import forgetting, job, replace
-from _hvdshim.verify import BUFFER, GRADIENT, WEIGHT, step, unique
+from _hvdshim.patching import replace
+from _hvdshim.step_state import job
+from _hvdshim.torch import tensors
+from _hvdshim.torch.tensors import graph_leaves, tensors_in
+from _hvdshim.verify import BUFFER, GRADIENT, WEIGHT, differentiate, name_of, step
 
-KERAS_PREFIX = "_torch_params."  # what follows is the variable's path
+KERAS_PREFIX = "_torch_params."  # followed by the Keras variable's path
 
-# In the order in which the program has made them, which is the same in every run.
-_modules: dict[int, weakref.ref[nn.Module]] = {}
-_optimized: dict[int, weakref.ref[Tensor]] = {}
-_names: dict[int, tuple[weakref.ref[Tensor], bytes]] = {}
+# These keep the order of creation, which is the same in every run.
+_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_optimized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _has_news = False
-_depth = 0
 
 
-def attach_alone() -> None:
-    """In place of the adapter."""
-    rank.claim(f"PyTorch {torch.__version__}")
-    randomness.seed_torch(torch)
-
-
-def note(table: dict[int, Any], item: Any) -> None:
+def note(table: Any, item: Any) -> None:
     global _has_news
     _has_news = True
-    table[id(item)] = forgetting(table, item)
-
-
-def alive(table: dict[int, Any]) -> list[Any]:
-    return [item for reference in list(table.values()) if (item := reference()) is not None]
+    table[id(item)] = item
 
 
 def create_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -52,24 +43,12 @@ def add_param_group(original: Any, optimizer: Any, *args: Any, **kwargs: Any) ->
         note(_optimized, tensor)
 
 
-def leaves_of(outputs: Any) -> Iterator[Tensor]:
-    waiting = [output.grad_fn for output in tensors.tensors_in(outputs)]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [edge for edge, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
-
-
 def outermost_modules() -> list[nn.Module]:
     global _has_news
     if _has_news:
-        gc.collect()  # or a model that the program has dropped would be there in one run only
+        gc.collect()  # otherwise a model that the program has dropped might be recorded in one run only
         _has_news = False
-    modules = alive(_modules)
+    modules = list(_modules.values())
     inner = {id(child) for module in modules for child in nn.Module.children(module)}
     return [module for module in modules if id(module) not in inner]
 
@@ -81,7 +60,7 @@ def find_state(gradient_of: Any, leaves: Iterable[Tensor]) -> list[tuple[str, in
         if any(gradient_of(tensor) is not None for _, tensor in parameters):
             found += [(name.rpartition(KERAS_PREFIX)[2], WEIGHT, tensor) for name, tensor in parameters]
             found += [(name, BUFFER, tensor) for name, tensor in nn.Module.named_buffers(module)]
-    loose = [tensor for tensor in alive(_optimized) if gradient_of(tensor) is not None]
+    loose = [tensor for tensor in list(_optimized.values()) if gradient_of(tensor) is not None]
     if not (found or loose or _modules or _optimized):  # the program updates plain tensors by hand
         loose = sorted(leaves, key=lambda tensor: tuple(tensor.shape))
     return found + [(f"tensor {list(tensor.shape)}", WEIGHT, tensor) for tensor in loose]
@@ -91,7 +70,7 @@ def add(name: bytes, kind: int, tensor: Any) -> None:
     if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
         return
     if hasattr(tensor, "placement"):  # it has a row for each sample, and so is sharded
-        from _hvdshim.torch.sharded import whole
+        from _hvdshim.torch.sharded.tensor import whole
 
         tensor = whole(tensor)
     dense = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
@@ -103,31 +82,16 @@ def record(gradient_of: Any, leaves: Iterable[Tensor]) -> None:
     with step(), torch.no_grad():
         done = set()
         for name, kind, tensor in find_state(gradient_of, leaves):
-            if id(tensor) in done:
-                continue
-            done.add(id(tensor))
-            if id(tensor) not in _names:
-                _names[id(tensor)] = forgetting(_names, tensor), unique(name)
-            add(_names[id(tensor)][1], kind, tensor)
-            add(_names[id(tensor)][1], GRADIENT, gradient_of(tensor) if kind == WEIGHT else None)
+            if id(tensor) not in done:
+                done.add(id(tensor))
+                add(name_of(tensor, name), kind, tensor)
+                add(name_of(tensor, name), GRADIENT, gradient_of(tensor) if kind == WEIGHT else None)
 
 
 def is_step(outputs: Any) -> bool:
-    """Not a pass inside another, or one that tracing makes."""
-    is_traced = torch._C._functorch.peek_interpreter_stack() is not None or any(
-        tensors.is_stand_in(output) and not hasattr(output, "placement")
-        for output in tensors.tensors_in(outputs)
-    )
-    return job.is_here() and not _depth and not is_traced
-
-
-def differentiate(original: Any, *args: Any, **kwargs: Any) -> Any:
-    global _depth
-    _depth += 1
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _depth -= 1
+    """False for a nested pass and for a traced one."""
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return job.is_here() and not (verify.depth or is_transformed or tensors.has_fake(tensors_in(outputs)))
 
 
 def accumulated(tensor: Tensor) -> Any:
@@ -137,13 +101,14 @@ def accumulated(tensor: Tensor) -> Any:
 def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
     differentiate(original, tensors, *args, **kwargs)
     if is_step(tensors):
-        record(accumulated, (leaf for leaf in leaves_of(tensors) if not hasattr(leaf, "is_shard")))
+        leaves = graph_leaves(tensors_in(tensors))
+        record(accumulated, (leaf for leaf in leaves if not hasattr(leaf, "is_shard")))
 
 
 def grad(original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     result = differentiate(original, outputs, inputs, *args, **kwargs)
-    wanted = list(tensors.tensors_in(inputs))
+    wanted = list(tensors_in(inputs))
     by_hand = not (_modules or _optimized)
     trained = [
         tensor

@@ -1,8 +1,9 @@
 """In an elastic job, `fit` keeps snapshots and resumes from them.
 
-It resumes by running its real loop up to the snapshot, without callbacks, validation or training. That leaves
-every kind of input where it was. Only the first step is taken, to build whatever the snapshot then
-overwrites."""
+To resume, `fit` runs its real loop up to the snapshot, without callbacks, validation or training. That brings
+every kind of input to the position it had. Only the first step trains, to build the variables that the
+snapshot then overwrites.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +16,16 @@ from typing import Any, Iterator
 import keras
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from _hvdshim import arrays, checkpoints, keras_fit, keras_identity, keras_state, snapshots, variables
-from _hvdshim.native import c, ok
-from _hvdshim.state import job, replace, warn_once
+from _hvdshim import elastic_checkpoints
+from _hvdshim.keras.fit import current_run, is_running
+from _hvdshim.keras.resume import identity, snapshots, state
+from _hvdshim.native import c, ok, warn_once
+from _hvdshim.numpy_ops import arrays, variables
+from _hvdshim.patching import replace
+from _hvdshim.step_state import job
 
-END = sys.maxsize  # as a step: after the last epoch
-BRIEF = 1.0  # seconds; such a `fit` is simply run again
+END = sys.maxsize  # the step number of a snapshot taken after the last epoch
+BRIEF = 1.0  # seconds; a shorter `fit` gets no final snapshot, and simply runs again
 
 _numbers = itertools.count()
 _fits: list[Fit] = []
@@ -29,24 +34,24 @@ _fits: list[Fit] = []
 class Fit:
     def __init__(self, model: Any, data: Any) -> None:
         self.model, self.data, self.is_first = model, data, not next(_numbers)
-        self.name = "" if c.policy.rank else keras_identity.name_call()
+        self.name = "" if c.policy.rank else identity.name_call()
         self.recipe: dict[str, str] = {}
-        self.callbacks: Any = None  # once it keeps snapshots
+        self.callbacks: Any = None  # Keras's CallbackList, once this call keeps snapshots
         self.series: snapshots.Series | None = None
-        self.goal: Any = None  # the snapshot, until the loop has reached it
+        self.goal: Any = None  # the snapshot to resume from, until the loop has reached it
         self.epoch, self.has_stepped, self.has_answered = -1, False, False
         self.began = self.saved = time.monotonic()
-        self.followed: list[keras_state.Followed] = []
+        self.followed: list[state.Followed] = []
         self.epoch_random: Any = None
         self.values: list[Any] = []
 
     def begin(self, callbacks: Any) -> None:
         self.callbacks = callbacks
-        checkpoints.unheeded.append(self)
-        self.followed, found = list(map(keras_state.Followed, callbacks.callbacks)), None
+        elastic_checkpoints.snapshotting.append(self)
+        self.followed, found = list(map(state.Followed, callbacks.callbacks)), None
         if not c.policy.rank:
             self.series = snapshots.Series(self.name)
-            self.recipe = keras_identity.describe_recipe(self.model, self.data, callbacks.params or {})
+            self.recipe = identity.describe_recipe(self.model, self.data, callbacks.params or {})
             found = self.admit(self.series.load())
         self.values = found.pop("values") if found else []
         self.goal = arrays.from_rank_0(found)
@@ -62,7 +67,7 @@ class Fit:
         why = next((what for what, digest in self.recipe.items() if found["recipe"].get(what) != digest), "")
         if why and not is_restart:
             snapshots.reject(found["path"], f"is for {why}")
-        # Within one job, a difference means that the program has resumed by itself.
+        # After a restart within one job, a changed recipe means that the program has resumed by itself.
         if not why and ((self.callbacks.params or {}).get("epochs") or 0) < (found["epochs"] or 0):
             why = "more epochs"
         if why:
@@ -76,15 +81,15 @@ class Fit:
             callbacks._flush_futures()
         content = {
             "recipe": self.recipe,
-            "model": keras_state.describe(self.model),
+            "model": state.describe(self.model),
             "epochs": params.get("epochs"),
             "place": (self.epoch, step),
             "stops": bool(self.model.stop_training),
             "logs": {name: float(value) for name, value in (logs or {}).items() if isinstance(value, float)},
             "callbacks": [callback.capture() for callback in self.followed],
             "epoch_random": self.epoch_random,
-            "random": keras_state.capture_random(),
-            "values": [variable.numpy() for variable in keras_state.variables_of(self.model)],
+            "random": state.capture_random(),
+            "values": [variable.numpy() for variable in state.variables_of(self.model)],
         }
         self.has_answered = bool(c.pause_is_wanted())
         if self.series.save(content, kept=1 if step == END else 2):
@@ -93,27 +98,27 @@ class Fit:
 
     def arrive(self) -> None:
         goal, self.goal = self.goal, None
-        keras_fit.current_run().is_skipping = False
-        if not c.policy.rank and goal["model"] != keras_state.describe(self.model):
+        current_run().is_skipping = False
+        if not c.policy.rank and goal["model"] != state.describe(self.model):
             snapshots.reject(goal["path"], "is for another model")
-        held = keras_state.variables_of(self.model)
+        held = state.variables_of(self.model)
         for variable, value in zip(held, self.values):
             variable.assign(value)
-        variables.equalise(held)
-        keras_state.restore_callbacks(self.followed, goal["callbacks"])
-        keras_state.restore_random(goal["random"])
+        variables.make_equal(held)
+        state.restore_callbacks(self.followed, goal["callbacks"])
+        state.restore_random(goal["random"])
         self.model.stop_training = goal["stops"]
         self.values, self.began = [], time.monotonic()
         self.saved = self.began
         epoch, step = goal["place"]
         where = f"after epoch {epoch + 1}" if step == END else f"at step {step + 1} of epoch {epoch + 1}"
-        c.replica_warn(f"fit resumes {where}, from {goal['path']}".encode(errors="replace"))
+        c.distribute_warn(f"fit resumes {where}, from {goal['path']}".encode(errors="replace"))
 
     def skips_epoch(self) -> bool:
         return bool(self.goal and (self.epoch, END) <= self.goal["place"])
 
     def begin_batch(self, step: int) -> None:
-        run = keras_fit.current_run()
+        run = current_run()
         if self.goal and (self.epoch, step) >= self.goal["place"]:
             self.arrive()
         elif self.goal:
@@ -130,27 +135,26 @@ def fit_of(callbacks: Any) -> Fit | None:
 
 
 def is_replaying() -> bool:
-    return bool(_fits and _fits[0].goal and job.is_here() and keras_fit.is_running(_fits[0].model))
+    return bool(_fits and _fits[0].goal and is_running(_fits[0].model))
 
 
 def fit(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if _fits or not job.is_here():  # one that a callback runs is part of that callback
+    if _fits or not job.is_here():  # a `fit` that a callback runs keeps no snapshots
         return original(model, *args, **kwargs)
-    ok(c.replica_join())
+    ok(c.distribute_join())
     _fits.append(Fit(model, [args[:2], kwargs.get("x"), kwargs.get("y")]))
     try:
         return original(model, *args, **kwargs)
     finally:
         _fits.clear()
-        checkpoints.unheeded.clear()
+        elastic_checkpoints.snapshotting.clear()
 
 
 def on_train_begin(original: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
-    is_outermost = bool(_fits) and _fits[0].epoch < 0 and keras_fit.is_running(_fits[0].model)
+    is_outermost = bool(_fits) and _fits[0].epoch < 0 and is_running(_fits[0].model)
     original(callbacks, *args, **kwargs)
-    if is_outermost and not any(
-        isinstance(one, keras.callbacks.BackupAndRestore) for one in callbacks.callbacks
-    ):
+    has_backup = any(isinstance(one, keras.callbacks.BackupAndRestore) for one in callbacks.callbacks)
+    if is_outermost and not has_backup:
         _fits[0].begin(callbacks)
 
 
@@ -158,14 +162,14 @@ def on_epoch_begin(original: Any, callbacks: Any, epoch: int, logs: Any = None) 
     if it := fit_of(callbacks):
         it.epoch = epoch
         if it.goal and not it.has_stepped and (epoch, 0) >= it.goal["place"]:
-            it.goal, it.values = None, []  # the program has resumed by itself, from no earlier
+            it.goal, it.values = None, []  # the program has resumed by itself, at or after the snapshot
         if it.skips_epoch():
             return
     original(callbacks, epoch, logs)
     if it and it.goal:
-        keras_state.restore_random(it.goal["epoch_random"])
+        state.restore_random(it.goal["epoch_random"])
     if it and it.series:
-        it.epoch_random = keras_state.capture_random()
+        it.epoch_random = state.capture_random()
 
 
 def on_train_batch_begin(original: Any, callbacks: Any, batch: int, logs: Any = None) -> None:
@@ -207,11 +211,11 @@ def on_train_end(original: Any, callbacks: Any, logs: Any = None) -> None:
 
 
 def enumerate_steps(original: Any, source: Any) -> Iterator[Any]:
-    """An input that starts anew with each epoch shuffles for its first batch, so the rest need not be
-    loaded."""
+    """Skips the loading of a replayed epoch after its first batch. An input that restarts with each epoch has
+    shuffled by then."""
     steps = original(source)
     length = source.data_adapter.num_batches
-    # An epoch that ends in a short execution has other effects on the input.
+    # An epoch whose last execution has fewer steps affects the input differently, and must be loaded.
     restarts = length and not source.steps_per_epoch and not length % source.steps_per_execution
     is_hurried = restarts and is_replaying() and _fits[0].skips_epoch()
     for index, step in enumerate(steps):
@@ -226,12 +230,6 @@ def install() -> None:
     replace(keras.Model, "evaluate", evaluate)
     replace(keras.Model, "_get_metrics_result_or_logs", epoch_logs)
     replace(EpochIterator, "_enumerate_iterator", enumerate_steps)
-    for hook in (
-        on_train_begin,
-        on_epoch_begin,
-        on_train_batch_begin,
-        on_train_batch_end,
-        on_epoch_end,
-        on_train_end,
-    ):
+    begins = on_train_begin, on_epoch_begin, on_train_batch_begin
+    for hook in (*begins, on_train_batch_end, on_epoch_end, on_train_end):
         replace(keras.callbacks.CallbackList, hook.__name__, hook)

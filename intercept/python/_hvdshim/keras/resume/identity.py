@@ -1,4 +1,4 @@
-"""Tells one call of `fit` from another across restarts. Counting calls would not do: a script may skip those
+"""Identifies a call of `fit` across restarts. Counting calls would not do, because a script may skip a call
 whose model it has saved."""
 
 from __future__ import annotations
@@ -11,14 +11,16 @@ import json
 import os
 import shlex
 import sys
+import traceback
 from types import FrameType
 from typing import Any, Iterator
 
 import keras
 import numpy as np
 
-from _hvdshim import arrays, keras_state
+from _hvdshim.keras.resume import state
 from _hvdshim.native import c
+from _hvdshim.numpy_ops import arrays
 
 SAMPLED_ROWS = 64
 ARGUMENTS = sys.argv[:]
@@ -35,14 +37,13 @@ def command() -> list[str]:
 
 
 def loop_variables(frame: FrameType) -> Iterator[Any]:
-    """The values of those whose `for` the frame is in."""
+    """The values of the targets of the `for` loops that the frame is in."""
     is_target = False
     for step in dis.get_instructions(frame.f_code):
         stores = step.opname.startswith("STORE_")
-        for name in (
-            (step.argval if isinstance(step.argval, tuple) else [step.argval]) if is_target and stores else ()
-        ):
-            yield frame.f_locals.get(name, frame.f_globals.get(name))
+        if is_target and stores:
+            for name in step.argval if isinstance(step.argval, tuple) else [step.argval]:
+                yield frame.f_locals.get(name, frame.f_globals.get(name))
         if step.opname == "FOR_ITER":
             is_target = step.offset < frame.f_lasti < step.argval
         elif not (stores or step.opname.startswith(("UNPACK_", "EXTENDED_ARG"))):
@@ -60,37 +61,30 @@ def digest(value: Any) -> str:
 
 
 def name_call() -> str:
-    """By the command, the stack, and the loops that it is in."""
+    """Names this call of `fit` by the command line, the stack, and the variables of the enclosing loops."""
     places: list[Any] = [c.pause_program(), command()]
-    frame: FrameType | None = sys._getframe()
-    while frame:
+    for frame, line in traceback.walk_stack(sys._getframe()):
         if not frame.f_code.co_filename.startswith("<hvdshim>"):
-            places.append((frame.f_code.co_name, frame.f_lineno))
+            places.append((frame.f_code.co_name, line))
             for value in loop_variables(frame):
                 with contextlib.suppress(ValueError, RecursionError):
                     places.append(digest(value))
-        frame = frame.f_back
     name = digest(places)
     _calls[name] += 1
     return f"{name}.{_calls[name]}"
 
 
 def describe_recipe(model: Any, data: Any, params: dict[str, Any]) -> dict[str, str]:
-    """What must be as it was for a snapshot to be of use."""
-    layers = [
-        (
-            type(layer).__name__,
-            {
-                name: value
-                for name, value in vars(layer).items()
-                if type(value) in (int, float) and name[0] != "_"
-            },
-        )
-        for layer in model._flatten_layers()
-    ]
+    """Digests of what must be unchanged for a snapshot to be usable, keyed by the text for a mismatch."""
+
+    def settings_of(layer: Any) -> dict[str, Any]:
+        held = vars(layer).items()
+        return {name: value for name, value in held if type(value) in (int, float) and name[0] != "_"}
+
+    layers = [(type(layer).__name__, settings_of(layer)) for layer in model._flatten_layers()]
     optimizers = [
         (type(optimizer).__name__, {**optimizer.get_config(), "name": None, "inner_optimizer": None})
-        for optimizer in keras_state.optimizers_of(model)
+        for optimizer in state.optimizers_of(model)
     ]
     return {
         "another model": digest(layers),

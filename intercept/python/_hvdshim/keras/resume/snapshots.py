@@ -1,4 +1,4 @@
-"""The files that one call of `fit` can resume from. docs/elastic.md has the format."""
+"""Reads and writes the snapshot files of `fit`. docs/elastic.md describes the format."""
 
 from __future__ import annotations
 
@@ -13,18 +13,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from _hvdshim.native import c, refuse
-from _hvdshim.state import warn_once
+from _hvdshim.native import c, refuse, warn_once
 
 FOLDER = os.environ.get("_HVDSHIM_SNAPSHOTS", "")
 MAGIC, VERSION = b"hvdshim snapshot", 1
-CHECKSUM, HEAD = struct.Struct("<I"), struct.Struct("<IQ")  # the second: version, bytes of JSON
+CHECKSUM, HEAD = struct.Struct("<I"), struct.Struct("<IQ")  # HEAD: version, bytes of JSON
 SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, collections.deque)}
 
 
 def encode(value: Any, arrays: list[Any]) -> Any:
-    """As JSON, with its arrays added to the list. TypeError for what is not plain data: a pickle could run
-    code."""
+    """Converts a value for JSON, and appends its arrays to `arrays`. Raises TypeError for anything but plain
+    data. Pickle is avoided because loading it could run code."""
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject and not value.dtype.fields:
         arrays.append(np.asarray(value, order="C"))
         return ["array" if isinstance(value, np.ndarray) else "scalar", len(arrays) - 1]
@@ -55,7 +54,7 @@ def reject(path: str, why: str) -> NoReturn:
 
 
 def read(path: str) -> Any:
-    """None if it is damaged."""
+    """Returns the snapshot's content, or None if the file is damaged."""
     with open(path, "rb") as file:
         start, body = file.read(len(MAGIC) + CHECKSUM.size), np.fromfile(file, np.uint8)
     if start != MAGIC + CHECKSUM.pack(zlib.crc32(body)) or len(body) < HEAD.size:
@@ -100,7 +99,7 @@ def numbers_of(name: str) -> list[int]:
 
 
 class Series:
-    """Only rank 0 has one."""
+    """The numbered snapshots of one call of `fit`. Only rank 0 reads and writes them."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -110,7 +109,7 @@ class Series:
         return os.path.join(FOLDER, f"fit-{self.name}-{number}.snapshot")
 
     def load(self) -> Any:
-        """The latest that is whole, or None."""
+        """The latest undamaged snapshot, or None."""
         while self.numbers:
             path = self.path(self.numbers[-1])
             try:
@@ -121,20 +120,18 @@ class Series:
                 return {**content, "path": path}
             self.numbers.pop()
             remove(path)
-            warn_once(
-                f"the snapshot {path} is damaged; going back to "
-                f"{'the one before' if self.numbers else 'the beginning'}"
-            )
+            earlier = "the one before" if self.numbers else "the beginning"
+            warn_once(f"the snapshot {path} is damaged; going back to {earlier}")
         return None
 
     def save(self, content: Any, kept: int) -> bool:
-        draft, number = os.path.join(FOLDER, "unfinished.snapshot"), max(self.numbers, default=0) + 1
+        temporary, number = os.path.join(FOLDER, "unfinished.snapshot"), max(self.numbers, default=0) + 1
         try:
-            remove(draft)
-            write(draft, content)
-            os.replace(draft, self.path(number))
+            remove(temporary)
+            write(temporary, content)
+            os.replace(temporary, self.path(number))
         except OSError as error:
-            remove(draft)
+            remove(temporary)
             warn_once(f"cannot write a snapshot in {FOLDER}: {error.strerror}; training goes on without it")
             return False
         self.numbers.append(number)

@@ -12,17 +12,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from _hvdshim import arrays, snapshots
-from _hvdshim.keras_ranks import is_own
-from _hvdshim.native import RESEED, c
+from _hvdshim.keras.collectives import is_own
+from _hvdshim.keras.resume import snapshots
+from _hvdshim.native import RESEED, c, warn_once
+from _hvdshim.numpy_ops import arrays
 from _hvdshim.randomness import streams
-from _hvdshim.state import warn_once
 
 MARK = "hvdshim tensor"
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """A custom step may have several."""
+    """All optimizers that the model's layers hold. A custom step may use several."""
     held = [value for layer in model._flatten_layers() for value in vars(layer).values()]
     held += [item for value in held if isinstance(value, (list, tuple)) for item in value]
     held += [item for value in held if isinstance(value, dict) for item in value.values()]
@@ -31,19 +31,18 @@ def optimizers_of(model: Any) -> list[Any]:
 
 def variables_of(model: Any) -> list[Any]:
     slots = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
-    return list(
-        {id(variable): variable for variable in [*model.variables, *slots, *model.metrics_variables]}.values()
-    )
+    by_id = {id(variable): variable for variable in [*model.variables, *slots, *model.metrics_variables]}
+    return list(by_id.values())
 
 
 def describe(model: Any) -> list[Any]:
-    """Names are left out: they count the layers that the process has made."""
+    """The model's structure, without names, which depend on how many layers the process has made."""
     kinds = [type(part).__name__ for part in [*model._flatten_layers(), *optimizers_of(model)]]
     return [kinds, [[str(variable.dtype), *map(int, variable.shape)] for variable in variables_of(model)]]
 
 
 def lower(value: Any) -> Any:
-    """Replaces tensors by arrays with a mark."""
+    """Replaces tensors by arrays that are tagged with MARK."""
     if isinstance(value, keras.Variable) or ops.is_tensor(value):
         return {MARK: (hasattr(value, "assign"), np.asarray(ops.convert_to_numpy(value)))}
     if isinstance(value, dict):
@@ -52,7 +51,7 @@ def lower(value: Any) -> Any:
 
 
 def lift(old: Any, value: Any) -> Any:
-    """The reverse. It fills `old` where it can, because the program may hold the same object."""
+    """The reverse of `lower`. It fills `old` in place if it can, since the program may hold that object."""
     if isinstance(value, dict) and MARK in value:
         is_variable, array = value[MARK]
         if hasattr(old, "assign"):
@@ -71,9 +70,8 @@ def lift(old: Any, value: Any) -> Any:
     if isinstance(value, dict):
         value = {key: lift(old.get(key) if is_alike else None, item) for key, item in value.items()}
     elif isinstance(value, (list, tuple, collections.deque)):
-        value = type(value)(
-            map(lift, itertools.chain(old if is_alike else (), itertools.repeat(None)), value)
-        )
+        old_items = itertools.chain(old if is_alike else (), itertools.repeat(None))
+        value = type(value)(map(lift, old_items, value))
     if not (is_alike and hasattr(old, "clear")):
         return value
     old.clear()
@@ -82,7 +80,7 @@ def lift(old: Any, value: Any) -> Any:
 
 
 def attributes_of(callback: Any) -> dict[str, tuple[Any, int]]:
-    """Those that are plain data, with their digests."""
+    """The callback's attributes that are plain data, with their digests."""
     found = {}
     for name, given in () if isinstance(callback, keras.callbacks.ProgbarLogger) else vars(callback).items():
         held: list[Any] = []
@@ -93,8 +91,8 @@ def attributes_of(callback: Any) -> dict[str, tuple[Any, int]]:
 
 
 class Followed:
-    """A callback, of which a snapshot holds what has changed since training began. The rest is the program's
-    to set: a patience, a path, a data set."""
+    """A callback in a snapshot. Only what has changed since training began is saved, because the program sets
+    the rest, such as a patience, a path or a data set."""
 
     def __init__(self, callback: Any) -> None:
         self.callback, self.first = callback, dict(vars(callback))
@@ -102,34 +100,25 @@ class Followed:
 
     def capture(self) -> dict[str, Any]:
         callback, plain = self.callback, attributes_of(self.callback)
-        state: dict[str, Any] = {
-            "kind": type(callback).__name__,
-            "attributes": {
-                name: value for name, (value, digest) in plain.items() if digest != self.digests.get(name)
-            },
-            "others": [
-                name
-                for name, value in vars(callback).items()
-                if name not in plain and (name in self.digests or value is not self.first.get(name))
-            ],
-        }
-        if isinstance(callback, keras.callbacks.CSVLogger):  # it empties its file when training begins
+        changed = {name: value for name, (value, digest) in plain.items() if digest != self.digests.get(name)}
+        rest = ((name, value) for name, value in vars(callback).items() if name not in plain)
+        others = [name for name, value in rest if name in self.digests or value is not self.first.get(name)]
+        state: dict[str, Any] = {"kind": type(callback).__name__, "attributes": changed, "others": others}
+        # CSVLogger empties its file when training begins.
+        if isinstance(callback, keras.callbacks.CSVLogger):
             with contextlib.suppress(OSError), open(callback.filename, newline="") as file:
                 state["text"] = file.read()
         return state
 
     def restore(self, state: dict[str, Any]) -> None:
         callback, own = self.callback, vars(self.callback)
-        # It has seen one epoch begin since.
+        # Undo the on_epoch_begin that the callback has seen on the way to the snapshot.
         own.update({name: value for name, value in self.first.items() if isinstance(value, (int, float))})
         if "monitor_op" in state["others"] and hasattr(callback, "_set_monitor_op"):
-            callback._set_monitor_op()  # done later, it would turn the restored min_delta round again
-        missing = [name for name in state["others"] if name != "monitor_op"]
+            callback._set_monitor_op()  # a later call would flip the restored min_delta's sign again
+        missing = ", ".join(name for name in state["others"] if name != "monitor_op")
         if missing and not is_own(type(callback)):
-            warn_once(
-                f"a snapshot holds only plain data, so {state['kind']} resumes without its "
-                f"{', '.join(missing)}"
-            )
+            warn_once(f"a snapshot holds only plain data, so {state['kind']} resumes without its {missing}")
         for name, value in state["attributes"].items():
             own[name] = lift(own.get(name), value)
         if "text" in state:
@@ -149,7 +138,7 @@ def restore_callbacks(callbacks: list[Followed], states: list[dict[str, Any]]) -
 
 
 def global_generator() -> Any:
-    """None until something has used it."""
+    """Keras's global seed generator, or None until something has used it."""
     return keras.src.backend.common.global_state.get_global_attribute("global_seed_generator")
 
 
@@ -165,7 +154,7 @@ def capture_random() -> list[Any]:
 
 
 def restore_random(states: list[Any]) -> None:
-    if c.policy.partition == RESEED:  # those were rank 0's own
+    if c.policy.partition == RESEED:  # the saved states are rank 0's own stream
         return
     (version, words, gauss), numpy_state, torch_states, seeds = states
     random.setstate((version, tuple(words.tolist()), gauss))

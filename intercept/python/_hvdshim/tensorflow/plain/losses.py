@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from _hvdshim import tf_bridge
-from _hvdshim.state import job, replace
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain
+from _hvdshim.tensorflow import bridge
 
 
 def average_loss(original: Any, per_example_loss: Any, *args: Any, **kwargs: Any) -> Any:
     own = original(per_example_loss, *args, **kwargs)
-    if not (job.divided and tf_bridge.is_live()):
+    if not (plain.divided and bridge.is_live()):
         return own
-    rows = tf.shape(per_example_loss)[0]
-    return tf_bridge.combine_loss(own, rows, rows)
+    return bridge.combine_loss(own, tf.shape(per_example_loss)[0])
 
 
 def install() -> None:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from _hvdshim import arrays
-from _hvdshim.native import c, ok
+from _hvdshim.native import c, ok, row_bounds
+from _hvdshim.numpy_ops import arrays
 
 
 class Split(NamedTuple):
-    """Of `bounds[-1]` samples. A dimension may have several entries for each, as after a reshape."""
+    """Each rank's range of samples. A dimension may have several entries per sample, as after a reshape."""
 
     bounds: tuple[int, ...]
     rank: int
@@ -26,17 +26,15 @@ class Split(NamedTuple):
         return [(end - first) * length // self.samples for first, end in zip(self.bounds, self.bounds[1:])]
 
     def span(self, length: int) -> tuple[int, int]:
-        """This rank's first entry, and how many it has."""
+        """This rank's first entry in a dimension of `length`, and its number of entries."""
         return self.bounds[self.rank] * length // self.samples, self.lengths(length)[self.rank]
 
 
 def split_for(length: int, batch: int) -> Split | None:
-    """Along whole samples if it can be, so that a reshape finds them again. None if it is too short."""
+    """Splits at whole samples if possible, so that a reshape finds them. None if a rank would get nothing."""
     ranks = c.policy.size
     samples = batch if batch >= ranks and length % batch == 0 else length
-    if not length >= ranks > 1:
-        return None
-    return Split(tuple(c.shards_first_row(samples, rank) for rank in range(ranks + 1)), c.policy.rank)
+    return Split(tuple(row_bounds(samples)), c.policy.rank) if length >= ranks > 1 else None
 
 
 def with_length(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:

@@ -7,29 +7,27 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 from tensorflow.python.framework import func_graph
 
-from _hvdshim import tf_bridge
-from _hvdshim.tensorflow.graphs import LOOPS, MARK, RANDOM, SOURCES, Function, Node
-from _hvdshim.tensorflow.lists import conform, join
-from _hvdshim.tensorflow.rules import HEAVY
-from _hvdshim.tensorflow.values import EMPTY, Layout, Unpartitionable, Value
+from _hvdshim.tensorflow import bridge
+from _hvdshim.tensorflow.sharded.graphs import LOOPS, MARK, RANDOM, SOURCES, Function, Node
+from _hvdshim.tensorflow.sharded.rules import HEAVY
+from _hvdshim.tensorflow.sharded.tensor_layouts import EMPTY, Layout, Unpartitionable, Value
+from _hvdshim.tensorflow.sharded.tensor_lists import conform, join
 
 if TYPE_CHECKING:
-    from _hvdshim.tensorflow.partitioner import Partitioner
+    from _hvdshim.tensorflow.sharded.partitioner import Partitioner
 
 NOTABLE = {MARK, *HEAVY, *RANDOM, *SOURCES}
 MOST_TRIALS = 8
 
 
 def changing(body: Function) -> list[int]:
-    """The places of the loop's variables that its body does not just pass on."""
+    """The indices of the loop variables that the body changes."""
     identities = {f"{node.name}:output:0": node.inputs[0] for node in body.nodes if node.type == "Identity"}
 
     def origin(name: str) -> str:
         return origin(identities[name]) if name in identities else name
 
-    return [
-        at for at, (before, after) in enumerate(zip(body.inputs, body.outputs)) if origin(after) != before
-    ]
+    return [at for at, output in enumerate(body.outputs) if origin(output) != body.inputs[at]]
 
 
 class Loop:
@@ -45,7 +43,7 @@ class Loop:
         return self.partitioner.run(self.node.callee(part), arguments, f"{self.node.name}/{part}")
 
     def try_body(self, layouts: list[Layout]) -> list[Layout]:
-        """In a graph that is thrown away."""
+        """Partitions the body in a throwaway graph, and returns the layouts of its outputs."""
         partitioner = self.partitioner
         counts = partitioner.work, partitioner.divided_work
         with func_graph.FuncGraph("trial").as_default():
@@ -58,7 +56,7 @@ class Loop:
         return [outputs[at].layout for at in self.places]
 
     def settle(self) -> list[Layout]:
-        """The layouts that hold in every iteration."""
+        """Iterates to the layouts that hold in every iteration of the loop."""
         layouts = [value.layout for value in self.first]
         for _ in range(MOST_TRIALS):
             before = [
@@ -86,7 +84,7 @@ class Loop:
 
         first = list(map(conform, self.first, layouts))
         shapes = [tf.TensorShape(None)] * len(first)
-        last = tf_bridge.in_order(lambda: tf.while_loop(goes_on, body, first, shapes, parallel_iterations=1))
+        last = bridge.in_order(lambda: tf.while_loop(goes_on, body, first, shapes, parallel_iterations=1))
         self.partitioner.effects.append(last[0].op)
         results = dict(zip(self.places, values_of(last)))
         return [results.get(at, value) for at, value in enumerate(self.inputs)]
@@ -96,15 +94,12 @@ def branch(partitioner: Partitioner, node: Node, inputs: list[Value]) -> list[Va
     condition, arguments = inputs[0].whole(), [value.copy() for value in inputs[1:]]
 
     def take(name: str) -> list[Any]:
-        outputs = partitioner.run(
-            node.callee(name), [value.copy() for value in arguments], f"{node.name}/{name}"
-        )
-        return [
-            tf.constant(0),
-            *(value.whole() for value in outputs),
-        ]  # the first gives it a place in the order
+        copies = [value.copy() for value in arguments]
+        outputs = partitioner.run(node.callee(name), copies, f"{node.name}/{name}")
+        # The constant gives `in_order` an output to wait for, even if the branch has none.
+        return [tf.constant(0), *(value.whole() for value in outputs)]
 
-    results = tf_bridge.in_order(
+    results = bridge.in_order(
         lambda: tf.cond(condition, lambda: take("then_branch"), lambda: take("else_branch"))
     )
     partitioner.effects.append(results[0].op)

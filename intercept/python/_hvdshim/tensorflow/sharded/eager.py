@@ -1,4 +1,4 @@
-"""Eager products and convolutions under a tape. Each is computed in parts, and put together at once."""
+"""Eager products and convolutions under a tape. The ranks compute parts, and combine them at once."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import core, execute, record
 
-from _hvdshim import sites
-from _hvdshim.native import c
-from _hvdshim.state import job, warn_once
-from _hvdshim.tensorflow import collectives, lockstep, rules, work
-from _hvdshim.tensorflow.partitioner import first_split, own_lengths
-from _hvdshim.tensorflow.values import cut
+from _hvdshim import call_sites, threads
+from _hvdshim.native import c, note_not_sharded, warn_once
+from _hvdshim.step_state import job
+from _hvdshim.tensorflow.sharded import collectives, replica_sync, rules, work_report
+from _hvdshim.tensorflow.sharded.graphs import ASSIGNMENTS
+from _hvdshim.tensorflow.sharded.partitioner import first_split, own_lengths
+from _hvdshim.tensorflow.sharded.tensor_layouts import cut
 
 _fast_path, _execute = pywrap_tfe.TFE_Py_FastPathExecute, execute.execute
 NAMES = {name.encode(): name for name in rules.HEAVY}
@@ -24,13 +25,15 @@ _exchanged = 0
 
 
 def trains() -> bool:
-    """Evaluation stays whole, so that a program may do it on one rank."""
-    return (job.in_backward or record.could_possibly_record()) and lockstep.may_divide()
+    """Only training is divided, so that a program may evaluate on one rank alone."""
+    return (job.in_backward or record.could_possibly_record()) and replica_sync.may_divide()
 
 
 def fast_path(runtime: Any, name: str, *args: Any) -> Any:
-    """TensorFlow's other path converts the arguments, calls `execute`, and records the operation."""
-    if name in rules.HEAVY and trains():
+    """Sends heavy operations to TensorFlow's slow path, which converts the arguments and calls `execute`."""
+    if name in ASSIGNMENTS:
+        replica_sync.note_assigned(args[1:2])
+    elif name in rules.HEAVY and trains():
         raise core._FallbackException(name)
     return _fast_path(runtime, name, *args)
 
@@ -44,19 +47,20 @@ def note_exchange(size: int) -> None:
 
 def divide(name: bytes, inputs: list[Any], attrs: Any, ctx: Any) -> list[Any] | None:
     if "CPU" not in inputs[rules.HEAVY[NAMES[name]]].device:
-        c.feed_obstacle(b"on a GPU, only a step that is a tf.function is divided")
+        note_not_sharded("on a GPU, only a step that is a tf.function is divided")
         return None
-    lockstep.meet()
+    if not threads.may_divide():
+        return None
+    replica_sync.meet()
     c.shards_ranks()
-    c.site_enter(site := sites.site())
-    inputs = lockstep.equalise(inputs)
+    c.site_enter(site := call_sites.site())
+    inputs = replica_sync.make_equal(inputs)
     shapes = [tuple(each.shape) for each in inputs]
-    op = rules.Operation(
-        NAMES[name], dict(zip(attrs[::2], attrs[1::2])).__getitem__, shapes, lambda at: inputs[at].numpy()
-    )
+    attributes = dict(zip(attrs[::2], attrs[1::2]))
+    op = rules.Operation(NAMES[name], attributes.__getitem__, shapes, lambda at: inputs[at].numpy())
     found, amount = first_split(op, 0), sum(map(math.prod, shapes))
     length = next(iter(shapes[rules.HEAVY[op.type]]), 0)
-    work.note(amount, amount * bool(found), length)
+    work_report.note(amount, amount * bool(found), length)
     if not found:
         return None
     sharding, split = found
@@ -74,11 +78,8 @@ def divide(name: bytes, inputs: list[Any], attrs: Any, ctx: Any) -> list[Any] | 
 
 
 def run(op_name: bytes, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None) -> Any:
-    if (
-        op_name in NAMES
-        and trains()
-        and all(isinstance(each, tf.__internal__.EagerTensor) for each in inputs)
-    ):
+    is_wanted = op_name in NAMES and trains()
+    if is_wanted and all(isinstance(each, tf.__internal__.EagerTensor) for each in inputs):
         with record.stop_recording():
             if outputs := divide(op_name, inputs, attrs, ctx):
                 return outputs
@@ -86,6 +87,6 @@ def run(op_name: bytes, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, nam
 
 
 def install() -> None:
-    # Every eager operation passes here, so these do without the wrappers of `replace`.
+    # Every eager operation passes here, so these avoid the cost of the wrappers of `replace`.
     pywrap_tfe.TFE_Py_FastPathExecute = fast_path
     execute.execute = run

@@ -1,36 +1,45 @@
-"""Reads the definitions of TensorFlow's functions."""
+"""Reads the definitions of TensorFlow's functions, and copies their operations."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from typing import Any, Iterator
+import zlib
+from typing import Any, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
-from _hvdshim import sites
-from _hvdshim.tensorflow.rules import HEAVY
+from _hvdshim import call_sites
+from _hvdshim.tensorflow.sharded.rules import HEAVY
 
-MARK = "_gradients_of"  # an attribute of the operation that a tape's gradients pass through
+MARK = "_gradients_of"  # an attribute that marks the operation through which a tape's gradients pass
 HIDDEN_DRAW = "a random operation inside tf.switch_case or XLA"
 LOOPS = ("While", "StatelessWhile")
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+STALE_ATTRIBUTES = ("_output_shapes", "_class", "_handle_shapes", "_handle_dtypes")
+UNCOMPARED = [dtype.as_datatype_enum for dtype in (tf.string, tf.variant, tf.resource)]
 
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# What these put out can differ between the ranks.
+ASSIGNMENTS = names(
+    "AssignVariableOp AssignAddVariableOp AssignSubVariableOp ResourceStridedSliceAssign "
+    "ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv "
+    "ResourceScatterMin ResourceScatterMax ResourceScatterNdUpdate ResourceScatterNdAdd "
+    "ResourceScatterNdSub ResourceScatterNdMin ResourceScatterNdMax"
+)
+# Operations whose outputs can differ between the ranks.
 SOURCES = names(
     "unseeded PyFunc PyFuncStateless EagerPyFunc IteratorGetNext IteratorGetNextSync OptionalGetValue "
     "OptionalHasValue ReduceDataset DatasetToSingleElement Timestamp ReadFile QueueDequeueV2"
 )
-# The kernel of each such operation has a stream of its own.
+# Stateful random operations. The kernel of each has a stream of its own.
 RANDOM = names(
     "RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal ParameterizedTruncatedNormal "
     "RandomShuffle Multinomial RandomGamma RandomPoissonV2 SampleDistortedBoundingBoxV2 "
@@ -59,31 +68,37 @@ class Node:
         return next(value_of(known.default_value) for known in self.signature.attr if known.name == name)
 
     def outputs(self) -> list[str]:
-        """The names that other nodes know them by."""
+        """The names by which other nodes refer to this node's outputs."""
 
         def count(argument: Any) -> int:
             if argument.type_list_attr:
                 return len(self.attr(argument.type_list_attr))
             return int(self.attr(argument.number_attr)) if argument.number_attr else 1
 
-        return [
-            f"{self.name}:{out.name}:{at}" for out in self.signature.output_arg for at in range(count(out))
-        ]
+        declared = self.signature.output_arg
+        return [f"{self.name}:{out.name}:{at}" for out in declared for at in range(count(out))]
+
+    def copy(self, inputs: Sequence[Any]) -> Any:
+        """Makes this operation in the default graph, with other inputs."""
+        attributes = {name: value for name, value in self.proto.attr.items() if name not in STALE_ATTRIBUTES}
+        graph = tf.compat.v1.get_default_graph()
+        with graph.device(self.proto.device or None):
+            return graph._create_op_internal(self.type, list(inputs), name=self.name, attrs=attributes)
+
+    def apply(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(self.copy(inputs).outputs)
 
     def callee(self, attribute: str) -> Function:
         return self.function.child(self.attr(attribute).name)
 
     def callees(self) -> Iterator[Function]:
         for attribute in self.proto.attr.values():
-            kind = attribute.WhichOneof("value")
-            for named in (
-                [attribute.func] if kind == "func" else attribute.list.func if kind == "list" else ()
-            ):
-                yield self.function.child(named.name)
+            named = [attribute.func] if attribute.HasField("func") else attribute.list.func
+            yield from (self.function.child(each.name) for each in named)
 
     @property
     def is_inlined(self) -> bool:
-        return self.type in CALLS and not self.callee("f").has_attribute("_XlaMustCompile")
+        return self.type in CALLS and not self.callee("f").needs_xla
 
     @property
     def is_branch(self) -> bool:
@@ -91,32 +106,42 @@ class Node:
 
     @functools.cached_property
     def contents(self) -> frozenset[str]:
-        """Its type, and the types of all that it calls. A mark counts as one."""
+        """The operation types of this node and of all that it calls. MARK counts as a type."""
         own = {self.type if self.signature else "", *([MARK] if MARK in self.proto.attr else [])}
         if self.type in RANDOM and not (self.attr("seed") or self.attr("seed2")):
             own.add("unseeded")
         inner = {kind for each in self.callees() for kind in each.contents}
         if not RANDOM.isdisjoint(inner) and not (self.is_inlined or self.is_branch or self.type in LOOPS):
             own.add(HIDDEN_DRAW)
-        # AutoGraph puts the body of a loop over a data set into the pipeline. Nothing else there is ours.
+        # AutoGraph may put a training loop's body into a tf.data pipeline. Only its marks matter there.
         is_pipeline = "Dataset" in self.type and self.type not in SOURCES
         return frozenset({self.type} | inner & {MARK} if is_pipeline else own | inner)
 
+    def digest(self) -> int:
+        """Covers the node's type and numbers. Strings may name a file or an address, and affect no sums."""
+        own = zlib.crc32((self.type if self.signature else "").encode())
+        for name, value in sorted(self.proto.attr.items()):
+            is_numeric_tensor = value.HasField("tensor") and value.tensor.dtype not in UNCOMPARED
+            if name[0] != "_" and (value.WhichOneof("value") in ("f", "i", "b") or is_numeric_tensor):
+                own = zlib.crc32(value.SerializeToString(deterministic=True), zlib.crc32(name.encode(), own))
+        return own + sum(each.digest for each in self.callees())
+
     def line(self) -> str:
-        """The line of the program that has made it."""
+        """The line of the program that created this node."""
         frames = []
-        with contextlib.suppress(KeyError, AttributeError):  # the graph has gone, or has named it otherwise
+        with contextlib.suppress(KeyError, AttributeError):  # the graph is gone, or has renamed the node
             stack = self.function.graph.get_operation_by_name(self.name).traceback
-            frames = [frame for frame in stack or () if not sites.is_framework(frame.filename)]
-        return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else sites.line()
+            frames = [frame for frame in stack or () if not call_sites.is_framework(frame.filename)]
+        return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else call_sites.line()
 
 
 class Function:
     def __init__(self, name: str | bytes, graph: Any) -> None:
         self.definition = context.context().get_function_def(name)
-        self.graph = graph  # only for the lines of the program
+        self.graph = graph  # used only to find the program's lines
         self.children: dict[str, Function] = {}
-        signature = self.definition.signature
+        signature, attributes = self.definition.signature, self.definition.attr
+        self.needs_xla = "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
         self.inputs = [argument.name for argument in signature.input_arg]
         self.outputs = [self.definition.ret[argument.name] for argument in signature.output_arg]
         self.nodes = self.sort({proto.name: Node(proto, self) for proto in self.definition.node_def})
@@ -130,7 +155,7 @@ class Function:
         return self.children[name]
 
     def sort(self, nodes: dict[str, Node]) -> list[Node]:
-        """Those that run, each after all that it depends on."""
+        """The nodes that run, in topological order."""
 
         def needs(inputs: Any) -> list[str]:
             return [node for name in inputs if (node := name.lstrip("^").partition(":")[0]) in nodes]
@@ -146,9 +171,11 @@ class Function:
                 ordered.setdefault(waiting.pop(), node)
         return list(ordered.values())
 
-    def has_attribute(self, name: str) -> bool:
-        return name in self.definition.attr and bool(self.definition.attr[name].b)
+    @functools.cached_property
+    def digest(self) -> int:
+        """Covers the program's Python numbers too, since tracing has made them constants."""
+        return sum(node.digest() for node in self.nodes) % 2**64
 
     def is_worth_rewriting(self) -> bool:
-        is_readable = "" not in self.contents and not self.has_attribute("_XlaMustCompile")
+        is_readable = "" not in self.contents and not self.needs_xla
         return is_readable and not self.contents.isdisjoint([MARK, *HEAVY])

@@ -11,38 +11,24 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from _hvdshim import sites, tf_bridge
-from _hvdshim.tensorflow import control_flow, draws, lists, lockstep, rules, tape
-from _hvdshim.tensorflow.collectives import Split, split_for, with_length
-from _hvdshim.tensorflow.graphs import CHECKS, MARK, SOURCES, Function, Node, value_of
-from _hvdshim.tensorflow.rules import HEAVY, SUM, Operation, Sharding
-from _hvdshim.tensorflow.values import Layout, Value, known_shape
+from _hvdshim import call_sites
+from _hvdshim.tensorflow import bridge
+from _hvdshim.tensorflow.sharded import control_flow, random_ops, replica_sync, rules, tape, tensor_lists
+from _hvdshim.tensorflow.sharded.collectives import Split, split_for, with_length
+from _hvdshim.tensorflow.sharded.graphs import CHECKS, MARK, SOURCES, Function, Node, value_of
+from _hvdshim.tensorflow.sharded.rules import HEAVY, SUM, Operation, Sharding
+from _hvdshim.tensorflow.sharded.tensor_layouts import Layout, Value, known_shape
 
-MOST_CONSTANTS = 64  # elements; only shapes and axes matter
-STALE_ATTRIBUTES = ("_output_shapes", "_class", "_handle_shapes", "_handle_dtypes")
+MOST_CONSTANTS = 64  # elements in a folded constant; only shapes and axes matter
 IDENTITIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot")
 ADDITIONS = ("Add", "AddV2", "AddN", "Sub")
-LINEAR = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "Sum", "Neg")  # in their first input
-SHAPE_ARITHMETIC = (
-    "BroadcastGradientArgs",
-    "DynamicStitch",
-    "ListDiff",
-)  # their results' lengths are not inferred
-
-
-def copy_operation(node: Node, inputs: Sequence[Any]) -> Any:
-    attributes = {name: value for name, value in node.proto.attr.items() if name not in STALE_ATTRIBUTES}
-    graph = tf.compat.v1.get_default_graph()
-    with graph.device(node.proto.device or None):
-        return graph._create_op_internal(node.type, list(inputs), name=node.name, attrs=attributes)
-
-
-def copy_node(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    return list(copy_operation(node, inputs).outputs)
+LINEAR = ("Reshape", "Transpose", "ExpandDims", "Squeeze", "Sum", "Neg")  # linear in their first input
+# TensorFlow does not infer the lengths of these operations' results.
+SHAPE_ARITHMETIC = ("BroadcastGradientArgs", "DynamicStitch", "ListDiff")
 
 
 def joined(operations: list[Any]) -> list[Any]:
-    """At most one, which ends after all of these."""
+    """A list of at most one operation, which ends after all of `operations`."""
     distinct = list(dict.fromkeys(operations))
     return [tf.group(distinct)] if len(distinct) > 1 else distinct
 
@@ -64,7 +50,7 @@ def is_index(tensor: Any) -> bool:
 
 
 def fold(node: Node, inputs: list[Value], outputs: list[Any]) -> list[Value] | None:
-    """Computes with constants now. That is how the rules learn shapes and axes."""
+    """Folds an operation on constants. That is how the rules learn shapes and axes."""
     if node.signature.is_stateful or len(node.contents) > 1 or not outputs or not all(map(is_index, outputs)):
         return None
     if any(value.layout.constant is None for value in inputs):
@@ -80,14 +66,14 @@ def fold(node: Node, inputs: list[Value], outputs: list[Any]) -> list[Value] | N
             given = [tf.constant(array_of(value)) for value in inputs]
             try:
                 found = execute.quick_execute(node.type, len(outputs), given, flat, context.context())
-            except (tf.errors.OpError, TypeError):  # the graph raises it, if it comes this way
+            except (tf.errors.OpError, TypeError):  # the graph raises the error, if this node runs
                 return None
             results = [tensor.numpy() for tensor in found]
     return [Value.of_constant(result, tensor.dtype) for result, tensor in zip(results, outputs)]
 
 
 def measure(node: Node, inputs: list[Value]) -> list[Value] | None:
-    """The program is told the shape of the whole tensor."""
+    """Answers a query of shape, size or rank for the whole tensor, and not for this rank's rows."""
     shapes: list[Any] = [value.layout.shape for value in inputs]
     if node.type not in ("Shape", "ShapeN", "Size", "Rank") or None in shapes:
         return None
@@ -104,24 +90,23 @@ def is_identity(node: Node, inputs: list[Value]) -> bool:
 
 
 def stay_partial(node: Node, inputs: list[Value]) -> list[Value] | None:
-    """Parts of a gradient are put together before the ranks add them up, all at once."""
+    """Keeps linear operations on partial sums local, so that all gradients are allreduced once, together."""
     partial = [value.is_partial for value in inputs]
     if not any(partial) or any(value.layout.has_rows for value in inputs):
         return None
-    is_float_cast = node.type == "Cast" and all(
-        tf.as_dtype(node.attr(end)).is_floating for end in ("SrcT", "DstT")
-    )
+    types = (tf.as_dtype(node.attr(end)) for end in ("SrcT", "DstT"))  # lazy: only a Cast has these
+    is_float_cast = node.type == "Cast" and all(dtype.is_floating for dtype in types)
     if node.type in ADDITIONS and len({value.layout.shape for value in inputs}) == 1:
-        (made,) = copy_node(node, [value.part() for value in inputs])
+        (made,) = node.apply([value.part() for value in inputs])
     elif (node.type in LINEAR or is_float_cast) and not any(partial[1:]):
-        (made,) = copy_node(node, [value.tensor if value.is_partial else value.whole() for value in inputs])
+        (made,) = node.apply([value.tensor if value.is_partial else value.whole() for value in inputs])
     else:
         return None
     return [Value(made, Layout(known_shape(made), SUM), node.line)]
 
 
 def own_lengths(op: Operation, sharding: Sharding, split: Split, length: int) -> Any:
-    """The input that holds a shape, with this rank's length in it."""
+    """The operation's shape input, with this rank's length in the split dimension."""
     assert sharding.lengths
     index, place = sharding.lengths
     shape = np.array(op.constant(index))
@@ -130,28 +115,28 @@ def own_lengths(op: Operation, sharding: Sharding, split: Split, length: int) ->
 
 
 class Scope(enum.IntEnum):
-    """How far a copy goes. Each includes those before it."""
+    """How much of a graph is partitioned. Each level includes those before it."""
 
-    GRADIENTS = 0  # it is whole, but the ranks compare what it reads and the gradients that it takes
-    CONTROL_FLOW = 1  # they do so inside loops and branches too
+    GRADIENTS = 0  # nothing is sharded, but the ranks compare inputs and gradients
+    CONTROL_FLOW = 1  # they also compare inside loops and branches
     TENSORS = 2  # tensors are sharded
-    LISTS = 3  # and stay so in lists
+    LISTS = 3  # tensors stay sharded inside tensor lists
 
 
 class Partitioner:
-    def __init__(self, batch: int, scope: Scope, streams: dict[str, draws.Stream] | None) -> None:
+    def __init__(self, batch: int, scope: Scope, streams: dict[str, random_ops.Stream] | None) -> None:
         self.batch, self.scope = batch, scope
-        self.streams = streams  # of random operations, by their paths; None if this is the only copy
+        self.streams = streams  # random streams by their operation's path; None if this is the only copy
         self.path = ""
-        self.effects: list[Any] = []  # the new operations that do more than compute
+        self.effects: list[Any] = []  # the new operations that have side effects
         self.work = self.divided_work = 0
-        self.hides_state = False  # an operation that is copied whole may change variables by its own data
+        self.hides_state = False  # an undivided operation may change variables by data that only it sees
 
     def run(self, function: Function, arguments: Sequence[Value], name: str = "") -> list[Value]:
         outer, self.path = self.path, f"{self.path}/{name}"
         values = dict(zip(function.inputs, arguments))
-        ends: dict[str, list[Any]] = {}  # by node, the new operations after which it has run
-        debts: dict[str, list[Any]] = {}  # by tensor, those that its users must wait for, though it does not
+        ends: dict[str, list[Any]] = {}  # for each node, the new operations that complete it
+        debts: dict[str, list[Any]] = {}  # for each skipped node's output, what its users must wait for
         for node in function.nodes:
             inputs = [values[name] for name in node.inputs]
             if MARK in node.proto.attr:
@@ -167,11 +152,8 @@ class Partitioner:
             done = joined(waits + [op for op in self.effects[first_effect:] if op.graph is graph])
             if node.name in function.awaited:
                 ends[node.name] = done + [value.tensor.op for value in outputs]
-            if (
-                node.is_inlined
-                or is_identity(node, inputs)
-                or any(value.layout.constant for value in outputs)
-            ):
+            is_folded = any(value.layout.constant for value in outputs)
+            if node.is_inlined or is_identity(node, inputs) or is_folded:
                 debts.update(dict.fromkeys(node.outputs(), done))
         self.path = outer
         return [values[name] for name in function.outputs]
@@ -184,7 +166,7 @@ class Partitioner:
         attempts: list[Callable[[Node, list[Value]], list[Value] | None]] = [
             measure,
             lambda *given: control_flow.translate(self, *given) if self.scope >= Scope.CONTROL_FLOW else None,
-            lambda *given: lists.translate(copy_node, *given) if self.scope >= Scope.LISTS else None,
+            lambda *given: tensor_lists.translate(*given) if self.scope >= Scope.LISTS else None,
             self.keep_sharded,
             stay_partial,
             self.begin_sharding,
@@ -195,9 +177,8 @@ class Partitioner:
         return self.run_whole(node, inputs)
 
     def describe(self, node: Node, inputs: list[Value]) -> Operation | None:
-        if node.type not in rules.RULES or any(
-            value.tensor.dtype in (tf.string, tf.variant) for value in inputs
-        ):
+        is_opaque = any(value.tensor.dtype in (tf.string, tf.variant) for value in inputs)
+        if node.type not in rules.RULES or is_opaque:
             return None
         shapes = [value.layout.shape for value in inputs]
         return Operation(node.type, node.attr, shapes, lambda index: array_of(inputs[index]))
@@ -214,7 +195,7 @@ class Partitioner:
         if self.scope < Scope.TENSORS:
             return None
         if node.type not in HEAVY:
-            return draws.draw_rows(node, inputs, self.batch)
+            return random_ops.draw_rows(node, inputs, self.batch)
         op = self.describe(node, inputs)
         found = op and first_split(op, self.batch)
         return self.run_sharded(node, op, inputs, *found) if op and found else None
@@ -230,20 +211,18 @@ class Partitioner:
         ]
         if sharding.lengths:
             own[sharding.lengths[0]] = own_lengths(op, sharding, split, length)
-        made = copy_node(node, own)
+        made = node.apply(own)
         shapes: list[Any] = list(map(known_shape, made))
         if None in shapes or (sharding.is_mean and made[0].dtype.is_integer):
             return None
         if sharding.is_mean:
             made[0] *= split.span(length)[1] / length
         self.count(node, inputs, divided=True)
-        layouts = [
-            Layout(shape, SUM)
-            if at == SUM
-            else Layout(with_length(shape, at, sharding.whole or length), at, split)
-            for shape, at in zip(shapes, sharding.outputs)
-        ]
-        return [Value(tensor, layout, node.line) for tensor, layout in zip(made, layouts)]
+        outputs, whole = [], sharding.whole or length
+        for tensor, shape, at in zip(made, shapes, sharding.outputs):
+            layout = Layout(shape, SUM) if at == SUM else Layout(with_length(shape, at, whole), at, split)
+            outputs.append(Value(tensor, layout, node.line))
+        return outputs
 
     def run_whole(self, node: Node, inputs: list[Value]) -> list[Value]:
         given = [value.whole(node.line) for value in inputs]
@@ -252,22 +231,22 @@ class Partitioner:
             tape.check_unseen(node.line())
         reads_outside = not node.contents.isdisjoint(SOURCES)
         self.hides_state |= MARK in node.contents or (reads_outside and len(node.contents) > 1)
-        if node.type in draws.STATELESS and self.streams is not None:
-            made = draws.draw_stateful(node, given, self.streams, f"{self.path}/{node.name}")
+        if node.type in random_ops.STATELESS and self.streams is not None:
+            made = random_ops.draw_stateful(node, given, self.streams, f"{self.path}/{node.name}")
         else:
             # The program may catch a failed check, or the end of its data. All ranks must fail at one point.
             may_fail = reads_outside or not node.contents.isdisjoint(CHECKS)
-            make = functools.partial(copy_operation, node, given)
-            operation = tf_bridge.in_order(make)[0] if may_fail else make()
+            make = functools.partial(node.copy, given)
+            operation = bridge.in_order(make)[0] if may_fail else make()
             made = list(operation.outputs)
             if node.signature.is_stateful or not made:
                 self.effects.append(operation)
         if reads_outside:
-            made = lockstep.equalise_in_graph(made, sites.number(node.line()))
+            made = replica_sync.broadcast_in_graph(made, call_sites.number(node.line()))
         return fold(node, inputs, made) or [Value(tensor) for tensor in made]
 
     def count(self, node: Node, inputs: list[Value], divided: bool) -> None:
-        """The values that go into a product or a convolution stand for its work."""
+        """Counts work for the report, as the number of values that enter a product or a convolution."""
         if not node.contents.isdisjoint(HEAVY):
             work = sum(math.prod(value.layout.shape or (self.batch or 1,)) for value in inputs)
             self.work += work
@@ -275,7 +254,7 @@ class Partitioner:
 
 
 def first_split(op: Operation, batch: int) -> tuple[Sharding, Split] | None:
-    """For a heavy operation on whole tensors. The samples are most likely in its input's first dimension."""
+    """Shards a heavy operation on whole tensors along its input's first dimension, the likely batch axis."""
     index = HEAVY[op.type]
     shape = op.shapes[index]
     split = split_for(shape[0], batch) if shape and math.prod(shape) else None

@@ -1,5 +1,5 @@
-"""Random numbers. TensorFlow's generator, Philox, can begin at any place in its stream, so a rank draws
-just its rows of the very numbers that one process would."""
+"""Random operations. TensorFlow's generator, Philox, can start anywhere in its stream, so a rank draws only
+its rows of exactly the numbers that one process would."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 
-from _hvdshim import tf_bridge
-from _hvdshim.randomness import streams as shared
-from _hvdshim.state import replace
-from _hvdshim.tensorflow.collectives import split_for, with_length
-from _hvdshim.tensorflow.graphs import Node
-from _hvdshim.tensorflow.values import Layout, Value
+from _hvdshim.patching import replace
+from _hvdshim.randomness import streams
+from _hvdshim.tensorflow import bridge
+from _hvdshim.tensorflow.sharded.collectives import split_for, with_length
+from _hvdshim.tensorflow.sharded.graphs import Node
+from _hvdshim.tensorflow.sharded.tensor_layouts import Layout, Value
 
 PHILOX, AUTOMATIC = 1, 3
-BLOCKS_RESERVED = 256  # for each number, by a stateful kernel
+BLOCKS_RESERVED = 256  # what a stateful kernel skips in its stream for each number drawn
 STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
@@ -30,16 +30,16 @@ STATELESS = {
 PURPOSE = 5
 
 _unseeded = itertools.count()
-_seedings = 0  # times that the kernels were made anew, as by set_seed
+_seedings = 0  # counts how often TensorFlow has recreated its kernels, as in set_seed
 
 
 class Stream:
-    """That of one stateful operation. In one process its kernel serves batches of every size, so the copies
-    of a function must share it."""
+    """The stream of one stateful operation. In one process a single kernel serves batches of every size, so
+    all copies of a function must share the stream."""
 
     def __init__(self, key: int, seed: int) -> None:
-        if not (key or seed):  # that asks for a random one
-            key, seed = shared.fresh_seed(PURPOSE), next(_unseeded)
+        if not (key or seed):  # two zeros ask for a random seed
+            key, seed = streams.fresh_seed(PURPOSE), next(_unseeded)
         self.key, self.seed, self.place, self.seedings = key % 2**64, seed % 2**64, 0, _seedings
 
     def reserve(self, shape: Any) -> list[Any]:
@@ -48,9 +48,9 @@ class Stream:
         return [np.array([first, self.seed], np.uint64)]
 
 
-def draw_stateful(node: Node, given: list[Any], streams: dict[str, Stream], path: str) -> list[Any]:
-    stream = streams.setdefault(path, Stream(node.attr("seed"), node.attr("seed2")))
-    (counter,) = tf_bridge.call(stream.reserve, given[:1], [(tf.uint64, (2,))])
+def draw_stateful(node: Node, given: list[Any], by_path: dict[str, Stream], path: str) -> list[Any]:
+    stream = by_path.setdefault(path, Stream(node.attr("seed"), node.attr("seed2")))
+    (counter,) = bridge.call(stream.reserve, given[:1], [(tf.uint64, (2,))])
     key = tf.constant([stream.key], tf.uint64)
     more = dict(zip(("minval", "maxval"), given[1:])) or {"dtype": node.attr("dtype")}
     make = getattr(tf.raw_ops, STATELESS[node.type])
@@ -58,7 +58,7 @@ def draw_stateful(node: Node, given: list[Any], streams: dict[str, Stream], path
 
 
 def draw_rows(node: Node, inputs: list[Value], batch: int) -> list[Value] | None:
-    """For dropout, and for noise that has the batch's length."""
+    """Draws only this rank's rows of a dropout mask, or of noise that has the batch's length."""
     if node.type not in ("StatelessRandomUniformV2", "StatelessRandomNormalV2"):
         return None
     shape, dtype = inputs[0].layout.constant, tf.as_dtype(node.attr("dtype"))

@@ -1,5 +1,5 @@
-"""Which operations can run on a part of a dimension. A rule is asked about one dimension of one input, and
-answers with the dimensions of the other inputs and of the outputs that go with it."""
+"""The rules that say which operations can run on part of a dimension. A rule is asked about one dimension of
+one input, and returns the matching dimensions of the other inputs and of the outputs."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ SUM = -1  # in place of an output's dimension: the ranks' outputs add up to the 
 class Operation(NamedTuple):
     type: str
     attr: Callable[[str], Any]
-    shapes: Sequence[Any]  # of the whole inputs; None if some length is not known
+    shapes: Sequence[Any]  # of the whole inputs; None for an input with an unknown length
     constant: Callable[[int], Any]  # an input's value, or None
 
 
 class Sharding(NamedTuple):
-    inputs: dict[int, int]  # the others are whole
+    inputs: dict[int, int]  # the split dimension of each sharded input; the others are whole
     outputs: Sequence[int]
-    lengths: tuple[int, int] | None = None  # an input that is a shape, and where it has the split length
+    lengths: tuple[int, int] | None = None  # the input that is a shape, and its entry to split
     is_mean: bool = False
-    whole: int = 0  # the length of the outputs' dimension, if it is not that of the inputs'
+    whole: int = 0  # the length of the outputs' split dimension, if it differs from the inputs'
 
 
 class NoRule(Exception):
@@ -101,7 +101,7 @@ def pointwise(op: Operation, index: int, dim: int) -> Sharding:
 
 @rule("Select")
 def select(op: Operation, index: int, dim: int) -> Sharding | None:
-    need(len(shape_of(op, 0)) in (0, len(shape_of(op, 1))))  # a vector would choose among rows
+    need(len(shape_of(op, 0)) in (0, len(shape_of(op, 1))))  # a vector condition would select whole rows
     return pointwise(op, index, dim)
 
 
@@ -283,7 +283,7 @@ def gather(op: Operation, index: int, dim: int) -> Sharding:
 
 
 def contract(op: Operation, terms: Sequence[str], result: str, index: int, dim: int) -> Sharding:
-    """As in Einstein's notation. Capitals are dimensions that may be broadcast."""
+    """The rule for an einsum of `terms`. Capital letters are dimensions that may be broadcast."""
     need(all(len(set(term)) == len(term) == len(shape_of(op, at)) for at, term in enumerate(terms)))
     label = terms[index][dim]
     inputs = {at: term.index(label) for at, term in enumerate(terms) if label in term}
@@ -320,8 +320,8 @@ def einsum(op: Operation, index: int, dim: int) -> Sharding:
     return contract(op, terms, result.replace("...", leading(max(counts))), index, dim)
 
 
-# ---- Layers whose first dimension counts the samples. An input is r for rows, s for a shape that begins with
-# their number, or - for anything else. An output is r, or + for a sum over the samples.
+# ---- Layers whose first dimension counts the samples. In a signature, an input is r for rows, s for a shape
+# that begins with the batch size, or - for anything else. An output is r, or + for a sum over the samples.
 
 LAYERS = {
     "r-:r": "Conv2D Conv3D DepthwiseConv2dNative ResizeBilinear ResizeBicubic ResizeNearestNeighbor "
@@ -344,15 +344,15 @@ def layer(op: Operation, index: int, dim: int) -> Sharding:
     need(len(inputs) == len(op.shapes))
     if "Pool" in op.type:
         need(op.attr("ksize")[0] == op.attr("strides")[0] == 1)
-    if op.type.startswith("Softmax"):  # it broadcasts
+    if op.type.startswith("Softmax"):  # this operation broadcasts its inputs
         need(len(shape_of(op, 0)) == len(shape_of(op, 1)) == 2)
     lengths = (inputs.index("s"), 0) if "s" in inputs else None
-    need(not lengths or len(numbers(op, lengths[0])) > 2)  # two numbers are only the height and the width
+    need(not lengths or len(numbers(op, lengths[0])) > 2)  # a pair holds only height and width
     rows = {at: 0 for at, kind in enumerate(inputs) if kind == "r"}
     return Sharding(rows, [0 if kind == "r" else SUM for kind in outputs], lengths)
 
 
-# The operations that are worth dividing even if their inputs are whole, and the input to cut.
+# The operations that are worth dividing even if their inputs are whole, each with the input to cut.
 HEAVY = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"), 0),
     **{name: inputs.index("r") for name, (inputs, _) in SIGNATURES.items() if "Conv" in name},

@@ -1,4 +1,4 @@
-"""The tensors of a graph that is being partitioned, and the moves between their placements."""
+"""The tensors of a graph that is being partitioned, and conversions between their layouts."""
 
 from __future__ import annotations
 
@@ -7,27 +7,28 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from _hvdshim import sites, tf_bridge
+from _hvdshim import call_sites
 from _hvdshim.native import c
-from _hvdshim.tensorflow import collectives
-from _hvdshim.tensorflow.collectives import Split, with_length
-from _hvdshim.tensorflow.rules import SUM
+from _hvdshim.tensorflow import bridge
+from _hvdshim.tensorflow.sharded import collectives
+from _hvdshim.tensorflow.sharded.collectives import Split, with_length
+from _hvdshim.tensorflow.sharded.rules import SUM
 
 
 class Unpartitionable(Exception):
-    """A list of sharded tensors has reached something that needs it whole."""
+    """The graph cannot be partitioned at this scope, as when a list of sharded tensors is needed whole."""
 
 
 class Layout(NamedTuple):
     """What is known of a tensor before it is computed."""
 
-    shape: tuple[int, ...] | None = None  # of the whole tensor, if all of it is known
-    dim: int | None = None  # None for a whole tensor, and SUM for a part of a sum
+    shape: tuple[int, ...] | None = None  # the whole tensor's, if it is fully known
+    dim: int | None = None  # the split dimension; None for a whole tensor, SUM for a partial sum
     split: Split | None = None
-    constant: tuple[Any, ...] | None = None  # the elements of a small whole one
-    element: Any = None  # for a list, the Layout of what it holds, or EMPTY
-    dtype: Any = None  # of those elements
-    length: int | None = None  # how many they are
+    constant: tuple[Any, ...] | None = None  # the elements of a small constant
+    element: Any = None  # for a list, the Layout of its elements, or EMPTY
+    dtype: Any = None  # for a list, the type of its elements
+    length: int | None = None  # for a list, the number of its elements
 
     @property
     def has_rows(self) -> bool:
@@ -43,7 +44,7 @@ class Layout(NamedTuple):
         return with_length(self.shape, self.dim, self.split.span(self.shape[self.dim])[1])
 
 
-EMPTY = "empty"  # nothing has been put into the list
+EMPTY = "empty"  # the `element` of a list that has had none yet
 
 
 def known_shape(tensor: Any) -> tuple[int, ...] | None:
@@ -52,13 +53,13 @@ def known_shape(tensor: Any) -> tuple[int, ...] | None:
 
 class Value:
     def __init__(
-        self, tensor: Any, layout: Layout | None = None, line: Callable[[], str] = sites.line
+        self, tensor: Any, layout: Layout | None = None, line: Callable[[], str] = call_sites.line
     ) -> None:
         self.tensor, self.line = tensor, line
         self.layout = layout or Layout(known_shape(tensor))
         self.gathered = tensor if self.layout.dim is None else None
         self.cuts: dict[tuple[int, Split], Any] = {}
-        self.is_tentative = False  # a list whose layout the next element replaces
+        self.is_tentative = False  # a list in a loop's trial, which takes its next element's layout
         if self.layout.shape is not None:
             tensor.set_shape(self.layout.own_shape())
 
@@ -72,7 +73,7 @@ class Value:
         return self.layout.dim == SUM and self.gathered is None
 
     def copy(self) -> Value:
-        """For use in an inner graph, whose tensors must not be remembered outside it."""
+        """A copy for an inner graph, whose cached cuts and gathers must not be used outside that graph."""
         if self.layout.dim == SUM:
             return Value(self.whole(), line=self.line)
         copy = Value(self.tensor, self.layout, self.line)
@@ -84,14 +85,14 @@ class Value:
             raise Unpartitionable
         if self.gathered is None:
             shape, dim, split = self.layout[:3]
-            site = sites.number((line or self.line)())
+            site = call_sites.number((line or self.line)())
 
             def combine(own: Any) -> list[Any]:
                 if split and shape and dim is not None:
                     return [collectives.allgather(own, dim, shape[dim], split, site)]
                 return [collectives.allreduce(own, site)]
 
-            (self.gathered,) = tf_bridge.call(combine, [self.tensor], [(self.tensor.dtype, shape)])
+            (self.gathered,) = bridge.call(combine, [self.tensor], [(self.tensor.dtype, shape)])
         return self.gathered
 
     def rows(self, dim: int, split: Split) -> Any:

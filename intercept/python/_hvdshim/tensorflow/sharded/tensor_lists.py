@@ -1,17 +1,15 @@
-"""Lists of tensors, in which loops keep their inputs, their outputs and what their gradients need. A list of
+"""TensorLists, in which loops keep their inputs, their outputs and what their gradients need. A list of
 sharded tensors holds this rank's rows of each."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from _hvdshim.tensorflow.graphs import Node
-from _hvdshim.tensorflow.rules import SUM
-from _hvdshim.tensorflow.values import EMPTY, Layout, Unpartitionable, Value
-
-Copy = Callable[[Node, Sequence[Any]], "list[Any]"]
+from _hvdshim.tensorflow.sharded.graphs import Node
+from _hvdshim.tensorflow.sharded.rules import SUM
+from _hvdshim.tensorflow.sharded.tensor_layouts import EMPTY, Layout, Unpartitionable, Value
 
 
 def list_of(tensor: Any, element: Any, dtype: Any, length: int | None) -> Value:
@@ -19,7 +17,7 @@ def list_of(tensor: Any, element: Any, dtype: Any, length: int | None) -> Value:
 
 
 def join(first: Layout, second: Layout) -> Layout:
-    """A layout that both can be given."""
+    """A layout to which both layouts can be converted."""
     if first.element is not None and second.element is not None:
         elements = [its for its in (first.element, second.element) if its is not EMPTY] or [EMPTY]
         return first._replace(
@@ -49,9 +47,8 @@ def covers(wanted: Any, given: Any) -> bool:
 
 
 def is_true_of(wanted: Layout, given: Layout) -> bool:
-    return all(
-        getattr(wanted, name) in (None, getattr(given, name)) for name in ("shape", "constant", "length")
-    )
+    facts = ("shape", "constant", "length")
+    return all(getattr(wanted, name) in (None, getattr(given, name)) for name in facts)
 
 
 def holds_rows(element: Any) -> bool:
@@ -59,7 +56,7 @@ def holds_rows(element: Any) -> bool:
 
 
 def conform(value: Value, layout: Layout) -> Any:
-    """The tensor that stands for `value` in that layout."""
+    """Converts `value` to `layout`, and returns the tensor."""
     given = value.layout
     if not is_true_of(layout, given):
         raise Unpartitionable
@@ -78,7 +75,7 @@ def conform(value: Value, layout: Layout) -> Any:
 
 
 def convert(value: Value, element: Any) -> Any:
-    """By way of one tensor that has all the elements."""
+    """Converts a list's elements to another layout, by stacking them into one tensor."""
     given = value.layout
     if given.length is None or not isinstance(given.element, Layout) or element is EMPTY:
         raise Unpartitionable
@@ -100,7 +97,7 @@ def own_shape(element: Layout) -> Any:
     return tf.constant(element.own_shape(), tf.int32)
 
 
-def from_tensor(copy: Copy, node: Node, inputs: list[Value]) -> list[Value]:
+def from_tensor(node: Node, inputs: list[Value]) -> list[Value]:
     stacked, declared = inputs
     shape, dim, split = stacked.layout[:3]
     if shape and dim and split:
@@ -108,44 +105,43 @@ def from_tensor(copy: Copy, node: Node, inputs: list[Value]) -> list[Value]:
         lengths = tf.cast(own_shape(element), declared.tensor.dtype)
     else:
         element, given, lengths = Layout(shape and shape[1:]), stacked.whole(node.line), declared.whole()
-    return [list_of(copy(node, [given, lengths])[0], element, given.dtype, shape[0] if shape else None)]
+    return [list_of(node.apply([given, lengths])[0], element, given.dtype, shape[0] if shape else None)]
 
 
-def write(copy: Copy, node: Node, inputs: list[Value]) -> list[Value]:
+def write(node: Node, inputs: list[Value]) -> list[Value]:
     target, *index, item = inputs
     element = item.layout if item.layout.dim != SUM else Layout(item.layout.shape)
-    if index or target.layout.length:  # the places that are not set read as zeros
+    if index or target.layout.length:  # elements that are not set read as zeros
         element = element._replace(constant=None)
     held = target.layout.element
     if held is not EMPTY and not target.is_tentative:
-        element = (
-            held if held.has_rows else join(held, element if not element.has_rows else Layout(element.shape))
-        )
+        wanted = Layout(element.shape) if element.has_rows else element
+        element = held if held.has_rows else join(held, wanted)
     grows = not index or node.attr("resize_if_index_out_of_bounds")
     result = target.layout._replace(element=element, length=None if grows else target.layout.length)
-    if target.is_tentative:  # this graph never runs, but its shapes must fit
+    if target.is_tentative:  # a trial graph never runs, but its shapes must fit
         target = list_of(target.tensor, EMPTY, result.dtype, result.length)
     given = [conform(target, result), *(value.whole() for value in index), conform(item, element)]
-    return [Value(copy(node, given)[0], result)]
+    return [Value(node.apply(given)[0], result)]
 
 
-def read(copy: Copy, node: Node, inputs: list[Value]) -> list[Value]:
+def read(node: Node, inputs: list[Value]) -> list[Value]:
     source, *others = inputs
     element = source.layout.element
     given = [source.tensor, *(value.whole() for value in others)]
     if element is not EMPTY and element.has_rows:
         given[-1] = own_shape(element)
-    *rest, item = copy(node, given)
+    *rest, item = node.apply(given)
     shorter = [Value(tensor, source.layout._replace(length=None)) for tensor in rest]
     return [*shorter, Value(item, None if element in (EMPTY, Layout()) else element, node.line)]
 
 
-def stack(copy: Copy, node: Node, inputs: list[Value]) -> list[Value] | None:
+def stack(node: Node, inputs: list[Value]) -> list[Value] | None:
     source = inputs[0]
     element = source.layout.element
     if element is EMPTY or element.shape is None or element.element is not None:
         return None
-    (stacked,) = copy(node, [source.tensor, own_shape(element)])
+    (stacked,) = node.apply([source.tensor, own_shape(element)])
     count = node.attr("num_elements") if node.attr("num_elements") >= 0 else source.layout.length
     if count is None and not element.has_rows:
         return [Value(stacked)]
@@ -154,40 +150,38 @@ def stack(copy: Copy, node: Node, inputs: list[Value]) -> list[Value] | None:
     return [Value(stacked, as_stack(element, count), node.line)]
 
 
-def add(copy: Copy, node: Node, inputs: list[Value]) -> list[Value]:
+def add(node: Node, inputs: list[Value]) -> list[Value]:
     layout = inputs[0].layout
     for value in inputs:
         layout = join(layout, value.layout)
     if layout.element is not EMPTY and layout.element is not None:
         layout = layout._replace(element=layout.element._replace(constant=None))
-    return [Value(copy(node, [conform(value, layout) for value in inputs])[0], layout)]
+    return [Value(node.apply([conform(value, layout) for value in inputs])[0], layout)]
 
 
-def translate(copy: Copy, node: Node, inputs: list[Value]) -> list[Value] | None:
+def translate(node: Node, inputs: list[Value]) -> list[Value] | None:
     kind = node.type
     if kind in ("EmptyTensorList", "TensorListReserve"):
-        (made,) = copy(node, [value.whole() for value in inputs])
+        (made,) = node.apply([value.whole() for value in inputs])
         given = inputs[1].layout.constant if kind == "TensorListReserve" else None
         return [list_of(made, EMPTY, tf.as_dtype(node.attr("element_dtype")), given[0] if given else None)]
     if kind == "TensorListFromTensor":
-        return from_tensor(copy, node, inputs)
+        return from_tensor(node, inputs)
     if not inputs or inputs[0].layout.element is None:
         return None
     if kind in ("TensorListSetItem", "TensorListPushBack"):
-        return write(copy, node, inputs)
+        return write(node, inputs)
     if kind in ("TensorListGetItem", "TensorListPopBack"):
-        return read(copy, node, inputs)
+        return read(node, inputs)
     if kind == "TensorListStack":
-        return stack(copy, node, inputs)
+        return stack(node, inputs)
     if kind in ("AddN", "ZerosLike"):
-        return add(copy, node, inputs)
+        return add(node, inputs)
     if kind == "TensorListLength":
         length = inputs[0].layout.length
-        return [
-            Value(copy(node, [inputs[0].tensor])[0])
-            if length is None
-            else Value.of_constant(length, tf.int32)
-        ]
+        if length is None:
+            return [Value(node.apply([inputs[0].tensor])[0])]
+        return [Value.of_constant(length, tf.int32)]
     if kind == "TensorListElementShape" and inputs[0].layout.holds_rows:
         return [Value.of_constant(inputs[0].layout.element.shape, tf.as_dtype(node.attr("shape_type")))]
     return None

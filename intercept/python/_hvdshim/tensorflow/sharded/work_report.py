@@ -1,11 +1,11 @@
-"""What has been divided, for the report."""
+"""Tells the library's report how much of the work has been divided."""
 
 from __future__ import annotations
 
-from _hvdshim.native import c
-from _hvdshim.tensorflow.collectives import split_for
+from _hvdshim.native import c, note_not_sharded
+from _hvdshim.tensorflow.sharded.collectives import split_for
 
-is_divided = False  # the latest function or operation with work to divide
+is_divided = False  # whether the latest function or operation with heavy work was divided
 
 
 def note(work: int, divided_work: int, batch: int) -> None:
@@ -16,4 +16,4 @@ def note(work: int, divided_work: int, batch: int) -> None:
         c.shards_note_work(work, divided_work)
         c.shards_note_batch(batch, split.span(batch)[1] if split else batch, 0)
         if not divided_work and 0 < batch < c.policy.size:
-            c.feed_obstacle(b"a batch has fewer samples than there are ranks")
+            note_not_sharded("a batch has fewer samples than there are ranks")

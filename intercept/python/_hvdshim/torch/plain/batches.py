@@ -1,4 +1,4 @@
-"""Cutting a collated batch, and recognising one later."""
+"""Cuts a collated batch into this rank's slice, and marks its tensors so that they are recognised later."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from _hvdshim.native import Batch
-from _hvdshim.state import forgetting
-from _hvdshim.tensors import tensors_in
+from _hvdshim.torch.tensors import tensors_in
+from _hvdshim.weak_tables import forgetting
 
 ASK_FOR_INDICES = "if the collate function treats each sample on its own, set slice_by = indices in [data]"
 BATCH_FIRST = ("input_ids", "attention_mask", "token_type_ids", "labels")  # Hugging Face's names
@@ -37,7 +37,7 @@ class Uncuttable(Exception):
 
 
 class Undecided(Uncuttable):
-    """A later batch may settle it."""
+    """This batch cannot be cut, but a later one may show how."""
 
 
 class Cutter:
@@ -45,13 +45,13 @@ class Cutter:
 
     def __init__(self, given_dim: int, stacked: bool, streamed: bool) -> None:
         self.given_dim = given_dim
-        self.stacked = stacked  # by PyTorch's own collate function
-        self.streamed = streamed  # then the size of a batch is only presumed
+        self.stacked = stacked  # collated by PyTorch's default_collate
+        self.streamed = streamed  # from an IterableDataset, so a batch's size is only presumed
         self.square: set[tuple[Any, ...]] = set()
         self.dims: dict[tuple[Any, ...], int] = {}
 
     def size_of(self, data: Any) -> int:
-        """For a loader that leaves batching to its data set."""
+        """The batch's size, for a loader that leaves batching to its data set."""
         first = next(tensors_in(data), None)
         if first is None or not 0 <= self.given_dim < first.dim():
             raise Undecided(
@@ -75,19 +75,16 @@ class Cutter:
         raise Uncuttable(f"a batch holds a {type(data).__name__}, which cannot be cut; {ASK_FOR_INDICES}")
 
     def cut_sequence(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> Any:
-        if (
-            len(data) == batch.size
-            and not hasattr(data, "_fields")
-            and not self.holds_fields(data, batch, path)
-        ):
+        is_named = hasattr(data, "_fields")
+        if len(data) == batch.size and not is_named and not self.holds_fields(data, batch, path):
             return data[batch.first : batch.first + batch.count]
         if path and data and not self.stacked and next(tensors_in(data), None) is None:
             raise Uncuttable(f"a batch of {batch.size} holds a list of {len(data)} values; {ASK_FOR_INDICES}")
         fields = [self.cut(item, batch, (*path, index)) for index, item in enumerate(data)]
-        return type(data)(*fields) if hasattr(data, "_fields") else type(data)(fields)
+        return type(data)(*fields) if is_named else type(data)(fields)
 
     def holds_fields(self, data: Any, batch: Batch, path: tuple[Any, ...]) -> bool:
-        """A sequence as long as the batch may have an item for each sample, or just that many fields."""
+        """Whether a sequence as long as the batch is a list of fields, and not one item for each sample."""
         if self.stacked:
             return not isinstance(data[0], (str, bytes))
         sizes = (
@@ -115,5 +112,5 @@ class Cutter:
         if dim is None or dim not in fitting or getattr(data, "is_sparse", False):
             raise Uncuttable(f"a batch of {batch.size} holds a tensor of shape {shape}; {ASK_FOR_INDICES}")
         part = data[(slice(None),) * dim + (slice(batch.first, batch.first + batch.count),)]
-        # A view would drag the whole batch along, and could not be reshaped as the program may expect.
+        # Copy, because a view would keep the whole batch alive, and might not reshape as expected.
         return part.clone() if isinstance(part, Tensor) else part.copy()

@@ -1,197 +1,180 @@
-"""DataLoader, where each rank has plain batches: divides them, at their indices where it can."""
+"""DataLoader with plain batches. Divides each batch, by its indices where that is possible."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import sys
 import weakref
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, dataloader
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 from torch.utils.data._utils import collate, fetch, worker
 
-from _hvdshim import model
-from _hvdshim.batches import Cutter, Uncuttable, Undecided, mark
-from _hvdshim.native import ALTERNATED, BY_AUTO, BY_INDICES, RESEED, SLICED, WHOLE, Batch, c, ok, ref
+from _hvdshim.call_sites import stack_digest
+from _hvdshim.native import ALTERNATED, RESEED, SLICED, WHOLE, Batch, c, note_not_sharded, ok, ref
+from _hvdshim.patching import replace
+from _hvdshim.plain_step_state import plain, ranks_own_data, take_turn
 from _hvdshim.randomness import streams
-from _hvdshim.state import call_site, job, replace, take_turn
-from _hvdshim.tensors import SAMPLE_BYTES, digest, tensors_in
+from _hvdshim.step_state import job
+from _hvdshim.torch.loader_helpers import digest_indices, digest_subsets, may_cut_indices
+from _hvdshim.torch.plain import module_call
+from _hvdshim.torch.plain.batches import Cutter, Uncuttable, Undecided, mark
+from _hvdshim.torch.tensors import SAMPLE_BYTES, digest, tensors_in
 
 
 class OwnIndices:
-    """Tells a worker that these samples are this rank's alone, and so need its own random numbers."""
+    """Tells a worker that these samples are this rank's alone, and so need the rank's own random stream."""
 
     def __init__(self, indices: Any, seed: int) -> None:
         self.indices, self.seed = indices, seed
 
 
-def digest_indices(indices: Any) -> int:
-    if isinstance(indices, torch.Tensor):
-        return digest([indices])
-    try:
-        return hash(tuple(map(int, indices)) if hasattr(indices, "__len__") else int(indices))
-    except (TypeError, ValueError):
-        return 0
-
-
-class Feed:
-    """A loader, as it is read from one place in the program."""
+class LoaderState:
+    """A loader, as read from one place in the program."""
 
     def __init__(self, loader: Any) -> None:
-        self.number = ok(c.feed_open())
+        self.number = ok(c.loader_state_open())
         self.is_new = True
         self.streamed = isinstance(loader.dataset, IterableDataset)
         self.batched = loader.batch_sampler is not None
         self.stacked = self.batched and loader.collate_fn is collate.default_collate
         self.cutter: Cutter | None = Cutter(c.policy.batch_dim, self.stacked, self.streamed)
-        # Equal indices into different splits are different samples.
-        self.digest, dataset = 0, loader.dataset
-        while isinstance(dataset, Subset):
-            self.digest, dataset = hash((self.digest, digest_indices(dataset.indices))), dataset.dataset
-
-    def cuts_indices(self) -> bool:
-        by = c.policy.slice_by
-        return self.batched and (by == BY_INDICES or (by == BY_AUTO and self.stacked))
+        self.digest = digest_subsets(loader.dataset)
 
     def plan(self, size: int) -> Batch:
         batch = Batch(WHOLE, size)
-        granule = 2 if "timm.data.mixup" in sys.modules else 1  # it pairs the samples
-        c.feed_plan(self.number, model.is_training(), granule, ref(batch))
+        granule = 2 if "timm.data.mixup" in sys.modules else 1  # mixup pairs the samples
+        c.loader_state_plan(self.number, module_call.is_training(), granule, ref(batch))
         return batch
 
 
 class Reading:
-    """One pass over a feed."""
+    """One iteration over a loader."""
 
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+    def __init__(self, state: LoaderState, batch_size: int) -> None:
+        self.state, self.batch_size = state, batch_size
         self.planned: collections.deque[tuple[Batch, int]] = collections.deque()
         self.latest: Any = None
         self.has_cut = False
 
     def __del__(self) -> None:
         if job and job.is_here() and not job.nested:
-            job.open_feeds.discard(self.feed.number)
-            c.feed_pause(self.feed.number, False)
+            plain.open_loaders.discard(self.state.number)
+            c.loader_state_pause(self.state.number, False)
             if c.policy.partition != RESEED:
                 streams.leave_own()
 
     def choose(self, next_indices: Callable[[], Any], in_workers: bool) -> Any:
         indices = every = next_indices()
-        feed = self.feed
-        size = len(indices) if feed.batched and hasattr(indices, "__len__") else 0
-        batch = feed.plan(size)
+        state = self.state
+        size = len(indices) if state.batched and hasattr(indices, "__len__") else 0
+        batch = state.plan(size)
         if batch.division == ALTERNATED:
             indices, turns = take_turn(indices, iter(next_indices, object()), batch)
             every = [digest_indices(turn) for turn in turns]
-        elif batch.division == SLICED and feed.cuts_indices():
+        elif batch.division == SLICED and state.batched and may_cut_indices(state.stacked):
             indices = indices[batch.first : batch.first + batch.count]
         else:
             batch = Batch(WHOLE, size, 0, size)
-        self.planned.append((batch, hash((feed.digest, digest_indices(every)))))
+        self.planned.append((batch, hash((state.digest, digest_indices(every)))))
         if batch.division != WHOLE and in_workers:
-            return OwnIndices(indices, c.replica_seed(torch.initial_seed() + self.planned[-1][1]))
+            return OwnIndices(indices, c.distribute_seed(torch.initial_seed() + self.planned[-1][1]))
         if batch.division != WHOLE:
             streams.enter_own()
         return indices
 
     def divide(self, data: Any, size: int, next_data: Callable[[], Any]) -> tuple[Any, Batch]:
-        """For a batch that was loaded whole."""
-        feed = self.feed
+        """Divides a batch that was loaded whole."""
+        state = self.state
         try:
-            if not feed.batched and feed.cutter and c.policy.batch_dim >= 0:
-                size = feed.cutter.size_of(data)
-            batch = feed.plan(size)
-            if batch.division == ALTERNATED and feed.streamed:
+            if not state.batched and state.cutter and c.policy.batch_dim >= 0:
+                size = state.cutter.size_of(data)
+            batch = state.plan(size)
+            if batch.division == ALTERNATED and state.streamed:
                 return take_turn(data, iter(next_data, object()), batch)[0], batch
-            if batch.division == SLICED and feed.cutter:
-                part, self.has_cut = feed.cutter.cut(data, batch), True
+            if batch.division == SLICED and state.cutter:
+                part, self.has_cut = state.cutter.cut(data, batch), True
                 return part, batch
-            if not size and feed.cutter and not feed.is_new:
-                feed.cutter.size_of(data)
+            if not size and state.cutter and not state.is_new:
+                state.cutter.size_of(data)
         except Uncuttable as why:
-            c.feed_obstacle(str(why).encode())
-            if not isinstance(why, Undecided) and not (feed.streamed and self.has_cut):
-                feed.cutter = None  # a later batch could fit by chance
+            note_not_sharded(str(why))
+            if not isinstance(why, Undecided) and not (state.streamed and self.has_cut):
+                state.cutter = None  # give up, or a later batch could be cut by chance
         return data, Batch(WHOLE, size, 0, size)
 
-    def load(self, next_data: Callable[[], Any], batch_size: int) -> tuple[Any, Batch, int]:
+    def load(self, next_data: Callable[[], Any]) -> tuple[Any, Batch, int]:
         try:
             data = next_data()
         finally:
             batch, indices_digest = self.planned.popleft() if self.planned else (None, 0)
-        if self.feed.is_new:
-            job.sample_digest = digest(tensors_in(data), SAMPLE_BYTES)
+        if self.state.is_new:
+            sample_digest[:] = [digest(tensors_in(data), SAMPLE_BYTES)]
         if batch is None:
             # A stream has no indices. Its last batch is short in every field, and so is not cut.
             full = all(
-                batch_size in tensor.shape[: 1 if self.feed.stacked else 2]
+                self.batch_size in tensor.shape[: 1 if self.state.stacked else 2]
                 for tensor in tensors_in(data)
                 if tensor.dim()
             )
-            batch = Batch(WHOLE, batch_size if full or self.feed.is_new else len(next(tensors_in(data))))
+            size = self.batch_size if full or self.state.is_new else len(next(tensors_in(data)))
+            batch = Batch(WHOLE, size)
         if batch.division == WHOLE:
             whole = data
             data, batch = self.divide(whole, batch.size, next_data)
-            if self.feed.streamed and batch.division != WHOLE:
+            if self.state.streamed and batch.division != WHOLE:
                 indices_digest = digest(tensors_in(whole), SAMPLE_BYTES)
         return data, batch, indices_digest
 
-    def deliver(self, next_data: Callable[[], Any], batch_size: int) -> Any:
-        feed, training = self.feed, model.is_training()
+    def deliver(self, next_data: Callable[[], Any]) -> Any:
+        state, training = self.state, module_call.is_training()
         try:
-            data, batch, indices_digest = self.load(next_data, batch_size)
-            ok(c.feed_continues(feed.number, training, True))
-            self.latest = [data] if c.policy.partition >= RESEED else None
+            data, batch, indices_digest = self.load(next_data)
+            ok(c.loader_state_continues(state.number, training, True))
+            self.latest = [data] if ranks_own_data() else None
         except StopIteration:
-            if not (self.latest and ok(c.feed_continues(feed.number, training, False))):
-                c.feed_pause(feed.number, True)
+            if not (self.latest and ok(c.loader_state_continues(state.number, training, False))):
+                c.loader_state_pause(state.number, True)
                 raise
             data, batch, indices_digest = copy.deepcopy(self.latest[0]), Batch(WHOLE, 1), 0
-        feed.is_new = False
-        job.progress += 1
-        job.stepped = None
-        job.batch = batch
-        job.open_feeds.add(feed.number)
+        state.is_new = False
+        module_call.note_progress()
+        plain.note_batch(batch)
+        plain.open_loaders.add(state.number)
         mark(data, batch)
-        job.set_divided(c.feed_deliver(feed.number, training, ref(batch), indices_digest % 2**64))
+        plain.set_divided(c.loader_state_deliver(state.number, training, ref(batch), indices_digest % 2**64))
         return data
 
 
-_feeds: weakref.WeakKeyDictionary[Any, dict[int, Feed]] = weakref.WeakKeyDictionary()
+_loader_states: weakref.WeakKeyDictionary[Any, dict[int, LoaderState]] = weakref.WeakKeyDictionary()
 _opening: list[Reading] = []
+sample_digest: list[int] = []  # of a loader's first batch, until the next pass takes it to compare
 
 
-@contextlib.contextmanager
-def loading() -> Iterator[None]:
-    job.set_divided(False)
-    job.nested = True  # transforms are modules too, and a data set may read another loader
-    try:
-        yield
-    finally:
-        job.nested = False
+def loading() -> Any:
+    plain.set_divided(False)
+    return job.set_for_now(nested=True)  # transforms are modules too, and a data set may read another loader
 
 
 def is_watched() -> bool:
     if job.thread and not job.is_here():
-        c.feed_obstacle(b"the data loader is read by another thread than the main one")
+        note_not_sharded("the data loader is read by another thread than the main one")
     return job.is_here() and not job.nested and not job.fitting
 
 
 def open_loader(original: Any, loader: Any) -> Any:
     if not is_watched():
         return original(loader)
-    feeds, site = _feeds.setdefault(loader, {}), call_site()
-    if site not in feeds:
-        feeds[site] = Feed(loader)
-    _opening.append(Reading(feeds[site]))
+    states, site = _loader_states.setdefault(loader, {}), stack_digest()
+    if site not in states:
+        states[site] = LoaderState(loader)
+    _opening.append(Reading(states[site], loader.batch_size or 0))
     try:
         with loading():
             iterator = original(loader)
-        iterator._hvdshim, iterator._hvdshim_size = _opening[-1], loader.batch_size or 0
+        iterator._hvdshim = _opening[-1]
         return iterator
     finally:
         _opening.pop()
@@ -199,14 +182,14 @@ def open_loader(original: Any, loader: Any) -> Any:
 
 def reset(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
     """With workers, this asks for the first indices before the program has the iterator."""
-    iterator._hvdshim = _opening[-1] if _opening and job.is_here() and loader in _feeds else None
+    iterator._hvdshim = _opening[-1] if _opening and job.is_here() and loader in _loader_states else None
     iterator._in_order = True  # otherwise each rank would have an order of its own
     original(iterator, loader, *args, **kwargs)
 
 
 def next_index(original: Any, iterator: Any) -> Any:
     reading = getattr(iterator, "_hvdshim", None)
-    if not reading or reading.feed.streamed or not job.is_here():
+    if not reading or reading.state.streamed or not job.is_here():
         return original(iterator)
     return reading.choose(lambda: original(iterator), iterator._num_workers > 0)
 
@@ -217,9 +200,9 @@ def next_batch(original: Any, iterator: Any) -> Any:
         if reading and reading.planned:
             reading.planned.popleft()
         return original(iterator)
-    job.note_loop()
+    plain.note_loop()
     with loading():
-        return reading.deliver(lambda: original(iterator), iterator._hvdshim_size)
+        return reading.deliver(lambda: original(iterator))
 
 
 def fetch_in_worker(original: Any, fetcher: Any, indices: Any) -> Any:

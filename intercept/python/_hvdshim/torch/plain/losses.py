@@ -1,4 +1,4 @@
-"""torch.nn.functional's losses, where each rank has plain batches: each reads as the mean over the ranks."""
+"""torch.nn.functional's losses with plain batches. Each returns its mean over the ranks."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import _reduction, functional
 
-from _hvdshim import model
-from _hvdshim.batches import recognise
 from _hvdshim.native import Loss, c, ok, ref
-from _hvdshim.state import job, leave_graph, replace
-from _hvdshim.tensors import add_up, digest, is_plain, is_stand_in
+from _hvdshim.patching import leave_graph, replace
+from _hvdshim.plain_step_state import plain
+from _hvdshim.step_state import job
+from _hvdshim.torch.plain import module_call
+from _hvdshim.torch.plain.batches import recognise
+from _hvdshim.torch.tensors import allreduce, is_fake_or_wrapped, is_plain
 
-DIGESTED_BYTES = 4096
 BY_CLASS = ("cross_entropy", "nll_loss", "linear_cross_entropy")
-MEAN_IS_SAFE = BY_CLASS[:2]  # with every label ignored, their gradient is 0
+MEAN_IS_SAFE = BY_CLASS[:2]  # their gradient is 0 even if every label is ignored
 
-_busy: list[bool] = []  # one loss function may call another
+_busy: list[bool] = []  # not empty inside a loss function, which may call another
 
 
 def count_terms(name: str, given: dict[str, Any], inputs: list[Tensor]) -> Any:
-    """What the mean divides by, or something in proportion to it: a float or a tensor."""
+    """The divisor of the loss's mean, or a number in proportion to it, as a float or a tensor."""
     target, weight = given.get("target"), given.get("weight")
     if name in BY_CLASS and target is not None and not target.is_floating_point():
         ignored = given.get("ignore_index")
@@ -43,14 +44,9 @@ def count_terms(name: str, given: dict[str, Any], inputs: list[Tensor]) -> Any:
 
 def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Tensor:
     inputs = [value for value in given.values() if isinstance(value, Tensor)]
-    if (
-        own.requires_grad
-        and not job.nested
-        and not job.in_backward
-        and not model.has_run()
-        and recognise(inputs)
-    ):
-        model.report_input(inputs, True)  # the model is a plain function
+    is_top_level = not job.nested and not job.in_backward
+    if own.requires_grad and is_top_level and not module_call.has_run() and recognise(inputs):
+        module_call.report_input(inputs, True)  # no module has run, so the model is a plain function
     is_sum = given["reduction"] == "sum"
     terms = 1.0 if is_sum else count_terms(name, given, inputs)
 
@@ -59,13 +55,11 @@ def combine(name: str, original: Any, given: dict[str, Any], own: Tensor) -> Ten
 
     if stays_on_gpu(own):
         return settle_on_gpu(own, terms, as_sum, name in MEAN_IS_SAFE and given.get("weight") is None)
-    loss = Loss(has_gradient=own.requires_grad, digest=digest(inputs, DIGESTED_BYTES))
-    loss.value, loss.terms = float(own.detach()), float(terms)
-    return settle(own, loss, as_sum)
+    return settle(own, terms, as_sum)
 
 
 def stays_on_gpu(loss: Tensor) -> bool:
-    """Reading it would make the host wait."""
+    """Whether to combine the loss on the GPU, because reading it would make the host wait."""
     return bool(loss.is_cuda and not c.policy.sums_losses)
 
 
@@ -73,22 +67,23 @@ def settle_on_gpu(own: Tensor, terms: Any, as_sum: Callable[[], Tensor], mean_is
     loss = Loss(has_gradient=own.requires_grad)
     if not c.loss_weigh(ref(loss)):
         return own
-    if isinstance(terms, Tensor) and not mean_is_safe:  # it may be 0 here, with no way to tell
+    if isinstance(terms, Tensor) and not mean_is_safe:  # `terms` may be 0, and reading it would wait
         own = (as_sum() / terms.where(terms != 0, 1)).to(own.dtype)
     elif not isinstance(terms, Tensor) and not terms:
         own = as_sum()
     weight = torch.zeros_like(own, dtype=torch.float64).add_(terms if loss.terms < 0 else loss.terms)
-    weighted, weights = add_up(torch.stack([(own.detach() * weight).where(weight != 0, 0), weight]))
-    factor = (weight / weights).nan_to_num() / loss.root if loss.terms < 0 else torch.ones_like(weight)
+    weighted, weights = allreduce(torch.stack([(own.detach() * weight).where(weight != 0, 0), weight]))
+    factor = (weight / weights).nan_to_num() / c.policy.share if loss.terms < 0 else torch.ones_like(weight)
     result = own * factor.to(own.dtype)
     result.data.copy_(weighted / weights)
     return result
 
 
-def settle(own: Tensor, loss: Loss, as_sum: Callable[[], Tensor]) -> Tensor:
+def settle(own: Tensor, terms: Any, as_sum: Callable[[], Tensor]) -> Tensor:
+    loss = Loss(has_gradient=own.requires_grad, value=float(own.detach()), terms=float(terms))
     if not ok(c.loss_combine(ref(loss))):
         return own
-    # The mean of nothing is NaN, and so might its gradient be.
+    # A mean of no terms is NaN, and its gradient may be too, so take the sum then.
     result = (own if loss.terms else as_sum()) * loss.factor
     result.data.fill_(loss.value)
     return result
@@ -100,14 +95,10 @@ def compute(name: str, signature: inspect.Signature, original: Any, *args: Any, 
     _busy.append(True)
     try:
         own = original(*args, **kwargs)
-        if isinstance(own, Tensor) and not own.dim() and is_stand_in(own):
+        if isinstance(own, Tensor) and not own.dim() and is_fake_or_wrapped(own):
             leave_graph(torch.ops.aten.nll_loss.default)
-        if (
-            not is_plain(own)
-            or own.dim()
-            or not (own.requires_grad or job.divided)
-            or torch._C._get_tracing_state()
-        ):
+        is_scalar = is_plain(own) and not own.dim()
+        if not is_scalar or not (own.requires_grad or plain.divided) or torch._C._get_tracing_state():
             return own
         given = {"reduction": "mean", **dict(zip(signature.parameters, args)), **kwargs}
         legacy = given.pop("size_average", None), given.pop("reduce", None)

@@ -1,4 +1,4 @@
-"""Modules: which ones the program trains, and on what it calls them."""
+"""Module calls with plain batches: finds which modules the program trains, and on which batch."""
 
 from __future__ import annotations
 
@@ -8,50 +8,60 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from _hvdshim import buffers, parameters
-from _hvdshim.batches import recognise
-from _hvdshim.native import RESEED, Input, c, ok, ref
-from _hvdshim.state import eager, forgetting, job, transparent
-from _hvdshim.tensors import SAMPLE_BYTES, digest, is_stand_in, tensors_in
+from _hvdshim.native import Input, c, ok, ref
+from _hvdshim.patching import eager, transparent
+from _hvdshim.plain_step_state import plain, ranks_own_data
+from _hvdshim.step_state import job
+from _hvdshim.torch import buffers, parameters
+from _hvdshim.torch.plain.batches import recognise
+from _hvdshim.torch.tensors import SAMPLE_BYTES, digest, is_traced, tensors_in
+from _hvdshim.weak_tables import forgetting
 
 MOST_INPUTS = 16
 
 
-class Root:
-    """A module with state that the program calls itself."""
+class TopModule:
+    """A top module: one with parameters or buffers that the program calls directly."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = forgetting(_roots, module)
-        self.adopted = False
+        self.module = forgetting(_tops, module)
+        self.registered = False
         self.mode_called: bool | None = None  # `training` in its latest call with gradients
-        self.mode_trained = True  # and in the one that led to a backward pass
+        self.mode_trained = True  # `training` in the latest call that led to a backward pass
         self.steps_in_eval = False
 
 
-_roots: dict[int, Root] = {}
-_trained: list[Root] = []  # in the last backward pass
+progress = 0  # counts batches and optimizer steps
+_tops: dict[int, TopModule] = {}
+_trained: list[TopModule] = []  # the top modules of the last backward pass
 
 
 def is_training() -> bool:
     """Gradients in evaluation mode may be for saliency or an attack, unless an optimizer has used them."""
-    roots = [(root, module) for root in _trained if (module := root.module()) is not None]
-    trains = (module.training if root.mode_trained else root.steps_in_eval for root, module in roots)
-    return torch.is_grad_enabled() and (not roots or any(trains))
+    tops = [(top, module) for top in _trained if (module := top.module()) is not None]
+    trains = (module.training if top.mode_trained else top.steps_in_eval for top, module in tops)
+    return torch.is_grad_enabled() and (not tops or any(trains))
+
+
+def note_progress() -> None:
+    global progress
+    progress += 1
 
 
 def note_step() -> None:
-    for root in _trained if not any(root.mode_trained for root in _trained) else ():
-        root.steps_in_eval = True
+    note_progress()
+    for top in _trained if not any(top.mode_trained for top in _trained) else ():
+        top.steps_in_eval = True
 
 
 def has_run() -> bool:
-    return any(root.mode_called is not None for root in _roots.values())
+    return any(top.mode_called is not None for top in _tops.values())
 
 
 def note_backward() -> None:
-    called = [root for root in _roots.values() if root.mode_called is not None]
-    for root in called:
-        root.mode_trained, root.mode_called = bool(root.mode_called), None
+    called = [top for top in _tops.values() if top.mode_called is not None]
+    for top in called:
+        top.mode_trained, top.mode_called = bool(top.mode_called), None
     _trained[:] = called or _trained
 
 
@@ -61,11 +71,11 @@ def report_input(inputs: list[Tensor], training: bool) -> None:
     if inputs and not inputs[0].is_nested:
         described.rows, described.columns = (*map(int, inputs[0].shape[:2]), 0, 0)[:2]
         described.is_float = inputs[0].is_floating_point()
-    if training and (batch is None or c.policy.partition >= RESEED) and c.step_is_unsure():
+    if training and (batch is None or ranks_own_data()) and c.step_is_unsure():
         # Reading from a GPU would wait for it.
         spared = any(tensor.is_cuda for tensor in inputs) and c.step_looks_sliced(ref(described))
         described.digest = c.policy.rank if spared else digest(inputs, SAMPLE_BYTES)
-    job.set_divided(ok(c.step_forward(batch and ref(batch), ref(described))))
+    plain.set_divided(ok(c.step_forward(batch and ref(batch), ref(described))))
 
 
 @eager
@@ -73,23 +83,22 @@ def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
     if not job.is_here() or job.in_backward or isinstance(module, nn.modules.loss._Loss):
         return False
     inputs = list(itertools.islice(tensors_in((args, kwargs)), MOST_INPUTS))
-    transformed = torch._C._functorch.peek_interpreter_stack() is not None  # by torch.func
-    if transformed or torch._C._get_tracing_state() or any(map(is_stand_in, inputs)):
+    if is_traced(inputs):
         return False
-    root = _roots.get(id(module))
-    if root is None:
+    top = _tops.get(id(module))
+    if top is None:
         if next(itertools.chain(module.parameters(), module.buffers()), None) is None:
             return False
-        root = _roots[id(module)] = Root(module)
+        top = _tops[id(module)] = TopModule(module)
     with_gradients = torch.is_grad_enabled()
-    training = with_gradients and (module.training or not root.mode_trained)
+    training = with_gradients and (module.training or not top.mode_trained)
     if with_gradients:
-        root.mode_called = module.training
-    if training and not root.adopted:
+        top.mode_called = module.training
+    if training and not top.registered:
         names = {id(parameter): name for name, parameter in module.named_parameters()}
-        parameters.adopt((parameter for parameter in module.parameters() if parameter.is_leaf), names=names)
-        buffers.adopt(module)
-        root.adopted = True
+        parameters.register((each for each in module.parameters() if each.is_leaf), names=names)
+        buffers.register(module)
+        top.registered = True
     report_input(inputs, training)
     job.nested = True
     return True
@@ -98,7 +107,7 @@ def enter(module: nn.Module, args: Any, kwargs: Any) -> bool:
 def install() -> None:
     original = nn.Module.__call__
 
-    # Hooks would slow every layer down, or end up in the program's pickles.
+    # Module hooks would slow every layer down, or end up in the program's pickles.
     @transparent
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if job.nested or not enter(self, args, kwargs):

@@ -1,11 +1,10 @@
-"""What gets past __torch_function__: the program's own autograd functions, checkpoints and transforms."""
+"""Handles what bypasses __torch_function__: custom autograd functions, checkpoints and transforms."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-import sys
 import weakref
 from typing import Any, Callable, Iterator
 
@@ -14,31 +13,26 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from _hvdshim import imports, sites, tensors
-from _hvdshim.state import job, replace, transparent
-from _hvdshim.torch.context import forbid_replay, now
-from _hvdshim.torch.hooks import to_part, to_true, unwrap
-from _hvdshim.torch.sharded import (
-    NO_MEMORY,
-    REFUSES_MEMORY,
-    Sharded,
-    each_tensor,
-    map_tensors,
-    mirror,
-    shard,
-    wrap,
-)
+from _hvdshim import call_sites, import_hooks
+from _hvdshim.patching import replace, replace_all, transparent
+from _hvdshim.step_state import job
+from _hvdshim.torch import tensors
+from _hvdshim.torch.sharded.context import forbid_replay, now
+from _hvdshim.torch.sharded.hooks import to_part, to_true, unwrap
+from _hvdshim.torch.sharded.replica_sync import take_over
+from _hvdshim.torch.sharded.tensor import NO_MEMORY, Sharded, each_tensor, map_tensors, mirror, shard, wrap
 
-# Their functions are linear in the gradient, and are given plain tensors.
+# The autograd functions of these modules are linear in the gradient, and are given plain tensors.
 KNOWN = ("_hvdshim", "torch._", "torch.nn.modules._functions", "torch.utils.checkpoint")
 TRANSFORMS = "vmap grad grad_and_value jacrev jacfwd hessian functionalize"
+MEMORY_ERRORS = (NO_MEMORY, "doesn't have storage", "Cannot access storage")
 
 _apply = inspect.getattr_static(Function, "apply")
 
 
 @contextlib.contextmanager
 def as_before(state: tuple[bool, int]) -> Iterator[None]:
-    """Code that runs twice must divide its batch in the same way, or its dropout would draw other masks."""
+    """Restores the context for recomputed code, which must shard as before to repeat its dropout masks."""
     before = now.in_module, now.rows, now.recomputed
     now.in_module, now.rows, now.recomputed = *state, True
     try:
@@ -48,14 +42,14 @@ def as_before(state: tuple[bool, int]) -> Iterator[None]:
 
 
 def restorer(tensor: Any) -> Callable[[Any], Any]:
-    """Gives a plain tensor that stands for this one the same placement."""
+    """Returns a function that gives a plain tensor the placement that `tensor` has."""
     if type(tensor) is not Sharded or tensor.placement.dim < 0:
         return lambda plain: plain
     return functools.partial(shard if tensor.mirrored else wrap, placement=tensor.placement)
 
 
 class Context:
-    """What the program's function takes for autograd's. Its own attributes stay here."""
+    """The `ctx` that the program's function gets. Attributes that the function sets stay in this object."""
 
     def __init__(self, real: Any) -> None:
         self.real = real
@@ -85,36 +79,15 @@ class Context:
 _need_memory: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def stop_extension(frame: Any, event: str, function: Any) -> None:
-    is_bound = event == "c_call" and type(function.__self__).__name__.startswith(("PyCapsule", "pybind11"))
-    if is_bound and str(function.__module__).partition(".")[0] not in ("torch", "None"):
-        raise RuntimeError(NO_MEMORY)
-
-
-@contextlib.contextmanager
-def stopping_extensions(kind: Any) -> Iterator[None]:
-    """Where a tensor cannot refuse its memory, an extension would crash. So it is stopped before the call."""
-    is_needed = not REFUSES_MEMORY and kind is not torch.utils.checkpoint.CheckpointFunction
-    before = sys.getprofile()
-    if not is_needed or not (before is None or callable(before)):
-        yield
-        return
-    sys.setprofile(stop_extension)
-    try:
-        yield
-    finally:
-        sys.setprofile(before)
-
-
 def with_memory(kind: Any, half: str, context: Context | None, args: Any) -> Any:
-    """Runs a half of a function. One that hands its tensors to a C++ extension gets them whole."""
+    """Runs `forward` or `backward`. If it passes tensors to a C++ extension, it is rerun on gathered ones."""
     function = getattr(kind, half) if context is None else functools.partial(getattr(kind, half), context)
     if kind not in _need_memory:
         try:
-            with stopping_extensions(kind):
-                return function(*args)
+            return function(*args)
         except RuntimeError as error:
-            if NO_MEMORY not in str(error) or kind is torch.utils.checkpoint.CheckpointFunction:
+            is_about_memory = any(text in str(error) for text in MEMORY_ERRORS)
+            if not is_about_memory or kind is torch.utils.checkpoint.CheckpointFunction:
                 raise
             _need_memory.add(kind)
     if context is not None:
@@ -125,13 +98,13 @@ def with_memory(kind: Any, half: str, context: Context | None, args: Any) -> Any
 class Call:
     def __init__(self, kind: Any, args: Any, placements: Any) -> None:
         self.kind, self.args, self.inputs = kind, args, placements
-        self.state, self.site = (now.in_module, now.rows), sites.site()
+        self.state, self.site = (now.in_module, now.rows), call_sites.site()
         self.outputs: tuple[Any, ...] = ()
         self.restorers: list[Callable[[Any], Any]] = []
 
 
 class Bridge(Function):
-    """Runs both halves of the program's function on whole-batch tensors and true gradients."""
+    """Runs forward and backward of the program's function on whole-batch tensors and true gradients."""
 
     @staticmethod
     def forward(real: Any, call: Call, *plain: Any) -> Any:
@@ -167,10 +140,10 @@ class Bridge(Function):
 
 @transparent
 def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-    """A backward of the program's own may be non-linear, so this serves replicated tensors too."""
+    """Replaces Function.apply for replicated tensors too, since a custom backward may be non-linear."""
     is_known = kind.__module__.startswith(KNOWN) and kind is not torch.utils.checkpoint.CheckpointFunction
     is_known = is_known and not any(type(each) is Sharded for each in args)
-    if is_known or job.nested or not job.is_here() or is_transformed(args):
+    if is_known or not (job.speaks() or take_over()) or job.nested or is_transformed(args):
         return _apply.__get__(None, kind)(*map(mirror, args), **kwargs)
     forbid_replay("it has an autograd function")
     if kwargs or kind.setup_context is not Function.setup_context:
@@ -187,12 +160,11 @@ def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_transformed(args: Any) -> bool:
-    is_fake = any(type(each) is not Sharded and tensors.is_stand_in(each) for each in each_tensor(args))
-    return bool(is_fake or torch._C._are_functorch_transforms_active())
+    return tensors.has_fake(each_tensor(args)) or bool(torch._C._are_functorch_transforms_active())
 
 
 def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The reentrant kind is an autograd function like any other."""
+    """Handles non-reentrant checkpoints. The reentrant kind is an autograd function like any other."""
     if kwargs.get("use_reentrant") is not False or job.nested or not job.is_here():
         return original(function, *args, **kwargs)
     forbid_replay("it has a checkpoint")
@@ -208,7 +180,7 @@ def checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_whole(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """For what must see real tensors, and no module dividing them."""
+    """Runs a function that needs real tensors. Its arguments are gathered, and no module shards them."""
     if not job.is_here():
         return original(*args, **kwargs)
     forbid_replay("it transforms a function")
@@ -233,16 +205,11 @@ def new_parameter(original: Any, kind: type, data: Any = None, *args: Any, **kwa
 
 
 def take_over_memory() -> None:
-    """These give a tensor's memory to another without asking __torch_function__."""
+    """Patches the methods that pass a tensor's memory to another tensor without __torch_function__."""
     data, as_subclass, make_subclass = Tensor.data, Tensor.as_subclass, Tensor._make_subclass
     Tensor.data = property(data.__get__, lambda tensor, value: data.__set__(tensor, mirror(value)))
     Tensor.as_subclass = lambda tensor, *args, **kwargs: as_subclass(mirror(tensor), *args, **kwargs)
     Tensor._make_subclass = staticmethod(lambda *args, **kwargs: make_subclass(*map(mirror, args), **kwargs))
-
-
-def replace_all(owner: Any, names: str, function: Callable[..., Any]) -> None:
-    for name in filter(functools.partial(hasattr, owner), names.split()):
-        replace(owner, name, function)
 
 
 def install() -> None:
@@ -257,4 +224,4 @@ def install() -> None:
     replace_all(torch.func, "vjp jvp linearize", run_whole)
     replace_all(torch.jit, "trace trace_module", run_whole)
     for name in ("torch.onnx", "torch.export"):
-        imports.after(name, lambda module: replace_all(module, "export", run_whole))
+        import_hooks.after(name, lambda module: replace_all(module, "export", run_whole))

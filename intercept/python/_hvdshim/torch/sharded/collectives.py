@@ -1,4 +1,4 @@
-"""The collectives of sharded tensors. Each has its true adjoint, which is differentiable again."""
+"""The collectives of sharded tensors. The backward of each is its adjoint, which is differentiable too."""
 
 from __future__ import annotations
 
@@ -11,29 +11,37 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from _hvdshim import gpus, sites, tensors
+from _hvdshim import call_sites
 from _hvdshim.native import ON_GPU, Array, c, ok, ref, refuse
-from _hvdshim.state import job
-from _hvdshim.torch.context import now, primitive
-from _hvdshim.torch.placement import Placement, cut, empty_whole
+from _hvdshim.step_state import job
+from _hvdshim.torch import cuda_setup, tensors
+from _hvdshim.torch.sharded import operand_check
+from _hvdshim.torch.sharded.context import now, primitive
+from _hvdshim.torch.sharded.placement import Placement, cut, empty_whole
 
 BYTE = tensors.TYPES[torch.uint8]
 
 
 def begin(tensor: Tensor | None = None) -> None:
-    if now.alone or not job.is_here():
+    if now.alone or not job.speaks():
         where = "while a rank loads its own samples" if now.alone else "in another thread or process"
         refuse(
-            f"{sites.line()} needs the other ranks' rows of a batch {where}, where they cannot be reached. "
-            "Gather the tensor in the main thread first, with torch.from_numpy(tensor.cpu().numpy())"
+            f"{call_sites.line()} needs the other ranks' rows of a batch {where}, where they cannot be "
+            "reached. Gather the tensor in the main thread first, with "
+            "torch.from_numpy(tensor.cpu().numpy())"
         )
     now.divided = True
+    if now.pending:
+        operand_check.note_pending()
+    if now.in_module and not (now.recomputed or now.is_holding):  # another rank may be replaying
+        now.is_holding = True
+        c.operands_hold()
     if tensor is not None and tensor.is_cuda:
-        gpus.in_use = True
+        cuda_setup.in_use = True
 
 
-def add_up(total: Tensor, site: int) -> Tensor:
-    """In place, for a contiguous tensor."""
+def allreduce_in_place(total: Tensor, site: int) -> Tensor:
+    """`total` must be contiguous."""
     begin(total)
     ok(c.shards_allreduce(tensors.describe(total), site))
     return total
@@ -53,7 +61,7 @@ def exchange(function: Any, blocks: Tensor, kind: int, counts: Sequence[int], ra
 
 
 def sizes_of_blocks(shape: Sequence[int], placement: Placement) -> tuple[int, list[int]]:
-    """A tensor reads as this many lines, each of which has a run of elements for each rank."""
+    """Views a tensor as a matrix. Returns the number of lines, and each rank's elements in a line."""
     dim, outer, split = placement
     unit = math.prod(shape[dim:]) // (outer * split.total)
     return math.prod(shape[:dim]) * outer, [count * unit for count in split.counts]
@@ -94,7 +102,7 @@ class AllReduce(Function):
     def forward(context: Any, part: Tensor, site: int) -> Tensor:
         context.set_materialize_grads(False)
         context.site = site
-        return add_up(dense_copy(part), site)
+        return allreduce_in_place(dense_copy(part), site)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Any, ...]:
@@ -102,7 +110,7 @@ class AllReduce(Function):
 
 
 class Mean(Function):
-    """The ranks' sums over their counts, in one collective."""
+    """Divides the sum of the ranks' totals by the sum of their counts, with one collective."""
 
     @staticmethod
     def forward(context: Any, total: Tensor, count: Any, site: int) -> Tensor:
@@ -110,7 +118,7 @@ class Mean(Function):
         both = total.new_empty(2, dtype=torch.float64)
         both[0] = total
         both[1] = count
-        whole_total, context.count = add_up(both, site).unbind()
+        whole_total, context.count = allreduce_in_place(both, site).unbind()
         context.site = site
         return (whole_total / context.count).to(total.dtype)
 
@@ -147,11 +155,13 @@ class ReduceScatter(Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Any, ...]:
-        return (
-            None if gradient is None else gather(gradient, context.placement, context.site, None),
-            None,
-            None,
-        )
+        whole = None if gradient is None else gather(gradient, context.placement, context.site, None)
+        return whole, None, None
+
+
+def is_adjoint(node: Any) -> bool:
+    """Whether an autograd node is the backward of one of these collectives."""
+    return getattr(node, "_forward_cls", None) in (AllReduce, Mean, Gather, ReduceScatter)
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -162,7 +172,7 @@ def is_tracked(tensor: Tensor) -> bool:
 def allreduce(part: Tensor, site: int) -> Tensor:
     if part.is_sparse:
         return allreduce(part.to_dense(), site).to_sparse(part.sparse_dim())
-    return AllReduce.apply(part, site) if is_tracked(part) else add_up(dense_copy(part), site)
+    return AllReduce.apply(part, site) if is_tracked(part) else allreduce_in_place(dense_copy(part), site)
 
 
 @primitive
@@ -172,7 +182,7 @@ def mean(total: Tensor, count: Any, site: int) -> Tensor:
 
 @primitive
 def gather(rows: Tensor, placement: Placement, site: int, depth: int | None) -> Tensor:
-    """The copy stands for the tensor itself, so it keeps its place in autograd whatever the current mode."""
+    """The gathered copy stands for the tensor itself, so it stays in the graph even under no_grad."""
     if not rows.requires_grad and not torch.is_inference_mode_enabled():
         return allgather(rows, placement, site, depth)
     with torch.inference_mode(False), torch.enable_grad():
@@ -181,7 +191,7 @@ def gather(rows: Tensor, placement: Placement, site: int, depth: int | None) -> 
 
 def attach(rows: Tensor, placement: Placement, whole: Tensor) -> Tensor:
     """An alias of `whole`, whose gradient goes to `rows`."""
-    return Gather.apply(rows, placement, sites.site(), lambda: whole)
+    return Gather.apply(rows, placement, call_sites.site(), lambda: whole)
 
 
 def gather_numbers(number: int) -> list[int]:
@@ -189,11 +199,8 @@ def gather_numbers(number: int) -> list[int]:
     numbers[c.policy.rank] = number
     table = array.array("q", numbers)
     begin()
-    ok(
-        c.shards_allreduce(
-            ref(Array(table.buffer_info()[0], len(table), tensors.TYPES[torch.int64])), sites.site()
-        )
-    )
+    described = Array(table.buffer_info()[0], len(table), tensors.TYPES[torch.int64])
+    ok(c.shards_allreduce(ref(described), call_sites.site()))
     return list(table)
 
 
@@ -202,12 +209,6 @@ def gather_objects(value: Any) -> list[Any]:
     counts = gather_numbers(len(data))
     joined, first = bytearray(sum(counts)), sum(counts[: c.policy.rank])
     joined[first : first + len(data)] = data
-    exchange(
-        c.shards_allgather,
-        torch.frombuffer(joined, dtype=torch.uint8),
-        BYTE,
-        counts,
-        c.policy.rank,
-        sites.site(),
-    )
+    blocks = torch.frombuffer(joined, dtype=torch.uint8)
+    exchange(c.shards_allgather, blocks, BYTE, counts, c.policy.rank, call_sites.site())
     return [pickle.loads(joined[sum(counts[:rank]) :][:count]) for rank, count in enumerate(counts)]

@@ -1,4 +1,4 @@
-"""torch.compile. Dynamo must not see a sharded tensor, so it is given the replays of native modules."""
+"""torch.compile. Dynamo must not see a sharded tensor, so it compiles the replays of modules instead."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any, Callable
 import torch
 from torch import nn
 
-from _hvdshim import imports
-from _hvdshim.state import job, replace
-from _hvdshim.torch.context import now
+from _hvdshim import import_hooks
+from _hvdshim.patching import replace
+from _hvdshim.step_state import job
+from _hvdshim.torch.sharded.context import now
 
 WRAPPERS = ("_hvdshim", "torch._dynamo.eval_frame")
 
@@ -35,7 +36,7 @@ def compile_replays(original: Any, model: Any = None, **options: Any) -> Any:
     caller = sys._getframe(1)
     while caller.f_back and caller.f_globals.get("__name__", "").startswith(WRAPPERS):
         caller = caller.f_back
-    # PyTorch has operators that work only when compiled.
+    # PyTorch's own calls stay as they are, because some of its operators work only when compiled.
     is_internal = caller.f_globals.get("__name__", "").startswith("torch.")
     if options.get("disable") or (is_internal and caller.f_globals is not vars(nn.modules.module)):
         return original(model, **options)
@@ -43,15 +44,13 @@ def compile_replays(original: Any, model: Any = None, **options: Any) -> Any:
         return lambda function: compile_replays(original, function, **options)
     options.pop("fullgraph", None)  # collectives must be able to leave the graph
     compiler = functools.partial(original, **options)
-    return (
-        compiler(model)
-        if isinstance(model, nn.Module)
-        else functools.wraps(model)(with_compiler(model, compiler))
-    )
+    if isinstance(model, nn.Module):
+        return compiler(model)
+    return functools.wraps(model)(with_compiler(model, compiler))
 
 
 def initialize(original: Any, compiled: Any) -> None:
-    """Of what torch.compile returns for a module, and of its copies."""
+    """Redirects the OptimizedModule that torch.compile returns for a module, and any copy of it."""
     original(compiled)
     if not job.nested and type(compiled.dynamo_ctx).__name__ == "OptimizeContext":
         vars(compiled)["forward"] = with_compiler(compiled._orig_mod, compiled.dynamo_ctx)
@@ -59,6 +58,6 @@ def initialize(original: Any, compiled: Any) -> None:
 
 def install() -> None:
     replace(torch, "compile", compile_replays)
-    imports.after(
+    import_hooks.after(
         "torch._dynamo", lambda dynamo: replace(dynamo.eval_frame.OptimizedModule, "_initialize", initialize)
     )

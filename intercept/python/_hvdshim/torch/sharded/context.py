@@ -1,4 +1,4 @@
-"""What the main thread is in the middle of."""
+"""The state of the rank's thread while it works on sharded tensors."""
 
 from __future__ import annotations
 
@@ -8,36 +8,38 @@ from typing import Any, Callable, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# For comparing with one process: dropout and loading take the shared stream's draws too. That is slower.
+# For exact comparisons with one process: dropout and loading use the shared stream too, which is slower.
 SAME_DRAWS = "_HVDSHIM_SAME_DRAWS" in os.environ
 
 
 class Context:
     def __init__(self) -> None:
         self.in_module = False
-        self.rows = 0  # of the batch that the enclosing module was given
-        self.recomputed = False  # backward may run this code again, and it must do the same then
-        self.alone = False  # the rank loads its own samples, so the others are elsewhere
+        self.rows = 0  # the size of the batch that the enclosing module was given
+        self.recomputed = False  # backward may run this code again, and it must then do the same
+        self.alone = False  # the rank is loading its own samples, and cannot reach the others
+        self.pending: Any = None  # the running rule's operands, until operand_check.py has noted them
+        self.is_holding = False  # operands are compared only when the outermost module returns
         self.recorder: Any = None
-        self.compiler: Callable[[Any], Any] | None = None  # inside what the program has compiled
+        self.compiler: Callable[[Any], Any] | None = None  # set inside code that the program compiles
         self.seed = 0.0  # in a backward pass: this rank's part of a replicated tensor's gradient
         self.divided = False  # the ranks have combined their rows since the last pass
-        self.has_batch = False  # the next pass has been given one
+        self.has_batch = False  # a batch has been reported for the next pass
         self.has_sharded = False  # some batch has been divided
-        self.work = self.divided_work = 0  # not yet reported
+        self.work = self.divided_work = 0  # elements computed, and not yet reported
 
 
 now = Context()
 
 
 def forbid_replay(why: str) -> None:
-    """For what a recording cannot repeat."""
+    """Rejects the running recording, if there is one, because a replay could not repeat this call."""
     if now.recorder is not None:
         now.recorder.refuse(why)
 
 
 def primitive(function: Function) -> Function:
-    """A recording takes a call of this as one operation, and a replay calls it again."""
+    """Makes a function a single operation in a recording, which a replay calls again."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
@@ -48,7 +50,7 @@ def primitive(function: Function) -> Function:
 
 
 def unrecorded(function: Function) -> Function:
-    """For work on shapes, whose result is the same in every replay."""
+    """Hides a function from recordings. For work on shapes, whose result is the same in every replay."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

@@ -1,29 +1,36 @@
-"""What a data set holds, as far as it matters when each rank loads other samples."""
+"""Inspects a data set for state and random generators, which matter when ranks load different samples."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import io
 import random
 import sys
 import types
+import zlib
+from collections.abc import Mapping
 from typing import Any, Iterator
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from _hvdshim.randomness import streams
-from _hvdshim.torch.sharded import Sharded, mirror
+from _hvdshim.torch import tensors
+from _hvdshim.torch.sharded.tensor import Sharded, mirror
 
 DEPTH = 8
-SMALL = 64  # a container of transforms or of data sets, and not of samples
+SMALL = 64  # a container up to this size may hold transforms or data sets; a larger one holds samples
 CONTAINERS = (list, tuple, dict, set)
+LIBC = ctypes.CDLL(None)
+LIBC.initstate.restype = LIBC.seed48.restype = ctypes.c_void_p
 CODE = (type, types.ModuleType, types.FunctionType, types.FrameType)
 
 
 def mirror_all_in(dataset: Any) -> None:
-    """A data set may be made of earlier batches or features, of which a rank must be able to load any row."""
+    """Gathers the sharded tensors that a data set holds, because a rank must be able to load any row."""
     level, seen = [dataset], {id(dataset)}
     for _ in range(DEPTH):
         found = {id(value): value for value in filter(gc.is_tracked, gc.get_referents(*level))}
@@ -32,7 +39,7 @@ def mirror_all_in(dataset: Any) -> None:
         for value in level:
             if type(value) is Sharded:
                 mirror(value)
-        # The order in a set differs between the ranks.
+        # Sets are skipped, because their order differs between the ranks.
         level = [value for value in level if not issubclass(type(value), (*CODE, set, frozenset, Tensor))]
 
 
@@ -66,22 +73,21 @@ def used_of_class(kind: type) -> list[Any]:
 
 
 def holdings(dataset: Any) -> list[Any]:
-    """Its attributes and theirs, and the variables that their functions name."""
+    """The objects that a data set can reach through attributes, and through variables that its code names."""
     found, level = {id(dataset): dataset}, [dataset]
     for _ in range(DEPTH):
-        level = list(
-            {id(part): part for value in level for part in parts_of(value) if id(part) not in found}.values()
-        )
-        found.update((id(part), part) for part in level)
+        new = {id(part): part for value in level for part in parts_of(value) if id(part) not in found}
+        found.update(new)
+        level = list(new.values())
     return list(found.values())
 
 
 def state_of(held: list[Any]) -> list[Any]:
-    """Equal twice in a row if nothing has changed. The caller keeps `held`, so no id is used again."""
+    """A snapshot to compare for changes. The caller keeps `held` alive, so no id is reused in between."""
 
     def describe(value: Any) -> Any:
         if hasattr(type(value), "__next__") and not isinstance(value, io.IOBase):
-            return object()  # where an iterator stands cannot be seen
+            return object()  # an iterator's position is invisible, so it always counts as changed
         if isinstance(value, Tensor):
             return None if value.is_inference() else value._version
         if type(value).__name__ == "ndarray":
@@ -91,13 +97,26 @@ def state_of(held: list[Any]) -> list[Any]:
     return [(id(value), describe(value), *map(id, parts_of(value))) for value in held]
 
 
+def digest_samples(samples: list[Any]) -> int:
+    """Digests what can be collated: tensors, arrays, numbers and text."""
+
+    def digest(value: Any) -> int:
+        if isinstance(value, Tensor):
+            return tensors.digest([value], tensors.SAMPLE_BYTES)
+        if isinstance(value, (list, tuple, Mapping)):
+            return hash(tuple(map(digest, value.values() if isinstance(value, Mapping) else value)))
+        if hasattr(value, "tobytes") and getattr(value, "dtype", None) != "O":
+            return zlib.crc32(value.tobytes())
+        return zlib.crc32(ascii(value).encode()) if isinstance(value, (int, float, str, bytes)) else 0
+
+    return digest(samples) % 2**64
+
+
 def generators_in(held: list[Any]) -> list[Any]:
     numpy = sys.modules.get("numpy.random")
     kinds = (torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
-    found = [
-        value for value in held if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
-    ]
-    # NumPy's keep their state in a bit generator.
+    found = [each for each in held if isinstance(each, kinds) and not isinstance(each, random.SystemRandom)]
+    # NumPy's generators keep their state in a bit generator.
     return [getattr(value, "_bit_generator", value) for value in found]
 
 
@@ -113,10 +132,21 @@ def reseed(generator: Any, seed: int, stack: contextlib.ExitStack) -> None:
         generator.state = type(generator)(seed).state
 
 
+def reseed_libc(seed: int, stack: contextlib.ExitStack) -> None:
+    """Reseeds the generators behind rand() and drand48(), which C extensions use."""
+    state = ctypes.create_string_buffer(128)  # the size of libc's default state
+    before = LIBC.initstate(ctypes.c_uint(seed >> 16), state, ctypes.c_size_t(len(state)))
+    stack.callback(lambda _: LIBC.setstate(ctypes.c_void_p(before)), state)
+    stack.callback(LIBC.seed48, ctypes.string_at(LIBC.seed48(seed.to_bytes(8, "little")), 6))
+
+
 @contextlib.contextmanager
 def seeded(generators: list[Any], seed: int) -> Iterator[None]:
-    """The global generators and these, which all go on afterwards as if nothing had been drawn."""
+    """Seeds the global generators and `generators`. Afterwards all continue as if nothing had been drawn."""
     with streams.seeded(seed), contextlib.ExitStack() as stack:
+        reseed_libc(seed, stack)
+        if get_worker_info() and "cv2" in sys.modules:  # only in a worker, as its state cannot be restored
+            sys.modules["cv2"].setRNGSeed(seed % 2**31)
         for number, generator in enumerate(generators, 1):
             reseed(generator, hash((seed, number)) % 2**63, stack)
         yield

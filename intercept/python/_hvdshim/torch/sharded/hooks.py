@@ -1,4 +1,4 @@
-"""The program's hooks on gradients. They may be non-linear, so each is given the true gradient."""
+"""The program's gradient hooks. A hook may be non-linear, so it gets the true gradient, and not a part."""
 
 from __future__ import annotations
 
@@ -12,29 +12,42 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
-from _hvdshim import sites
+from _hvdshim import call_sites
 from _hvdshim.native import refuse
-from _hvdshim.state import job, replace
-from _hvdshim.torch import collectives
-from _hvdshim.torch.context import forbid_replay, now
-from _hvdshim.torch.placement import Placement
-from _hvdshim.torch.sharded import Sharded, fit, is_watched, mirror, whole, wrap
+from _hvdshim.patching import replace
+from _hvdshim.step_state import job
+from _hvdshim.torch.sharded import collectives, operand_check
+from _hvdshim.torch.sharded.context import forbid_replay, now
+from _hvdshim.torch.sharded.placement import Placement
+from _hvdshim.torch.sharded.tensor import Sharded, is_watched, mirror, take_rows, whole, wrap
 
 register_plain = Tensor.register_hook
 _deferred: collections.deque[Callable[[], Any]] = collections.deque()
 
 
+def carries_parts() -> bool:
+    """Whether this thread is in a pass that the ranks make together."""
+    return bool(now.seed) and job.speaks()
+
+
 def to_true(part: Any, placement: Placement | None, site: int) -> Any:
-    """`placement` is None for a replicated tensor."""
-    if part is None:
-        return None
+    """Turns this rank's part into the true gradient. `placement` is None for a replicated tensor."""
+    if part is None or (placement is None and not carries_parts()):
+        return part
     return collectives.allreduce(part, site) if placement is None else wrap(part, placement)
 
 
+def part_of(gradient: Tensor, share: float) -> Tensor:
+    """This rank's part of a gradient that the program has made for a replicated tensor."""
+    gradient = whole(gradient)
+    operand_check.note_tensor(gradient)
+    return gradient * share
+
+
 def to_part(gradient: Any, placement: Placement | None) -> Any:
-    if gradient is None:
-        return None
-    return whole(gradient) * now.seed if placement is None else fit(gradient, placement)
+    if gradient is None or (placement is None and not carries_parts()):
+        return gradient
+    return part_of(gradient, now.seed) if placement is None else take_rows(gradient, placement)
 
 
 def targets_of(tensor: Any) -> list[Any]:
@@ -51,7 +64,7 @@ def targets_of(tensor: Any) -> list[Any]:
 
 
 def unwrap(tensor: Any) -> tuple[Any, Placement | None]:
-    """The plain tensor that autograd goes on from, and its placement."""
+    """Returns the plain tensor in autograd's graph, and its placement, or None if it is replicated."""
     if type(tensor) is Sharded and not tensor.mirrored:
         return tensor.rows, tensor.placement
     return mirror(tensor), None
@@ -61,11 +74,11 @@ def register_hook(tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
     forbid_replay("it registers a hook")
     target = targets_of(tensor)[-1]
     placement = tensor.placement if type(tensor) is Sharded and target is not tensor.whole else None
-    site = sites.site()
+    site = call_sites.site()
 
     @functools.wraps(hook)
     def on_gradient(part: Any) -> Any:
-        if not now.seed:
+        if not carries_parts():
             return hook(part)
         gradient = to_true(part, placement, site)
         changed = hook(gradient)
@@ -94,11 +107,14 @@ def retain_grad(original: Any, tensor: Tensor) -> None:
 
 
 def register_after_accumulation(original: Any, tensor: Tensor, hook: Callable[[Any], Any]) -> Any:
-    """Such a hook reads `.grad`, which is whole only when the pass has ended."""
+    """Defers the hook to the end of the pass, because it reads `.grad`, which is summed only then."""
     reference = weakref.ref(tensor)
 
     def defer(_: Tensor) -> None:
-        _deferred.append(lambda: hook(reference()))
+        if carries_parts():
+            _deferred.append(lambda: hook(reference()))
+        else:
+            hook(reference())
 
     return original(targets_of(tensor)[-1], defer)
 
@@ -114,9 +130,9 @@ class ModuleHook(BackwardHook):
 
     def __init__(self, module: nn.Module, hooks: list[Any], pre_hooks: list[Any]) -> None:
         forbid_replay("it has a backward hook")
-        # Those of the inputs, and those of the outputs.
+        # The placements of the module's inputs, and then those of its outputs.
         self.placements: list[list[Placement | None]] = []
-        site = sites.site()
+        site = call_sites.site()
         super().__init__(
             module,
             [functools.partial(self.convert, hook, self.placements, site) for hook in hooks],
@@ -125,7 +141,7 @@ class ModuleHook(BackwardHook):
 
     @staticmethod
     def convert(hook: Any, placements: list[Any], site: int, module: nn.Module, *groups: Any) -> Any:
-        if not now.seed:
+        if not carries_parts():
             return hook(module, *groups)
         used = placements[-len(groups) :]
         given = [tuple(to_true(*pair, site) for pair in zip(*group)) for group in zip(groups, used)]
@@ -138,34 +154,28 @@ class ModuleHook(BackwardHook):
         hooked, indices = super()._apply_on_tensors(function, plain)
         if indices is None:
             return args, None
-        values = [
-            value if placement is None else wrap(value, placement)
-            for value, placement in zip(hooked, placements)
-        ]
+        pairs = zip(hooked, placements)
+        values = [value if placement is None else wrap(value, placement) for value, placement in pairs]
         return tuple(values) if type(args) is tuple else type(args)(*values), indices
 
 
 def register_old_hook(original: Any, module: nn.Module, hook: Any) -> Any:
     """A module with such a hook runs whole, so all its gradients are replicated."""
-    return original(
-        module, functools.partial(ModuleHook.convert, hook, [itertools.repeat(None)] * 2, sites.site())
-    )
+    replicated = [itertools.repeat(None)] * 2
+    return original(module, functools.partial(ModuleHook.convert, hook, replicated, call_sites.site()))
 
 
 def refuse_old_hook(*args: Any, **kwargs: Any) -> None:
     refuse(
-        f"{sites.line()} registers a backward hook on every module's last operation, which would see one "
-        "rank's part of the gradient; use register_module_full_backward_hook"
+        f"{call_sites.line()} registers a backward hook on every module's last operation, which would see "
+        "one rank's part of the gradient; use register_module_full_backward_hook"
     )
 
 
 def install() -> None:
     Tensor.register_hook = register_hook
-    for name, function in (
-        ("retain_grad", retain_grad),
-        ("register_post_accumulate_grad_hook", register_after_accumulation),
-    ):
-        replace(Tensor, name, function)
+    replace(Tensor, "retain_grad", retain_grad)
+    replace(Tensor, "register_post_accumulate_grad_hook", register_after_accumulation)
     nn.modules.module.BackwardHook = torch.utils.hooks.BackwardHook = ModuleHook
     replace(nn.Module, "register_backward_hook", register_old_hook)
     replace(nn.modules.module, "register_module_backward_hook", refuse_old_hook)

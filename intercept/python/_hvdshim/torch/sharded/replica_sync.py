@@ -1,4 +1,4 @@
-"""Keeps the ranks' replicated values equal, so that they take the same way through the program."""
+"""Keeps the ranks' replicated values equal, so that all ranks take the same branches in the program."""
 
 from __future__ import annotations
 
@@ -11,21 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim import buffers, clock, gpus, sites, tensors
-from _hvdshim.native import SLICE, c, ok, refuse
-from _hvdshim.state import job, replace
-from _hvdshim.torch.context import now
+from _hvdshim import call_sites, clock, rank_lifecycle, threads
+from _hvdshim.native import all_agree, c, ok
+from _hvdshim.patching import replace
+from _hvdshim.randomness import streams
+from _hvdshim.step_state import job
+from _hvdshim.torch import buffers, cuda_setup, tensors
+from _hvdshim.torch.sharded import operand_check
+from _hvdshim.torch.sharded.context import now
 
 READS = "item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__"
-INPUTS_COMPARED = 3  # from the start
 
 has_met = False
 rounds_apart = False  # the same work may give other bits on another rank
 _set_num_threads = torch.set_num_threads
 
 
-def equalise_threads() -> bool:
-    """Sums round by the number of threads. The rank with the fewest would set the pace anyway."""
+def agree_on_threads() -> bool:
+    """Gives all ranks the lowest thread count, since rounding depends on it. True if the counts differed."""
     counts = tensors.gather(torch.tensor([torch.get_num_threads()], device="cpu")).tolist()
     if min(counts) != torch.get_num_threads():
         _set_num_threads(min(counts))
@@ -33,12 +36,11 @@ def equalise_threads() -> bool:
 
 
 def digest_machine() -> int:
-    """Math libraries choose their kernels by the processor."""
+    """Digests what decides rounding. Math libraries choose their kernels by the processor."""
     lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     model = [line for line in lines if line.startswith(("model name", "flags", "CPU part"))]
-    text = repr(
-        (model, platform.machine(), torch.__version__, torch.backends.cpu.get_cpu_capability())
-    ).encode()
+    kernels = torch.backends.cpu.get_cpu_capability()
+    text = repr((model, platform.machine(), torch.__version__, kernels)).encode()
     return int(c.digest(0, text, len(text)))
 
 
@@ -47,68 +49,79 @@ def meet() -> None:
     if has_met:
         return
     has_met = True
-    ok(c.replica_join())
-    if c.policy.partition != SLICE or c.policy.adasum:
-        refuse(
-            "the ranks' settings differ in partition in [data], or in op in [optimizer]; give all the same"
-        )
-    if equalise_threads() | (not ok(c.replica_agree(digest_machine()))):
+    rank_lifecycle.join_sharded()
+    if agree_on_threads() | (not all_agree(digest_machine())):
         expect_other_rounding()
 
 
 def has_met_for_the_clock(is_own_code: bool) -> bool:
-    """A program may compare a later time with one from before its first batch."""
+    """Joins at the program's first reading of the clock, which it may compare with a later time."""
     if is_own_code and not job.fitting:
         meet()
     return has_met
 
 
+def take_over() -> bool:
+    """Lets another thread take over before it builds a graph, since that graph's gradients will be parts."""
+    return torch.is_grad_enabled() and threads.take_over(lambda: now.in_module)
+
+
 def may_shard() -> bool:
-    """After a signal the ranks are at different points, and each evaluates alone."""
+    """After a signal the ranks are at different points, so each evaluates alone."""
     return not c.shards_are_interrupted() or torch.is_grad_enabled()
 
 
-def note_batch(size: int, own: int, digest: int) -> None:
+def share_a_stream() -> bool:
+    """Checks that the ranks share a random stream, or else any number drawn may differ. `fit` is exempt:
+    Keras's threads may be drawing for the next batches, and all ranks take rank 0's batches anyway."""
+    c.site_enter(call_sites.site())
+    if not job.fitting and not all_agree(streams.digest()):
+        threads.run_whole("the ranks' random generators differ; seed them with a fixed number, or not at all")
+    return not job.is_whole
+
+
+def note_batch(size: int, own: int) -> None:
     now.has_batch = True
-    c.shards_note_batch(size, own, digest)
+    c.shards_note_batch(size, own, 0)
 
 
-def note_input(given: Any, rows: int, own: int) -> None:
-    """A replicated batch has been sharded."""
+def accept_input(given: list[Tensor], rows: int, own: int) -> bool:
+    """Whether these replicated tensors may be sharded as a batch. If they differ between the ranks, rank 0's
+    cannot replace them, because the labels that go with them are not known."""
+    if not (rounds_apart or job.in_backward or c.shards_are_interrupted()):
+        c.site_enter(call_sites.site())
+        if not all_agree(tensors.digest((each for each in given if each.is_cpu), tensors.SAMPLE_BYTES)):
+            threads.run_whole(f"the ranks give the model different inputs at {call_sites.line()}")
+            return False
     if not now.has_batch:
-        note_batch(rows, own, 0)
-    if (
-        job.passes < INPUTS_COMPARED
-        and not job.sample_digest
-        and type(given[0]) is Tensor
-        and given[0].is_cpu
-    ):
-        job.sample_digest = tensors.digest(given[:1], tensors.SAMPLE_BYTES)
+        note_batch(rows, own)
+    return True
 
 
 def read(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     is_shared = job.is_here() and not (job.nested or job.in_backward or job.in_step)
     if is_shared and tensors.is_plain(tensor) and tensor.numel():
         with job.set_for_now(nested=True):
-            if ok(c.readings_differ(tensors.digest([tensor]), tensor.nbytes, sites.site())):
-                # Of a dimension that is expanded, one element has all the memory.
+            if ok(c.readings_differ(tensors.digest([tensor]), tensor.nbytes, call_sites.site())):
+                # Broadcast only one element of an expanded dimension, since all share their memory.
                 lengths = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride())]
                 tensors.broadcast(tensor.data.as_strided(lengths, tensor.stride()))
     return original(tensor, *args, **kwargs)
 
 
 def expect_other_rounding() -> None:
-    """From now on, what Python reads from a tensor is rank 0's."""
+    """From now on, Python gets rank 0's values when it reads a tensor."""
     global rounds_apart
     if rounds_apart:
         return
     rounds_apart = True
+    operand_check.floor = operand_check.FLOOR_IF_ROUNDING_APART
     for name in READS.split():
         setattr(Tensor, name, Read(getattr(Tensor, name)))
 
 
 class Read:
-    """`Tensor.item` stays what it was: subclasses look it up in their tables for __torch_function__."""
+    """Replaces a method such as `item` on instances only. Subclasses look up the class's in tables."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -116,18 +129,15 @@ class Read:
     def __get__(self, tensor: Tensor | None, owner: Any = None) -> Any:
         if tensor is None:
             return self.original
-        is_ours = sys._getframe(1).f_code.co_filename.startswith(sites.OWN_FILES)
-        return (
-            self.original.__get__(tensor, owner)
-            if is_ours
-            else functools.partial(read, self.original, tensor)
-        )
+        if sys._getframe(1).f_code.co_filename.startswith(call_sites.OWN_FILES):
+            return self.original.__get__(tensor, owner)
+        return functools.partial(read, self.original, tensor)
 
 
 def settle_buffers() -> None:
-    """After a backward pass."""
-    if gpus.in_use:
-        expect_other_rounding()  # its kernels may add in any order
+    """Keeps the ranks' buffers equal after a backward pass."""
+    if cuda_setup.in_use:
+        expect_other_rounding()  # a GPU's kernels may add in any order
     if not c.policy.sync_norm:
         buffers.average(1 / c.policy.size)
     elif rounds_apart:
@@ -137,7 +147,7 @@ def settle_buffers() -> None:
 def set_num_threads(original: Any, count: int) -> None:
     original(count)
     if has_met and job.is_here() and not job.nested:
-        equalise_threads()
+        agree_on_threads()
 
 
 def install() -> None:

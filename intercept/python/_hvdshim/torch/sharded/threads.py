@@ -1,4 +1,4 @@
-"""Only the main thread can reach the other ranks, so it gathers what it hands to a thread or a process."""
+"""Gathers the tensors that are handed to another thread or process, which cannot reach the other ranks."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ import threading
 import types
 from typing import Any
 
-from _hvdshim import imports
-from _hvdshim.state import job, replace
-from _hvdshim.torch.context import now
-from _hvdshim.torch.native.guards import content_of, is_filled
-from _hvdshim.torch.sharded import Sharded, mirror
+from _hvdshim import import_hooks
+from _hvdshim.patching import replace
+from _hvdshim.step_state import job
+from _hvdshim.torch.sharded.context import now
+from _hvdshim.torch.sharded.replay.guards import content_of, is_filled
+from _hvdshim.torch.sharded.tensor import Sharded, mirror
 
 DEPTH = 6
 
 
 def mirror_all(value: Any, depth: int = DEPTH) -> None:
-    """Other objects are not searched: a library may pass one on only rank 0, and it could lead anywhere."""
+    """Searches only containers and functions. A library may pass on other objects on rank 0 alone."""
     kind = type(value)
     inner: Any = ()
     if kind is Sharded:
@@ -33,7 +34,7 @@ def mirror_all(value: Any, depth: int = DEPTH) -> None:
 
 
 def hand_over(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if now.has_sharded and job.is_here() and not job.nested:
+    if now.has_sharded and job.speaks() and not job.nested:
         mirror_all((args, kwargs, [getattr(owner, name, None) for name in ("_target", "_args", "_kwargs")]))
     return original(owner, *args, **kwargs)
 
@@ -52,4 +53,4 @@ def install() -> None:
         ("multiprocessing.queues", "Queue", "put"),
         *(("multiprocessing.pool", "Pool", name) for name in ("apply_async", "_map_async", "imap")),
     ):
-        imports.after(module, functools.partial(watch, kind, method))
+        import_hooks.after(module, functools.partial(watch, kind, method))

@@ -1,10 +1,10 @@
-"""Native modules: a call that is sure to repeat an earlier one runs on plain tensors, with no dispatch.
+"""Replays ("native modules"): a module call that is sure to repeat an earlier one runs without dispatch.
 
-A call is recorded as the plain operations and collectives that the rules made of it. Sizes in it are the
-global ones, so `x / len(x)` stays right. It is replayed only while its inputs look the same and all Python
-state that it could have read is the same objects as before. A call that changed any such state, read a
-tensor's values or reached outside Python is never replayed. A replay makes the same collectives as dispatch,
-so the ranks need not agree on when to use one.
+A call is recorded as the plain operations and collectives that the rules made of it. The recorded sizes are
+the global ones, so `x / len(x)` stays right. A recording is replayed only while the inputs look the same and
+all Python state that the call could read is the same objects as before. A call that changed such state, read
+a tensor's values or reached outside Python is never replayed. A replay makes the same collectives as
+dispatch, so the ranks need not agree on when to replay.
 """
 
 from __future__ import annotations
@@ -16,17 +16,17 @@ from typing import Any, Callable, cast
 import torch
 from torch import Tensor, nn
 
-from _hvdshim.native import c
-from _hvdshim.state import job
-from _hvdshim.torch.context import now
-from _hvdshim.torch.native.guards import CONSTANTS, Carrier, Guards, Unguardable
-from _hvdshim.torch.native.plan import Plan
-from _hvdshim.torch.native.recorder import Recorder
-from _hvdshim.torch.sharded import Sharded, depth_of
+from _hvdshim.native import log_debug
+from _hvdshim.step_state import job
+from _hvdshim.torch.sharded.context import now
+from _hvdshim.torch.sharded.replay.guards import CONSTANTS, Guards, HistoryHolder, Unguardable
+from _hvdshim.torch.sharded.replay.plan import Plan
+from _hvdshim.torch.sharded.replay.recorder import Recorder
+from _hvdshim.torch.sharded.tensor import Sharded, depth_of
 
 MOST_KEYS, MOST_PLANS = 256, 16
-MOST_REFUSALS = 3  # the first calls may fill caches
-# A recording takes as long as several small steps. Replays earn further ones quickly, other calls slowly.
+MOST_REFUSALS = 3  # more than one, because the first calls may fill caches
+# A recording takes as long as several small steps, so they are rationed. Replays earn more than other calls.
 FIRST_RECORDINGS, EARNED_BY_REPLAY, EARNED_BY_CALL = 8, 1 / 20, 1 / 400
 
 
@@ -35,23 +35,23 @@ class NoKey(Exception):
 
 
 class History:
-    """Of one module."""
+    """The recordings and plans of one module."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
         self.seen: set[Any] = set()
         self.plans: dict[Any, list[Plan]] = {}
         self.guards: Guards | None = None  # from the latest recording
-        self.recordings = float(FIRST_RECORDINGS)  # that it may yet have
+        self.recordings = float(FIRST_RECORDINGS)  # how many more the module may have
         self.refusals = 0  # in a row
 
 
 def history_of(module: nn.Module) -> History:
-    carrier = module._non_persistent_buffers_set
-    if type(carrier) is not Carrier or carrier.history.module() is not module:
-        carrier = vars(module)["_non_persistent_buffers_set"] = Carrier(carrier)
-        carrier.history = History(module)
-    return cast(History, carrier.history)
+    holder = module._non_persistent_buffers_set
+    if type(holder) is not HistoryHolder or holder.history.module() is not module:
+        holder = vars(module)["_non_persistent_buffers_set"] = HistoryHolder(holder)
+        holder.history = History(module)
+    return cast(History, holder.history)
 
 
 def describe(value: Any, inputs: list[Tensor]) -> Any:
@@ -102,7 +102,7 @@ def record(history: History, key: Any, inputs: list[Tensor], module: nn.Module, 
             raise Unguardable(recorder.refusal)
         if describe(given, []) != key[0]:
             raise Unguardable("it changes its arguments")
-        is_covered = guards is not None and guards.cover(recorder.codes)
+        is_covered = guards is not None and guards.codes.issuperset(recorder.codes)
         if guards is None or not is_covered or not guards.hold():
             history.guards = Guards(module, recorder.codes)
             if is_covered:
@@ -110,12 +110,10 @@ def record(history: History, key: Any, inputs: list[Tensor], module: nn.Module, 
             return result
         plan = Plan(recorder, guards, result)
     except (Unguardable, NoKey) as why:
-        c.replica_note(f"{type(module).__name__} is not native: {why}".encode(errors="replace"))
+        log_debug(f"{type(module).__name__} is not native: {why}")
         history.refusals += 1
         return result
-    c.replica_note(
-        f"{type(module).__name__} is native, in {len(recorder.steps)} operations".encode(errors="replace")
-    )
+    log_debug(f"{type(module).__name__} is native, in {len(recorder.steps)} operations")
     history.refusals = 0
     history.plans[key] = [plan, *history.plans.pop(key, [])[:1]]  # training and evaluation may share a key
     if len(history.plans) > MOST_PLANS:

@@ -1,12 +1,11 @@
-"""All Python state that some code could read, and a quick test that it is still the same objects.
+"""Collects all Python state that recorded code could read, and tests quickly that it is unchanged.
 
 Code reaches state through its module, its globals and its closures, and from there by the names that it
-contains. Where it computes names, all attributes count. State that an object keeps in C cannot be guarded.
+contains. If the code computes names, all attributes count. State that an object keeps in C cannot be guarded.
 """
 
 from __future__ import annotations
 
-import collections
 import dis
 import functools
 import itertools
@@ -14,12 +13,13 @@ import operator
 import sys
 import types
 import weakref
+from collections import OrderedDict, deque, namedtuple
 from typing import Any, Iterable, Set
 
 import torch
 from torch import Tensor, nn
 
-from _hvdshim import sites
+from _hvdshim import call_sites
 
 MOST_OBJECTS = 100_000
 CONSTANTS = {
@@ -28,29 +28,11 @@ CONSTANTS = {
 }
 STATELESS = (
     *(types.CodeType, types.WrapperDescriptorType, types.MethodDescriptorType, types.GetSetDescriptorType),
-    *(types.ClassMethodDescriptorType, type(collections.namedtuple("Row", "field").field), torch.finfo),  # type: ignore[attr-defined]
+    *(types.ClassMethodDescriptorType, type(namedtuple("Row", "field").field), torch.finfo),  # type: ignore[attr-defined]
 )
-CONTAINERS = (list, dict, set, collections.deque)
-TRANSPARENT = {
-    object,
-    tuple,
-    frozenset,
-    str,
-    int,
-    collections.OrderedDict,
-    types.SimpleNamespace,
-    *CONTAINERS,
-}
-HARMLESS_TYPES_IN = (
-    "builtins",
-    "collections",
-    "itertools",
-    "functools",
-    "operator",
-    "typing",
-    "types",
-    "torch",
-)
+CONTAINERS = (list, dict, set, deque)
+TRANSPARENT = {object, tuple, frozenset, str, int, OrderedDict, types.SimpleNamespace, *CONTAINERS}
+HARMLESS_TYPES_IN = "builtins collections itertools functools operator typing types torch"
 COMPUTING_NAMES = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -62,9 +44,9 @@ class Unguardable(Exception):
     pass
 
 
-class Carrier(Set[str]):
-    """Takes the place of a set that every module has. Guards may lead back to their module, so only the
-    module can hold them without a leak. A new attribute would end up in its pickles."""
+class HistoryHolder(Set[str]):
+    """Holds a module's history, in place of a set that every module has. Guards may refer to their module, so
+    only the module can hold them without a leak, and a new attribute would end up in its pickles."""
 
     history: Any
 
@@ -74,7 +56,7 @@ class Carrier(Set[str]):
 
 @functools.lru_cache(4096)
 def names_in(code: types.CodeType) -> tuple[set[str], set[str], set[str]]:
-    """All names that it may look up, the global ones, and the modules that it imports."""
+    """All names that the code may look up, the global names among them, and the modules that it imports."""
     steps = list(dis.get_instructions(code))
     texts = {value for value in code.co_consts if isinstance(value, str) and value.isidentifier()}
     return (
@@ -127,9 +109,6 @@ class Guards:
         self.contents = list(map(content_of, self.cells))
         self.metadata = list(map(metadata_of, self.tensors))
 
-    def cover(self, codes: Iterable[types.CodeType]) -> bool:
-        return self.codes.issuperset(codes)
-
     def hold(self) -> bool:
         try:
             return (
@@ -146,7 +125,9 @@ class Guards:
         for code, scope in codes.items():
             _, global_names, imported = names_in(code)
             self.watch_names(scope, global_names)
-            self.waiting += [self.imported(name) for name in imported]
+            if not all(name in sys.modules for name in imported):
+                raise Unguardable("it imports a module")
+            self.waiting += [sys.modules[name] for name in imported]
         self.waiting.append(module)
         visited: dict[int, Any] = {}
         while self.waiting:
@@ -157,12 +138,6 @@ class Guards:
             if len(visited) + len(self.waiting) > MOST_OBJECTS:
                 raise Unguardable("it reaches too much")
 
-    @staticmethod
-    def imported(name: str) -> Any:
-        if name not in sys.modules:
-            raise Unguardable("it imports a module")
-        return sys.modules[name]
-
     def watch_names(self, owner: Any, names: Iterable[str], follows: Any = None) -> None:
         for name in filter(owner.__contains__, names):
             self.owners.append(owner)
@@ -171,7 +146,7 @@ class Guards:
                 self.waiting.append(owner[name])
 
     def watch_namespace(self, space: Any, is_trusted: bool, follows: Any = None) -> None:
-        """A module's or a class's. PyTorch's own are not looked up by computed names."""
+        """Guards the namespace of a module or a class. PyTorch's are not read by computed names."""
         self.sized.append(space)
         self.watch_names(space, self.names, follows)
         if self.computes_names and not is_trusted:
@@ -185,7 +160,7 @@ class Guards:
             self.visit_class(value)
         elif issubclass(kind, types.ModuleType):
             is_trusted = is_of_torch(value.__name__)
-            # What else PyTorch's modules hold is used through calls, which the recorder sees.
+            # Anything else in PyTorch's modules is used through calls, which the recorder sees.
             follows = (types.ModuleType, types.FunctionType, *CONTAINERS) if is_trusted else None
             self.watch_namespace(vars(value), is_trusted or value.__name__ == "math", follows)
         elif kind is types.FunctionType:
@@ -201,7 +176,7 @@ class Guards:
             self.waiting += [value.func, value.args, value.keywords]
         elif kind is weakref.ref:
             self.waiting.append(value())
-        elif not issubclass(kind, (Carrier, *STATELESS)) and not self.is_numpy_constant(value):
+        elif not issubclass(kind, (HistoryHolder, *STATELESS)) and not self.is_numpy_constant(value):
             self.visit_instance(value)
 
     @staticmethod
@@ -221,7 +196,7 @@ class Guards:
             if is_written_in_python(base):
                 if not issubclass(base, Tensor):
                     self.watch_namespace(vars(base), is_of_torch(base.__module__))
-            elif base.__module__.partition(".")[0].lstrip("_") not in HARMLESS_TYPES_IN:
+            elif base.__module__.partition(".")[0].lstrip("_") not in HARMLESS_TYPES_IN.split():
                 raise Unguardable(f"it reaches the type {base.__name__}")
 
     def visit_function(self, function: Any) -> None:
@@ -229,7 +204,7 @@ class Guards:
             cells = [cell for cell in function.__closure__ or () if is_filled(cell)]
             self.cells += cells
             self.waiting += [*map(content_of, cells), function.__defaults__, function.__kwdefaults__]
-        if not sites.is_framework(function.__code__.co_filename):
+        if not call_sites.is_framework(function.__code__.co_filename):
             self.sized.append(vars(function))
             self.watch_names(vars(function), self.names)
 

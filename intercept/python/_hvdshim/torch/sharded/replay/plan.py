@@ -1,4 +1,4 @@
-"""A recording, as a straight function of plain tensors."""
+"""Turns a recording into a plan: a straight-line Python function of plain tensors."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from typing import Any, Callable, Iterator
 import torch
 from torch import Tensor
 
-from _hvdshim import parameters, sites
-from _hvdshim.native import refuse
-from _hvdshim.state import job
-from _hvdshim.torch.context import now
-from _hvdshim.torch.native.guards import CONSTANTS, Guards, Unguardable
-from _hvdshim.torch.native.recorder import Recorder, Slot, Step, name_of, plain_of
-from _hvdshim.torch.placement import Placement
-from _hvdshim.torch.rules.pointwise import with_own_stream
-from _hvdshim.torch.sharded import Sharded, Source, as_view, shard, wrap
+from _hvdshim import call_sites
+from _hvdshim.native import c, refuse
+from _hvdshim.step_state import job
+from _hvdshim.torch import parameters
+from _hvdshim.torch.sharded import operand_check
+from _hvdshim.torch.sharded.context import now
+from _hvdshim.torch.sharded.placement import Placement
+from _hvdshim.torch.sharded.replay.guards import CONSTANTS, Guards, Unguardable
+from _hvdshim.torch.sharded.replay.recorder import Recorder, Slot, Step, name_of, plain_of
+from _hvdshim.torch.sharded.rules.pointwise import with_own_stream
+from _hvdshim.torch.sharded.tensor import Sharded, Source, as_view, shard, wrap
 
-SHORTCUT = "hvdshim inputs"  # in a node's metadata: where the search for leaves goes on
+SHORTCUT = "hvdshim inputs"  # key in an autograd node's metadata: where the search for leaves continues
 
 Builder = Callable[[Any, Any, Any], Any]  # takes the inputs, the results, and the tensors made so far
 
@@ -32,11 +34,14 @@ def slots_in(value: Any) -> Iterator[Slot]:
 
 
 def reshaped(name: str) -> None:
-    refuse(f"the shape that {name} gives depends on the data, which the model called at {sites.line()} hides")
+    refuse(
+        f"the shape that {name} gives depends on the data, which the model called at "
+        f"{call_sites.line()} hides"
+    )
 
 
 class Writer:
-    """Writes the function's source. Everything but literals goes into its globals."""
+    """Writes the source of a plan's function. Every value but a literal goes into the function's globals."""
 
     def __init__(self, outside: dict[Slot, Tensor]) -> None:
         self.outside = outside
@@ -59,9 +64,8 @@ class Writer:
         if kind is slice:
             return f"slice{self.spell((value.start, value.stop, value.step), is_ours)}"
         if kind is dict:
-            return (
-                "{" + "".join(f"{key!r}: {self.spell(item, is_ours)}, " for key, item in value.items()) + "}"
-            )
+            items = "".join(f"{key!r}: {self.spell(item, is_ours)}, " for key, item in value.items())
+            return "{" + items + "}"
         if kind is tuple or kind is list:
             items = "".join(f"{self.spell(item, is_ours)}, " for item in value)
             return f"({items})" if kind is tuple else f"[{items}]"
@@ -78,11 +82,8 @@ class Writer:
         return "_" if result is None else f"t{result.number}"
 
     def statement(self, step: Step, wraps: Callable[[Any], Any]) -> str:
-        function, name, is_ours = (
-            step.function,
-            name_of(step.function),
-            hasattr(step.function, "is_primitive"),
-        )
+        function, name = step.function, name_of(step.function)
+        is_ours = hasattr(function, "is_primitive")
         words = [self.spell(value, is_ours) for value in step.args]
         words += [f"{key}={self.spell(value, is_ours)}" for key, value in step.kwargs.items()]
         if function.__name__ == "__get__":
@@ -98,7 +99,7 @@ class Writer:
         return f"{self.target(step.result)} = {call}"
 
     def function(self, inputs: int, steps: list[Step], results: list[Slot], wraps: Any) -> Any:
-        """It drops each tensor after its last use, as the module's own code would."""
+        """Compiles the steps. Each tensor is dropped after its last use, as in the module's own code."""
         needed, lines = {*results, *self.outside}, []
         for step in reversed(steps):
             ending = sorted(set(slots_in(step[1:4])) - needed)
@@ -120,6 +121,9 @@ class Plan:
         self.guards, self.work, self.divided_work = guards, recorder.work, recorder.divided_work
         self.results: list[Slot] = []
         self.build = self.builder(result, recorder)
+        self.result_count, self.reads = len(self.results), recorder.reads
+        self.results += [slot for slot, _, _ in self.reads]
+        self.factor, self.term = operand_check.combine(recorder.digests)
         guarded = set(map(id, guards.tensors))
         if not guarded.issuperset(map(id, recorder.outside.values())):
             raise Unguardable("it uses a tensor from elsewhere")
@@ -129,7 +133,7 @@ class Plan:
         self.compiler, self.draws_shared = recorder.compiler, recorder.draws_shared
         self.run = self.compile()
         self.has_known_leaves = all(
-            parameters.is_adopted(tensor) for tensor in recorder.outside.values() if tensor.requires_grad
+            parameters.is_registered(tensor) for tensor in recorder.outside.values() if tensor.requires_grad
         )
 
     def compile(self) -> Any:
@@ -148,13 +152,13 @@ class Plan:
         compiled = self.compiler(Writer(outside).function(inputs, steps, self.results, torch._dynamo.disable))
 
         def run(*given: Tensor) -> Any:
-            with job.set_for_now(nested=True):  # graphs are modules too
+            with job.set_for_now(nested=True):  # compiled graphs are modules too
                 return own(compiled, devices[0], given, {}) if is_joined else compiled(*given)
 
         return run
 
     def builder(self, value: Any, recorder: Recorder) -> Builder:
-        """For a function that makes the call's result anew."""
+        """Returns a function that rebuilds the call's result from a replay's tensors."""
         kind = type(value)
         if isinstance(value, Tensor):
             return self.tensor_builder(value, recorder)
@@ -185,9 +189,8 @@ class Plan:
 
         def build(inputs: Any, results: Any, made: dict[int, Sharded]) -> Sharded:
             if key not in made:
-                made[key] = (
-                    shard(results[at], placement) if is_mirrored else wrap(results[at], placement, shape)
-                )
+                plain = results[at]
+                made[key] = shard(plain, placement) if is_mirrored else wrap(plain, placement, shape)
                 made[key].depth = depth
                 if parent:
                     as_view(made[key], Source(parent(inputs, results, made), *way))
@@ -202,6 +205,11 @@ class Plan:
         plain = [plain_of(tensor) for tensor in inputs]
         edges = [tensor.grad_fn or tensor for tensor in plain if tensor.requires_grad]
         results = self.run(*plain)
+        c.operands.digest = c.operands.digest * self.factor + self.term
+        if self.reads:
+            for tensor, (_, most, site) in zip(results[self.result_count :], self.reads):
+                operand_check.read(tensor, most, site)
+            results = results[: self.result_count]
         now.work += self.work
         now.divided_work += self.divided_work
         for result in results if self.has_known_leaves else ():

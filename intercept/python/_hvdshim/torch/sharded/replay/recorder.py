@@ -1,4 +1,4 @@
-"""Watches one call of a module: its operations on plain tensors, its Python code, and its calls into C."""
+"""Records one call of a module: its operations on plain tensors, its Python code, and its calls into C."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from _hvdshim import sites
-from _hvdshim.torch.context import now
-from _hvdshim.torch.sharded import Sharded, dispatch, each_tensor, map_tensors
+from _hvdshim import call_sites
+from _hvdshim.torch.sharded.context import now
+from _hvdshim.torch.sharded.dispatch import dispatch
+from _hvdshim.torch.sharded.tensor import Sharded, each_tensor, map_tensors
 
-# Their code only passes a call on to the function mode.
+# The code in these files only passes a call on to the function mode.
 FORWARDING = (
     "/torch/overrides.py",
     "/torch/nn/functional.py",
@@ -26,14 +27,14 @@ FORWARDING = (
     "/torch/_jit_internal.py",
     "/torch/_VF.py",
 )
-# What a plan's key and guards settle about a tensor.
+# Queries of a tensor whose answers are fixed by a plan's key and guards.
 METADATA = """
     shape size dim ndim ndimension numel nelement __len__ dtype device layout requires_grad is_cuda is_cpu
     is_meta is_nested is_sparse is_sparse_csr is_quantized is_mkldnn is_floating_point is_complex
     element_size itemsize stride is_contiguous __hash__ type
 """
 ASKED_BY_RULES = {"data_ptr", "_version", "is_leaf", "retains_grad", "_backward_hooks"}
-# These change nothing, and read only their arguments or what a plan's key holds.
+# These C functions change nothing, and read only their arguments or what a plan's key holds.
 PURE = """
     abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min next pow repr
     round setattr sorted sum vars is_grad_enabled is_inference_mode_enabled get_default_dtype
@@ -42,7 +43,7 @@ PURE = """
     _has_torch_function_variadic _log_api_usage_once
 """
 PURE_OWNERS = (str, int, float, tuple, list, dict, set, frozenset, slice, range, collections.deque)
-READING_INDICES = ("tensor_split", "pack_padded", "pad_packed")  # without an operator that says so
+READING_INDICES = ("tensor_split", "pack_padded", "pad_packed")  # read values without a tagged operator
 SHAPED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -57,7 +58,7 @@ class Step(NamedTuple):
     args: Any  # with slots in place of tensors
     kwargs: Any
     result: Any
-    shapes: Any = None  # of its results, if it takes indices or a mask
+    shapes: Any = None  # of the results, if the operation takes indices or a mask
 
 
 def name_of(function: Any) -> str:
@@ -68,12 +69,11 @@ def name_of(function: Any) -> str:
 def is_pure(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, PURE_OWNERS) or any(owner is kind for kind in (*PURE_OWNERS, object)):
-        return True  # the guards show what it has changed
+        return True  # the guards will show what the method has changed
     module = getattr(owner, "__name__", None) if isinstance(owner, types.ModuleType) else function.__module__
     package = str(module).partition(".")[0]
-    return package in ("math", "_operator") or (
-        package in ("builtins", "torch") and function.__name__ in PURE.split()
-    )
+    is_listed = package in ("builtins", "torch") and function.__name__ in PURE.split()
+    return is_listed or package in ("math", "_operator")
 
 
 def is_composite(operator: Any) -> bool:
@@ -84,7 +84,7 @@ def is_composite(operator: Any) -> bool:
 
 
 class Operators(TorchDispatchMode):
-    """Sees what a function does below, and the operators that no function accounts for."""
+    """Sees the ATen operators below each function, and any operator that C++ code calls directly."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -102,10 +102,8 @@ class Operators(TorchDispatchMode):
             if torch.is_inference_mode_enabled() and is_composite(operator):
                 with self:
                     return operator.decompose(*args, **(kwargs or {}))
-            is_draw = (
-                torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
-            )
-            recorder.draws_shared |= is_draw and not recorder.in_primitive
+            if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name():
+                recorder.draws_shared |= not recorder.in_primitive
             return operator(*args, **(kwargs or {}))
         finally:
             recorder.depth -= 1
@@ -123,13 +121,15 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.inputs = inputs
         self.refusal = ""
-        self.codes: dict[types.CodeType, dict[str, Any]] = {}  # with their globals
+        self.codes: dict[types.CodeType, dict[str, Any]] = {}  # the code that ran, with its globals
         self.steps: list[Step] = []
         self.outside: dict[Slot, Tensor] = {}  # weights, buffers and constants
         self.slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
+        self.digests: list[int] = []  # the operations that operand_check.py has noted
+        self.reads: list[tuple[Slot, int, int]] = []  # the tensors that operand_check.py has noted
         self.count = 0
         self.depth = self.in_rules = self.in_primitive = 0
-        self.unexplained: Any = None  # a C function that is running, and has not reached the mode
+        self.unexplained: Any = None  # a running C function that has not reached this mode
         self.compiler = now.compiler
         self.draws_shared = False
         self.work = self.divided_work = 0
@@ -155,7 +155,7 @@ class Recorder(TorchFunctionMode):
 
     def on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
         file = frame.f_code.co_filename
-        if self.depth or self.in_rules or file.startswith(sites.OWN_FILES) or file.endswith(FORWARDING):
+        if self.depth or self.in_rules or file.startswith(call_sites.OWN_FILES) or file.endswith(FORWARDING):
             return
         if event == "call":
             if not frame.f_back or not frame.f_back.f_code.co_filename.endswith(FORWARDING):
@@ -240,5 +240,5 @@ class Recorder(TorchFunctionMode):
 
 
 def plain_of(tensor: Any) -> Tensor:
-    """What a plan takes in place of an input."""
+    """The plain tensor that a plan takes in place of an input."""
     return tensor if type(tensor) is not Sharded else tensor.whole if tensor.mirrored else tensor.rows

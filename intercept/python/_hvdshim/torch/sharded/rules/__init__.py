@@ -1,7 +1,7 @@
-"""The table of operations that run on each rank's rows.
+"""The rules, which run operations on each rank's rows.
 
-A rule gets the function and its arguments, with no mirrored tensor among them. It raises `Miss` before it has
-changed anything if it does not apply. What it decides must rest on global shapes, so that all ranks agree.
+A rule gets the function and its arguments, with no mirrored tensor among them. If it does not apply, it
+raises `Miss` before it has changed anything. It must decide by global shapes only, so that all ranks agree.
 """
 
 from __future__ import annotations
@@ -10,14 +10,5 @@ import importlib
 
 
 def install() -> None:
-    for name in (
-        "pointwise",
-        "describing",
-        "views",
-        "indexing",
-        "reductions",
-        "products",
-        "layers",
-        "losses",
-    ):
+    for name in ("pointwise", "metadata", "views", "indexing", "reductions", "matmul", "layers", "losses"):
         importlib.import_module(f"{__name__}.{name}")

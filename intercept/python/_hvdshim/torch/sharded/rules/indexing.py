@@ -1,4 +1,4 @@
-"""Indexing."""
+"""Rules for indexing, gathering and scattering."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim import sites
-from _hvdshim.torch import collectives
-from _hvdshim.torch.context import forbid_replay
-from _hvdshim.torch.placement import Placement, split_into
-from _hvdshim.torch.rules.table import (
+from _hvdshim import call_sites
+from _hvdshim.torch.sharded import collectives
+from _hvdshim.torch.sharded.context import forbid_replay
+from _hvdshim.torch.sharded.dispatch import WRITES
+from _hvdshim.torch.sharded.placement import Placement, at_dim, split_into
+from _hvdshim.torch.sharded.rules.table import (
     NAMES,
-    at_dim,
     broadcast,
     dimension,
     divided_along,
@@ -23,8 +23,8 @@ from _hvdshim.torch.rules.table import (
     need,
     rule,
 )
-from _hvdshim.torch.rules.views import view_of
-from _hvdshim.torch.sharded import WRITES, Sharded, fit, whole, wrap
+from _hvdshim.torch.sharded.rules.views import view_of
+from _hvdshim.torch.sharded.tensor import Sharded, fit, whole, wrap
 
 ALL = slice(None)
 INDEX_TYPES = (torch.int64, torch.int32)
@@ -37,14 +37,13 @@ def is_list_of_indices(item: Any) -> bool:
 
 
 def local_key(x: Sharded, given: Any) -> tuple[tuple[Any, ...], Placement, bool]:
-    """For a key that keeps all rows. Also gives the result's placement, and whether that is a view."""
+    """Localises a key that keeps all rows. Also returns the result's placement, and whether it is a view."""
     key = list(given) if type(given) is tuple else [given]
     lists = 0
     for at, item in enumerate(key):
         if type(item) is slice:
-            key[at] = slice(
-                *(end if end is None else integer(end) for end in (item.start, item.stop, item.step))
-            )
+            ends = item.start, item.stop, item.step
+            key[at] = slice(*(end if end is None else integer(end) for end in ends))
         elif is_list_of_indices(item):
             lists += 1
         elif item is not None and item is not ...:
@@ -56,10 +55,8 @@ def local_key(x: Sharded, given: Any) -> tuple[tuple[Any, ...], Placement, bool]
     need(len(gaps) <= 1 and missing >= 0)
     gap = gaps[0] if gaps else len(key)
     key[gap : gap + 1] = [ALL] * missing
-    at, length = (
-        [at for at, item in enumerate(key) if item is not None][x.placement.dim],
-        x.global_shape[x.placement.dim],
-    )
+    at = [at for at, item in enumerate(key) if item is not None][x.placement.dim]
+    length = x.global_shape[x.placement.dim]
     need(type(key[at]) is slice and key[at].indices(length) == (0, length, 1))
     key[at] = ALL
     return tuple(key), at_dim(x.placement, sum(type(item) is not int for item in key[:at])), not lists
@@ -88,12 +85,11 @@ def get_item(function: Any, args: Any, kwargs: Any) -> Any:
     x, key = args
     if is_mask_of_rows(key, x):
         return select_by_mask(x, key)
-    if type(x) is not Sharded and type(key) is Sharded and key.dtype in INDEX_TYPES:  # a table
+    if type(x) is not Sharded and type(key) is Sharded and key.dtype in INDEX_TYPES:  # a table lookup
         return wrap(x[key.rows], key.placement)
     key, placement, is_view = local_key(first(args), key)
-    return (
-        view_of(x.rows[key], placement, function, (x, key), {}) if is_view else wrap(x.rows[key], placement)
-    )
+    rows = x.rows[key]
+    return view_of(rows, placement, function, (x, key), {}) if is_view else wrap(rows, placement)
 
 
 @rule("T.__setitem__")
@@ -116,14 +112,15 @@ def index_select(function: Any, args: Any, kwargs: Any) -> Any:
     x, dim, index = args[0], dimension(args[1], args[0].dim()), args[2]
     if type(x) is Sharded and x.placement.dim != dim:
         return wrap(function(x.rows, dim, whole(index)), x.placement)
-    # Each rank takes some of the indices, as of the edges of a graph.
+    # Each rank takes some of the indices, such as the edges in a graph network.
     need(index.dim() == 1 and x.layout == torch.strided)
     placement = divided_along(index, 0)
     return wrap(function(whole(x), dim, fit(index, placement)), at_dim(placement, dim))
 
 
+@rule("index_add index_add_")
 def add_into_replicated(function: Any, args: Any, kwargs: Any) -> Any:
-    """Rows are added to places in a replicated tensor, as messages are to the nodes of a graph."""
+    """Adds rows into a replicated tensor, as a graph network adds messages to its nodes."""
     need(len(args) == 4 and not kwargs and type(args[3]) is Sharded and type(args[0]) is not Sharded)
     target, dim, index, source = args
     placement, name = source.placement, NAMES[function].rstrip("_")
@@ -131,16 +128,13 @@ def add_into_replicated(function: Any, args: Any, kwargs: Any) -> Any:
     need(index.shape == (source.shape if name == "scatter_add" else (source.shape[placement.dim],)))
     own = fit(index, placement if name == "scatter_add" else at_dim(placement, 0))
     part = getattr(torch.zeros_like(target), f"{name}_")(dim, own, source.rows)
-    total = collectives.allreduce(part, sites.site())
+    total = collectives.allreduce(part, call_sites.site())
     return target.add_(total) if function in WRITES else target + total
-
-
-rule("index_add index_add_")(add_into_replicated)
 
 
 @rule("gather scatter scatter_ scatter_add scatter_add_")
 def by_index(function: Any, args: Any, kwargs: Any) -> Any:
-    """Each element stays in its row."""
+    """A gather or scatter along another dimension than the batch's keeps each element in its row."""
     need(len(args) >= 3 or "index" in kwargs)
     adds_rows = "add" in NAMES[function] and len(args) == 4 and type(args[3]) is Sharded
     if adds_rows and dimension(args[1], args[0].dim()) == args[3].placement.dim:

@@ -1,54 +1,48 @@
-"""The functions behind torch.nn's layers."""
+"""Rules for the functions behind torch.nn's layers."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from torch import Tensor
 
-from _hvdshim import norm, sites
+from _hvdshim import call_sites
 from _hvdshim.native import c
-from _hvdshim.torch import collectives
-from _hvdshim.torch.context import primitive
-from _hvdshim.torch.placement import Placement
-from _hvdshim.torch.rules.pointwise import dropping
-from _hvdshim.torch.rules.table import (
+from _hvdshim.torch import batchnorm
+from _hvdshim.torch.sharded import collectives
+from _hvdshim.torch.sharded.context import primitive
+from _hvdshim.torch.sharded.placement import at_dim
+from _hvdshim.torch.sharded.rules.pointwise import dropping
+from _hvdshim.torch.sharded.rules.table import (
     NAMES,
     argument,
-    at_dim,
     broadcast,
     divided_along,
     first,
-    functions,
     leader,
     need,
     replicated,
     rule,
 )
-from _hvdshim.torch.sharded import RULES, Sharded, fit, map_tensors, whole, wrap
+from _hvdshim.torch.sharded.tensor import Sharded, fit, map_tensors, whole, wrap
 
+# "#" stands for the number of spatial dimensions. A sample has those, and its channels.
+SPATIAL = """F.conv#d F.conv_transpose#d F.max_pool#d F.max_pool#d_with_indices F.avg_pool#d
+    F.adaptive_avg_pool#d F.adaptive_max_pool#d"""
 
-def spatial(names: str, extra: int) -> dict[str, int]:
-    return {names.replace("#", str(dims)): dims + extra for dims in (1, 2, 3)}
-
-
-# How many of the last dimensions one sample has. 0 is for a layer that needs the batch in the first.
+# How many trailing dimensions one sample has. 0 means that the layer needs the batch in dimension 0.
 SAMPLE_DIMS = {
-    function: dims
-    for names, dims in {
-        "F.linear": 1,
-        "tril triu": 2,
-        "F.pixel_shuffle F.pixel_unshuffle F.unfold": 3,
-        **spatial("F.conv#d F.conv_transpose#d F.max_pool#d F.max_pool#d_with_indices F.avg_pool#d", 1),
-        **spatial("F.adaptive_avg_pool#d F.adaptive_max_pool#d", 1),
-        "F.group_norm F.interpolate F.prelu F.local_response_norm": 0,
-    }.items()
-    for function in functions(names)
+    "F.linear": 1,
+    "tril triu": 2,
+    "F.pixel_shuffle F.pixel_unshuffle F.unfold": 3,
+    **{SPATIAL.replace("#", str(dims)): dims + 1 for dims in (1, 2, 3)},
+    "F.group_norm F.interpolate F.prelu F.local_response_norm": 0,
 }
 
 
-def on_samples(function: Any, args: Any, kwargs: Any, dims: int) -> Any:
+def on_samples(dims: int, function: Any, args: Any, kwargs: Any) -> Any:
     x = first(args)
     placement, batch_dims = x.placement, len(x.global_shape) - dims if dims else 1
     if placement.dim >= batch_dims:
@@ -61,31 +55,28 @@ def on_samples(function: Any, args: Any, kwargs: Any, dims: int) -> Any:
     return x if result is x.rows else map_tensors(lambda each: wrap(each, placement), result)
 
 
-def per_sample(function: Any, args: Any, kwargs: Any) -> Any:
-    return on_samples(function, args, kwargs, SAMPLE_DIMS[function])
-
-
-RULES.update(dict.fromkeys(SAMPLE_DIMS, per_sample))
+for _names, _dims in SAMPLE_DIMS.items():
+    rule(_names)(functools.partial(on_samples, _dims))
 
 
 @rule("F.layer_norm F.rms_norm torch.layer_norm")
 def layer_norm(function: Any, args: Any, kwargs: Any) -> Any:
     shape = argument(args, kwargs, 1, "normalized_shape")
     need(isinstance(shape, (tuple, list)) and shape)
-    return on_samples(function, args, kwargs, len(shape))
+    return on_samples(len(shape), function, args, kwargs)
 
 
 @rule("F.pad")
 def pad(function: Any, args: Any, kwargs: Any) -> Any:
     widths = argument(args, kwargs, 1, "pad")
     need(widths and all(type(width) is int for width in widths))
-    return on_samples(function, args, kwargs, len(widths) // 2)
+    return on_samples(len(widths) // 2, function, args, kwargs)
 
 
 @rule("F.instance_norm")
 def instance_norm(function: Any, args: Any, kwargs: Any) -> Any:
     need(len(args) == 1 and (kwargs["running_mean"] is None or not kwargs["use_input_stats"]))
-    return on_samples(function, args, kwargs, 0)
+    return on_samples(0, function, args, kwargs)
 
 
 @rule("F.embedding F.one_hot")
@@ -93,7 +84,7 @@ def embedding(function: Any, args: Any, kwargs: Any) -> Any:
     x = first(args)
     if NAMES[function] == "one_hot":
         classes = argument(args, kwargs, 1, "num_classes", -1)
-        need(type(classes) is int and classes > 0)  # otherwise it looks at all rows
+        need(type(classes) is int and classes > 0)  # otherwise one_hot infers it from all rows
     need(kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq"))
     rest, kwargs = replicated(args[1:], kwargs)
     return wrap(function(x.rows, *rest, **kwargs), x.placement)
@@ -112,7 +103,7 @@ def synchronised_norm(rows: Tensor, state: Any, momentum: float, eps: float, sit
     collectives.begin(rows)
     c.site_enter(site)
     running_mean, running_var, weight, bias = state
-    return norm.normalise(rows, running_mean, running_var, weight, bias, momentum, eps)
+    return batchnorm.normalise(rows, running_mean, running_var, weight, bias, momentum, eps)
 
 
 @rule("F.batch_norm")
@@ -124,9 +115,8 @@ def batch_norm(function: Any, args: Any, kwargs: Any) -> Any:
     placement = x.placement if x.placement.dim != 1 else divided_along(x, 0)
     rows = fit(x, placement)
     if kwargs["training"] and c.policy.sync_norm:
-        return wrap(
-            synchronised_norm(rows, state, kwargs["momentum"], kwargs["eps"], sites.site()), placement
-        )
+        result = synchronised_norm(rows, state, kwargs["momentum"], kwargs["eps"], call_sites.site())
+        return wrap(result, placement)
     return wrap(function(rows, *args[1:], **kwargs), placement)
 
 
@@ -135,9 +125,7 @@ def attention(function: Any, args: Any, kwargs: Any) -> Any:
     need(len(args) >= 3 and args[0].dim() >= 3 and all(tensor.dim() == args[0].dim() for tensor in args[:3]))
     query = args[0]
     need(query.dim() > 3 or not kwargs.get("enable_gqa"))
-    need(
-        all(tensor.dim() <= query.dim() for tensor in (*args, *kwargs.values()) if isinstance(tensor, Tensor))
-    )
+    need(all(each.dim() <= query.dim() for each in (*args, *kwargs.values()) if isinstance(each, Tensor)))
     placement = divided_along(query, 0)
     parts = [broadcast(value, placement, query.dim(), len(query)) for value in args]
     options = {key: broadcast(value, placement, query.dim(), len(query)) for key, value in kwargs.items()}
@@ -153,7 +141,7 @@ def multi_head_attention(function: Any, args: Any, kwargs: Any) -> Any:
     need(padding is None or len(padding) == query.shape[1])
     placement = divided_along(query, 1)
     by_sample = at_dim(placement, 0)
-    # It projects all three at once if they are one tensor.
+    # PyTorch projects query, key and value at once if they are one tensor, so keep them identical.
     parts = {id(tensor): tensor for tensor in args[:3]}
     parts = {key: fit(tensor, placement) for key, tensor in parts.items()}
     rest, options = replicated(args[3:], {**kwargs, "attn_mask": None, "key_padding_mask": None})
@@ -181,7 +169,7 @@ def recurrent(function: Any, args: Any, kwargs: Any) -> Any:
 @rule("torch.lstm_cell torch.gru_cell torch.rnn_tanh_cell torch.rnn_relu_cell")
 def recurrent_cell(function: Any, args: Any, kwargs: Any) -> Any:
     need(len(args) > 2 and not kwargs)
-    placement: Placement = divided_along(args[0], 0)
+    placement = divided_along(args[0], 0)
     inputs = map_tensors(lambda tensor: fit(tensor, placement), args[:2])
     result = function(*inputs, *map_tensors(whole, args[2:]))
     return map_tensors(lambda rows: wrap(rows, placement), result)

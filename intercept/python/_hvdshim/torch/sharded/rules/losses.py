@@ -1,4 +1,4 @@
-"""PyTorch's loss functions: its own kernel on the rows, and one collective."""
+"""Rules for PyTorch's loss functions: PyTorch's own kernel on the rows, and then one collective."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import _reduction
 
-from _hvdshim import sites
-from _hvdshim.torch import collectives
-from _hvdshim.torch.placement import Placement
-from _hvdshim.torch.rules.reductions import HALVES
-from _hvdshim.torch.rules.table import NAMES, at_dim, broadcast, leader, need, replicated, rule
-from _hvdshim.torch.sharded import fit, wrap
+from _hvdshim import call_sites
+from _hvdshim.torch.sharded import collectives
+from _hvdshim.torch.sharded.placement import Placement, at_dim
+from _hvdshim.torch.sharded.rules.reductions import HALVES
+from _hvdshim.torch.sharded.rules.table import NAMES, broadcast, leader, need, replicated, rule
+from _hvdshim.torch.sharded.tensor import fit, wrap
 
 
 def take_reduction(kwargs: Any) -> tuple[str, dict[str, Any]]:
@@ -26,16 +26,16 @@ def take_reduction(kwargs: Any) -> tuple[str, dict[str, Any]]:
 def reduce(
     function: Any, parts: Any, options: Any, how: str, placement: Placement, count: Callable[[], Any]
 ) -> Tensor:
-    """`placement` is that of the terms, and `count` gives what this rank's add to a mean's divisor."""
+    """`placement` is that of the loss's terms. `count` returns this rank's part of a mean's divisor."""
     need(how in ("none", "sum", "mean"))
     if how == "none":
         return wrap(function(*parts, reduction="none", **options), placement)
-    if parts[0].dtype in HALVES:  # their sum could overflow where the mean does not
+    if parts[0].dtype in HALVES:  # a half-precision sum could overflow where the mean does not
         terms = function(*parts, reduction="none", **options)
         total, dtype = terms.sum(dtype=torch.float32), terms.dtype
     else:
         total, dtype = function(*parts, reduction="sum", **options), None
-    site = sites.site()
+    site = call_sites.site()
     result = collectives.allreduce(total, site) if how == "sum" else collectives.mean(total, count(), site)
     return result if dtype is None else result.to(dtype)
 
@@ -48,10 +48,8 @@ def by_element(function: Any, args: Any, kwargs: Any) -> Any:
     x, name, (how, options) = leader(args), NAMES[function], take_reduction(kwargs)
     need(all(tensor.shape == x.shape for tensor in args) and x.numel() and not x.rows.is_complex())
     need(name.startswith("binary") or options.get("weight") is None)
-    dim = x.placement.dim
-    options = {
-        key: broadcast(value, x.placement, x.dim() - dim, x.shape[dim]) for key, value in options.items()
-    }
+    from_end, length = x.dim() - x.placement.dim, x.global_shape[x.placement.dim]
+    options = {key: broadcast(value, x.placement, from_end, length) for key, value in options.items()}
     parts = [fit(tensor, x.placement) for tensor in args]
     if how == "batchmean" and name == "kl_div":
         return reduce(function, parts, options, "sum", x.placement, int) / len(x)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Rules for matrix products."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim import sites
-from _hvdshim.torch import collectives
-from _hvdshim.torch.rules.table import NAMES, at_dim, broadcast, divided_along, leader, need, rule
-from _hvdshim.torch.sharded import Sharded, fit, whole, wrap
+from _hvdshim import call_sites
+from _hvdshim.torch.sharded import collectives
+from _hvdshim.torch.sharded.placement import at_dim
+from _hvdshim.torch.sharded.rules.table import NAMES, broadcast, divided_along, leader, need, rule
+from _hvdshim.torch.sharded.tensor import Sharded, fit, whole, wrap
 
 
 def contract(function: Any, a: Sharded, b: Tensor) -> Tensor:
-    """The rows lie in the dimension that is summed over, as in x.T @ x."""
+    """For a product that sums over the sharded dimension, as x.T @ x does."""
     need(b.dim() >= 2 and b.shape[-2] == a.shape[-1] and a.dtype in (torch.float32, torch.float64))
-    return collectives.allreduce(function(a.rows, fit(b, at_dim(a.placement, b.dim() - 2))), sites.site())
+    part = function(a.rows, fit(b, at_dim(a.placement, b.dim() - 2)))
+    return collectives.allreduce(part, call_sites.site())
 
 
 @rule("matmul T.__matmul__ mm bmm")
 def matmul(function: Any, args: Any, kwargs: Any) -> Any:
-    need(
-        len(args) == 2 and all(isinstance(value, Tensor) and value.layout == torch.strided for value in args)
-    )
+    need(len(args) == 2 and all(isinstance(each, Tensor) and each.layout == torch.strided for each in args))
     a, b = args
     need(a.dim() >= 2 and b.dim() >= 1)
     x = leader(args)
@@ -49,9 +49,8 @@ def add_product(function: Any, args: Any, kwargs: Any) -> Any:
     bias, a, b = args
     need(b.layout == torch.strided and (a.dim() == 2 or len(a) == len(b)))
     bias = broadcast(bias, a.placement, a.dim(), len(a))
-    return wrap(
-        function(bias, a.rows, whole(b) if a.dim() == 2 else fit(b, a.placement), **kwargs), a.placement
-    )
+    rows = function(bias, a.rows, whole(b) if a.dim() == 2 else fit(b, a.placement), **kwargs)
+    return wrap(rows, a.placement)
 
 
 def spell_out(equation: str, operands: Any) -> tuple[list[str], str]:
@@ -75,7 +74,7 @@ def einsum(function: Any, args: Any, kwargs: Any) -> Any:
     x, (terms, result) = leader(operands), spell_out(args[0], operands)
     label = next(term for term, tensor in zip(terms, operands) if tensor is x)[x.placement.dim]
     need(result.count(label) == 1 and all(term.count(label) <= 1 for term in terms))
-    need(len(operands) > 1)  # with one, the result may be a view
+    need(len(operands) > 1)  # with one operand, the result may be a view
     length = x.global_shape[x.placement.dim]
     parts = [
         broadcast(tensor, x.placement, len(term) - term.index(label), length)

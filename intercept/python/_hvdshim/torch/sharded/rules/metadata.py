@@ -1,4 +1,4 @@
-"""Operations that need no values of a tensor, and those that hand out its memory."""
+"""Rules for operations that need no values of a tensor, and for those that hand out its memory."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from _hvdshim.torch.rules.table import NAMES, first, need, rule
-from _hvdshim.torch.sharded import Sharded, holder_of, map_tensors, meta, mirror
+from _hvdshim.torch.sharded.rules.table import NAMES, first, need, rule
+from _hvdshim.torch.sharded.tensor import Sharded, holder_of, map_tensors, meta, mirror
 
 
 @rule(
@@ -50,7 +50,7 @@ def detach_in_place(function: Any, args: Any, kwargs: Any) -> Any:
 )
 @rule("T.set_ T.apply_ T.as_strided torch.as_strided", describes=True)
 def hand_out(function: Any, args: Any, kwargs: Any) -> Any:
-    """Whoever gets the memory may keep it, and write to it unseen."""
+    """Mirrors the tensor, because the caller may keep the memory and write to it unseen."""
     result = function(*map_tensors(mirror, args), **map_tensors(mirror, kwargs))
     is_same = type(args[0]) is Sharded and isinstance(result, Tensor) and result is args[0].whole
     return args[0] if is_same and result.shape == args[0].shape else result

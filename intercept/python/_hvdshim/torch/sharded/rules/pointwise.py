@@ -1,4 +1,4 @@
-"""Operations on each element, and random draws."""
+"""Rules for elementwise operations and random draws."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from _hvdshim.native import c
-from _hvdshim.torch.context import SAME_DRAWS, primitive, unrecorded
-from _hvdshim.torch.placement import Placement, cut, is_thin
-from _hvdshim.torch.rules.table import NAMES, argument, at_dim, broadcast, first, leader, need, rule
-from _hvdshim.torch.sharded import WRITES, Miss, Sharded, meta, wrap
+from _hvdshim.torch.sharded.context import SAME_DRAWS, primitive, unrecorded
+from _hvdshim.torch.sharded.dispatch import WRITES
+from _hvdshim.torch.sharded.placement import Placement, at_dim, cut, is_thin
+from _hvdshim.torch.sharded.rules.table import NAMES, argument, broadcast, first, leader, need, rule
+from _hvdshim.torch.sharded.tensor import Sharded, meta, wrap
 
 WITH_IN_PLACE_FORM = """
     abs absolute acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_not
@@ -66,14 +67,12 @@ def where(function: Any, args: Any, kwargs: Any) -> Any:
 @rule("T.contiguous T.pin_memory")
 def convert(function: Any, args: Any, kwargs: Any) -> Any:
     x = args[0]
-    # Of a second tensor, only its type and device count.
+    # A second tensor gives only its type and device.
     rows = function(*(value.rows if type(value) is Sharded else value for value in args), **kwargs)
     if type(x) is not Sharded or not isinstance(rows, Tensor):
         return rows
     # The rows alone do not show whether one process would copy.
-    if NAMES[function] == "contiguous" and (
-        x.whole is not None or is_thin(x.global_shape[x.placement.dim], x.placement.split)
-    ):
+    if NAMES[function] == "contiguous" and (x.whole is not None or is_thin(x.global_shape, x.placement)):
         if meta(x).is_contiguous(memory_format=kwargs.get("memory_format", torch.contiguous_format)):
             return x
         rows = rows.clone() if rows is x.rows else rows
@@ -89,7 +88,7 @@ def draw_whole(function: Any, form: Any, placement: Placement, args: Any, kwargs
 
 @unrecorded
 def form_of(x: Sharded) -> tuple[Any, ...]:
-    """Draws follow the order in memory."""
+    """Shape, strides, type and device for a whole draw. Draws follow the order in memory."""
     return x.global_shape, torch.empty_like(meta(x)).stride(), x.dtype, x.device
 
 
@@ -99,7 +98,7 @@ def draw_mask(like: Tensor, probability: float) -> Tensor:
 
 @rule("torch.rand_like torch.randn_like torch.randint_like T.normal_ T.uniform_ T.exponential_ T.bernoulli_")
 def draw(function: Any, args: Any, kwargs: Any) -> Any:
-    """From the shared stream, as in one process."""
+    """Draws the whole tensor from the shared stream, as one process would, and keeps this rank's rows."""
     x = first(args)
     need(not any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values())))
     need(not kwargs.get("requires_grad"))
@@ -118,7 +117,7 @@ def fill_like(function: Any, args: Any, kwargs: Any) -> Any:
 
 @primitive
 def with_own_stream(function: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
-    """The seed comes from the shared stream, so whatever saves and restores that also repeats these draws."""
+    """Draws from this rank's stream. The shared stream seeds it, so restoring that repeats the draws."""
     seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) + c.policy.rank
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -132,18 +131,18 @@ def with_own_stream(function: Any, device: torch.device, args: Any, kwargs: Any)
 
 
 def dropping(probability: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """Calls a function with dropout in it."""
-    need(not (probability and SAME_DRAWS))
-    return (
-        with_own_stream(function, args[0].device, args, kwargs) if probability else function(*args, **kwargs)
-    )
+    """Calls a function that contains dropout with the given probability."""
+    if not probability:
+        return function(*args, **kwargs)
+    need(not SAME_DRAWS)
+    return with_own_stream(function, args[0].device, args, kwargs)
 
 
 @rule("F.dropout F.alpha_dropout F.dropout1d F.dropout2d F.dropout3d F.feature_alpha_dropout torch.dropout")
 def dropout(function: Any, args: Any, kwargs: Any) -> Any:
     x = first(args)
-    if NAMES[function] not in ("dropout", "alpha_dropout") and x.placement[:2] != (0, 1):
-        raise Miss  # one draw covers a whole channel
+    if NAMES[function] not in ("dropout", "alpha_dropout"):
+        need(x.placement[:2] == (0, 1))  # one draw covers a whole channel
     drops = argument(args, kwargs, 1, "p") and argument(args, kwargs, 2, "training", kwargs.get("train"))
     if drops and SAME_DRAWS and function is functional.dropout:
         mask = draw_whole(draw_mask, form_of(x), x.placement, (kwargs["p"],), {})

@@ -1,4 +1,4 @@
-"""What the rules share."""
+"""Registers rules, and has the helpers that they share."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from _hvdshim.torch.placement import Placement, even
-from _hvdshim.torch.sharded import DESCRIBING, RULES, VIEWS, WRITES, Miss, Rule, Sharded, fit, whole
+from _hvdshim.torch.sharded.dispatch import DESCRIBING, RULES, VIEWS, WRITES, Miss, Rule
+from _hvdshim.torch.sharded.placement import Placement, at_dim, even
+from _hvdshim.torch.sharded.tensor import Sharded, fit, whole
 
 OWNERS = {
     "": (Tensor, torch),
@@ -25,7 +26,7 @@ NAMES: dict[Any, str] = {}
 
 
 def functions(names: str) -> list[Any]:
-    """`sum` is both the method and torch's function. `T.sum`, `torch.sum` and `F.relu` are one of them."""
+    """Looks up names. `sum` is the method and torch's function; `T.sum`, `torch.sum` or `F.relu` is one."""
     found = []
     for word in names.split():
         prefix, _, name = word.rpartition(".")
@@ -82,12 +83,8 @@ def dimension(value: Any, count: int) -> int:
     return dim % count
 
 
-def at_dim(placement: Placement, dim: int) -> Placement:
-    return placement if dim == placement.dim else Placement(dim, placement.outer, placement.split)
-
-
 def divided_along(tensor: Tensor, dim: int) -> Placement:
-    """For a layer that can be divided only there. Rows that lie in another dimension are moved."""
+    """The placement for a layer that can be divided only along `dim`. Rows in another dimension are moved."""
     if type(tensor) is Sharded and tensor.placement.dim == dim:
         return tensor.placement
     split = even(tensor.shape[dim])
@@ -97,7 +94,10 @@ def divided_along(tensor: Tensor, dim: int) -> Placement:
 
 
 def leader(values: Any) -> Sharded:
-    """The operand whose placement the others take. Rows of one with a mirror are free to move."""
+    """The operand whose placement the others take.
+
+    One without a mirror is preferred, since a mirror can be split anew without communication.
+    """
     found = None
     for value in values:
         if type(value) is Sharded:
@@ -110,7 +110,7 @@ def leader(values: Any) -> Sharded:
 
 
 def broadcast(value: Any, placement: Placement, from_end: int, length: int) -> Any:
-    """An operand's part, where dimensions are matched from the last one."""
+    """This rank's part of an operand that is broadcast, with dimensions matched from the last one."""
     if not isinstance(value, Tensor):
         return value
     shape = value.global_shape if type(value) is Sharded else value.shape
@@ -121,5 +121,5 @@ def broadcast(value: Any, placement: Placement, from_end: int, length: int) -> A
 
 
 def replicated(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Weights and the like, of which every rank needs all."""
+    """Gathers the arguments that every rank needs whole, such as weights."""
     return [whole(value) for value in args], {key: whole(value) for key, value in kwargs.items()}

@@ -1,4 +1,4 @@
-"""Operations that change a tensor's shape, or the order of its dimensions."""
+"""Rules for operations that change a tensor's shape, or the order of its dimensions."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _hvdshim.torch.context import unrecorded
-from _hvdshim.torch.placement import Placement, is_thin
-from _hvdshim.torch.rules.table import NAMES, argument, at_dim, dimension, first, integer, leader, need, rule
-from _hvdshim.torch.sharded import RULES, VIEWS, Miss, Sharded, Source, as_view, data_of, fit, meta, wrap
+from _hvdshim.torch.sharded.context import unrecorded
+from _hvdshim.torch.sharded.dispatch import RULES, VIEWS, Miss, data_of
+from _hvdshim.torch.sharded.placement import Placement, at_dim, is_thin
+from _hvdshim.torch.sharded.rules.table import NAMES, argument, dimension, first, integer, leader, need, rule
+from _hvdshim.torch.sharded.tensor import Sharded, Source, as_view, fit, meta, wrap
 
 
 def view_of(rows: Tensor, placement: Placement, function: Any, args: Any, kwargs: Any) -> Sharded:
@@ -26,7 +27,7 @@ def sizes_in(args: Any, kwargs: Any) -> list[int]:
 
 @unrecorded
 def shape_after(function: Any, args: Any, kwargs: Any) -> list[int]:
-    """`squeeze` must not see a rank's single row."""
+    """The result's global shape. It is found on a meta tensor, since `squeeze` must not see a single row."""
     return list(function(torch.empty(args[0].global_shape, device="meta"), *args[1:], **kwargs).shape)
 
 
@@ -69,7 +70,7 @@ def reshape(function: Any, args: Any, kwargs: Any) -> Any:
     if name in ("reshape", "flatten", "ravel"):
         is_view = rows.data_ptr() == x.rows.data_ptr()
         # The rows alone do not always show whether one process would copy.
-        if x.whole is not None or is_thin(x.global_shape[x.placement.dim], placement.split):
+        if x.whole is not None or is_thin(x.global_shape, x.placement):
             is_shared, is_view = is_view, can_view(x, shape)
             rows = rows.clone() if is_shared and not is_view else rows
         if not is_view:
@@ -129,7 +130,7 @@ def as_other_type(function: Any, args: Any, kwargs: Any) -> Any:
     return alias(function, args, kwargs)
 
 
-# Where `dim` stands, and its default.
+# For each function: the position of its `dim` argument, and the default.
 PARTS = {
     "split": (2, 0),
     "split_with_sizes": (2, 0),
@@ -144,10 +145,8 @@ PARTS = {
 def parts(function: Any, args: Any, kwargs: Any) -> Any:
     x, (at, default) = first(args), PARTS[NAMES[function]]
     dim, placement = dimension(argument(args, kwargs, at, "dim", default), len(x.global_shape)), x.placement
-    need(
-        "axis" not in kwargs and not any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))
-    )
-    if dim == placement.dim:  # it may take apart what `cat` has joined
+    need("axis" not in kwargs and not any(isinstance(each, Tensor) for each in (*args[1:], *kwargs.values())))
+    if dim == placement.dim:  # `chunk` may take apart what `cat` has joined
         chunks = integer(argument(args, kwargs, 1, "chunks")) if NAMES[function] == "chunk" else 0
         need(chunks > 0 and placement.outer % chunks == 0)
         placement = Placement(dim, placement.outer // chunks, placement.split)
@@ -168,13 +167,12 @@ def join(function: Any, args: Any, kwargs: Any) -> Any:
     x = leader(args[0])
     (dim, outer, split), count = x.placement, len(x.global_shape)
     along = dimension(argument(args, kwargs, 1, "dim", kwargs.get("axis", 0)), count + stacks)
-    # `cat` skips an empty vector, which is how a cache begins.
+    # `cat` skips an empty vector, which is how a key-value cache begins.
     joined = [tensor for tensor in args[0] if stacks or tensor.shape != (0,)]
     need(all(tensor.dim() == count and tensor.shape[dim] == x.global_shape[dim] for tensor in joined))
     need(all(tensor.layout == torch.strided for tensor in joined))
-    rows = function(
-        [fit(each, x.placement) if stacks or each.shape != (0,) else each for each in args[0]], along
-    )
+    pieces = [fit(each, x.placement) if stacks or each.shape != (0,) else each for each in args[0]]
+    rows = function(pieces, along)
     if stacks:
         return wrap(rows, at_dim(x.placement, dim + (along <= dim)))
     return wrap(rows, Placement(dim, outer * len(joined) if along == dim else outer, split))

@@ -1,0 +1,64 @@
+/* Follows Gloo's TCP connections, and passes failures between them and the engine. */
+#include "intercept/gloo/internal.h"
+#include "shim/base/symbol.h"
+
+#define TCP "_ZN4gloo9transport3tcp"
+#define SIGNAL TCP "7Context15signalExceptionERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+#define OLD_SIGNAL TCP "7Context15signalExceptionERKSs"
+
+/* Another library may have a Gloo of its own. */
+#define CALLERS(function)                                                                          \
+    ((__typeof__(function) *)hvd_symbol_for_caller(__builtin_return_address(0), function##_symbol, \
+                                                   &function##_real))
+
+HVD_TLS HvdGlooGroup *hvd_gloo_constructing;
+_Atomic bool hvd_gloo_has_lazy_device;
+
+HVD_INTERPOSE(void, hvd_gloo_device, TCP "6DeviceC1ERKNS1_4attrEb", void *self, void *attributes,
+              bool is_lazy)
+{
+    if (is_lazy)
+        hvd_gloo_has_lazy_device = true;
+    CALLERS(hvd_gloo_device)(self, attributes, is_lazy);
+}
+
+HVD_INTERPOSE(void, hvd_gloo_connections, TCP "7ContextC1ESt10shared_ptrINS1_6DeviceEEii", void *self,
+              void *device, int rank, int size)
+{
+    CALLERS(hvd_gloo_connections)(self, device, rank, size);
+    if (hvd_gloo_constructing && hvd_gloo_constructing->connection_count < HVD_GLOO_DEVICES)
+        hvd_gloo_constructing->connections[hvd_gloo_constructing->connection_count++] = self;
+}
+
+/* A timeout in any of Gloo's calls closes the group's sockets, so that all its ranks fail at once. Ranks that
+ * wait in the engine must learn of that too. hvd_gloo_group_disconnect does the reverse. */
+static void abandon(const void *connections)
+{
+    HVD_LOCKED(&hvd_gloo_lock);
+    for (HvdGlooGroup *group = hvd_gloo_groups; group; group = group->next)
+        for (int i = 0; i < group->connection_count; i++)
+            if (group->connections[i] == connections && group->group)
+                hvd_group_abandon(group->group);
+}
+
+#define SIGNAL_HOOK(function, name)                                      \
+    HVD_INTERPOSE(void, function, name, void *self, const void *message) \
+    {                                                                    \
+        abandon(self);                                                   \
+        CALLERS(function)(self, message);                                \
+    }
+
+SIGNAL_HOOK(hvd_gloo_signal, SIGNAL)
+SIGNAL_HOOK(hvd_gloo_old_signal, OLD_SIGNAL)
+
+void hvd_gloo_group_disconnect(HvdGlooGroup *group)
+{
+    void *current = hvd_symbol_next(SIGNAL);
+    void (*signal)(void *, void *) = current ? current : hvd_symbol_next(OLD_SIGNAL);
+    if (!signal)
+        return;
+    HVD_FINALLY(hvd_string_destroy) HvdString message;
+    hvd_string_create(&message, current, group->failure);
+    for (int i = 0; i < group->connection_count; i++)
+        signal(group->connections[i], message.words);
+}

@@ -1,0 +1,1 @@
+"""Snapshots of `fit`, from which an elastic job resumes."""

@@ -1,0 +1,1 @@
+"""What the adapters for Keras and TensorFlow share. Both hand their values over as NumPy arrays."""

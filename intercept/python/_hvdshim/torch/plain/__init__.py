@@ -1,0 +1,1 @@
+"""PyTorch where each rank has ordinary batches of its own: under Horovod's partitions, and Adasum."""

@@ -1,0 +1,15 @@
+/* Gives MPI to a program that does not use it: loads the launcher's Open MPI library, and initialises it. */
+#pragma once
+
+#include "shim/job/identity.h"
+#include "shim/transport/transport.h"
+
+/* Waits for the other ranks, with a warning after `timeout`, and returns a transport among all of them.
+ * `ranks` holds the numbers 0, 1, 2 and so on. On failure it logs the cause and returns NULL. */
+HvdTransport *hvd_mpi_world_start(HvdIdentity job, int64_t timeout, const int *ranks);
+
+HvdStatus hvd_mpi_world_gather(const void *mine, void *all, size_t size);
+
+/* The lowest rank of `comm` on this host, or -1. MPI decides what a host is, because containers may share a
+ * host name or a boot id. */
+int hvd_mpi_host_of(void *comm, int rank);
