@@ -95,7 +95,7 @@ $(MOCKS)/libcuda.so.1: $(addprefix tests/mocks/gpu/,memory.c streams.c kernels.c
 	$(MOCK_CC) -ffp-contract=off
 $(MOCKS)/libnccl.so.2: $(addprefix tests/mocks/gpu/,nccl.c collectives.c communicator.h) $(MOCKS)/libcuda.so.1
 	$(MOCK_CC) $(MOCKS)/libcuda.so.1 -Wl,-rpath,'$$ORIGIN' -lm
-$(MOCKS)/libtorch_mock.so: tests/mocks/gpu/torch.cpp $(MOCKS)/libcuda.so.1
+$(MOCKS)/libtorch_mock.so: $(wildcard tests/mocks/gpu/torch*.cpp) $(MOCKS)/libcuda.so.1
 	scripts/libtorch-c++ $(TOOLS)/torch21/bin/python -Wall -Wextra $(WERROR) -O0 -isystem $(CUDA_INCLUDE) -shared -fPIC \
 	    -o $@ $^ -Wl,-rpath,$(abspath $(MOCKS))
 

@@ -49,15 +49,14 @@ static int connect(void)
     return hvd_distribute_check(HVD_OK);
 }
 
-static HvdDeviceTensor tensor_of(const HvdArray *array)
+static HvdDeviceTensor tensor_of(const HvdArray *array, CuStream written_on)
 {
-    return (HvdDeviceTensor){array->data, (size_t)array->count, hvd_array_type(array), stream};
+    return (HvdDeviceTensor){array->data, (size_t)array->count, hvd_array_type(array), written_on};
 }
 
 static int count(HvdStatus status)
 {
-    uint64_t more = hvd_gpu_collectives() - hvd_training.unseen.collectives;
-    hvd_training_add((HvdTraining){.unseen.collectives = more});
+    hvd_training_set_gpu_collectives(hvd_gpu_collectives());
     return hvd_distribute_check(status);
 }
 
@@ -75,7 +74,7 @@ int hvd_gpu_sum(const HvdArray *array)
         return hvd_distribute_check(HVD_OK);
     if (in_step && hvd_device_has_nccl(device))
         hvd_training_add((HvdTraining){.unseen = {.tensors = 1, .bytes = hvd_array_bytes(array)}});
-    return count(hvd_device_sum(device, tensor_of(array), in_step));
+    return count(hvd_device_sum(device, tensor_of(array, stream), in_step));
 }
 
 void hvd_gradients_scale(double before, double after)
@@ -84,7 +83,12 @@ void hvd_gradients_scale(double before, double after)
     after_sum = after;
 }
 
-int hvd_gpu_send(const HvdArray *gradient)
+void *hvd_gpu_stream(void)
+{
+    return stream;
+}
+
+int hvd_gpu_send(const HvdArray *gradient, void *written_on)
 {
     if (connect() < 0)
         return -1;
@@ -92,7 +96,7 @@ int hvd_gpu_send(const HvdArray *gradient)
     bool by_nccl = hvd_device_has_nccl(device);
     HvdTotals unseen = {.tensors = 1, .bytes = by_nccl ? hvd_array_bytes(gradient) : 0};
     hvd_training_add((HvdTraining){.by_nccl = by_nccl, .staged = !by_nccl, .unseen = unseen});
-    return count(hvd_device_post(device, tensor_of(gradient), before_sum, after_sum));
+    return count(hvd_device_post(device, tensor_of(gradient, written_on), before_sum, after_sum));
 }
 
 void hvd_gpu_note_backward_end(void)

@@ -111,6 +111,7 @@ void hvd_policy_set_early_bytes(int64_t bytes);
 
 /* training_counters.c. Adds the counts of passes, samples and gradients in `more` to hvd_training. */
 void hvd_training_add(HvdTraining more);
+void hvd_training_set_gpu_collectives(uint64_t count);
 void hvd_training_set_sites(const HvdSite *sites, size_t count);
 
 /* stop_job.c. Fails the job for a cause that all ranks see, so only rank 0 prints it. Returns -1. */
@@ -176,7 +177,8 @@ bool hvd_gpu_is_connected(void);
 uint64_t hvd_gpu_collectives(void);
 /* After a consistency check. */
 int hvd_gpu_sum(const HvdArray *array);
-int hvd_gpu_send(const HvdArray *gradient);
+void *hvd_gpu_stream(void); /* the one that hvd_distribute_use_gpu named last */
+int hvd_gpu_send(const HvdArray *gradient, void *written_on);
 void hvd_gpu_note_backward_end(void);
 int hvd_gpu_wait(void);
 void hvd_gpu_leave(bool orderly);

@@ -4,7 +4,7 @@
 static HvdTraining totals;
 const HvdTraining *const hvd_training_totals = &totals;
 
-/* The work and the call sites have functions of their own, below. */
+/* The work, the GPU's collectives and the call sites have functions of their own, below. */
 void hvd_training_add(HvdTraining more)
 {
     totals.passes += more.passes;
@@ -18,13 +18,17 @@ void hvd_training_add(HvdTraining more)
     totals.staged += more.staged;
     totals.unseen.tensors += more.unseen.tensors;
     totals.unseen.bytes += more.unseen.bytes;
-    totals.unseen.collectives += more.unseen.collectives;
 }
 
 void hvd_shards_note_work(int64_t all, int64_t divided)
 {
     totals.work += (uint64_t)all;
     totals.divided_work += (uint64_t)divided;
+}
+
+void hvd_training_set_gpu_collectives(uint64_t count)
+{
+    totals.unseen.collectives = count;
 }
 
 void hvd_training_set_sites(const HvdSite *sites, size_t count)

@@ -9,7 +9,8 @@ import time
 import traceback
 from pathlib import Path
 
-from checks import CHECKS, HERE, Machine, Unavailable, ddp
+from checks.machine import CHECKS, HERE, Machine, Unavailable
+from checks.nccl import ddp
 
 
 def count_gpus():

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from conftest import BUILD, LIBRARY, ROOT, shim, thorough, unavailable
-from gpu.checks import CHECKS, SUPPORT, Machine, arrays_of, compare_with_stock
+from gpu.checks.machine import CHECKS, SUPPORT, Machine
+from gpu.checks.nccl import arrays_of, compare_with_stock
 from ranks import CURRENT, OLDEST, installed
 
 MOCKS = BUILD / "tests/mocks"

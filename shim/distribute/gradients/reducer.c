@@ -18,6 +18,7 @@ enum { MOST_PLANS = 16, VOTE_SPARSE = 1, TYPE_BITS = 8 };
 typedef struct {
     HvdPendingGradient pending;
     HvdArray ready;
+    void *stream; /* the one that writes `ready`, if that is on a GPU */
     int64_t arrival;
     bool sent;
     HvdTrack track; /* while it is in the call log */
@@ -95,13 +96,14 @@ static int send(Slot *slot, const HvdArray *gradient)
     slot->track = hvd_call_log_post(hvd_connection->call_log, entry,
                                     on_gpu ? HVD_PHASE_ALLREDUCE : HVD_PHASE_NEGOTIATE);
     if (on_gpu)
-        return hvd_gpu_send(gradient);
+        return hvd_gpu_send(gradient, slot->ready.data ? slot->stream : hvd_gpu_stream());
     return hvd_gradient_queue_send(&slot->pending, gradient, slot->track);
 }
 
 int hvd_gradients_mark_ready(int64_t index, void *data, int64_t count, int64_t type)
 {
     slots[index].ready = (HvdArray){data, count, type};
+    slots[index].stream = hvd_gpu_stream();
     slots[index].arrival = (int64_t)++arrivals;
     hvd_trace(hvd_gradient_track((size_t)index), HVD_PHASE_NEGOTIATE, 0);
     for (; next_in_plan < plan->length; next_in_plan++) {
