@@ -185,7 +185,7 @@ static HvdStatus try_reduce(HvdPipeline *pipeline, bool *moved)
 
 static HvdStatus report_broken(const HvdPipeline *pipeline, const HvdInternode *internode)
 {
-    hvd_log(internode->transport->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL,
+    hvd_log(hvd_transport_loss_level(internode->transport),
             "a transfer with rank %d failed; it has died, or the network has",
             pipeline->topology->ids[hvd_internode_awaited(internode)]);
     return HVD_FAILED;

@@ -2,6 +2,7 @@
 #include "shim/base/version.h"
 #include "shim/bindings/mpi.h"
 #include "shim/distribute/elastic/fault_tolerance.h"
+#include "shim/distribute/elastic/interrupt.h"
 #include "shim/distribute/elastic/pause.h"
 #include "shim/distribute/files/files.h"
 #include "shim/distribute/gradients/cpu_allreduce_queue.h"
@@ -104,7 +105,11 @@ static HvdStatus open_group(HvdMembers members, HvdTransport *transport)
 {
     members.call_log = connection.call_log;
     connection.group = hvd_group_open(connection.engine, &members, transport);
-    return connection.group ? hvd_group_settle(connection.group) : HVD_FAILED;
+    if (!connection.group)
+        return HVD_FAILED;
+    /* A rank that a signal stops in the middle of backward leaves without telling the others. */
+    hvd_group_expect_losses(connection.group, hvd_interrupted, NULL);
+    return hvd_group_settle(connection.group);
 }
 
 /* `numbers` has room for each rank's host, and for its id. */

@@ -21,11 +21,7 @@ int hvd_distribute_fail(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    if (hvd_interrupted())
-        hvd_distribute_warn(
-            "a signal has stopped the ranks at different points, so they cannot train on; rank "
-            "0's model is the one that counts");
-    else
+    if (!hvd_interrupted())
         hvd_log(hvd_connection->rank ? HVD_DEBUG : HVD_FATAL, "%s", text);
     return hvd_distribute_check(HVD_FAILED);
 }
@@ -40,7 +36,11 @@ bool hvd_has_left_early(void)
 
 int hvd_distribute_check(HvdStatus status)
 {
-    if (status != HVD_OK && hvd_distribute_is_well() && !hvd_has_left_early())
+    bool is_first_failure = status != HVD_OK && hvd_distribute_is_well();
+    if (is_first_failure && hvd_interrupted())
+        hvd_distribute_warn("a signal has stopped the ranks at different points, so they cannot train on; "
+                            "rank 0's model is the one that counts");
+    if (is_first_failure && !hvd_has_left_early())
         hvd_launcher_excuse();
     failed |= status != HVD_OK;
     return failed ? -1 : 0;

@@ -66,7 +66,8 @@ static HvdStatus run(HvdGroup *group, const HvdBlockCall *call)
     if (status == HVD_OK)
         hvd_count_collective(group->engine, 1, count * hvd_type_size(call->type));
     else
-        hvd_log(HVD_FATAL, "a transfer with rank %d failed; it has died, or the network has",
+        hvd_log(hvd_transport_loss_level(group->transport),
+                "a transfer with rank %d failed; it has died, or the network has",
                 group->ids[hvd_blocks_awaited(group->blocks)]);
     return status;
 }

@@ -160,9 +160,9 @@ void hvd_group_set_timeout(HvdGroup *group, int64_t timeout)
     group->timeout = timeout;
 }
 
-void hvd_group_expect_losses(HvdGroup *group, bool (*is_alarmed)(void))
+void hvd_group_expect_losses(HvdGroup *group, bool (*is_expected)(void), bool (*is_alarmed)(void))
 {
-    group->transport->is_expected_to_fail = true;
+    group->transport->may_lose_peers = is_expected;
     group->is_alarmed = is_alarmed;
 }
 

@@ -80,9 +80,9 @@ int hvd_group_absentee(const HvdGroup *group);
  * abandoned the group, or an expected loss of a peer. */
 const HvdFailure *hvd_group_failure(const HvdGroup *group);
 
-/* For a caller that can go on without a peer, and logs the loss itself. A wait also fails once `is_alarmed`,
- * which may be NULL, returns true. */
-void hvd_group_expect_losses(HvdGroup *group, bool (*is_alarmed)(void));
+/* While `is_expected` returns true, the caller logs the loss of a peer itself. A wait also fails once
+ * `is_alarmed`, which may be NULL, returns true. */
+void hvd_group_expect_losses(HvdGroup *group, bool (*is_expected)(void), bool (*is_alarmed)(void));
 
 /* Closes a group whose blocking call has failed. Buffers that the transport may still write to are kept. */
 void hvd_group_forsake(HvdGroup *group);

@@ -12,7 +12,7 @@ static HvdStatus give_up(HvdGroup *group, int cause, const char *text, const cha
     group->failure.cause = cause;
     snprintf(group->failure.text, sizeof group->failure.text, "%s%s", text, ending);
     /* A timeout was set by the program, which may expect it, so it is not logged as fatal. */
-    hvd_log(cause == HVD_CAUSE_TIMEOUT || group->transport->is_expected_to_fail ? HVD_DEBUG : HVD_FATAL, "%s",
+    hvd_log(cause == HVD_CAUSE_TIMEOUT ? HVD_DEBUG : hvd_transport_loss_level(group->transport), "%s",
             group->failure.text);
     return HVD_FAILED;
 }

@@ -3,6 +3,7 @@
  * different channels at once. */
 #pragma once
 
+#include "shim/base/log.h"
 #include "shim/base/status.h"
 
 #include <stdbool.h>
@@ -32,6 +33,11 @@ typedef struct {
 
 struct HvdTransport {
     const HvdTransportOps *ops;
-    bool is_expected_to_fail; /* so the loss of a peer is not logged */
-    bool likes_long_messages; /* even short messages need a rendezvous; the same on all ranks */
+    bool (*may_lose_peers)(void); /* while it returns true, the loss of a peer is not logged; may be NULL */
+    bool likes_long_messages;     /* even short messages need a rendezvous; the same on all ranks */
 };
+
+static inline HvdLogLevel hvd_transport_loss_level(const HvdTransport *transport)
+{
+    return transport->may_lose_peers && transport->may_lose_peers() ? HVD_DEBUG : HVD_FATAL;
+}

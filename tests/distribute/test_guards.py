@@ -94,10 +94,12 @@ def test_the_advice_works(workplace, name, advice):
     assert outcome.report["divided_passes"] >= 39
 
 
-def test_a_caught_interrupt_is_no_failure(workplace):
-    outcome = workplace.train(distribute(2), "faulty.py", "interrupted", python=OLDEST)
+@pytest.mark.parametrize("name", ["interrupted", "interrupted_in_backward"])
+def test_a_caught_interrupt_is_no_failure(workplace, name):
+    outcome = workplace.train(distribute(2), "faulty.py", name, python=OLDEST)
     assert outcome.out == "saved\nfinished\n"
-    assert all("a signal has stopped" in line for line in outcome.err.splitlines() if "rank 0:" in line)
+    messages = [line for line in outcome.err.splitlines() if "rank 0:" in line]
+    assert all("a signal has stopped" in line for line in messages), outcome.err
 
 
 def test_a_rank_without_the_shim_is_named(workplace):

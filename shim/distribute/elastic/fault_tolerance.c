@@ -56,7 +56,7 @@ int hvd_fault_tolerance_start(const HvdAgreement *chosen, const int *first_hosts
     for (int rank = 0; rank < survivors; rank++)
         ids[rank] = rank;
     hvd_policy_set_early_bytes(INT64_MAX);
-    hvd_group_expect_losses(hvd_connection->group, agreement->is_alarmed);
+    hvd_group_expect_losses(hvd_connection->group, hvd_fault_tolerance_is_on, agreement->is_alarmed);
     return 0;
 }
 
@@ -154,7 +154,7 @@ static int regroup(void)
     capacity = 0;
     if (hvd_connection_regroup((HvdMembers){own_rank, survivors, hosts, ids, NULL}, transport) < 0)
         return -1;
-    hvd_group_expect_losses(hvd_connection->group, agreement->is_alarmed);
+    hvd_group_expect_losses(hvd_connection->group, hvd_fault_tolerance_is_on, agreement->is_alarmed);
     hvd_control_page()->losses = hvd_fault_tolerance_losses();
     hvd_control_page_notify_agent();
     hvd_log(hvd_connection->rank ? HVD_DEBUG : HVD_WARNING, "going on without %s: %d of %d ranks left", names,

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import torch
 import torch.nn.functional as F
@@ -228,6 +229,26 @@ def interrupted():
     except KeyboardInterrupt:
         with torch.no_grad():
             assert sum(len(model(x).tolist()) for x, _ in loader()) == 480
+        print("saved")
+
+
+def interrupted_in_backward():
+    """Rank 1 is interrupted in the middle of a pass, while rank 0 waits for it at the end of that pass."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    steps = iter(range(1000))
+
+    def interrupt(_):
+        if next(steps) == 5 and RANK == 1:
+            time.sleep(0.3)
+            os.killpg(0, signal.SIGINT)
+            time.sleep(60)
+
+    model[1].weight.register_hook(interrupt)
+    try:
+        train(model, epochs=40)
+    except KeyboardInterrupt:
+        if not os.path.exists("model.pt"):
+            torch.save(model.state_dict(), "model.pt")
         print("saved")
 
 
