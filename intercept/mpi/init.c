@@ -52,7 +52,10 @@ static int64_t on_slow_start(int64_t waited)
 static int64_t timeout_at_start(const HvdConfig *config)
 {
     int64_t warn = config->stall_warn_after, stop = config->stall_abort_after;
-    return config->intercept_mpi == HVD_INTERCEPT_OFF ? 0 : warn && stop ? MIN(warn, stop) : MAX(warn, stop);
+    if (config->intercept_mpi == HVD_INTERCEPT_OFF || !(warn || stop))
+        return 0;
+    /* MPI takes a while to start even if no rank is late. */
+    return MAX(warn && stop ? MIN(warn, stop) : MAX(warn, stop), 5 * HVD_SECOND);
 }
 
 static int start(int *argc, char ***argv, int required, int *provided)

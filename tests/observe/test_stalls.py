@@ -188,9 +188,9 @@ def test_a_bare_mpiexec_ends_when_a_host_is_cut_off(mpich, style):
 def test_a_rank_that_does_not_reach_mpi_init(request, library):
     mpi = request.getfixturevalue(library)
     late = ["sh", "-c", '[ "$OMPI_COMM_WORLD_RANK$PMI_RANK" = 0 ] || exec sleep 50; exec "$@"', "sh"]
-    outcome = fail(mpi, [1, 1], "none", "blocking", *late, stall_warn_after="200ms")
+    outcome = fail(mpi, [1, 1], "none", "blocking", *late, stall_warn_after="200ms", stall_abort_after="7s")
     assert re.search(
-        r"warning: MPI_Init has waited 0.2 s.*\n.*MPI_Init has waited 0.5 s.*stopping", outcome.err
+        r"warning: MPI_Init has waited [56]\.\d s.*\n.*MPI_Init has waited [78]\.\d s.*stopping", outcome.err
     )
 
 
