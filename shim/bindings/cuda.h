@@ -19,6 +19,8 @@ enum { HVD_UUID_BYTES = 16, HVD_MOST_DEVICES = 64 };
 /*  X(ours, theirs, value) */
 #define HVD_CUDA_CONSTANTS(X)                                      \
     X(CUDA_OK, CUDA_SUCCESS, 0)                                    \
+    X(CUDA_NO_DEVICE, CUDA_ERROR_NO_DEVICE, 100)                   \
+    X(CUDA_INVALID_DEVICE, CUDA_ERROR_INVALID_DEVICE, 101)         \
     X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                   \
     X(CUDA_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                \
     X(CUDA_UNTIMED, CU_EVENT_DISABLE_TIMING, 2)                    \

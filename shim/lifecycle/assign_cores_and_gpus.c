@@ -2,12 +2,11 @@
 #include "shim/base/env.h"
 #include "shim/base/file_io.h"
 #include "shim/lifecycle/startup.h"
+#include "shim/lifecycle/visible_gpus.h"
 
-#include <glob.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/param.h>
 
 /* The lowest processor of the same core. */
@@ -57,34 +56,6 @@ static int share_cores(HvdIdentity host, bool bind)
     return MAX(each, 1);
 }
 
-/* TensorFlow would take all of a GPU's memory for the first rank that comes. */
-static void leave_room(HvdIdentity host, size_t gpus)
-{
-    if ((size_t)host.size > gpus && !hvd_env("TF_FORCE_GPU_ALLOW_GROWTH"))
-        hvd_env_set("TF_FORCE_GPU_ALLOW_GROWTH", "true");
-}
-
-static void share_gpus(HvdIdentity host)
-{
-    static const char variable[] = "CUDA_VISIBLE_DEVICES";
-    const char *list = getenv(variable);
-    glob_t found = {0};
-    if (!list && glob("/dev/nvidia[0-9]*", 0, NULL, &found) == 0) {
-        hvd_env_set(variable, "%zu", (size_t)host.rank % found.gl_pathc);
-        leave_room(host, found.gl_pathc);
-        globfree(&found);
-    }
-    if (!list)
-        return;
-    int count = 1;
-    for (const char *c = list; *c; c++)
-        count += *c == ',' && c[1];
-    leave_room(host, (size_t)count);
-    for (int skipped = 0; skipped < host.rank % count; skipped++)
-        list += strcspn(list, ",") + 1;
-    hvd_env_set(variable, "%.*s", (int)strcspn(list, ","), list);
-}
-
 void hvd_devices_share(const HvdConfig *config, HvdIdentity host)
 {
     static const char *const limits[] = {"OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "MKL_NUM_THREADS",
@@ -101,5 +72,5 @@ void hvd_devices_share(const HvdConfig *config, HvdIdentity host)
         if (asked > cores || (i < 2 && asked < 1))
             hvd_env_set(limits[i], "%d", cores);
     }
-    share_gpus(host);
+    hvd_gpus_share(host);
 }

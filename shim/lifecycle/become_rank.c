@@ -9,6 +9,7 @@
 #include "shim/job/control_page.h"
 #include "shim/lifecycle/child_env.h"
 #include "shim/lifecycle/startup.h"
+#include "shim/lifecycle/visible_gpus.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -56,6 +57,7 @@ bool hvd_rank_inherit(void)
     hvd_rank_context.key = strtoull(key, NULL, 16);
     snprintf(hvd_rank_context.journal, sizeof hvd_rank_context.journal, "%s", journal);
     hvd_log_configure(HVD_WARNING, false, hvd_rank_context.job.rank);
+    hvd_gpus_inherit(hvd_rank_context.host);
     start_view(memory, journal, hvd_child_env_stream());
     hvd_files_enter();
     hvd_child_env_keep();

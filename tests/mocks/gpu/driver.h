@@ -30,6 +30,11 @@ int mock_lock(void);
 void mock_unlock(const int *held);
 void mock_pause(void);
 
+/* ---- devices.c */
+
+/* For the first cuInit. */
+CUresult mock_find_devices(void);
+
 /* ---- memory.c */
 
 CUcontext mock_context(void);

@@ -1,12 +1,9 @@
-/* Devices, contexts and memory. MOCK_GPU=shared puts every process on one GPU, and MOCK_MEMORY limits its
- * bytes. */
+/* Contexts and memory. MOCK_MEMORY limits a device's bytes. */
 #include "tests/mocks/gpu/driver.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #define SPACE ((size_t)64 << 30)
 
@@ -35,39 +32,19 @@ static char *pointer(CUdeviceptr address)
 CUresult cuInit(unsigned flags)
 {
     (void)flags;
+    static CUresult result = CUDA_ERROR_NOT_INITIALIZED;
     LOCKED;
-    if (!addresses) {
+    if (result == CUDA_ERROR_NOT_INITIALIZED && (result = mock_find_devices()) == CUDA_SUCCESS) {
         addresses = mmap(NULL, SPACE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         contents =
             mmap(NULL, SPACE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     }
-    return CUDA_SUCCESS;
+    return result;
 }
 
 CUresult cuGetErrorName(CUresult error, const char **name)
 {
     *name = error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "an error of the mock";
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetCount(int *count)
-{
-    *count = DEVICES;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGet(CUdevice *device, int ordinal)
-{
-    *device = ordinal;
-    return !addresses          ? CUDA_ERROR_NOT_INITIALIZED
-           : ordinal < DEVICES ? CUDA_SUCCESS
-                               : CUDA_ERROR_INVALID_DEVICE;
-}
-
-CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
-{
-    *uuid = (CUuuid){0};
-    snprintf(uuid->bytes, sizeof uuid->bytes, "%d-%d", device, getenv("MOCK_GPU") ? 0 : (int)getpid());
     return CUDA_SUCCESS;
 }
 
@@ -79,8 +56,10 @@ CUcontext mock_context_of(int ordinal)
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-    *context = mock_context_of(device);
-    return CUDA_SUCCESS;
+    CUresult result = cuDeviceGet(&device, device);
+    if (result == CUDA_SUCCESS)
+        *context = mock_context_of(device);
+    return result;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context)
