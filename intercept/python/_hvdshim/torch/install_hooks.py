@@ -10,7 +10,7 @@ from _hvdshim import import_hooks, rank_lifecycle
 from _hvdshim.native import refuse_distributed
 from _hvdshim.patching import originals, replace, replace_all
 from _hvdshim.step_state import job
-from _hvdshim.torch import backward_pass, batchnorm, optimizer_step, sharded
+from _hvdshim.torch import backward_pass, batchnorm, data_parallel, optimizer_step, sharded
 from _hvdshim.torch.plain import backward, loader, losses, module_call
 from _hvdshim.torch.sharded import backward as sharded_backward
 from _hvdshim.torch.sharded.loader import load_own_samples_in_workers
@@ -46,6 +46,7 @@ def install() -> None:
         for part in (loader, module_call, backward, losses, batchnorm):
             part.install()
         replace(torch, "compile", compile_with_breaks)
+    data_parallel.install()
     backward_pass.flush_before_reading()
     import_hooks.after(
         "torch.jit._recursive", lambda module: replace(module, "try_compile_fn", script_original)
