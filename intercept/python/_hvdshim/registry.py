@@ -42,6 +42,7 @@ def adapt_torch(torch: Any) -> None:
         refuse(why)
     rank_lifecycle.claim(f"PyTorch {torch.__version__}")
     randomness.seed_torch(torch)
+    install_modules("torch.visible_gpus")
     if not verify.is_reference():
         install_modules("torch.install_hooks")
 
