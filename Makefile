@@ -2,8 +2,15 @@
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
-# inih is linked statically. Where no libinih.a is packaged, give INIH=path/to/ini.c and CPPFLAGS=-Ipath/to.
-INIH ?= -l:libinih.a
+# inih is linked statically: the system's, or else a download. For another, give INIH=path/to/ini.c and CPPFLAGS=-Ipath/to.
+ifndef INIH
+INIH := $(shell echo 'int main(void) { return ini_parse("", 0, 0); }' | \
+    $(CC) $(CPPFLAGS) $(LDFLAGS) -include ini.h -x c -o /dev/null - -l:libinih.a 2>/dev/null && echo -l:libinih.a)
+ifndef INIH
+DOWNLOADED_INIH = $(BUILD)/inih
+INIH = $(DOWNLOADED_INIH)/libinih.a
+endif
+endif
 
 WARNINGS = -Wall -Wextra -Wshadow -Wstrict-prototypes $(WERROR)
 COMMON = -std=c11 -D_GNU_SOURCE $(WARNINGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZE)
@@ -31,7 +38,7 @@ $(BUILD)/libhvdshim.so: $(call objects,$(CONFIG) $(SHIM) $(INTERCEPT))
 	$(CC) $(PRODUCT) $(LDFLAGS) -shared -Wl,--exclude-libs,ALL -Wl,--version-script=intercept/hidden.map -Wl,-z,defs -o $@ $(filter %.o,$^) $(INIH)
 
 LAUNCH = $(wildcard launch/*.c launch/*/*.c launch/*/*/*.c) shim/lifecycle/scratch_dirs.c \
-    $(wildcard shim/job/*.c) shim/bindings/cuda.c shim/bindings/mpi.c \
+    $(wildcard shim/job/*.c) shim/bindings/cuda.c shim/bindings/mpi.c shim/bindings/nvrtc.c shim/kernel/gpu_module.c \
     $(patsubst %,shim/base/%.c,blocked_threads digest elf_file env install_paths log proc_info remove_tree symbol)
 $(BUILD)/hvdshim: $(call objects,$(CONFIG) $(LAUNCH))
 	$(CC) $(PRODUCT) $(LDFLAGS) -o $@ $^ $(INIH)
@@ -46,6 +53,8 @@ $(BUILD)/obj/adapter.bin: $(ADAPTER) $(sort $(dir $(ADAPTER)))
 	for file in $(ADAPTER); do printf '%s\0' "$${file#*/_hvdshim/}" && cat $$file && printf '\0' || exit; done >$@
 
 # The CUDA kernels: machine code for each generation from sm_70 on, and PTX for those that are yet to come.
+# Without nvcc the file is empty, and NVRTC compiles their embedded source at first use.
+$(BUILD)/obj/shim/kernel/gpu_module.o: $(wildcard shim/kernel/pack.*)
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
 GPUS = $(shell $(NVCC) --list-gpu-arch | cut -d _ -f 2 | sort -n | awk '$$1 >= 70 && !seen[int($$1 / 10)]++')
 FATBIN = $(BUILD)/obj/$(if $(NVCC),cuda,no-cuda)/pack.fatbin
@@ -58,8 +67,6 @@ $(BUILD)/obj/cuda/pack.fatbin: $(wildcard shim/kernel/pack.*)
 	    -gencode arch=compute_$(lastword $(GPUS)),code=compute_$(lastword $(GPUS)) shim/kernel/pack.cu
 $(BUILD)/obj/no-cuda/pack.fatbin:
 	@mkdir -p $(@D) && rm -rf $(BUILD)/obj/cuda && touch $@
-	@echo 'Without nvcc, the CUDA kernels are left out of $(BUILD): it cannot distribute a model that is on' \
-	    'a GPU, or pack NCCL calls. Give NVCC=path/to/nvcc to have them.' >&2
 
 # These read C++ objects, and C++ exceptions pass through them.
 $(BUILD)/obj/intercept/gloo/%.o $(BUILD)/obj/intercept/libtorch/%.o: PRODUCT += -fexceptions -fno-strict-aliasing
@@ -77,11 +84,12 @@ $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	$(CC) $(PRODUCT) -MMD -MP -c -o $@ $<
 
-$(BUILD)/obj/config/ini_reader.o: | have-inih
-.PHONY: have-inih
-have-inih:
-	@echo '#include <ini.h>' | $(CC) $(CPPFLAGS) -E - >/dev/null 2>&1 || { \
-	    echo 'inih is missing: install libinih-dev, or run `make demo` or `make test`, which do that.' >&2; exit 1; }
+ifdef DOWNLOADED_INIH
+$(BUILD)/obj/config/ini_reader.o: $(INIH)
+$(BUILD)/obj/config/ini_reader.o: PRODUCT += -I$(DOWNLOADED_INIH)
+$(INIH):
+	@CC='$(CC)' scripts/install-inih $(@D)
+endif
 
 clean:
 	rm -rf $(BUILD)

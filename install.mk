@@ -8,7 +8,7 @@ MANDIR ?= $(DATADIR)/man
 INSTALL ?= install
 PIP ?= python3 -m pip
 # inih's licence asks that its notice comes with every binary. We take the one of the inih that we link.
-INIH_LICENSE ?= $(firstword $(wildcard $(addsuffix LICENSE.txt,$(dir $(filter %.c,$(INIH)))) \
+INIH_LICENSE ?= $(firstword $(DOWNLOADED_INIH:%=%/LICENSE.txt) $(wildcard $(addsuffix LICENSE.txt,$(dir $(filter %.c,$(INIH)))) \
     /usr/share/doc/libinih-dev/copyright /usr/share/licenses/inih*/LICENSE* /usr/share/licenses/libinih*/LICENSE*))
 
 MANUALS = $(wildcard docs/*.1)
@@ -28,7 +28,7 @@ $(LAYOUT): layout-changed
 	    TO_BINDIR '$(call way,$(LIBDIR),$(BINDIR))' MULTIARCH "$$($(CC) -print-multiarch 2>/dev/null)"); \
 	    [ "$$text" = "$$(cat $@ 2>/dev/null)" ] || printf '%s\n' "$$text" >$@
 
-have-inih-license: have-inih
+have-inih-license: $(DOWNLOADED_INIH:%=%/libinih.a)
 	@[ -f '$(INIH_LICENSE)' ] || { echo "inih's licence is missing, and must be installed with the binaries that" \
 	    'contain inih. Give INIH_LICENSE=path/to/LICENSE.txt.' >&2; exit 1; }
 

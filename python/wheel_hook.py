@@ -18,13 +18,28 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface  # type
 # Every folder is given, because the environment may set any of them.
 LAYOUT = ["PREFIX=", "BINDIR=/bin", "LIBDIR=/lib", "DATADIR=/share", "MANDIR=/share/man"]
 
+GLIBC = re.compile(r"lib(c|m|dl|rt|pthread)\.so\.\d|ld-linux.*")
+
+
+def platform_tag(*binaries: Path) -> str:
+    """manylinux with the oldest glibc that has their symbols, or plain linux if they need more than glibc."""
+    plain = re.sub(r"[-.]", "_", sysconfig.get_platform())
+    command = ["readelf", "--dynamic", "--version-info", *map(str, binaries)]
+    listing = subprocess.check_output(command, text=True, env={**os.environ, "LC_ALL": "C"})
+    libraries = re.findall(r"\(NEEDED\).*\[(.+)\]", listing)
+    # Packed relocations are marked by a version without a number.
+    minors = re.findall(r"Name: GLIBC_2\.(\d+)", listing.replace("GLIBC_ABI_DT_RELR", "GLIBC_2.36"))
+    if not minors or not all(map(GLIBC.fullmatch, libraries)):
+        return plain
+    return plain.replace("linux", f"manylinux_2_{max(map(int, minors))}")
+
 
 class NativeFiles(BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if sys.platform != "linux":
             sys.exit("hvdshim runs on Linux only")
         if not shutil.which("make"):
-            sys.exit("hvdshim: make is missing; building needs it, a C compiler and inih (libinih-dev)")
+            sys.exit("hvdshim: make is missing; building needs it and a C compiler")
         self.stage = tempfile.TemporaryDirectory(prefix="hvdshim-wheel-")
         stage = Path(self.stage.name)
         jobs = f"-j{len(os.sched_getaffinity(0))}"
@@ -33,7 +48,7 @@ class NativeFiles(BuildHookInterface):  # type: ignore[misc]
             sys.exit("hvdshim: the build failed; make has named the cause above")
 
         build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
+        build_data["tag"] = "py3-none-" + platform_tag(stage / "bin/hvdshim", stage / "lib/libhvdshim.so")
         build_data["shared_scripts"] = {str(stage / "bin/hvdshim"): "hvdshim"}
         build_data["shared_data"] = {str(stage / folder): folder for folder in ("lib", "share")}
         if version != "editable":  # `pip install --target` drops lib/, so the package has a copy

@@ -11,22 +11,15 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool check_shim(HvdCommand *command, char library[PATH_MAX])
+static bool check_shim(char library[PATH_MAX])
 {
-    /* CUDA kernels are embedded as a fat binary, which begins with this header. */
-    static const struct {
-        uint32_t magic;
-        uint16_t version, size;
-    } fatbin = {0xBA55ED50, 1, 16};
     char self[PATH_MAX];
     HvdElf elf;
     const char *problem = hvd_find_library(self, library);
     if (problem || (problem = hvd_elf_open(&elf, library)))
         return hvd_problem("hvdshim", "cannot use %s: %s", library, problem);
-    command->has_kernels = memmem(elf.bytes, elf.size, &fatbin, sizeof fatbin);
     hvd_elf_close(&elf);
-    hvd_row("hvdshim", HVD_VERSION, "%s CUDA kernels; %s", command->has_kernels ? "with" : "without",
-            library);
+    hvd_row("hvdshim", HVD_VERSION, "%s", library);
     return true;
 }
 
@@ -51,8 +44,9 @@ static bool check_settings(HvdConfig *config, const HvdCommand *command)
     return true;
 }
 
-static void check_preload(const HvdCommand *command, const char *library)
+static void check_preload(const HvdCommand *command)
 {
+    const char *library = command->library;
     const char *name = command->preload ? strstr(command->preload, "libhvdshim") : NULL, *start = name;
     char path[PATH_MAX] = "";
     while (name && start > command->preload && !strchr(" :", start[-1]))
@@ -125,11 +119,12 @@ int hvd_command_doctor(int argc, char **argv)
             return option == 'h' ? hvd_usage(stdout, 0) : hvd_usage(stderr, HVD_EXIT_USAGE);
         hvd_take_job_file(&command, optarg);
     }
-    char library[PATH_MAX];
-    bool has_shim = check_shim(&command, library);
+    static char library[PATH_MAX];
+    bool has_shim = check_shim(library);
+    command.library = library;
     if (optind == argc) {
         bool valid = check_settings(&config, &command);
-        hvd_list_machine();
+        hvd_list_machine(has_shim ? library : NULL);
         return !(has_shim && valid);
     }
     /* Examine the command first, because its launchers may change the settings. */
@@ -139,7 +134,7 @@ int hvd_command_doctor(int argc, char **argv)
         hvd_row("Launcher", "looked through", "%s%s", command.through,
                 command.has_more_programs ? "; only the program before the first `:` was examined" : "");
     if (found && valid) {
-        check_preload(&command, library);
+        check_preload(&command);
         examine(&command, &config);
     }
     return hvd_conclude();

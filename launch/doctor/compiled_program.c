@@ -11,6 +11,8 @@
 
 /* These libraries refer to MPI or NCCL even in a program that never uses them, so they are not examined. */
 static const char frameworks[] = "libmpi* libtorch* libc10* libnccl* libnv* libcu* libgloo* libhvdshim*";
+/* A job looks for NVRTC beside these, and first beside PyTorch's. */
+static const char cuda_libraries[] = "libtorch_cuda.* libcudart* libnccl*";
 
 static const char *own_loader(void)
 {
@@ -148,6 +150,8 @@ static bool examine(HvdUses *uses, const HvdElf *program, const char *path)
     for (size_t at = 0; next_library(&listing, &at, library);) {
         HvdElf elf;
         record(&uses->libtorch, HVD_LINKED_DYNAMICALLY, hvd_matches(basename(library), "libtorch_cpu*"));
+        if (hvd_matches(basename(library), *uses->cuda_library ? "libtorch_cuda.*" : cuda_libraries))
+            memcpy(uses->cuda_library, library, sizeof library);
         if (hvd_matches(basename(library), frameworks) || hvd_elf_open(&elf, library))
             continue;
         record_calls(uses, &elf);

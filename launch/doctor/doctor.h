@@ -54,6 +54,12 @@ typedef enum { HVD_LIBRARY_MPI, HVD_LIBRARY_NCCL, HVD_LIBRARY_CUDA, HVD_LIBRARY_
 /* Loads the library with that name or path in a child, and fills in `library`. */
 void hvd_probe_library(HvdLibrary *library, HvdLibraryKind kind, const char *name);
 
+/* gpu_kernels.c */
+
+/* Prints whether the shim at `library` gets its CUDA kernels, and returns that. `neighbour` is the program's
+ * PyTorch or CUDA library, beside which a job would look for NVRTC, or NULL. */
+bool hvd_check_kernels(const char *library, const char *neighbour);
+
 /* command_line.c */
 
 typedef struct {
@@ -64,11 +70,11 @@ typedef struct {
     const char *form;      /* what args[0] is, for Python: "file", "module" or "code" */
     char through[256];     /* the launchers and wrappers */
     char job_file[PATH_MAX];
+    const char *library;    /* the shim */
     const char *preload;    /* LD_PRELOAD, as the program would have it */
     const char *dropped_by; /* the option or variable that removes the shim from LD_PRELOAD */
     bool by_hvdshim, by_mpirun, by_torchrun, has_ranks, spans_hosts, has_more_programs;
-    bool has_kernels; /* the shim that would be preloaded has CUDA kernels */
-    bool is_placed;   /* hvdshim needs no -np: it has hosts, or a launcher before it */
+    bool is_placed; /* hvdshim needs no -np: it has hosts, or a launcher before it */
 } HvdCommand;
 
 /* Finds the program, and adopts the variables and folder that its launchers set. False after a problem. */
@@ -91,6 +97,7 @@ typedef struct {
     HvdLinking mpi, nccl, libtorch;
     HvdLibrary libmpi;
     bool mpi_reduces, gloo;
+    char cuda_library[PATH_MAX]; /* libtorch_cuda, libcudart or libnccl; empty if it has none */
     /* The probe's facts about a Python script, or NULL for a compiled program. */
     const HvdAnswer *script;
 } HvdUses;
@@ -105,6 +112,6 @@ bool hvd_ask_python(HvdAnswer *answer, const HvdCommand *command);
 
 /* installed_software.c and verdicts.c */
 
-void hvd_list_machine(void);
+void hvd_list_machine(const char *library);
 /* `is_rank`: the program would run as a rank of `distribute`. */
 void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *config, bool is_rank);

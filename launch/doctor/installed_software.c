@@ -111,7 +111,7 @@ static void list_packages(const HvdAnswer *python)
     }
 }
 
-void hvd_list_machine(void)
+void hvd_list_machine(const char *library)
 {
     static HvdCommand command;
     static HvdAnswer python;
@@ -119,6 +119,8 @@ void hvd_list_machine(void)
     bool answered = found && hvd_ask_python(&python, &command);
     list_mpis();
     list_gpus(&python);
+    if (library)
+        hvd_check_kernels(library, hvd_fact(&python, "cuda_library"));
     list_unwinder();
     if (answered) {
         hvd_row("Python", hvd_fact(&python, "python"), "%s", command.python);

@@ -59,6 +59,8 @@ bool hvd_examine_python(HvdUses *uses, const HvdCommand *command)
         return hvd_problem("Imports", "the script needs %s, which this Python does not have",
                            hvd_fact(&answer, "missing"));
     uses->script = &answer;
+    const char *torch_cuda = hvd_fact(&answer, "torch_cuda");
+    snprintf(uses->cuda_library, sizeof uses->cuda_library, "%s", torch_cuda ? torch_cuda : "");
     const char *backends = hvd_fact(&answer, "process_group");
     uses->gloo = backends && hvd_matches(backends, "*gloo* any");
     if (backends && hvd_matches(backends, "*nccl* any"))

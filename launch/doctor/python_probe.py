@@ -90,10 +90,14 @@ def describe_packages() -> None:
     for package in PACKAGES:
         say(package, version_of(package))
     say("keras_backend", keras_backend())
-    for path in files_of("nvidia", "nccl/lib/libnccl.so.2") + files_of("torch", "lib/libnccl*.so*"):
-        say("nccl_wheel", path)
-    for path in files_of("torch", "lib/libtorch_cuda.so"):
-        say("torch_cuda", path)
+    nccl = files_of("nvidia", "nccl/lib/libnccl.so.2") + files_of("torch", "lib/libnccl*.so*")
+    torch_cuda = files_of("torch", "lib/libtorch_cuda.so")
+    for name, paths in {
+        "nccl_wheel": nccl,
+        "torch_cuda": torch_cuda,
+        "cuda_library": torch_cuda + nccl,
+    }.items():
+        say(name, paths and paths[0])
 
 
 def describe_mpi4py() -> None:

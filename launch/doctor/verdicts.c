@@ -125,8 +125,8 @@ static void judge_nccl(const Case *it)
         refuse(it, "NCCL", "uses_group", "calls NCCL");
     else if (heed_setting("NCCL", "nccl", it->config->intercept_nccl))
         return;
-    else if (!it->command->has_kernels)
-        hvd_verdict("NCCL", HVD_PASSED, "the shim has no CUDA kernels; build it with nvcc");
+    else if (!hvd_check_kernels(it->command->library, it->uses->cuda_library))
+        hvd_verdict("NCCL", HVD_PASSED, "the shim cannot load its CUDA kernels");
     else
         hvd_verdict("NCCL", HVD_ROUTED, "the small allreduces of a group are packed");
 }
@@ -238,4 +238,6 @@ void hvd_judge(const HvdUses *uses, const HvdCommand *command, const HvdConfig *
     judge_torch(&it);
     judge_keras(&it);
     judge_others(&it);
+    if (is_rank && hvd_matches(basename(uses->cuda_library), "libtorch_cuda.*"))
+        hvd_check_kernels(command->library, uses->cuda_library);
 }

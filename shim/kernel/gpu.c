@@ -1,6 +1,7 @@
 #include "shim/kernel/gpu.h"
 #include "config/config.h"
 #include "shim/base/log.h"
+#include "shim/kernel/gpu_module.h"
 #include "shim/kernel/pack.h"
 
 #include <pthread.h>
@@ -20,36 +21,33 @@ __asm__(".pushsection .rodata\n"
 extern const char hvd_image[] __attribute__((visibility("hidden")));
 extern const char hvd_image_end[] __attribute__((visibility("hidden")));
 
-bool hvd_gpu_has_kernels(void)
-{
-    return (uintptr_t)hvd_image_end != (uintptr_t)hvd_image;
-}
-
-static bool load(HvdGpu *gpu, CuContext context)
+static bool load(HvdGpu *gpu, int ordinal, CuContext context)
 {
     HVD_IN_CONTEXT(context);
-    CuModule module;
-    if (!HVD_CUDA(module_load, &module, hvd_image)) {
-        hvd_log(HVD_ERROR,
-                "the kernels do not load; build hvdshim with a CUDA Toolkit that knows this GPU, and "
-                "is no newer than the driver");
+    bool has_fatbin = (uintptr_t)hvd_image_end != (uintptr_t)hvd_image;
+    HvdGpuModule kernels = {.fatbin = has_fatbin ? hvd_image : NULL, .ordinal = ordinal};
+    if (!hvd_gpu_module_load(&kernels)) {
+        hvd_log(HVD_ERROR, "cannot load the CUDA kernels: %s", kernels.account);
         return false;
     }
-    return HVD_CUDA(function, &gpu->pack, module, "hvd_pack") &&
-           HVD_CUDA(function, &gpu->unpack, module, "hvd_unpack");
+    hvd_log(HVD_DEBUG, "%s", kernels.account);
+    return HVD_CUDA(function, &gpu->pack, kernels.module, "hvd_pack") &&
+           HVD_CUDA(function, &gpu->unpack, kernels.module, "hvd_unpack");
 }
 
 const HvdGpu *hvd_gpu_open(int ordinal)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static HvdGpu gpus[HVD_MOST_DEVICES];
-    CuContext context = hvd_gpu_has_kernels() ? hvd_cuda_context(ordinal) : NULL;
+    static bool tried[HVD_MOST_DEVICES];
+    CuContext context = hvd_cuda_context(ordinal);
     if (!context)
         return NULL;
     HvdGpu *gpu = &gpus[ordinal];
     pthread_mutex_lock(&lock);
-    if (!gpu->context && load(gpu, context))
+    if (!tried[ordinal] && load(gpu, ordinal, context))
         gpu->context = context;
+    tried[ordinal] = true;
     bool loaded = gpu->context;
     pthread_mutex_unlock(&lock);
     return loaded ? gpu : NULL;

@@ -23,10 +23,7 @@ typedef struct {
     char *buffer;              /* aligned to 16 bytes */
 } HvdPacking;
 
-/* False for a library that was built without the CUDA Toolkit. */
-bool hvd_gpu_has_kernels(void);
-
-/* Loads the kernels onto a device, once. NULL on failure. */
+/* Loads the kernels onto a device, once, which may mean compiling them. NULL on failure. */
 const HvdGpu *hvd_gpu_open(int ordinal);
 
 /* The room that a tensor takes in the buffer. */

@@ -1,6 +1,7 @@
-/* Compiles only if all that the shim declares of CUDA and NCCL is what the real headers say. */
+/* Compiles only if all that the shim declares of CUDA, NVRTC and NCCL is what the real headers say. */
 #include <cuda.h>
 #include <nccl.h>
+#include <nvrtc.h>
 #include <stddef.h>
 
 #define HVD_NCCL_REAL_TYPES
@@ -15,6 +16,7 @@ typedef void NcclCallConfig;
 #endif
 
 #include "shim/bindings/nccl.h"
+#include "shim/bindings/nvrtc.h"
 
 #define SAME(A, B) __builtin_types_compatible_p(A, B)
 #define TEXT(name) #name
@@ -35,6 +37,11 @@ extern __typeof__(cuEventElapsedTime_v2) cuEventElapsedTime;
     _Static_assert(SAME(__typeof__(symbol), CuResult parameters), #symbol); \
     _Static_assert(sizeof #symbol == sizeof TEXT(symbol), #symbol " is renamed");
 HVD_CUDA_FUNCTIONS(DRIVER)
+
+#define COMPILER(field, symbol, parameters) \
+    _Static_assert(SAME(__typeof__(symbol), NvrtcResult parameters), #symbol);
+HVD_NVRTC_FUNCTIONS(COMPILER)
+CONSTANT(NVRTC_OK, NVRTC_SUCCESS, 0)
 
 #define LIBRARY(symbol, parameters) _Static_assert(SAME(__typeof__(symbol), NcclResult parameters), #symbol);
 HVD_NCCL_CALLED(LIBRARY)

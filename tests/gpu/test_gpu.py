@@ -142,17 +142,6 @@ def test_off_and_nccls_own_switch_for_blocking(machine):
     assert machine.nccl("non_blocking", **machine.preloaded(), NCCL_COMM_BLOCKING=1).report["routed"] == 10
 
 
-def test_a_build_without_the_toolkit(machine, tmp_path):
-    plain = plant(tmp_path, "shim/kernel/gpu.c", {r".incbin \"pack.fatbin\"": ""})
-    outcome = machine.nccl("streams", **machine.preloaded(), on_rank_1=plain.preloaded())
-    assert outcome.report["passed_through_by_reason"] == {"kernels": 18} and "no CUDA kernels" in outcome.err
-    assert "build it where nvcc is installed" in plain.train_compiled(2, "gpu_exact_wide", ok=False).err
-    made = subprocess.run(
-        ["make", "-n", f"BUILD={tmp_path}/new", "NVCC="], cwd=ROOT, capture_output=True, text=True
-    )
-    assert made.returncode == 0 and "the CUDA kernels are left out" in made.stdout
-
-
 def test_nccl_in_distribute_is_refused(machine):
     program = [sys.executable, ROOT / "tests/gpu/nccl_program.py", "streams"]
     outcome = machine.distribute(2, "env", "RANK=0", "WORLD_SIZE=2", *program, ok=False)

@@ -60,7 +60,8 @@ def test_listing(doctor, sandbox):
     site = next(python.parent.parent.glob("lib/*/site-packages"))
     rows = doctor(PATH=f"{python.parent}:{MPI5}/bin:{os.defpath}", KERAS_BACKEND="jax")
     assert rows.state("hvdshim") in sandbox.run(COMMAND, "--version").out
-    assert ("with CUDA" in rows["hvdshim"]) == (struct.pack("IHH", 0xBA55ED50, 1, 16) in LIBRARY.read_bytes())
+    has_fatbin = struct.pack("IHH", 0xBA55ED50, 1, 16) in LIBRARY.read_bytes()
+    assert rows.state("GPU support") == "ready" and ("nvcc built" in rows["GPU support"]) == has_fatbin
     assert rows["Settings"] == "valid: mode = accelerate (default)"
     mpis = sorted((row[:13], row.split(": ")[1].split(";")[0]) for row in rows["MPI"].splitlines())
     assert mpis[0][0].startswith("MPICH") and mpis[0][1] == "routed"
@@ -83,6 +84,7 @@ def test_listing_survives_broken_libraries_and_python(doctor, sandbox):
     rows = doctor(PATH=folder, LD_LIBRARY_PATH=folder, _HVDSHIM_DOCTOR_LIMIT_MS="400")
     assert "it crashes" in rows["NCCL"]
     assert "no answer in 0.4 s" in rows["CUDA driver"]
+    assert rows["GPU support"] == "not ready: no answer in 0.4 s"
     assert rows.state("libunwind") == rows.state("Python") == "broken"
     assert rows["Python"].endswith("no encodings")
 
@@ -92,6 +94,7 @@ def test_listing_counts_gpus(doctor):
         unavailable("the mock of the CUDA driver is not built")
     rows = doctor(PATH="/none", LD_LIBRARY_PATH=str(PROGRAMS / "mocks"))
     assert ": 8 GPUs;" in rows["CUDA driver"]
+    assert rows["GPU support"].startswith("ready: loaded on GPU 0")
     assert rows.state("Python") == "not found"
 
 
@@ -189,10 +192,8 @@ def test_nccl_in_a_library_and_linked_in(doctor, sandbox):
     library = build(sandbox, "libstep.so", step, "-shared", "-fPIC", *linked, "-lnccl")
     program = build(sandbox, "dynamic", main, *linked, "-lstep")
     assert doctor(program).state("NCCL") == "watched"
-    rows = doctor(
-        program, HVDSHIM_INTERCEPT_NCCL="route", status=int("without" in doctor(program)["hvdshim"])
-    )
-    assert rows.state("NCCL") == ("routed" if "with CUDA" in rows["hvdshim"] else "passed through")
+    rows = doctor(program, HVDSHIM_INTERCEPT_NCCL="route")
+    assert (rows.state("GPU support"), rows.state("NCCL")) == ("ready", "routed")
     assert "linked in statically" in doctor(build(sandbox, "own", nccl + step + main, "-s"), status=1)["NCCL"]
     library.unlink()
     assert "would not start: libstep.so" in doctor(program, status=1)["Program"]

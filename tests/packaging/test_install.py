@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import platform
 import re
 import shutil
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BUILD, ROOT, Sandbox
-from ranks import OLDEST, assert_same_model, installed, shared_runs
+from ranks import CURRENT, OLDEST, assert_same_model, installed, shared_runs
 
 CASE = "adam"
 VERSION = re.search(r'HVD_VERSION "(.+)"', (ROOT / "shim/base/version.h").read_text())[1]
@@ -98,6 +97,19 @@ def preloaded_by(sandbox, command):
     return Path(sandbox.run(command, "run", "-np", 1, "printenv", "LD_PRELOAD").out.strip())
 
 
+def gpu_support(sandbox, command):
+    """The doctor's row, for a user whose Python has PyTorch for CUDA."""
+    listing = sandbox.run(command, "doctor", env={"PATH": str(installed(CURRENT).parent)}).out
+    return re.search(r"^GPU support +(.+)", listing, re.MULTILINE)[1]
+
+
+def without_inih(folder):
+    """The compiler looks in this folder after those of -I, and before the system's."""
+    (folder / "hiding").mkdir()
+    (folder / "hiding/ini.h").write_text("#error inih is not installed\n")
+    return {"C_INCLUDE_PATH": str(folder / "hiding")}
+
+
 def ask_package(sandbox, python, ok=True, **variables):
     code = "from hvdshim import _paths; print(_paths.command()); print(_paths.library())"
     return sandbox.run(python, "-B", "-c", code, env={"PYTHONPATH": "", **variables}, ok=ok)
@@ -131,14 +143,28 @@ def test_folders_of_ones_own_and_uninstall(builder, sandbox, tmp_path):
 
 def test_what_is_missing_is_named(builder, tmp_path):
     where = f"PREFIX={tmp_path}/prefix"
-    no_inih = builder.make("install", where, f"BUILD={tmp_path}/new", "CPPFLAGS=-nostdinc", ok=False)
-    assert "inih is missing: install libinih-dev" in no_inih.err
+    (tmp_path / "apt.conf").write_text(f'Dir "{tmp_path}/no-sources";\n')
+    offline = {"APT_CONFIG": str(tmp_path / "apt.conf"), **without_inih(tmp_path)}
+    no_inih = builder.make("install", where, f"BUILD={tmp_path}/new", env=offline, ok=False)
+    assert "could download it. Install libinih-dev" in no_inih.err
     assert "Give INIH_LICENSE=" in builder.make("install", where, "INIH_LICENSE=", ok=False).err
     assert not (tmp_path / "prefix").exists()
 
 
+def test_inih_is_downloaded_where_apt_has_no_lists(builder, tmp_path):
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "apt.conf").write_text(f'Dir::State::Lists "{tmp_path}/lists";\n')
+    builder.run(
+        ROOT / "scripts/install-inih", tmp_path / "inih", env={"APT_CONFIG": str(tmp_path / "apt.conf")}
+    )
+    assert files_in(tmp_path / "inih") == {"ini.h", "libinih.a", "LICENSE.txt", "download.log"}
+    assert not files_in(tmp_path / "lists")
+
+
 def test_the_wheel_trains_in_a_clean_environment(builder, wheel, sandbox, tmp_path, assert_trains):
-    assert wheel.name == f"hvdshim-{VERSION}-py3-none-linux_{platform.machine()}.whl"
+    audit = builder.run(sys.executable, "-m", "auditwheel", "show", wheel).out
+    tag = re.search(r'following platform tag: "(manylinux_\w+)"', " ".join(audit.split()))[1]
+    assert wheel.name == f"hvdshim-{VERSION}-py3-none-{tag}.whl"
     with zipfile.ZipFile(wheel) as archive:
         metadata = archive.read(f"hvdshim-{VERSION}.dist-info/METADATA").decode()
     assert re.findall(r"^Provides-Extra: (.+)", metadata, re.MULTILINE) == ["ray", "spark"]
@@ -151,6 +177,7 @@ def test_the_wheel_trains_in_a_clean_environment(builder, wheel, sandbox, tmp_pa
     assert (venv / "bin/hvdshim").read_bytes().startswith(b"\x7fELF")
     assert_package_finds(sandbox, python, venv / "bin/hvdshim", venv / "lib/libhvdshim.so")
     assert_trains(venv / "bin/hvdshim")
+    assert gpu_support(sandbox, venv / "bin/hvdshim").startswith("ready")
 
     (venv / "bin/hvdshim").unlink()
     assert f"cannot find hvdshim at {venv}/bin/hvdshim" in ask_package(sandbox, python, ok=False).err
@@ -158,11 +185,13 @@ def test_the_wheel_trains_in_a_clean_environment(builder, wheel, sandbox, tmp_pa
     assert files_in(venv) == before
 
 
-def test_a_git_url_trains_in_a_clean_environment(builder, repository, sandbox, tmp_path, assert_trains):
+def test_a_git_url_trains_without_nvcc_and_inih(builder, repository, sandbox, tmp_path, assert_trains):
     venv = tmp_path / "venv"
     python = builder.venv(venv)
-    log = builder.pip(python, "install", "--verbose", repository, env=QUICK_BUILD)
-    assert "Without nvcc, the CUDA kernels are left out" in log.out + log.err
+    builder.pip(python, "install", repository, env={**QUICK_BUILD, **without_inih(tmp_path)})
+    assert "Ben Hoyt" in (venv / "share/hvdshim/LICENSE.inih").read_text()
+    row = gpu_support(sandbox, venv / "bin/hvdshim")
+    assert re.match(r"ready .*NVRTC \S+ compiles the kernels .*/nvidia/cu\w+/lib/libnvrtc", row), row
     assert_package_finds(sandbox, python, venv / "bin/hvdshim", venv / "lib/libhvdshim.so")
     assert_trains(venv / "bin/hvdshim")
 
