@@ -151,6 +151,7 @@ def test_what_is_missing_is_named(builder, tmp_path):
     assert not (tmp_path / "prefix").exists()
 
 
+@pytest.mark.thorough
 def test_inih_is_downloaded_where_apt_has_no_lists(builder, tmp_path):
     (tmp_path / "lists").mkdir()
     (tmp_path / "apt.conf").write_text(f'Dir::State::Lists "{tmp_path}/lists";\n')
