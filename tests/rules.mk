@@ -1,6 +1,6 @@
 # Test builds. Sanitized and cross builds are this Makefile again, with another BUILD.
 
-ON_CPU = $(filter-out shim/engine/gpu/% shim/kernel/gpu.c,$(SHIM))
+ON_CPU = $(filter-out shim/engine/gpu/% shim/kernel/gpu%,$(SHIM))
 ENGINE = $(CONFIG) $(filter shim/engine/% shim/collective/% shim/kernel/% shim/base/log.c shim/base/digest.c shim/base/proc_info.c,$(ON_CPU))
 KERNELS = $(filter shim/kernel/%,$(ON_CPU))
 UNIT = $(addprefix $(BUILD)/tests/test_,config kernel pack schedule engine)
@@ -8,7 +8,8 @@ MPI_PROGRAMS = fuzz legal faulty same
 
 $(BUILD)/tests/test_config: $(call objects,$(CONFIG))
 $(BUILD)/tests/test_kernel: $(call objects,$(KERNELS) tests/unit/kernel_checks.c tests/unit/wide_kernels.c)
-$(BUILD)/tests/test_pack: $(call objects,$(CONFIG) shim/kernel/gpu.c shim/bindings/cuda.c shim/base/log.c)
+$(BUILD)/tests/test_pack: $(call objects,$(CONFIG) shim/kernel/gpu.c shim/kernel/gpu_module.c shim/bindings/cuda.c \
+    shim/bindings/nvrtc.c shim/base/env.c shim/base/log.c)
 $(BUILD)/tests/test_schedule: $(call objects,shim/collective/net/ring.c shim/collective/net/butterfly.c)
 $(BUILD)/tests/test_engine: $(call objects,$(ENGINE) tests/unit/cluster.c)
 $(BUILD)/obj/tests/unit/wide_kernels.o: PRODUCT += -Wno-psabi -O0

@@ -17,21 +17,24 @@ struct CUuuid_st;
 enum { HVD_UUID_BYTES = 16, HVD_MOST_DEVICES = 64 };
 
 /*  X(ours, theirs, value) */
-#define HVD_CUDA_CONSTANTS(X)                                      \
-    X(CUDA_OK, CUDA_SUCCESS, 0)                                    \
-    X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                   \
-    X(CUDA_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                \
-    X(CUDA_UNTIMED, CU_EVENT_DISABLE_TIMING, 2)                    \
-    X(CUDA_NOT_CAPTURING, CU_STREAM_CAPTURE_STATUS_NONE, 0)        \
-    X(CUDA_CAPTURE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED, 2)     \
-    X(CUDA_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)       \
-    X(CUDA_MEMORY_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9) \
+#define HVD_CUDA_CONSTANTS(X)                                            \
+    X(CUDA_OK, CUDA_SUCCESS, 0)                                          \
+    X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                         \
+    X(CUDA_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                      \
+    X(CUDA_UNTIMED, CU_EVENT_DISABLE_TIMING, 2)                          \
+    X(CUDA_NOT_CAPTURING, CU_STREAM_CAPTURE_STATUS_NONE, 0)              \
+    X(CUDA_CAPTURE_RELAXED, CU_STREAM_CAPTURE_MODE_RELAXED, 2)           \
+    X(CUDA_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)             \
+    X(CUDA_MEMORY_ORDINAL, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)       \
+    X(CUDA_ARCH_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) \
+    X(CUDA_ARCH_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
     X(CUDA_DEVICE_MEMORY, CU_MEMORYTYPE_DEVICE, 2)
 
 /*  X(field, symbol, (parameters)). Drivers from CUDA 11.4 on have them all. */
 #define HVD_CUDA_FUNCTIONS(X)                                                                               \
     X(error_name, cuGetErrorName, (CuResult, const char **))                                                \
     X(device, cuDeviceGet, (int *, int))                                                                    \
+    X(device_attribute, cuDeviceGetAttribute, (int *, unsigned, int))                                       \
     X(uuid, cuDeviceGetUuid_v2, (struct CUuuid_st *, int))                                                  \
     X(retain, cuDevicePrimaryCtxRetain, (CuContext *, int))                                                 \
     X(push, cuCtxPushCurrent_v2, (CuContext))                                                               \

@@ -1,5 +1,6 @@
 /* Sums of arrays on the rank's GPU. The ranks connect their GPUs at the first such sum. */
 #include "shim/kernel/gpu.h"
+#include "shim/distribute/files/files.h"
 #include "shim/distribute/internal.h"
 #include "shim/engine/gpu/buckets.h"
 
@@ -14,10 +15,6 @@ static uint64_t posted, sent_before; /* gradients posted in this pass; tensors s
 
 int hvd_distribute_use_gpu(int64_t index, void *current)
 {
-    if (!hvd_gpu_has_kernels())
-        return hvd_distribute_refuse(
-            "the program trains on a GPU, and this libhvdshim.so has no CUDA kernels; "
-            "build it where nvcc is installed");
     if (ordinal >= 0 && index != ordinal)
         return hvd_distribute_refuse("the program trains on two GPUs at once, and a rank can have only one");
     CuContext context = hvd_cuda_context(ordinal = (int)index);
@@ -31,7 +28,12 @@ int hvd_distribute_use_gpu(int64_t index, void *current)
         return hvd_distribute_refuse(
             "the program captures its training step in a CUDA graph, whose replays could "
             "not be followed");
-    return 0;
+    hvd_files_aside(+1); /* the search for NVRTC may differ between hosts */
+    bool has_kernels = hvd_gpu_open(ordinal);
+    hvd_files_aside(-1);
+    return has_kernels ? 0
+                       : hvd_distribute_refuse(
+                             "the program trains on a GPU, and the shim cannot load its CUDA kernels");
 }
 
 bool hvd_gpu_is_connected(void)

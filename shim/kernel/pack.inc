@@ -163,11 +163,12 @@ PART void give(const HvdLaunch *launch, char *to, int left, Unit unit)
     }
 }
 
-/* Finds the segment that holds `unit`, by a binary search from segment `low` on. */
+/* Finds the segment that holds `unit`, by a binary search from segment `low` on. It is most often `low`, so
+ * the first probe is the next one. NVRTC 11.8 crashes if the caller's unrolled loop makes that test instead.
+ */
 PART uint32_t find(const HvdLaunch *launch, uint32_t low, uint32_t unit)
 {
-    for (uint32_t high = launch->count; high - low > 1;) {
-        uint32_t middle = (low + high) / 2;
+    for (uint32_t high = launch->count, middle = low + 1; high - low > 1; middle = (low + high) / 2) {
         if (launch->segments[middle].first_unit <= unit)
             low = middle;
         else
@@ -188,8 +189,7 @@ PART void run_thread(const HvdLaunch *launch, bool packs, uint32_t block, uint32
     UNROLL
     for (uint32_t i = 0; i < HVD_THREAD_UNITS; i++) {
         uint32_t unit = start + thread + i * HVD_BLOCK_THREADS;
-        if (segment + 1 < launch->count && launch->segments[segment + 1].first_unit <= unit)
-            segment = find(launch, segment + 1, unit);
+        segment = find(launch, segment, unit);
         uint32_t offset = (unit - launch->segments[segment].first_unit) * stride;
         lefts[i] = unit < launch->units ? (int)(launch->segments[segment].bytes - offset) : 0;
         places[i] = launch->segments[segment].tensor + offset;

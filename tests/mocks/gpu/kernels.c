@@ -2,6 +2,7 @@
 #include "shim/kernel/pack.inc"
 #include "tests/mocks/gpu/driver.h"
 
+#include <elf.h>
 #include <stdlib.h>
 
 #define FATBIN_MAGIC 0xba55ed50U
@@ -21,10 +22,57 @@ typedef struct {
     unsigned blocks, threads;
 } Launch;
 
+static int gpu_arch(void)
+{
+    const char *arch = getenv("MOCK_ARCH");
+    return arch ? (int)strtol(arch, NULL, 10) : 86;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    (void)device;
+    bool is_major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    *value = is_major ? gpu_arch() / 10 : gpu_arch() % 10;
+    return is_major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? CUDA_SUCCESS
+                                                                                 : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* A cubin runs on its own and later GPUs of one generation. Version 8 of its ABI moved the architecture. */
+static CUresult check_cubin(const Elf64_Ehdr *header)
+{
+    int arch = (int)(header->e_flags >> (header->e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xff);
+    size_t size = header->e_shoff + (size_t)header->e_shnum * header->e_shentsize;
+    if (header->e_machine != EM_CUDA || !memmem(header, size, ".text.hvd_pack", sizeof ".text.hvd_pack") ||
+        !memmem(header, size, ".text.hvd_unpack", sizeof ".text.hvd_unpack"))
+        return CUDA_ERROR_INVALID_IMAGE;
+    return arch / 10 == gpu_arch() / 10 && arch <= gpu_arch() ? CUDA_SUCCESS : CUDA_ERROR_NO_BINARY_FOR_GPU;
+}
+
+static CUresult check_ptx(const char *text)
+{
+    const char *target = strstr(text, ".target sm_");
+    if (!target || !strstr(text, ".entry hvd_pack(") || !strstr(text, ".entry hvd_unpack("))
+        return CUDA_ERROR_INVALID_IMAGE;
+    return strtol(target + strlen(".target sm_"), NULL, 10) <= gpu_arch() ? CUDA_SUCCESS
+                                                                          : CUDA_ERROR_INVALID_PTX;
+}
+
+/* MOCK_OLD_DRIVER is older than the compiler, so it refuses PTX, and a fatbin that has only PTX for its GPU.
+ */
+static CUresult check_image(const void *image)
+{
+    if (!memcmp(image, ELFMAG, SELFMAG))
+        return check_cubin(image);
+    if (getenv("MOCK_OLD_DRIVER"))
+        return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    return *(const uint32_t *)image == FATBIN_MAGIC ? CUDA_SUCCESS : check_ptx(image);
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image)
 {
-    if (*(const uint32_t *)image != FATBIN_MAGIC)
-        return CUDA_ERROR_INVALID_IMAGE;
+    CUresult result = check_image(image);
+    if (result != CUDA_SUCCESS)
+        return result;
     *module = malloc(sizeof **module);
     (*module)->context = mock_context();
     return CUDA_SUCCESS;
