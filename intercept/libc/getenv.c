@@ -3,8 +3,20 @@
 #include "shim/lifecycle/visible_gpus.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Allocators call getenv while they start. Looking up libc's may allocate, so the search is done here. */
+static char *find(const char *name)
+{
+    size_t length = strlen(name);
+    for (char **entry = environ; length && entry && *entry; entry++)
+        if (!strncmp(*entry, name, length) && (*entry)[length] == '=')
+            return *entry + length + 1;
+    return NULL;
+}
 
 HVD_EXPORT char *getenv(const char *name)
 {
-    return hvd_gpus_translate(name, NEXT(getenv)(name));
+    return hvd_gpus_translate(name, find(name));
 }

@@ -5,6 +5,8 @@
 #include "shim/lifecycle/gpu_list.h"
 
 #include <ctype.h>
+#include <glob.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -33,6 +35,19 @@ static void keep_usable(HvdGpuList *list, const char *text, int wanted)
         hvd_env_set(HVD_VISIBLE_GPUS, "-1");
 }
 
+/* For a driver that cannot be asked, such as one that only the framework's own search path leads to. */
+static void count_device_files(HvdGpuList *list)
+{
+    glob_t files = {0};
+    char name[HVD_GPU_NAME_BYTES];
+    glob("/dev/nvidia[0-9]*", 0, NULL, &files);
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        snprintf(name, sizeof name, "%zu", i);
+        hvd_gpu_list_add(list, name);
+    }
+    globfree(&files);
+}
+
 /* Returns false if the host has no GPU, and nobody has named one. */
 static bool find_gpus(HvdIdentity host)
 {
@@ -41,15 +56,20 @@ static bool find_gpus(HvdIdentity host)
     if (given) {
         hvd_gpu_list_read(&job, given);
         keep_usable(&job, given, host.size);
-    } else if (hvd_gpu_probe(NULL, &job) == HVD_DRIVER_SILENT) {
+        return true;
+    }
+    HvdDriverState driver = hvd_gpu_probe(NULL, &job);
+    if (driver == HVD_DRIVER_SILENT) {
         hvd_log(HVD_WARNING,
                 "the CUDA driver does not say how many GPUs it has, so this rank takes the first; "
                 "list them in " HVD_VISIBLE_GPUS);
         hvd_gpu_list_add(&job, "0");
-    } else {
-        bound = job.count;
+        return true;
     }
-    return given || job.count;
+    if (driver == HVD_DRIVER_UNUSABLE)
+        count_device_files(&job);
+    bound = job.count;
+    return job.count;
 }
 
 void hvd_gpus_share(HvdIdentity host)
