@@ -175,6 +175,14 @@ void mock_await_device(void)
             mock_await(mock_end_of(stream));
 }
 
+/* It waits for NCCL's kernels too, and so for the peers to launch theirs. */
+CUresult cuCtxSynchronize(void)
+{
+    mock_await_device();
+    mock_await(mock_end_of(&default_streams[mock_context()->ordinal]));
+    return CUDA_SUCCESS;
+}
+
 /* How often the host has waited for the device. */
 long mock_waits(void);
 long mock_waits(void)

@@ -1,5 +1,5 @@
-// Gives PyTorch 2.1 for the CPU a device "cuda", whose memory and stream are the driver mock's. Operators
-// run on the CPU: their inputs are fetched, and their results are queued on the stream.
+// Gives PyTorch 2.1 for the CPU a device "cuda", whose memory and streams are the driver mock's. Operators
+// run on the CPU: their inputs are fetched, and their results are queued on the current stream.
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -13,6 +13,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 using at::Tensor;
 
@@ -27,7 +28,10 @@ const c10::Device gpu(c10::kCUDA, 0);
 thread_local int inside; // an operator, where fetching is how the mock works
 long reads;
 
-CUstream stream()
+constexpr int STREAMS = 4; // as in PyTorch, programs share a fixed pool; 0 is the default stream
+thread_local c10::StreamId current;
+
+CUstream stream(c10::StreamId id = current)
 {
     thread_local bool has_context = [] {
         CUcontext context;
@@ -35,35 +39,81 @@ CUstream stream()
         cuDevicePrimaryCtxRetain(&context, 0);
         return cuCtxSetCurrent(context) == CUDA_SUCCESS;
     }();
-    static CUstream made = [] {
-        CUstream created = nullptr;
-        cuStreamCreateWithPriority(&created, CU_STREAM_NON_BLOCKING, 0);
-        return created;
+    static auto pool = [] {
+        std::array<CUstream, STREAMS> made{};
+        for (CUstream &each : made)
+            cuStreamCreateWithPriority(&each, CU_STREAM_NON_BLOCKING, 0);
+        return made;
     }();
-    return has_context ? made : nullptr;
+    return has_context ? pool.at(id) : nullptr;
 }
 
-// Like PyTorch's, it hands memory out again at once, and relies on the order of the stream.
+CUevent event_at_end_of(c10::StreamId id)
+{
+    CUstream handle = stream(id);
+    CUevent event;
+    cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+    cuEventRecord(event, handle);
+    return event;
+}
+
+// Like PyTorch's, it hands a freed block out again at once, but only to the stream that it was allocated for.
+// A block that record_stream has named other streams for first waits for their work.
 struct Allocator : c10::Allocator {
     struct Block {
         CUdeviceptr address;
         size_t bytes;
+        c10::StreamId owner;
+        std::set<c10::StreamId> used, recorded; // other streams than the owner
+        std::vector<CUevent> awaited;
     };
     static inline std::mutex lock;
-    static inline auto &spare = *new std::multimap<size_t, Block *>;
+    static inline auto &spare = *new std::multimap<std::pair<c10::StreamId, size_t>, Block *>;
+    static inline size_t allocated, peak;
+    static inline long unsafe_frees;
+
+    static Block *reuse(size_t bytes)
+    {
+        auto is_over = [](CUevent event) { return cuEventQuery(event) == CUDA_SUCCESS; };
+        for (auto [at, end] = spare.equal_range({current, bytes}); at != end; ++at)
+            if (std::all_of(at->second->awaited.begin(), at->second->awaited.end(), is_over))
+                return spare.extract(at).mapped();
+        return nullptr;
+    }
+
+    static void release(void *context)
+    {
+        std::lock_guard<std::mutex> held(lock);
+        auto *block = static_cast<Block *>(context);
+        unsafe_frees += !std::includes(block->recorded.begin(), block->recorded.end(), block->used.begin(),
+                                       block->used.end());
+        block->awaited.clear();
+        for (c10::StreamId id : std::exchange(block->recorded, {}))
+            block->awaited.push_back(event_at_end_of(id));
+        block->used.clear();
+        allocated -= block->bytes;
+        spare.emplace(std::pair(block->owner, block->bytes), block);
+    }
 
     c10::DataPtr allocate(size_t bytes) const override
     {
         stream();
         std::lock_guard<std::mutex> held(lock);
-        auto found = spare.extract(bytes);
-        Block *block = found ? found.mapped() : new Block{0, bytes};
-        TORCH_CHECK(found || !bytes || cuMemAlloc(&block->address, bytes) == CUDA_SUCCESS);
-        auto release = [](void *context) {
-            std::lock_guard<std::mutex> held(lock);
-            spare.emplace(static_cast<Block *>(context)->bytes, static_cast<Block *>(context));
-        };
+        Block *block = reuse(bytes);
+        if (!block) {
+            CUdeviceptr address = 0;
+            TORCH_CHECK(!bytes || cuMemAlloc(&address, bytes) == CUDA_SUCCESS);
+            block = new Block{address, bytes, current, {}, {}, {}};
+        }
+        peak = std::max(peak, allocated += bytes);
         return {reinterpret_cast<void *>(block->address), block, release, gpu}; // NOLINT: an address
+    }
+
+    static void note(const c10::DataPtr &memory, std::set<c10::StreamId> Block::*streams, c10::StreamId id)
+    {
+        std::lock_guard<std::mutex> held(lock);
+        if (auto *block = memory.cast_context<Block>(release); block && block->owner != id)
+            (block->*streams).insert(id);
     }
 } allocator;
 
@@ -92,15 +142,32 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     }
     c10::Stream getStream(c10::Device) const noexcept override
     {
-        return c10::Stream(c10::Stream::DEFAULT, gpu);
+        return c10::Stream(c10::Stream::UNSAFE, gpu, current);
     }
     c10::Stream getDefaultStream(c10::Device) const override
     {
-        return getStream(gpu);
+        return c10::Stream(c10::Stream::DEFAULT, gpu);
     }
-    c10::Stream exchangeStream(c10::Stream) const noexcept override
+    c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override
     {
-        return getStream(gpu);
+        static std::atomic<int> taken;
+        return c10::Stream(c10::Stream::UNSAFE, gpu, 1 + taken++ % (STREAMS - 1));
+    }
+    c10::Stream exchangeStream(c10::Stream next) const noexcept override
+    {
+        return c10::Stream(c10::Stream::UNSAFE, gpu, std::exchange(current, next.id()));
+    }
+    void record(void **event, const c10::Stream &on, c10::DeviceIndex, c10::EventFlag) const override
+    {
+        *event = event_at_end_of(on.id());
+    }
+    void block(void *event, const c10::Stream &waiting) const override
+    {
+        cuStreamWaitEvent(stream(waiting.id()), static_cast<CUevent>(event), 0);
+    }
+    void recordDataPtrOnStream(const c10::DataPtr &memory, const c10::Stream &user) const override
+    {
+        Allocator::note(memory, &Allocator::Block::recorded, user.id());
     }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
@@ -143,6 +210,7 @@ size_t span_of(const Tensor &tensor)
 // With the same strides, and what lies between the elements.
 Tensor fetch(const Tensor &tensor)
 {
+    Allocator::note(tensor.storage().data_ptr(), &Allocator::Block::used, current);
     Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(c10::kCPU));
     transfer(copy.data_ptr(), tensor.data_ptr(), span_of(tensor));
     return copy;
@@ -225,11 +293,11 @@ struct CUDAStream {
 };
 CUstream CUDAStream::stream() const
 {
-    return ::stream();
+    return ::stream(own.id());
 }
 CUDAStream getCurrentCUDAStream(DeviceIndex)
 {
-    return {Stream(Stream::DEFAULT, gpu)};
+    return {Guard().getStream(gpu)};
 }
 } // namespace c10::cuda
 
@@ -272,6 +340,55 @@ extern "C" CUstream mock_torch_stream()
     return stream();
 }
 
+extern "C" CUstream mock_torch_stream_of(c10::StreamId id)
+{
+    return stream(id);
+}
+
+extern "C" int mock_torch_take_stream()
+{
+    return int(Guard().getStreamFromGlobalPool(gpu, false).id());
+}
+
+extern "C" int mock_torch_current_stream()
+{
+    return int(current);
+}
+
+extern "C" void mock_torch_set_stream(c10::StreamId id)
+{
+    current = id;
+}
+
+extern "C" void mock_torch_wait_stream(c10::StreamId waiting, c10::StreamId awaited)
+{
+    cuStreamWaitEvent(stream(waiting), event_at_end_of(awaited), 0);
+}
+
+extern "C" void mock_torch_synchronize()
+{
+    stream();
+    cuCtxSynchronize();
+}
+
+// The most bytes that tensors have held since the last reset.
+extern "C" long mock_torch_peak()
+{
+    return long(Allocator::peak);
+}
+
+extern "C" void mock_torch_reset_peak()
+{
+    Allocator::peak = Allocator::allocated;
+}
+
+// How many blocks were freed after an operator had used them on another stream, without record_stream. The
+// mock's operators read at once, so that does no harm here, but on a GPU it may be a race.
+extern "C" long mock_torch_unsafe_frees()
+{
+    return Allocator::unsafe_frees;
+}
+
 // How often the program, or the shim, has read from the device.
 extern "C" long mock_torch_reads()
 {
@@ -300,6 +417,9 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library)
     library.impl("view_as_real", at::native::view_as_real);
     library.impl("view_as_complex", at::native::view_as_complex);
     library.impl("native_dropout", ::dropout);
+    library.impl("record_stream", [](Tensor &tensor, c10::Stream user) {
+        Guard().recordDataPtrOnStream(tensor.storage().data_ptr(), user);
+    });
 }
 
 TORCH_LIBRARY_IMPL(_, CUDA, library)
