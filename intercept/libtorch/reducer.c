@@ -7,14 +7,15 @@ typedef struct {
     Tensor *place; /* of the gradient: in the parameter, or in what grad() returns */
     Tensor total;  /* what has been summed already, in this pass or an earlier one */
     Tensor summing;
-    bool is_large;
+    bool goes_early;
+    bool folds; /* the pass's gradient is summed in `total`, to save the GPU's memory */
 } Slot;
 
 static Slot *slots;
 static HvdArray *table;
 static size_t slot_count;
 static double before_sum, after_sum;
-static bool sends_early, has_stream;
+static bool sends_early;
 static bool must_copy; /* grad() may return one tensor twice, or one that the program gave it */
 static Tensor on_gpu;  /* any parameter on a GPU */
 
@@ -23,6 +24,30 @@ static Tensor take(Tensor *place)
     Tensor gradient = hvd_defined(*place);
     *place = hvd_torch.undefined;
     return gradient;
+}
+
+static bool is_coo(Tensor gradient)
+{
+    return !strcmp(hvd_class_name(gradient), "N2at16SparseTensorImplE");
+}
+
+/* PyTorch gives freed memory back at once to the stream that allocated it, which may be any that backward has
+ * used. This makes it wait for the current stream first. A sharded tensor would be gathered, so give its
+ * part. */
+static void record_stream(Tensor gradient)
+{
+    if (!on_gpu || !gradient || !hvd_tensor_is_on_gpu(gradient))
+        return;
+    if (hvd_tensor_is_plain(gradient)) {
+        hvd_tensor_record_stream(gradient);
+    } else if (is_coo(gradient)) {
+        OWNED Tensor indices = NULL;
+        OWNED Tensor values = NULL;
+        hvd_torch.indices(&indices, &gradient);
+        hvd_torch.values(&values, &gradient);
+        hvd_tensor_record_stream(indices);
+        hvd_tensor_record_stream(values);
+    }
 }
 
 /* Returns the scaled gradient as a dense tensor, laid out as on the other ranks, that shares no memory. */
@@ -64,7 +89,20 @@ static bool is_sparse(Tensor gradient)
 {
     if (hvd_trainer.shards)
         return gradient && !hvd_tensor_is_plain(gradient);
-    return gradient && !strcmp(hvd_class_name(gradient), "N2at16SparseTensorImplE");
+    return gradient && is_coo(gradient);
+}
+
+/* Turns the slot's total into this rank's term of the sum. Only rank 0's keeps the earlier value. */
+static Tensor fold(Slot *slot, Tensor gradient)
+{
+    Tensor term = hvd_tensor_share(slot->total);
+    if (hvd_policy.rank)
+        hvd_tensor_fill(term, 0);
+    else
+        hvd_tensor_scale(term, 1 / (before_sum * after_sum));
+    if (gradient)
+        hvd_tensor_add(term, gradient, 1);
+    return term;
 }
 
 /* Takes the gradient from its place, and returns its entry in the table. A sparse one is not scaled yet. With
@@ -75,12 +113,18 @@ static HvdArray collect(Slot *slot)
     Tensor gradient = take(slot->place), parameter = slot->known->tensor;
     /* make_summable refuses a leaf that is sparse itself. */
     if (is_sparse(gradient) && (hvd_trainer.shards || hvd_tensor_is_plain(parameter))) {
-        slot->summing = gradient;
+        record_stream(slot->summing = gradient);
         return (HvdArray){.type = hvd_trainer.shards ? 0 : HVD_SPARSE};
     }
     Tensor term = own_term(gradient, parameter);
     hvd_tensor_drop(&gradient);
-    slot->summing = make_summable(term, parameter, unless_on_gpu(slot, before_sum));
+    record_stream(term);
+    if (slot->folds) {
+        slot->summing = fold(slot, term);
+        hvd_tensor_drop(&term);
+    } else {
+        slot->summing = make_summable(term, parameter, unless_on_gpu(slot, before_sum));
+    }
     return hvd_tensor_array(slot->summing);
 }
 
@@ -90,7 +134,7 @@ static void reset(const HvdPass *pass, size_t most_slots)
     table = hvd_torch_grow(table, most_slots, sizeof *table);
     slot_count = 0;
     on_gpu = NULL;
-    sends_early = has_stream = must_copy = false;
+    sends_early = must_copy = false;
     before_sum = pass->before_sum;
     after_sum = pass->after_sum;
     hvd_gradients_scale(before_sum, after_sum);
@@ -101,7 +145,23 @@ static void add_slot(HvdKnown *known, Tensor *place, Tensor total)
     HvdArray array = hvd_tensor_is_plain(known->tensor) ? hvd_tensor_array(known->tensor) : (HvdArray){0};
     on_gpu = array.type & HVD_ON_GPU ? known->tensor : on_gpu;
     slots[slot_count++] =
-        (Slot){known, place, total, NULL, (int64_t)hvd_array_bytes(&array) >= hvd_policy.early_bytes};
+        (Slot){known, place, total, NULL, (int64_t)hvd_array_bytes(&array) >= hvd_policy.early_bytes, false};
+}
+
+static void agree_on_folds(void)
+{
+    bool any = false;
+    for (size_t i = 0; i < slot_count; i++) {
+        Tensor earlier = slots[i].total;
+        slots[i].folds = earlier && hvd_tensor_is_plain(earlier) && hvd_tensor_is_on_gpu(earlier) &&
+                         !hvd_torch.requires_grad(earlier) && hvd_tensor_is_dense(earlier) &&
+                         hvd_tensor_is_laid_out_like(earlier, slots[i].known->tensor);
+        table[i] = slots[i].folds ? hvd_tensor_array(earlier) : (HvdArray){0};
+        any |= slots[i].folds;
+    }
+    bool is_agreed = any && hvd_ok(hvd_gradients_may_fold(table, (int64_t)slot_count));
+    for (size_t i = 0; i < slot_count; i++)
+        slots[i].folds &= is_agreed;
 }
 
 void hvd_reducer_begin(const HvdPass *pass, bool in_backward)
@@ -115,16 +175,17 @@ void hvd_reducer_begin(const HvdPass *pass, bool in_backward)
         add_slot(known, place, sends_early ? take(place) : NULL);
     }
     hvd_ok(hvd_gradients_begin((int64_t)slot_count, in_backward));
+    if (on_gpu)
+        agree_on_folds();
 }
 
-/* Autograd synchronises its CUDA streams only at its end, so gradients from several streams must wait. */
-static bool is_on_one_stream(void)
+/* Whether the gradient before this one arrived on the same CUDA stream. */
+static bool is_on_same_stream(void)
 {
-    static CuStream first;
-    CuStream stream = on_gpu ? hvd_tensor_stream(on_gpu) : NULL;
-    first = has_stream ? first : stream;
-    has_stream = true;
-    return stream == first;
+    static CuStream last;
+    CuStream before = last;
+    last = on_gpu ? hvd_tensor_stream(on_gpu) : NULL;
+    return last == before;
 }
 
 /* Autograd's temporaries still refer to the newest gradient, so each is sent when the next one arrives. */
@@ -132,13 +193,18 @@ HVD_HOOK(HvdVector *, hvd_accumulate,
          "_ZN5torch8autograd14AccumulateGrad5applyEOSt6vectorIN2at6TensorESaIS4_EE", HvdVector *result,
          void *node, HvdVector *gradients)
 {
-    if (hvd_torch_follows() && sends_early && (sends_early = is_on_one_stream())) {
+    if (hvd_torch_follows() && sends_early) {
         UNSEEN;
+        bool is_ordered = is_on_same_stream();
         for (size_t i = 0; i < slot_count; i++) {
             Tensor arrived = hvd_defined(*slots[i].place);
-            if (slots[i].is_large && !slots[i].summing && arrived && !is_sparse(arrived)) {
+            if (!slots[i].goes_early || slots[i].summing || !arrived || is_sparse(arrived))
+                continue;
+            if (is_ordered) {
                 HvdArray array = collect(&slots[i]);
                 hvd_ok(hvd_gradients_mark_ready((int64_t)i, array.data, array.count, array.type));
+            } else { /* autograd synchronises its streams only when the pass ends */
+                slots[i].goes_early = false;
             }
         }
     }
@@ -149,7 +215,7 @@ HVD_HOOK(HvdVector *, hvd_accumulate,
 static void fill_unused(Slot *slot, HvdArray *wanted)
 {
     OWNED Tensor sparse = slot->summing;
-    slot->summing = hvd_tensor_filled_like(slot->known->tensor, 0);
+    slot->summing = slot->folds ? fold(slot, NULL) : hvd_tensor_filled_like(slot->known->tensor, 0);
     if (sparse)
         hvd_tensor_add(slot->summing, sparse, unless_on_gpu(slot, before_sum));
     HvdArray own = hvd_tensor_array(slot->summing);
@@ -173,6 +239,11 @@ static void finalize(Slot *slot)
     double factor = is_sparse(sum) ? 1 : unless_on_gpu(slot, after_sum);
     slot->summing = NULL;
     slot->known->trained = true;
+    slot->folds = false;
+    record_stream(sum); /* the current stream waits for it by now */
+    if (sum == slot->total)
+        return;
+    record_stream(slot->total);
     if (is_sparse(slot->total) && !is_sparse(sum))
         slot->total = make_summable(slot->total, slot->known->tensor, 1);
     if (slot->total) {

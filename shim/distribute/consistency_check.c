@@ -21,6 +21,7 @@ static const char *const activities[] = {
     [HVD_SYNC_TAKE_OVER] = "begins to train in another thread",
     [HVD_SYNC_WHOLE] = "stops dividing its work",
     [HVD_SYNC_BACKWARD] = "begins a backward pass",
+    [HVD_SYNC_OFFER] = "is in a backward pass",
     [HVD_SYNC_GRADIENTS] = "ends a backward pass",
     [HVD_SYNC_EXIT] = "has reached the end of the program",
 };
@@ -55,7 +56,7 @@ static HvdTrack track_of(uint64_t kind)
     return tracks[kind];
 }
 
-int hvd_sync_gather(HvdSyncRecord call)
+static int exchange(HvdSyncRecord call)
 {
     if (hvd_distribute_join() < 0)
         return -1;
@@ -76,6 +77,25 @@ int hvd_sync_gather(HvdSyncRecord call)
     if (hvd_distribute_allreduce(calls, bytes / sizeof(uint64_t), HVD_U64, HVD_SUM) < 0)
         return -1;
     hvd_files_leave_collective(calls->file_calls);
+    return 0;
+}
+
+static bool has_offer(void)
+{
+    bool found = false;
+    HVD_EACH_CALL (call)
+        found |= call->kind == HVD_SYNC_OFFER;
+    return found;
+}
+
+int hvd_sync_gather(HvdSyncRecord call)
+{
+    if (call.kind == HVD_SYNC_OFFER)
+        return exchange(call);
+    do {
+        if (exchange(call) < 0)
+            return -1;
+    } while (has_offer());
     bool any_optional = false;
     HVD_EACH_CALL (other)
         any_optional |= hvd_call_is_optional(other);

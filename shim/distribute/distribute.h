@@ -330,7 +330,7 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
 /* For moments that stay on a GPU. Returns the total count, and replaces `count` by this rank's weight. */
 int64_t hvd_norm_weigh(int64_t *count);
 
-/* ---- Gradients (reducer.c, names.c, gpu.c, adasum.c). Tensors are numbered alike on all ranks. */
+/* ---- Gradients (gradients/, gpu.c). Tensors are numbered alike on all ranks. */
 
 int hvd_gradients_begin(int64_t tensors, int64_t in_backward);
 
@@ -340,7 +340,14 @@ void hvd_gradients_name(int64_t first, const char *names, int64_t count);
 /* Gradients on a GPU are given unscaled: packing multiplies them by a pass's factors on the way. */
 void hvd_gradients_scale(double before_sum, double after_sum);
 
-/* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. */
+/* Call before backward, if earlier passes have left gradients on the GPU. `earlier` has an entry for each
+ * tensor, zeroed unless that gradient could be summed where it lies; the call reorders them. If it returns 1,
+ * the adapter folds each new gradient into the earlier one, and has that summed: rank 0 divides the earlier
+ * one by the pass's factors and adds to it, and the others overwrite it. So the GPU holds only one set. */
+int hvd_gradients_may_fold(HvdArray *earlier, int64_t tensors);
+
+/* A gradient is final, and nothing else refers to its memory. Its sum may begin at once. For one on a GPU,
+ * the call may wait for the other ranks. */
 int hvd_gradients_mark_ready(int64_t index, void *data, int64_t count, int64_t type);
 
 /* The ranks agree on which gradients exist. On entry, `table` has every gradient that was not marked ready,

@@ -3,15 +3,24 @@
  * Ranks must send the same tensors in the same order, but each rank finishes them in its own order, and may
  * lack some. So they follow a plan: the order of the last pass from the same place in the program. A rank
  * sends ready gradients as far as the plan allows. After backward, the ranks vote on which gradients exist,
- * and send the rest. A gradient that no rank has can be skipped, since no rank has sent anything after it. */
+ * and send the rest. A gradient that no rank has can be skipped, since no rank has sent anything after it.
+ *
+ * A GPU needs more care. NCCL's kernel runs until every rank has launched its own, and the host may wait for
+ * the whole GPU at any time, as it does to load a kernel. If a peer then waited for this rank before it
+ * launched, neither would go on. So during backward, the ranks offer each other how far they have come in the
+ * plan, and all launch at once what all of them have. This needs no knowledge of autograd's graph, which
+ * would not tell of nested passes, or of gradients that turn out undefined. */
 #include "shim/distribute/elastic/fault_tolerance.h"
 #include "shim/distribute/gradients/cpu_allreduce_queue.h"
 #include "shim/distribute/internal.h"
 #include "shim/engine/autotune/autotune.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 enum { MOST_PLANS = 16, VOTE_SPARSE = 1, TYPE_BITS = 8 };
+/* An offer is a round trip between the hosts, so it is made only for this much of a GPU's gradients. */
+enum { OFFER_BYTES = 16 << 20 };
 
 #define NOT_READY INT32_MAX
 
@@ -36,6 +45,7 @@ typedef struct {
 static Slot *slots;
 static Vote *votes;
 static size_t slot_count, slot_capacity, next_in_plan, arrivals, plans_made;
+static size_t next_on_gpu, unoffered_bytes;
 static Plan plans[MOST_PLANS], *plan;
 static bool more_rounds;
 
@@ -68,7 +78,7 @@ static int begin(size_t count, uint64_t site)
         slots[i].sent = false;
     }
     slot_count = count;
-    next_in_plan = arrivals = 0;
+    next_in_plan = next_on_gpu = unoffered_bytes = arrivals = 0;
     plan = plan_for(site, count);
     plan->slots = count;
     return hvd_distribute_check(HVD_OK);
@@ -100,6 +110,25 @@ static int send(Slot *slot, const HvdArray *gradient)
     return hvd_gradient_queue_send(&slot->pending, gradient, slot->track);
 }
 
+/* Sends the GPU's gradients as far as every rank has come, and none if some rank is in another call. */
+static int offer(void)
+{
+    unoffered_bytes = 0;
+    if (hvd_sync_gather((HvdSyncRecord){.kind = HVD_SYNC_OFFER, .count = next_in_plan}) < 0)
+        return -1;
+    size_t common = next_in_plan;
+    for (int rank = 0; rank < hvd_connection->size; rank++) {
+        const HvdSyncRecord *call = &hvd_sync->calls[rank];
+        common = MIN(common, call->kind == HVD_SYNC_OFFER ? call->count : 0);
+    }
+    for (; next_on_gpu < common; next_on_gpu++) {
+        Slot *slot = &slots[plan->order[next_on_gpu]];
+        if (send(slot, &slot->ready) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 int hvd_gradients_mark_ready(int64_t index, void *data, int64_t count, int64_t type)
 {
     slots[index].ready = (HvdArray){data, count, type};
@@ -108,15 +137,20 @@ int hvd_gradients_mark_ready(int64_t index, void *data, int64_t count, int64_t t
     hvd_trace(hvd_gradient_track((size_t)index), HVD_PHASE_NEGOTIATE, 0);
     for (; next_in_plan < plan->length; next_in_plan++) {
         Slot *slot = &slots[plan->order[next_in_plan]];
-        bool on_gpu = slot->ready.type & HVD_ON_GPU;
-        /* Connecting waits for the others, so it is left for the end of the pass. */
-        if (!slot->ready.data || (on_gpu && !hvd_gpu_is_connected()))
+        if (!slot->ready.data)
             break;
+        if (slot->ready.type & HVD_ON_GPU)
+            continue;
         if (send(slot, &slot->ready) < 0)
             return -1;
-        hvd_training_add((HvdTraining){.overlapped = !on_gpu});
+        hvd_training_add((HvdTraining){.overlapped = 1});
     }
-    return 0;
+    /* Only NCCL sums during backward. A rank that is stuck in the plan offers too, as the others wait. */
+    if (!(type & HVD_ON_GPU) || !hvd_training.by_nccl || !plan->length)
+        return 0;
+    unoffered_bytes += hvd_array_bytes(&slots[index].ready);
+    return (int64_t)unoffered_bytes < MIN(OFFER_BYTES, hvd_connection->config->fusion_threshold) ? 0
+                                                                                                 : offer();
 }
 
 static int64_t shape_of(const HvdArray *gradient)
@@ -200,7 +234,7 @@ static int learn(void)
 
 int hvd_gradients_finish(const HvdArray *table)
 {
-    for (size_t at = next_in_plan; at < plan->length; at++)
+    for (size_t at = next_on_gpu; at < plan->length; at++)
         if (send(&slots[plan->order[at]], &table[plan->order[at]]) < 0)
             return -1;
     for (size_t i = 0; i < slot_count; i++)

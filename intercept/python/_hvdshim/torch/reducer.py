@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
-from typing import Any, Container
+from typing import Any, Container, Iterable
 
 import torch
 from torch import Tensor
@@ -38,15 +39,28 @@ def count_for_one_user() -> int:
 ONE_USER = count_for_one_user()
 
 
+def is_laid_out_like(gradient: Tensor, parameter: Tensor) -> bool:
+    is_contiguous = gradient.is_contiguous() and parameter.is_contiguous()
+    return bool(is_contiguous or gradient.stride() == torch.empty_like(parameter, device="meta").stride())
+
+
+def record_stream(gradients: Iterable[Tensor | None], on_gpu: Tensor) -> None:
+    """PyTorch gives freed memory back at once to the stream that allocated it, which may be any that backward
+    has used. This makes it wait for the current stream first."""
+    stream = torch.cuda.current_stream(on_gpu.get_device())
+    for gradient in gradients:
+        if gradient is not None and gradient.is_cuda:
+            for dense in (gradient._indices(), gradient._values()) if gradient.is_sparse else (gradient,):
+                dense.record_stream(stream)
+
+
 def make_summable(gradient: Tensor, parameter: Tensor, scale: float) -> Tensor:
     """Returns the gradient or a copy, with the same layout on all ranks and memory of its own."""
     if gradient.requires_grad:
         gradient = gradient.detach().clone()
-    is_contiguous = gradient.is_contiguous() and parameter.is_contiguous()
-    alike = is_contiguous or gradient.stride() == torch.empty_like(parameter, device="meta").stride()
     # Backward may have passed one tensor both to the parameter and onward.
     written = scale != 1 or gradient.is_cuda or gradient.nbytes >= c.policy.large_bytes
-    if not alike or (written and users_of(gradient) > ONE_USER):
+    if not is_laid_out_like(gradient, parameter) or (written and users_of(gradient) > ONE_USER):
         gradient = torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
     return gradient if scale == 1 or gradient.is_cuda else gradient.mul_(scale)
 
@@ -88,6 +102,36 @@ class Reducer:
                 self.earlier[index], parameter.grad = gradient, None
         self.round = Round(len(self.parameters), in_backward)
         c.gradients_scale(self.before, self.after)
+        self.folds = self.agree_on_folds() if self.earlier and torch.cuda.is_initialized() else set()
+
+    def agree_on_folds(self) -> set[int]:
+        """The indices of the earlier gradients that this pass sums its own in, to save the GPU's memory."""
+        table, folds = array.array("q", self.round.table), set()
+        for index, earlier in self.earlier.items():
+            is_usable = earlier.is_cuda and tensors.is_plain(earlier) and not earlier.requires_grad
+            if is_usable and is_laid_out_like(earlier, self.parameters[index]):
+                at = index * FIELDS
+                table[at], table[at + 1], table[at + 2] = (
+                    earlier.data_ptr(),
+                    earlier.numel(),
+                    type_of(earlier),
+                )
+                folds.add(index)
+        is_agreed = folds and ok(c.gradients_may_fold(table.buffer_info()[0], len(self.parameters)))
+        return folds if is_agreed else set()
+
+    def fold(self, index: int, gradient: Tensor | None) -> Tensor:
+        """Turns the earlier gradient into this rank's term of the sum. Only rank 0 keeps its value."""
+        if gradient is not None and gradient.requires_grad:  # with create_graph, autograd adds out of place
+            gradient, self.earlier[index] = gradient.detach(), self.earlier[index].clone()
+        term = self.earlier[index]
+        if c.policy.rank:
+            if gradient is not None and not gradient.is_sparse:
+                return term.copy_(gradient)
+            term.zero_()
+        elif self.before * self.after != 1:
+            term.div_(self.before * self.after)
+        return term if gradient is None else term.add_(gradient)
 
     def mark_ready(self, index: int, stream: int) -> None:
         parameter = self.parameters[index]
@@ -97,11 +141,17 @@ class Reducer:
         if stream != stream_of(gradient):  # autograd synchronises its streams only when the pass ends
             return
         parameter.grad = None
-        gradient = self.ready[index] = make_summable(gradient, parameter, self.before)
-        if gradient.is_cuda:
+        term = self.ready[index] = (
+            self.fold(index, gradient)
+            if index in self.folds
+            else make_summable(gradient, parameter, self.before)
+        )
+        if term.is_cuda:
             self.on_gpu = parameter
-            use_gpu(gradient)
-        ok(c.gradients_mark_ready(index, gradient.data_ptr(), gradient.numel(), type_of(gradient)))
+            use_gpu(term)
+            if term is not gradient:
+                record_stream([gradient], term)
+        ok(c.gradients_mark_ready(index, term.data_ptr(), term.numel(), type_of(term)))
 
     def arrive(self, index: int) -> None:
         # Autograd's temporaries still refer to the newest gradient, so each is sent when the next arrives.
@@ -129,7 +179,9 @@ class Reducer:
                 hook(index, parameter)
             # This loop is measurable in a deep net's step, so the common case calls no helper.
             usual = gradient.is_contiguous() and parameter.is_contiguous() and not gradient.requires_grad
-            if not usual or ((on_gpu or size >= small_bytes) and users_of(gradient) > ONE_USER):
+            if on_gpu and index in self.folds:
+                gradient = self.fold(index, gradient)
+            elif not usual or ((on_gpu or size >= small_bytes) and users_of(gradient) > ONE_USER):
                 gradient = make_summable(gradient, parameter, self.before)
                 self.replaced = True
             elif self.before != 1 and not on_gpu:
@@ -146,9 +198,12 @@ class Reducer:
         parameter = self.parameters[index]
         if parameter is None or (parameter.numel(), type_of(parameter)) != (count, kind):
             refuse("another rank has a gradient for a parameter that this one lacks, or has in another shape")
-        term = torch.zeros_like(parameter)
-        if index in self.found:
-            term.add_(self.found[index], alpha=1 if term.is_cuda else self.before)
+        if index in self.folds:
+            term = self.fold(index, self.found.get(index))
+        else:
+            term = torch.zeros_like(parameter)
+            if index in self.found:
+                term.add_(self.found[index], alpha=1 if term.is_cuda else self.before)
         if term.is_cuda:
             self.on_gpu = parameter
         self.found[index], self.replaced = term, True
@@ -159,11 +214,12 @@ class Reducer:
         if self.after != 1 and (total.is_sparse or not total.is_cuda):
             total.mul_(self.after)
         own = None if index in self.ready else parameter.grad
+        earlier = self.earlier.pop(index, None)
+        is_folded = earlier is total
         # With create_graph, the result has the sum's value and this rank's derivative.
         if own is not None and own.requires_grad:
             total = total + (own - own.detach()) * self.stretch
-        earlier = self.earlier.pop(index, None)
-        if earlier is not None:
+        if earlier is not None and not is_folded:
             has_graph = earlier.requires_grad or total.requires_grad
             in_place = not has_graph and (total.is_sparse or not earlier.is_sparse)
             total = earlier.add_(total) if in_place else total + earlier
@@ -171,6 +227,15 @@ class Reducer:
             self.earlier[index], parameter.grad = total, late
         elif own is not total:
             parameter.grad = total
+
+    def in_use(self) -> Iterable[Tensor | None]:
+        """The tensors that this round reads or writes."""
+        for index, total in (*self.found.items(), *self.ready.items()):
+            yield total
+            if (own := self.parameters[index].grad) is not total:
+                yield own
+            if (earlier := self.earlier.get(index)) is not total:
+                yield earlier
 
     def finish(self) -> None:
         self.arrive(len(self.parameters))
@@ -180,6 +245,8 @@ class Reducer:
             if self.on_gpu is not None:
                 use_gpu(self.on_gpu)
             self.more = self.round.finish()
+            if self.on_gpu is not None:  # the current stream now waits for the sums
+                record_stream(self.in_use(), self.on_gpu)
             for index in sparse:
                 found[index] = allreduce_sparse(found.get(index), self.parameters[index], self.before)
             in_place = not (self.replaced or sparse or self.earlier or self.more or self.after != 1)
@@ -190,6 +257,7 @@ class Reducer:
             self.summed += [*found, *self.ready]
             if not self.more:
                 break
+            self.folds = set()  # `earlier` now has this pass's sums too
             self.ready, self.found, self.round = {}, {}, Round(len(self.parameters), False)
         self.restore()
 
