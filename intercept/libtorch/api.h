@@ -223,6 +223,7 @@ Tensor hvd_tensor_converted(Tensor tensor, int type); /* a contiguous copy on th
 Tensor hvd_tensor_cast(Tensor tensor, int type);
 Tensor hvd_tensor_like(Tensor model, Tensor values); /* with the model's type, device and shape */
 Tensor hvd_tensor_times(Tensor tensor, double factor);
+void hvd_tensor_fill(Tensor tensor, double value);
 void hvd_tensor_scale(Tensor tensor, double factor);
 void hvd_tensor_add(Tensor tensor, Tensor other, double factor);
 double hvd_number(Tensor tensor);
@@ -236,6 +237,8 @@ void hvd_tensor_broadcast(Tensor tensor); /* from rank 0 */
 bool hvd_tensor_is_on_gpu(Tensor tensor);
 CuStream hvd_tensor_stream(Tensor tensor);
 void hvd_tensor_use_gpu(Tensor tensor);
+/* Once it is freed, a dense tensor's memory is not reused before the current stream is done with it. */
+void hvd_tensor_record_stream(Tensor tensor);
 void hvd_tensor_copy_on_gpu(Tensor tensor, const HvdArray *from);
 
 /* Keeps backward in this thread. Autograd would run a GPU's nodes in another, which the hooks ignore. */

@@ -17,13 +17,27 @@ bool hvd_tensor_is_on_gpu(Tensor tensor)
     return hvd_torch.device(tensor).type == CUDA;
 }
 
+static TorchStream current_stream(Tensor tensor)
+{
+    static void *_Atomic cache;
+    TorchStream (*current)(int8_t) = hvd_symbol_real(&cache, "_ZN3c104cuda20getCurrentCUDAStreamEa");
+    return current(hvd_torch.device(tensor).index);
+}
+
 CuStream hvd_tensor_stream(Tensor tensor)
 {
-    static void *_Atomic find, *_Atomic unwrap;
-    TorchStream (*current)(int8_t) = hvd_symbol_real(&find, "_ZN3c104cuda20getCurrentCUDAStreamEa");
-    CuStream (*handle)(const TorchStream *) = hvd_symbol_real(&unwrap, "_ZNK3c104cuda10CUDAStream6streamEv");
-    TorchStream stream = current(hvd_torch.device(tensor).index);
+    static void *_Atomic cache;
+    CuStream (*handle)(const TorchStream *) = hvd_symbol_real(&cache, "_ZNK3c104cuda10CUDAStream6streamEv");
+    TorchStream stream = current_stream(tensor);
     return handle(&stream);
+}
+
+void hvd_tensor_record_stream(Tensor tensor)
+{
+    static void *_Atomic cache;
+    void (*record)(Tensor *, TorchStream) =
+        hvd_symbol_real(&cache, OP("13record_stream", "RNS_6TensorEN3c106StreamE"));
+    record(&tensor, current_stream(tensor));
 }
 
 void hvd_tensor_use_gpu(Tensor tensor)

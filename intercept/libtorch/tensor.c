@@ -189,10 +189,15 @@ static const Scalar *scalar(Scalar *room, double value)
 
 #define SCALAR(value) scalar(&(Scalar){0}, value)
 
+void hvd_tensor_fill(Tensor tensor, double value)
+{
+    hvd_torch.fill_(&tensor, SCALAR(value));
+}
+
 Tensor hvd_tensor_filled_like(Tensor model, double value)
 {
     Tensor tensor = hvd_tensor_copy(model);
-    hvd_torch.fill_(&tensor, SCALAR(value));
+    hvd_tensor_fill(tensor, value);
     return tensor;
 }
 

@@ -23,6 +23,7 @@ typedef enum {
     HVD_SYNC_TAKE_OVER,
     HVD_SYNC_WHOLE,
     HVD_SYNC_BACKWARD,
+    HVD_SYNC_OFFER,
     HVD_SYNC_GRADIENTS,
     HVD_SYNC_EXIT,
 } HvdSyncKind;
@@ -159,7 +160,8 @@ extern const HvdSyncState *const hvd_sync;
     for (const HvdSyncRecord *call = hvd_sync->calls; call < hvd_sync->calls + hvd_connection->size; call++) \
         if (call->kind != HVD_SYNC_EXIT && call->kind != HVD_SYNC_NONE)
 
-/* Collects all ranks' records. Returns 1 if some rank's call is optional. */
+/* Collects all ranks' records. Returns 1 if some rank's call is optional. A rank may make an offer where the
+ * others do not, and only callers that make one too get to see it. */
 int hvd_sync_gather(HvdSyncRecord call);
 /* Gathers until no call is optional, and fails the job if the records differ. */
 int hvd_sync_check(HvdSyncRecord call);

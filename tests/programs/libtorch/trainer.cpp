@@ -2,6 +2,7 @@
 // It is one translation unit because libtorch's headers take most of a minute to compile.
 #include "exact.hpp"
 #include "gpu.hpp"
+#include "gpu_reducer.hpp"
 #include "inexact.hpp"
 #include "whole.hpp"
 
