@@ -2,11 +2,14 @@
  * rank works on its own samples, a request for the default generator gets the rank's own instead. */
 #include "intercept/libtorch/internal.h"
 #include "shim/base/thread.h"
+#include "shim/distribute/philox.h"
 
 #include <sys/random.h>
 #include <unistd.h>
 
 typedef void *Generator;
+
+enum { CUDA = 1 }; /* c10::DeviceType */
 
 /* A loader's workers draw at the same time as the main thread, so they have a third generator, `helpers`. */
 static Generator shared, own, helpers, shared_on_gpu, own_on_gpu;
@@ -48,6 +51,50 @@ HVD_INTERPOSE(const Generator *, hvd_gpu_generator, "_ZN2at4cuda6detail23getDefa
     drew_shared |= !uses_own;
     return uses_own && *real == shared_on_gpu ? &own_on_gpu : real;
 }
+
+/* cuDNN has one dropout state for all RNNs. It must be the same on all ranks while they draw from the shared
+ * stream, and differ while each draws from its own. So it is built anew when an RNN needs the other kind.
+ * Python's RNNs come here too, and hvd_torch is not filled in for them. */
+static void prepare_rnn_dropout(const Tensor *input)
+{
+    static _Atomic bool state_is_own;
+    static void *_Atomic cache;
+    bool is_own = hvd_philox_is_own() || (uses_own && gettid() == getpid());
+    if (is_own == state_is_own)
+        return;
+    TorchDevice (*device_of)(Tensor) = hvd_symbol_real(&cache, "_ZNK3c1010TensorImpl13device_customEv");
+    TorchDevice device = device_of(*input);
+    if (device.type != CUDA)
+        return;
+    hvd_philox_reset_rnn_state(*hvd_gpu_generator(device.index));
+    state_is_own = is_own;
+}
+
+/* `parameters` are the tensors and lists between the input and the options. The operators for packed
+ * sequences have no `batch_first`, and ignore it. */
+#define RNN(function, name, parameters, ...)                                                                 \
+    HVD_INTERPOSE(Tensor *, function, "_ZN2at6native" name, Tensor *results, const Tensor *input,            \
+                  WITHOUT_BRACKETS parameters, bool has_biases, int64_t layers, double dropout, bool trains, \
+                  bool both_ways, bool batch_first)                                                          \
+    {                                                                                                        \
+        if (trains && dropout > 0)                                                                           \
+            prepare_rnn_dropout(input);                                                                      \
+        return HVD_NEXT(function)(results, input, __VA_ARGS__, has_biases, layers, dropout, trains,          \
+                                  both_ways, batch_first);                                                   \
+    }
+#define WITHOUT_BRACKETS(...) __VA_ARGS__
+#define LIST "N3c108ArrayRefIS1_EE"
+#define SIMPLE_RNN(function, name)                                                                          \
+    RNN(function, name "E" TENSOR "S3_" LIST "bldbbb", (void *state, Ints weights), state, weights)         \
+    RNN(function##_packed, name "E" TENSOR "S3_S3_" LIST "bldbb", (void *sizes, void *state, Ints weights), \
+        sizes, state, weights)
+
+SIMPLE_RNN(hvd_gru, "3gru")
+SIMPLE_RNN(hvd_rnn_tanh, "8rnn_tanh")
+SIMPLE_RNN(hvd_rnn_relu, "8rnn_relu")
+RNN(hvd_lstm, "4lstmE" TENSOR LIST "S6_bldbbb", (Ints state, Ints weights), state, weights)
+RNN(hvd_lstm_packed, "4lstmE" TENSOR "S3_" LIST "S6_bldbb", (void *sizes, Ints state, Ints weights), sizes,
+    state, weights)
 
 HVD_HOOK(void, hvd_set_seed, "_ZN2at16CPUGeneratorImpl16set_current_seedEm", Generator generator,
          uint64_t seed)

@@ -5,7 +5,9 @@ from __future__ import annotations
 
 import _random
 import contextlib
+import ctypes
 import os
+import struct
 import sys
 from typing import Any, Iterator
 
@@ -14,6 +16,34 @@ from _hvdshim.native import c
 
 # These packages draw names that must differ from those of every other process.
 NEEDS_ENTROPY = ("tempfile", "multiprocessing", "uuid", "wandb", "faker")
+
+# cuDNN's dropout state may outlast a change of streams only where intercept/libtorch/random.c watches RNNs.
+WATCHES_RNNS = os.uname().machine == "x86_64"
+GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+
+def can_seek(generator: Any) -> bool:
+    """Whether to change streams by the offset alone. shim/distribute/philox.h says what a seed would cost."""
+    return bool(WATCHES_RNNS and generator.device.type == "cuda")
+
+
+def seed_own(generator: Any, seed: int) -> None:
+    """Puts one of PyTorch's default generators into the rank's own stream."""
+    if can_seek(generator):  # seeds that are close must give offsets that are far apart
+        c.philox_seek(generator._cdata, (seed * GOLDEN_RATIO % 2**64 >> 4) * 4, True)
+    else:
+        generator.manual_seed(seed)
+
+
+def restore(generator: Any, state: Any, is_own: bool = False) -> None:
+    """Gives one of PyTorch's default generators a state that it has had."""
+    if not can_seek(generator):
+        generator.set_state(state)
+        return
+    seed, offset = struct.unpack("QQ", ctypes.string_at(state.data_ptr(), state.numel()))
+    if seed != generator.initial_seed():
+        generator.manual_seed(seed)
+    c.philox_seek(generator._cdata, offset, is_own)
 
 
 class Streams:
@@ -35,9 +65,9 @@ class Streams:
     def torch_states(self) -> list[Any]:
         return [generator.get_state() for generator in self.generators()]
 
-    def set_torch_states(self, states: list[Any]) -> None:
+    def set_torch_states(self, states: list[Any], is_own: bool = False) -> None:
         for generator, state in zip(self.generators(), states):
-            generator.set_state(state)
+            restore(generator, state, is_own)
 
     def enter_own(self, seed: int | None = None) -> None:
         if self.shared:
@@ -55,7 +85,7 @@ class Streams:
         elif seed is None:  # without PyTorch, the state of `random` stands for the shared stream
             seed = c.distribute_seed(hash(self.shared[1][1]) % 2**64)
         for generator in self.generators()[: len(states)]:
-            generator.manual_seed(seed)
+            seed_own(generator, seed)
         # Each library gets a different seed, because all three use the same algorithm.
         random.seed(seed + 1)
         self.entropy = _random.Random(seed + 2)
@@ -114,7 +144,7 @@ class Streams:
         finally:
             if self.shared is entered:
                 self.shared = (self.torch_states(), *entered[1:])
-                self.set_torch_states(own)
+                self.set_torch_states(own, is_own=True)
 
     def digest(self) -> int:
         """A digest of the shared stream's state."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from _hvdshim import randomness
 from _hvdshim.native import c
 from _hvdshim.torch.sharded.context import SAME_DRAWS, primitive, unrecorded
 from _hvdshim.torch.sharded.dispatch import WRITES
@@ -123,11 +124,11 @@ def with_own_stream(function: Any, device: torch.device, args: Any, kwargs: Any)
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     )
     state = generator.get_state()
-    generator.manual_seed(seed)
+    randomness.seed_own(generator, seed)
     try:
         return function(*args, **kwargs)
     finally:
-        generator.set_state(state)
+        randomness.restore(generator, state)
 
 
 def dropping(probability: Any, function: Any, args: Any, kwargs: Any) -> Any:
