@@ -5,6 +5,7 @@
 
 enum { NO_REDUCTION, MEAN, SUM };
 enum { WORDS = 9 };
+static const double ROUNDING = 2e-2; /* of a loss, in any precision */
 
 /* Whatever its signature, an operator's arguments are among these registers and stack slots. */
 #define PARAMETERS                                                                                   \
@@ -50,15 +51,34 @@ static double count_terms(const Call *call, Tensor input, Tensor target)
     return (double)MAX(hvd_tensor_count(input), call->reduction_at > 4 ? 0 : hvd_tensor_count(target));
 }
 
+/* A loss that every rank computes whole may round differently on each GPU, and a scheduler may branch on it.
+ * Rank 0 may also evaluate alone, and each rank on data of its own. */
+static void take_from_rank_0(Tensor loss, Tensor target)
+{
+    static int64_t site;
+    if (!site)
+        site = hvd_ok(hvd_site_open("a loss without a gradient"));
+    double own = hvd_number(loss), theirs = own;
+    if (!hvd_ok(hvd_readings_differ(hvd_digest(0, &own, sizeof own), sizeof own, site)) ||
+        !hvd_ok(hvd_distribute_agree(hvd_tensor_digest(0, target))))
+        return;
+    hvd_ok(hvd_distribute_broadcast(&theirs, sizeof theirs));
+    if (__builtin_fabs(theirs - own) <= ROUNDING * __builtin_fabs(theirs))
+        hvd_number_overwrite(loss, theirs);
+}
+
 static void combine(Tensor *result, Call *call)
 {
     Tensor input = *(Tensor *)call->words[0], target = *(Tensor *)call->words[1];
     bool has_gradient = hvd_torch.requires_grad(*result);
     bool is_sum = (intptr_t)call->words[call->reduction_at] == SUM;
+    if (!has_gradient && !hvd_trainer.divided) {
+        if (hvd_tensor_is_on_gpu(*result))
+            take_from_rank_0(*result, target);
+        return;
+    }
     if (has_gradient)
         hvd_input_report(input, target);
-    else if (!hvd_trainer.divided)
-        return;
     HvdLoss loss = {
         .has_gradient = has_gradient,
         .value = hvd_number(*result),

@@ -14,7 +14,7 @@ from _hvdshim.native import Loss, c, ok, ref
 from _hvdshim.patching import leave_graph, replace
 from _hvdshim.plain_step_state import plain
 from _hvdshim.step_state import job
-from _hvdshim.torch.plain import module_call
+from _hvdshim.torch.plain import module_call, repeated_work
 from _hvdshim.torch.plain.batches import recognise
 from _hvdshim.torch.tensors import allreduce, is_fake_or_wrapped, is_plain
 
@@ -98,8 +98,10 @@ def compute(name: str, signature: inspect.Signature, original: Any, *args: Any, 
         if isinstance(own, Tensor) and not own.dim() and is_fake_or_wrapped(own):
             leave_graph(torch.ops.aten.nll_loss.default)
         is_scalar = is_plain(own) and not own.dim()
-        if not is_scalar or not (own.requires_grad or plain.divided) or torch._C._get_tracing_state():
+        if not is_scalar or torch._C._get_tracing_state():
             return own
+        if not (own.requires_grad or plain.divided):
+            return own if job.nested or job.in_backward else repeated_work.share(own, (args, kwargs))
         given = {"reduction": "mean", **dict(zip(signature.parameters, args)), **kwargs}
         legacy = given.pop("size_average", None), given.pop("reduce", None)
         if legacy != (None, None):

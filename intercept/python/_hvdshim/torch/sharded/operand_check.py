@@ -15,7 +15,7 @@ from torch import Tensor
 from _hvdshim import call_sites
 from _hvdshim.native import DUE_WEIGHTS, c
 from _hvdshim.step_state import job
-from _hvdshim.torch import parameters, tensors
+from _hvdshim.torch import cuda_setup, parameters, tensors
 from _hvdshim.torch.sharded.context import now, unrecorded
 from _hvdshim.torch.tensors import is_wrapped
 
@@ -29,6 +29,7 @@ AS_IT_IS[torch.bool] = AS_IT_IS[torch.uint8]
 # What rounding may change, as a fraction of a tensor's norm. `floor` allows for cancellation near zero.
 TOLERANCES = {torch.float64: 1e-10, torch.complex128: 1e-10, torch.float32: 1e-4, torch.complex64: 1e-4}
 OF_HALVES, FLOOR_IF_ROUNDING_APART = 2e-2, 1e-2
+ON_GPUS = {**TOLERANCES, torch.float32: 5e-3}  # some of cuDNN's algorithms keep only TF32's 10 bits
 
 floor = 1e-30  # the least magnitude that an element counts as
 _known: set[int] = set()  # the digests of operations whose line has been noted
@@ -60,12 +61,19 @@ def read_by(function: Any, args: Any, kwargs: Any, replicated: list[Tensor]) -> 
     return [each for each in replicated if each is not args[0]] if kwargs.get("beta") == 0 else replicated
 
 
+def allowance(dtype: torch.dtype) -> tuple[float, float]:
+    """The tolerance and the floor. A tensor on the CPU may have been computed on a GPU."""
+    if cuda_setup.in_use:
+        return ON_GPUS.get(dtype, OF_HALVES), FLOOR_IF_ROUNDING_APART
+    return TOLERANCES.get(dtype, OF_HALVES), floor
+
+
 def read(tensor: Tensor, most: int, site: int) -> None:
     """Adds a tensor to the check. Reading from a GPU waits, so that happens only when weights are due."""
-    kind, tolerance = AS_IT_IS.get(tensor.dtype), TOLERANCES.get(tensor.dtype, OF_HALVES)
+    kind, (tolerance, least) = AS_IT_IS.get(tensor.dtype), allowance(tensor.dtype)
     is_simple = kind is not None and type(tensor) is Tensor and tensor.is_cpu and not tensor.is_nested
     if is_simple and tensor.layout is torch.strided and tensor.is_contiguous() and not is_wrapped(tensor):
-        c.operands_note_array(tensor.data_ptr(), tensor.numel(), kind, most, tolerance, floor, site)
+        c.operands_note_array(tensor.data_ptr(), tensor.numel(), kind, most, tolerance, least, site)
         return
     if tensor.is_sparse:
         read(tensor._values(), most, site)
@@ -83,7 +91,7 @@ def read(tensor: Tensor, most: int, site: int) -> None:
     is_half = part.is_floating_point() and part.dtype not in AS_IT_IS
     dtype = part.dtype if part.dtype in AS_IT_IS else torch.float32 if is_half else torch.int64
     part = part.to("cpu", dtype).contiguous()
-    c.operands_note_array(part.data_ptr(), part.numel(), AS_IT_IS[dtype], most, tolerance, floor, site)
+    c.operands_note_array(part.data_ptr(), part.numel(), AS_IT_IS[dtype], most, tolerance, least, site)
 
 
 @unrecorded
@@ -101,8 +109,9 @@ def note_losses(outputs: list[Any]) -> None:
     """Notes the losses, to catch any scaling since the last collective. A CPU scalar needs no C call."""
     for loss in outputs:
         if type(loss) is Tensor and loss.is_cpu and not loss.dim() and loss.is_floating_point():
-            size = math.asinh(loss.item() / floor)
-            c.operands.sketch += size / TOLERANCES.get(loss.dtype, OF_HALVES) if math.isfinite(size) else 0
+            tolerance, least = allowance(loss.dtype)
+            size = math.asinh(loss.item() / least)
+            c.operands.sketch += size / tolerance if math.isfinite(size) else 0
             c.operands.sketches += 1
         elif isinstance(loss, Tensor):
             note_tensor(loss)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._builtins import _register_builtin
 
 from _hvdshim import call_sites, clock, rank_lifecycle, threads
 from _hvdshim.native import all_agree, c, ok
@@ -19,8 +20,10 @@ from _hvdshim.step_state import job
 from _hvdshim.torch import buffers, cuda_setup, tensors
 from _hvdshim.torch.sharded import operand_check
 from _hvdshim.torch.sharded.context import now
+from _hvdshim.torch.sharded.tensor import Sharded, mirror
 
 READS = "item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__"
+COMPARISONS = "equal allclose is_nonzero"  # these are functions of `torch` too
 
 has_met = False
 rounds_apart = False  # the same work may give other bits on another rank
@@ -98,26 +101,45 @@ def accept_input(given: list[Tensor], rows: int, own: int) -> bool:
     return True
 
 
-def read(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    is_shared = job.is_here() and not (job.nested or job.in_backward or job.in_step)
-    if is_shared and tensors.is_plain(tensor) and tensor.numel():
-        with job.set_for_now(nested=True):
-            if ok(c.readings_differ(tensors.digest([tensor]), tensor.nbytes, call_sites.site())):
-                # Broadcast only one element of an expanded dimension, since all share their memory.
-                lengths = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride())]
+def share(tensor: Any) -> None:
+    """Overwrites a replicated tensor with rank 0's, if all ranks read it here and have different values."""
+    if type(tensor) is Sharded and (tensor.mirrored or tensor.whole is not None):
+        tensor = mirror(tensor)
+    if not tensors.is_plain(tensor) or not tensor.numel():
+        return
+    with job.set_for_now(nested=True):
+        if ok(c.readings_differ(tensors.digest([tensor]), tensor.nbytes, call_sites.site())):
+            # Broadcast only one element of an expanded dimension, since all share their memory.
+            lengths = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride())]
+            with torch.inference_mode(tensor.is_inference()):
                 tensors.broadcast(tensor.data.as_strided(lengths, tensor.stride()))
-    return original(tensor, *args, **kwargs)
+
+
+def read(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_shared = job.is_here() and not (job.nested or job.in_backward or job.in_step)
+    # As with the clock, only the program's own code makes the ranks join.
+    if is_shared and (has_met or not clock.is_installed(call_sites.line())):
+        for value in (*args, *kwargs.values()):
+            share(value)
+    return original(*args, **kwargs)
+
+
+@functools.lru_cache(None)
+def share_readings() -> None:
+    """From now on, Python gets rank 0's values when it reads a tensor. The ranks need not start at once."""
+    for name in f"{READS} {COMPARISONS}".split():
+        setattr(Tensor, name, Read(getattr(Tensor, name)))
+    for name in COMPARISONS.split():
+        replace(torch, name, read)
+        _register_builtin(getattr(torch, name), f"aten::{name}")  # for TorchScript
 
 
 def expect_other_rounding() -> None:
-    """From now on, Python gets rank 0's values when it reads a tensor."""
+    """All ranks call this at the same point."""
     global rounds_apart
-    if rounds_apart:
-        return
     rounds_apart = True
     operand_check.floor = operand_check.FLOOR_IF_ROUNDING_APART
-    for name in READS.split():
-        setattr(Tensor, name, Read(getattr(Tensor, name)))
+    share_readings()
 
 
 class Read:
@@ -152,4 +174,5 @@ def set_num_threads(original: Any, count: int) -> None:
 
 def install() -> None:
     clock.have_met = has_met_for_the_clock
+    torch.cuda._lazy_call(share_readings)  # when the program first uses a GPU
     replace(torch, "set_num_threads", set_num_threads)

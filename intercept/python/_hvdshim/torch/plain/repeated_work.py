@@ -1,0 +1,52 @@
+"""With plain batches, gives every rank rank 0's result of work that all ranks repeat on their GPUs.
+
+cuDNN may choose other algorithms on each rank, and a scheduler may branch on the last bit of a validation
+loss. What the script reads later may be the rank's own, so the results are made equal where they arise.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from _hvdshim import call_sites
+from _hvdshim.native import all_agree, c, ok
+from _hvdshim.patching import eager
+from _hvdshim.plain_step_state import plain
+from _hvdshim.torch import tensors
+
+ROUNDING = 5e-2  # of a tensor's norm, in any precision. A larger gap comes from the rank's own random draws.
+
+_own_sites: set[int] = set()  # where the ranks have had different inputs; comparing them waits for the GPU
+
+
+def can_be_shared(tensor: Tensor) -> bool:
+    is_summable = tensor.is_floating_point() and tensor.dtype in tensors.TYPES
+    return bool(tensor.is_cuda and is_summable and tensors.is_plain(tensor) and 0 not in tensor.stride())
+
+
+def take_from_rank_0(own: Tensor) -> None:
+    theirs = tensors.allreduce(own.new_zeros(()).expand_as(own) if c.policy.rank else own)
+    is_rounding = (theirs - own).nan_to_num_().norm() <= ROUNDING * theirs.norm()
+    own.copy_(theirs.where(is_rounding, own))
+
+
+@eager
+def share(result: Any, inputs: Any) -> Any:
+    """Overwrites the tensors in `result`, if all ranks have just computed them from equal inputs."""
+    found = [] if plain.divided else list(filter(can_be_shared, tensors.tensors_in(result)))
+    if not found or (torch.backends.cuda.is_built() and torch.cuda.is_current_stream_capturing()):
+        return result
+    site = call_sites.site()
+    # Rank 0 may evaluate alone. The ranks' numbers differ, so this asks only whether all are here.
+    if site in _own_sites or not ok(c.readings_differ(c.policy.rank, 1, site)):
+        return result
+    shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in found))
+    if not all_agree(shapes + tensors.digest(tensors.tensors_in(inputs), tensors.SAMPLE_BYTES)):
+        _own_sites.add(site)
+        return result
+    for tensor in found:
+        take_from_rank_0(tensor.data)
+    return result
