@@ -18,6 +18,8 @@ from _hvdshim.torch.backward_pass import as_list
 from _hvdshim.torch.plain import find_loose_parameters, loader, module_call
 from _hvdshim.torch.plain.losses import stays_on_gpu
 
+HALVES = (torch.float16, torch.bfloat16)
+
 
 def describe_plain(outputs: list[Any], given: list[Any]) -> Pass:
     threads.is_followed()  # with plain batches, this stops the job instead of returning False
@@ -27,6 +29,7 @@ def describe_plain(outputs: list[Any], given: list[Any]) -> Pass:
     plan = backward_pass.describe()
     plan.sample_digest = loader.sample_digest.pop() if loader.sample_digest else 0
     plan.from_scalar = all(gradient is None or gradient.numel() == 1 for gradient in given)
+    plan.from_half = any(getattr(output, "dtype", None) in HALVES for output in outputs)
     plan.loss = float(outputs[0].detach()) if is_loss(outputs) and not stays_on_gpu(outputs[0]) else 0
     return plan
 

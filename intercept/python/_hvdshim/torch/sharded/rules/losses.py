@@ -74,7 +74,8 @@ def by_class(function: Any, args: Any, kwargs: Any) -> Any:
         if is_soft:
             return parts[0].numel() // shape[1]
         counted, weight = parts[1] != options["ignore_index"], options["weight"]
-        return counted.sum() if weight is None else (weight.take(parts[1].long() * counted) * counted).sum()
+        weights = counted if weight is None else weight.take(parts[1].long() * counted) * counted
+        return weights.sum(dtype=torch.float64)  # a sum of 16-bit weights would round
 
     need(options["weight"] is None or not options["weight"].requires_grad)
     return reduce(function, parts, options, how, of_terms, count)
