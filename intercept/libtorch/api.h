@@ -43,6 +43,11 @@ static inline bool hvd_type_is_real(int64_t type)
     return (type >= TORCH_HALF && type <= TORCH_DOUBLE) || type == TORCH_BFLOAT16;
 }
 
+static inline bool hvd_type_is_16_bit(int64_t type)
+{
+    return type == TORCH_HALF || type == TORCH_BFLOAT16;
+}
+
 #define OP(name, arguments) "_ZN2at4_ops" name "4callE" arguments
 #define TENSOR "RKNS_6TensorE"
 #define TENSOR_LIST "RKSt6vectorIN2at6TensorESaIS3_EE"

@@ -63,8 +63,10 @@ static HvdPass describe(const HvdVector *outputs)
     HvdPass pass = {.model_digest = hvd_known_prepare(), .from_scalar = true};
     pass.site = hvd_mix(hvd_trainer.phase, pass.model_digest);
     pass.weights_digest = hvd_step_due() & HVD_DUE_WEIGHTS ? hvd_weights_digest() : 0;
-    for (size_t i = 0; i < hvd_tensors_count(outputs); i++)
+    for (size_t i = 0; i < hvd_tensors_count(outputs); i++) {
         pass.from_scalar &= hvd_tensor_count(hvd_tensors(outputs)[i]) == 1;
+        pass.from_half |= hvd_type_is_16_bit(hvd_tensor_type(hvd_tensors(outputs)[i]));
+    }
     pass.loss = loss_of(outputs) && !hvd_trainer.shards ? hvd_number(loss_of(outputs)) : 0;
     pass.divided = hvd_lockstep->is_divided;
     return pass;

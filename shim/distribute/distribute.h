@@ -276,6 +276,7 @@ typedef struct {
     uint64_t site, model_digest, weights_digest;
     uint64_t sample_digest; /* of what a loader's first batch held, or 0 */
     int64_t from_scalar;
+    int64_t from_half; /* the pass starts from a 16-bit tensor */
     double loss;
 
     /* The answer. A pass that REDUCES sets earlier gradients aside, and adds the sum to them. A pass that

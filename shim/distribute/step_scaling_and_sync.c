@@ -9,6 +9,7 @@ enum { SURVEYS_IN_A_ROW = 3 };
 static int64_t open_passes; /* whose gradients are still this rank's own */
 static uint64_t survey_until, last_site;
 static double whole_loss;
+static double open_factor = 1; /* what the open passes' gradients lack */
 
 uint64_t hvd_step_site(void)
 {
@@ -103,6 +104,20 @@ static double check_pass(HvdPass *pass)
     return weigh(pass);
 }
 
+/* A 16-bit loss would round a weight of 1/3 to 0.334. So its pass starts from a power of two, and the sum is
+ * multiplied by the rest of the weight. That rest is the same on all ranks, and in passes that add up. */
+static void keep_weight_exact(HvdPass *pass, double weight, bool is_deferred)
+{
+    double rest = pass->from_half && weight ? weight : 1;
+    while (rest < 1)
+        rest *= 2;
+    if (is_deferred)
+        rest = open_factor = open_passes ? open_factor : rest;
+    pass->root /= rest;
+    pass->carry /= rest;
+    pass->after_sum *= rest;
+}
+
 static int begin_plain_pass(HvdPass *pass, bool accumulates)
 {
     const HvdConfig *config = hvd_connection->config;
@@ -123,10 +138,12 @@ static int begin_plain_pass(HvdPass *pass, bool accumulates)
         pass->root = is_slice && hvd_policy.sums_losses ? 1 / pass->share : 1;
     } else if (accumulates && hvd_policy.defers_sums) {
         pass->root = pass->share * op;
+        keep_weight_exact(pass, active ? op / active : 0, true);
     } else {
         pass->after_sum = op;
         /* If weighted afterwards, a whole pass overflows in half precision just when one process would. */
         *(pass->divided ? &pass->root : &pass->before_sum) = pass->share;
+        keep_weight_exact(pass, pass->divided && active ? 1 / active : 0, false);
     }
     predivide(pass);
     return 0;
@@ -196,7 +213,8 @@ int hvd_step_flush(HvdPass *pass)
     if (!open_passes)
         return 0;
     open_passes = 0;
-    pass->before_sum = pass->after_sum = 1;
+    pass->before_sum = 1;
+    pass->after_sum = open_factor;
     predivide(pass);
     return 1;
 }

@@ -1,6 +1,6 @@
 /* Sees every operator of the main thread, below autograd, as the fallback for one of the dispatcher's keys.
  * The key is functorch's, which only Python uses. */
-#include "intercept/libtorch/sharded/sharded.h"
+#include "intercept/libtorch/sharded/gpu_reads.h"
 
 #include <search.h>
 #include <stdio.h>
@@ -24,6 +24,7 @@ typedef struct {
     const HvdRule *rules[MOST_RULES];
     int64_t site;
     bool copies; /* to another type or device */
+    HvdRead read;
 } Operator;
 
 static uint16_t key;
@@ -93,6 +94,7 @@ static const Operator *operator_of(const void *handle)
     Operator *made = hvd_torch_grow(NULL, 0, sizeof *made);
     *made = (Operator){
         .entry = entry, .site = hvd_ok(hvd_site_open(name)), .copies = !strcmp(name, "aten::_to_copy")};
+    made->read = hvd_read_of(name);
     const HvdRule *rule = NULL;
     for (int i = 0; i < MOST_RULES && (rule = hvd_rule_next(name, rule)); i++)
         made->rules[i] = rule;
@@ -147,6 +149,8 @@ static void fall_back(void *functor, const void *handle, uint64_t keys, HvdVecto
     if (follows && follow_rule(called, &operation, false))
         return;
     gather_all_in(stack, called ? called->site : 0);
+    if (called && called->read && !hvd_trainer.in_backward && hvd_torch_follows())
+        hvd_read_share(called->read, stack, called->site);
     if (follows && called->copies)
         hvd_lockstep_make_equal_for_gpu(hvd_values(stack));
     if (follows && first->is_heavy && hvd_lockstep_may_divide()) {

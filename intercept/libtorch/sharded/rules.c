@@ -26,12 +26,22 @@
 
 enum { MEAN = 1, SUM = 2 };
 
-/* The mean divides by the weight of all ranks' targets. */
+static void cast(HvdValue *value, int type)
+{
+    OWNED Tensor given = hvd_value_tensor(value);
+    if (given)
+        value->tensor = hvd_tensor_cast(given, type);
+}
+
+/* The mean divides by the weight of all ranks' targets. In 16 bits a rank's sums would round or overflow. */
 static void run_nll(const HvdOperation *operation, int64_t length)
 {
     (void)length;
     HvdValue *reduction = &hvd_values(operation->stack)[3];
     bool is_mean = reduction->integer == MEAN;
+    int type = hvd_tensor_type(hvd_values(operation->stack)[0].tensor);
+    for (size_t at = 0; at <= 2 && hvd_type_is_16_bit(type); at += 2) /* the scores and the weights */
+        cast(&hvd_values(operation->stack)[at], TORCH_FLOAT);
     reduction->integer = SUM;
     hvd_operation_run(operation);
     Tensor loss = hvd_values(operation->stack)[0].tensor, weight = hvd_values(operation->stack)[1].tensor;
@@ -39,6 +49,8 @@ static void run_nll(const HvdOperation *operation, int64_t length)
     hvd_ok(hvd_shards_allreduce(&(HvdArray){sums, 2, HVD_F64}, 0));
     hvd_number_overwrite(loss, is_mean ? sums[0] / sums[1] : sums[0]);
     hvd_number_overwrite(weight, sums[1]);
+    for (size_t at = 0; at < 2 && hvd_type_is_16_bit(type); at++)
+        cast(&hvd_values(operation->stack)[at], type);
 }
 
 /* clang-format off */

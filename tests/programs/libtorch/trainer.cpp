@@ -3,6 +3,7 @@
 #include "exact.hpp"
 #include "gpu.hpp"
 #include "inexact.hpp"
+#include "numerics.hpp"
 #include "whole.hpp"
 
 #include <torch/library.h>

@@ -13,6 +13,7 @@ from _hvdshim.patching import eager, transparent
 from _hvdshim.plain_step_state import plain, ranks_own_data
 from _hvdshim.step_state import job
 from _hvdshim.torch import buffers, parameters
+from _hvdshim.torch.plain import repeated_work
 from _hvdshim.torch.plain.batches import recognise
 from _hvdshim.torch.tensors import SAMPLE_BYTES, digest, is_traced, tensors_in
 from _hvdshim.weak_tables import forgetting
@@ -113,7 +114,7 @@ def install() -> None:
         if job.nested or not enter(self, args, kwargs):
             return original(self, *args, **kwargs)
         try:
-            return original(self, *args, **kwargs)
+            return repeated_work.share(original(self, *args, **kwargs), (args, kwargs))
         finally:
             job.nested = False
 
