@@ -4,6 +4,7 @@
 #include "gpu.hpp"
 #include "gpu_reducer.hpp"
 #include "inexact.hpp"
+#include "numerics.hpp"
 #include "whole.hpp"
 
 #include <torch/library.h>
