@@ -1,6 +1,8 @@
 /* Batch norm over the samples of all ranks. C cannot add a node to autograd, so the hooks sit below it: in
- * the CPU's kernels, and on the way to a GPU's. The saved inverse deviations get one more element, the count
- * of all ranks' values, by which the backward hook recognises a synchronised forward pass. */
+ * the CPU's kernels, and on the way to a GPU's. With plain batches, the count of all ranks' values, or
+ * on a GPU each rank's, is appended to the saved inverse deviations. The backward hook recognises a
+ * synchronised forward pass by that. */
+#include "intercept/libtorch/batchnorm.h"
 #include "intercept/libtorch/sharded/sharded.h"
 
 #define NATIVE(name, tensors, optional, more) "_ZN2at6native" name "E" TENSOR tensors optional more
@@ -11,20 +13,9 @@
 #define STD_ONWARD "RKSt8optionalIS4_ESA_SA_SA_"
 #define C10_ONWARD "RKNS2_8optionalIS4_EESA_SA_SA_"
 
-enum { THIRD, SECOND, FIRST }; /* of a tuple */
 enum { FOR_INPUT = 1, FOR_WEIGHT = 1 << 8, FOR_BIAS = 1 << 16 };
 
-#define MAYBE(tensor) (&(OptionalTensor[]){hvd_optional(tensor)}[0])
-
 static bool reached;
-
-/* Half precision is computed as f32. */
-static Tensor widened(Tensor tensor, Tensor input)
-{
-    int type = hvd_tensor_type(input) == TORCH_DOUBLE ? TORCH_DOUBLE : TORCH_FLOAT;
-    return !tensor || hvd_tensor_type(tensor) == type ? hvd_tensor_share(tensor)
-                                                      : hvd_tensor_cast(tensor, type);
-}
 
 static Tensor row_of(int64_t count)
 {
@@ -49,8 +40,8 @@ static void move_towards(Tensor running, Tensor statistic, double momentum, doub
 /* Batch norm with the given statistics, as in evaluation. */
 static Tensor normalise(Tensor x, Tensor weight, Tensor bias, Tensor mean, Tensor variance, double eps)
 {
-    OWNED Tensor scale = widened(weight, x);
-    OWNED Tensor shift = widened(bias, x);
+    OWNED Tensor scale = hvd_norm_widened(weight, x);
+    OWNED Tensor shift = hvd_norm_widened(bias, x);
     Tensor results[3];
     hvd_torch.native_norm(results, &x, MAYBE(scale), MAYBE(shift), MAYBE(mean), MAYBE(variance), false, 0,
                           eps);
@@ -73,7 +64,7 @@ static void synchronise(Tensor *results, Tensor input, Tensor weight, Tensor bia
                         Tensor running_variance, double momentum, double eps)
 {
     NO_GRAD;
-    OWNED Tensor x = widened(input, input);
+    OWNED Tensor x = hvd_norm_widened(input, input);
     Tensor own[2];
     hvd_torch.moments(own, &x, MAYBE(NULL), MAYBE(NULL), 0);
     OWNED Tensor own_variance = own[0];
@@ -107,9 +98,16 @@ void hvd_norm_sharded(const HvdOperation *operation, int64_t length)
         return;
     }
     Tensor results[3];
-    synchronise(results, hvd_value_tensor(&given[0]), hvd_value_tensor(&given[1]),
-                hvd_value_tensor(&given[2]), hvd_value_tensor(&given[3]), hvd_value_tensor(&given[4]),
-                given[6].real, given[7].real);
+    Tensor input = hvd_value_tensor(&given[0]), weight = hvd_value_tensor(&given[1]),
+           bias = hvd_value_tensor(&given[2]), mean = hvd_value_tensor(&given[3]),
+           variance = hvd_value_tensor(&given[4]);
+    if (hvd_tensor_is_on_gpu(input)) {
+        hvd_norm_gpu_forward(results, input, weight, bias, mean, variance, given[6].real, given[7].real,
+                             false);
+        hvd_operation_answer(operation, results, 3);
+        return;
+    }
+    synchronise(results, input, weight, bias, mean, variance, given[6].real, given[7].real);
     /* The backward pass may run whole, and so gets what the real kernel would have saved. */
     OWNED Tensor saved = results[THIRD];
     OWNED Tensor inverses = row_of(hvd_tensor_count(saved) - 1);
@@ -129,8 +127,12 @@ static bool forward(Tensor *results, FORWARD_PARAMETERS)
         hvd_input_report(*input, NULL);
     if (!hvd_trainer.divided || !hvd_tensor_count(*input))
         return false;
-    synchronise(results, *input, hvd_optional_value(weight), hvd_optional_value(bias),
-                hvd_optional_value(running_mean), hvd_optional_value(running_variance), momentum, eps);
+    Tensor scale = hvd_optional_value(weight), shift = hvd_optional_value(bias),
+           mean = hvd_optional_value(running_mean), variance = hvd_optional_value(running_variance);
+    if (hvd_tensor_is_on_gpu(*input))
+        hvd_norm_gpu_forward(results, *input, scale, shift, mean, variance, momentum, eps, true);
+    else
+        synchronise(results, *input, scale, shift, mean, variance, momentum, eps);
     return true;
 }
 
@@ -180,7 +182,8 @@ static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, T
     const double *inverses = values(saved), *scales = values(wide_scale);
     memcpy(sums, slopes, (size_t)channels * sizeof *sums);
     memcpy(sums + channels, offsets, (size_t)channels * sizeof *sums);
-    hvd_ok(hvd_distribute_sum(&(HvdArray){sums, 2 * channels, HVD_F64}));
+    if (!hvd_ok(hvd_norm_sum(&(HvdArray){sums, 2 * channels, HVD_F64})))
+        memset(sums, 0, 2 * (size_t)channels * sizeof *sums);
     for (int64_t i = 0; i < channels; i++) {
         double factor = -scales[i] * inverses[i] / count;
         slopes[i] = factor * sums[i];
@@ -201,9 +204,9 @@ static void add_indirect(Tensor *results, Tensor x, Tensor scale, Tensor mean, T
 static void derive(Tensor *results, Tensor gradient, Tensor input, Tensor given, Tensor mean, Tensor saved,
                    double count, uint32_t wanted)
 {
-    OWNED Tensor x = widened(input, input);
-    OWNED Tensor incoming = widened(gradient, x);
-    OWNED Tensor scale = given ? widened(given, x) : hvd_tensor_filled_like(mean, 1);
+    OWNED Tensor x = hvd_norm_widened(input, input);
+    OWNED Tensor incoming = hvd_norm_widened(gradient, x);
+    OWNED Tensor scale = given ? hvd_norm_widened(given, x) : hvd_tensor_filled_like(mean, 1);
     OWNED Tensor wide = row_of(hvd_tensor_count(mean));
     for (int64_t i = 0; i < hvd_tensor_count(mean); i++)
         values(wide)[i] = 1 / (values(saved)[i] * values(saved)[i]);
@@ -227,11 +230,17 @@ void hvd_norm_sharded_backward(const HvdOperation *operation, int64_t length)
     }
     NO_GRAD;
     Tensor input = hvd_value_tensor(&given[1]), results[3];
-    OWNED Tensor mean = widened(hvd_value_tensor(&given[5]), input);
-    OWNED Tensor inverses = hvd_tensor_converted(hvd_value_tensor(&given[6]), TORCH_DOUBLE);
+    OWNED Tensor mean = hvd_norm_widened(hvd_value_tensor(&given[5]), input);
+    Tensor gradient = hvd_value_tensor(&given[0]), weight = hvd_value_tensor(&given[2]),
+           saved = hvd_value_tensor(&given[6]);
     int64_t count = hvd_tensor_count(input) / hvd_tensor_size(input, 1) / hvd_tensor_size(input, 0) * length;
-    derive(results, hvd_value_tensor(&given[0]), input, hvd_value_tensor(&given[2]), mean, inverses,
-           (double)count, hvd_values(hvd_value_list(&given[9]))->flag ? FOR_INPUT : 0);
+    bool for_input = hvd_values(hvd_value_list(&given[9]))->flag;
+    if (hvd_tensor_is_on_gpu(input)) {
+        hvd_norm_gpu_backward(results, gradient, input, weight, mean, saved, count, for_input);
+    } else {
+        OWNED Tensor inverses = hvd_tensor_converted(saved, TORCH_DOUBLE);
+        derive(results, gradient, input, weight, mean, inverses, (double)count, for_input ? FOR_INPUT : 0);
+    }
     hvd_operation_answer(operation, results, 3);
 }
 
@@ -239,15 +248,19 @@ static bool backward(Tensor *results, const Tensor *gradient, const Tensor *inpu
                      Maybe saved_mean, Maybe saved_inverses, uint32_t wanted)
 {
     Tensor saved = hvd_torch_attached() ? hvd_optional_value(saved_inverses) : NULL;
-    if (!saved || hvd_tensor_count(saved) != hvd_tensor_size(*input, 1) + 1)
+    if (!saved || hvd_tensor_count(saved) <= hvd_tensor_size(*input, 1))
         return false;
     if (hvd_torch.grad_enabled())
         hvd_torch_refuse(
             "the program takes a second derivative through batch norm, which cannot be done over "
             "all ranks; with sync_batchnorm = off in [optimizer] each uses its own statistics");
     UNSEEN;
-    derive(results, *gradient, *input, hvd_optional_value(weight), hvd_optional_value(saved_mean), saved,
-           values(saved)[hvd_tensor_count(saved) - 1], wanted);
+    Tensor scale = hvd_optional_value(weight), mean = hvd_optional_value(saved_mean);
+    if (hvd_tensor_is_on_gpu(*input))
+        hvd_norm_gpu_backward(results, *gradient, *input, scale, mean, saved, 0, wanted & FOR_INPUT);
+    else
+        derive(results, *gradient, *input, scale, mean, saved, values(saved)[hvd_tensor_count(saved) - 1],
+               wanted);
     return true;
 }
 

@@ -43,9 +43,27 @@ double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t 
     return result < 0 ? -1 : total;
 }
 
-int64_t hvd_norm_weigh(int64_t *count)
+int hvd_norm_sum(const HvdArray *sums)
 {
-    *count = hvd_step_is_active() ? *count : 0;
-    int64_t total = *count;
-    return hvd_sync_sum(HVD_SYNC_NORM, &(HvdArray){&total, 1, HVD_I64}) < 0 ? -1 : total;
+    return hvd_sync_sum(HVD_SYNC_NORM, sums) < 0 ? -1 : hvd_step_is_active();
+}
+
+int64_t hvd_norm_gather(const HvdArray *table, int64_t count, int64_t *counts)
+{
+    /* Summed as bytes, the rows are safe from compression. The counts travel in the consistency check. */
+    HvdArray bytes = {table->data, (int64_t)hvd_array_bytes(table), HVD_U8 | (table->type & HVD_ON_GPU)};
+    HvdSyncRecord mine = {.kind = HVD_SYNC_NORM,
+                          .count = (uint64_t)bytes.count,
+                          .type = (uint64_t)bytes.type,
+                          .digest = hvd_step_is_active() ? (uint64_t)count : 0};
+    if (hvd_sync_check(mine) < 0)
+        return -1;
+    int64_t total = 0;
+    for (const HvdSyncRecord *call = hvd_sync->calls; call < hvd_sync->calls + hvd_connection->size; call++) {
+        if (call->kind == HVD_SYNC_NONE) /* a lost rank has no row */
+            continue;
+        *counts = call->kind == HVD_SYNC_NORM ? (int64_t)call->digest : 0;
+        total += *counts++;
+    }
+    return hvd_sum_after_check(&bytes) < 0 ? -1 : total;
 }

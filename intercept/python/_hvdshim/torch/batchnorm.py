@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from _hvdshim.native import c, ok, ref
+from _hvdshim.native import c, ok
 from _hvdshim.patching import eager, leave_graph, replace
 from _hvdshim.plain_step_state import plain
 from _hvdshim.step_state import job
-from _hvdshim.torch import tensors
+from _hvdshim.torch import batchnorm_gpu, tensors
 
 # The unpatched function, which works on a rank's part of a gradient. The patched one sums the parts.
 plain_grad = torch.autograd.grad
@@ -38,6 +37,7 @@ class Summed(torch.autograd.Function):
 def differentiable(x: Tensor, weight: Any, bias: Any, count: float, eps: float) -> Tensor:
     """Batch norm from differentiable operations, for a program that takes the gradient of a gradient."""
     others = [0, *range(2, x.dim())]
+    x = x.to(torch.promote_types(x.dtype, torch.float32))  # the sums would overflow in 16 bits
     centred = x - along_channels(Summed.apply(x.sum(others)) / count, x)
     variance = Summed.apply(centred.square().sum(others)) / count
     result = centred * along_channels(torch.rsqrt(variance + eps), x)
@@ -45,25 +45,30 @@ def differentiable(x: Tensor, weight: Any, bias: Any, count: float, eps: float) 
     return result if bias is None else result + along_channels(bias, x)
 
 
+def derive_differentiably(context: Any, gradient: Tensor, inputs: tuple[Tensor, Any, Any]) -> list[Any]:
+    needed = context.needs_input_grad[:3]
+    wanted = [tensor for tensor, need in zip(inputs, needed) if need]
+    result = differentiable(*inputs, context.count, context.eps)
+    found = iter(plain_grad(result, wanted, gradient, create_graph=True))
+    return [next(found) if need else None for need in needed]
+
+
 @eager
 def derive(context: Any, gradient: Tensor) -> list[Any]:
     x, weight, bias, mean, variance = context.saved_tensors
     count, eps, needed = context.count, context.eps, context.needs_input_grad[:3]
     if torch.is_grad_enabled():
-        wanted = [tensor for tensor, need in zip((x, weight, bias), needed) if need]
-        result = differentiable(x, weight, bias, count, eps)
-        found = iter(plain_grad(result, wanted, gradient, create_graph=True))
-        return [next(found) if need else None for need in needed]
+        return derive_differentiably(context, gradient, (x, weight, bias))
     # With y = (x - mean) * inverse, the gradient for x is
     #     scale * inverse * (gradient - sum(gradient) / count - y * sum(gradient * y) / count).
     # PyTorch's kernel for fixed statistics gives the first, direct term, and this rank's part of both sums.
     scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
-    saved = mean, torch.rsqrt(variance + eps)  # some of CUDA's kernels read these instead
     direct, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
-        gradient, x, scale, mean, variance, *saved, False, eps, [needed[0], True, True]
+        gradient, x, scale, mean, variance, None, None, False, eps, [needed[0], True, True]
     )
     if needed[0]:
-        sums = tensors.allreduce(torch.stack([by_weight, by_bias]).double()) / count
+        sums = torch.stack([by_weight, by_bias]).double()
+        sums = sums / count if ok(c.norm_sum(tensors.describe(sums))) else sums.zero_()
         inverse = torch.rsqrt(variance.double() + eps)
         slope = -scale * inverse * inverse * sums[0]
         offset = -scale * inverse * sums[1] - slope * mean
@@ -86,32 +91,47 @@ class Normalise(torch.autograd.Function):
         return (*derive(context, gradient), None, None)
 
 
-def combine_moments(mean: Tensor, variance: Tensor, count: int) -> float:
-    """Replaces this rank's mean and variance by those over all ranks. Returns the total count of values."""
-    if not mean.is_cuda:
-        return ok(c.norm_moments(tensors.describe(mean), tensors.describe(variance), count))
-    own = ctypes.c_int64(count)
-    total = ok(c.norm_weigh(ref(own)))
+@eager
+def derive_on_gpu(context: Any, gradient: Tensor) -> list[Any]:
+    x, weight, bias, mean, invstd, counts = context.saved_tensors
+    if torch.is_grad_enabled():
+        return derive_differentiably(context, gradient, (x, weight, bias))
+    statistics = batchnorm_gpu.Statistics(mean, invstd, counts, context.count)
+    return batchnorm_gpu.derive(gradient, x, weight, statistics, context.needs_input_grad[:3])
 
-    def average(values: Tensor) -> Tensor:
-        return tensors.allreduce(values * (own.value / total) if own.value else torch.zeros_like(values))
 
-    common = average(mean.double())
-    variance.copy_(average(variance + (mean - common).square()))
-    mean.copy_(common)
-    return total
+class NormaliseOnGpu(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, weight: Any, bias: Any, running: Any, momentum: float, eps: float
+    ) -> Tensor:
+        mean, invstd, counts, context.count = batchnorm_gpu.statistics(x, running, momentum, eps)
+        context.save_for_backward(x, weight, bias, mean, invstd, counts)
+        context.eps = eps
+        return (
+            torch.batch_norm_elemt(x, weight, bias, mean, invstd, eps) if x.numel() else torch.empty_like(x)
+        )
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return (*derive_on_gpu(context, gradient), None, None, None)
 
 
 def normalise(
     x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, momentum: float, eps: float
 ) -> Tensor:
     """Normalises this rank's rows in training, and updates the running statistics."""
+    if x.is_cuda:
+        if weight is None and bias is not None:  # the kernels give a bias no gradient without a weight
+            weight = torch.ones_like(bias)
+        running = running_mean, running_var
+        return NormaliseOnGpu.apply(batchnorm_gpu.dense(x), weight, bias, running, momentum, eps)
     values = x.detach() if x.dtype == torch.float64 else x.detach().float()
     if values.numel():
         mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
     else:
         mean, variance = values.new_zeros((2, x.shape[1]))
-    count = combine_moments(mean, variance, x.numel() // x.shape[1])
+    count = ok(c.norm_moments(tensors.describe(mean), tensors.describe(variance), x.numel() // x.shape[1]))
     if running_mean is not None:
         running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
     if running_var is not None:
