@@ -36,7 +36,7 @@ typedef struct {
 } TorchDevice;
 
 /* c10::ScalarType */
-enum { TORCH_LONG = 4, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
+enum { TORCH_INT = 3, TORCH_LONG, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
 
 static inline bool hvd_type_is_real(int64_t type)
 {
@@ -52,6 +52,7 @@ static inline bool hvd_type_is_real(int64_t type)
     "deleteIS2_EE"
 #define AS_STRIDED "_ZN2at6native21as_strided_tensorimplE" TENSOR "N3c108ArrayRefIlEES6_"
 #define SPARSE_COO OP("25_sparse_coo_tensor_unsafe", TENSOR "S4_N3c108ArrayRefINS5_6SymIntEEE")
+#define NEW_FULL OP("8new_full", TENSOR "N3c108ArrayRefINS5_6SymIntEEERKNS5_6ScalarE")
 #define STD_GRAD GRAD("St8optionalIbE")
 #define C10_GRAD GRAD("N3c108optionalIbEE")
 
@@ -112,6 +113,27 @@ static inline bool hvd_type_is_real(int64_t type)
        uint32_t),                                                                                            \
       OP("26native_batch_norm_backward", TENSOR "S4_RKSt8optionalIS2_ES8_S8_S8_S8_bdSt5arrayIbLm3EE"),       \
       OP("26native_batch_norm_backward", TENSOR "S4_RKN3c108optionalIS2_EES9_S9_S9_S9_bdSt5arrayIbLm3EE"))   \
+    X(norm_stats, void, (Tensor[2], const Tensor *, double), OP("16batch_norm_stats", TENSOR "d"), NULL)     \
+    X(norm_gather_stats, void,                                                                               \
+      (Tensor[2], const Tensor *, const Tensor *, const Tensor *, Maybe, Maybe, double, double,              \
+       const Tensor *),                                                                                      \
+      OP("35batch_norm_gather_stats_with_counts", TENSOR "S4_S4_RKSt8optionalIS2_ES8_ddS4_"),                \
+      OP("35batch_norm_gather_stats_with_counts", TENSOR "S4_S4_RKN3c108optionalIS2_EES9_ddS4_"))            \
+    X(norm_elemt, void, (Tensor *, const Tensor *, Maybe, Maybe, const Tensor *, const Tensor *, double),    \
+      OP("16batch_norm_elemt", TENSOR "RKSt8optionalIS2_ES8_S4_S4_d"),                                       \
+      OP("16batch_norm_elemt", TENSOR "RKN3c108optionalIS2_EES9_S4_S4_d"))                                   \
+    X(norm_backward_reduce, void,                                                                            \
+      (Tensor[4], const Tensor *, const Tensor *, const Tensor *, const Tensor *, Maybe, bool, bool, bool),  \
+      OP("26batch_norm_backward_reduce", TENSOR "S4_S4_S4_RKSt8optionalIS2_Ebbb"),                           \
+      OP("26batch_norm_backward_reduce", TENSOR "S4_S4_S4_RKN3c108optionalIS2_EEbbb"))                       \
+    X(norm_backward_elemt, void,                                                                             \
+      (Tensor *, const Tensor *, const Tensor *, const Tensor *, const Tensor *, Maybe, const Tensor *,      \
+       const Tensor *, const Tensor *),                                                                      \
+      OP("25batch_norm_backward_elemt", TENSOR "S4_S4_S4_RKSt8optionalIS2_ES4_S4_S4_"),                      \
+      OP("25batch_norm_backward_elemt", TENSOR "S4_S4_S4_RKN3c108optionalIS2_EES4_S4_S4_"))                  \
+    X(new_full, void, (Tensor *, const Tensor *, Ints, const Scalar *, int64_t, int64_t, int64_t, int64_t),  \
+      NEW_FULL "St8optionalINS5_10ScalarTypeEESC_INS5_6LayoutEESC_INS5_6DeviceEESC_IbE",                     \
+      NEW_FULL "NS5_8optionalINS5_10ScalarTypeEEENSC_INS5_6LayoutEEENSC_INS5_6DeviceEEENSC_IbEE")            \
     X(create_generator, void, (void **, uint64_t), "_ZN2at6detail18createCPUGeneratorEm", NULL)              \
     X(create_sampler, void, (void *, size_t), "_ZN5torch4data8samplers17SequentialSamplerC1Em", NULL)        \
     X(sampler_next, void, (void *, void *, size_t), "_ZN5torch4data8samplers17SequentialSampler4nextEm",     \
@@ -219,6 +241,7 @@ uint64_t hvd_tensor_sample(uint64_t digest, Tensor tensor, size_t most_bytes);
 Tensor hvd_tensor_empty(Ints sizes, int type);
 Tensor hvd_tensor_copy(Tensor tensor);
 Tensor hvd_tensor_filled_like(Tensor model, double value);
+Tensor hvd_tensor_full(Tensor model, int64_t count, double value, int type); /* on the model's device */
 Tensor hvd_tensor_converted(Tensor tensor, int type); /* a contiguous copy on the CPU */
 Tensor hvd_tensor_cast(Tensor tensor, int type);
 Tensor hvd_tensor_like(Tensor model, Tensor values); /* with the model's type, device and shape */

@@ -196,6 +196,14 @@ Tensor hvd_tensor_filled_like(Tensor model, double value)
     return tensor;
 }
 
+Tensor hvd_tensor_full(Tensor model, int64_t count, double value, int type)
+{
+    int64_t optional_type = hvd_torch.flag_first ? type << 8 | 1 : 1 << 8 | type;
+    Tensor tensor;
+    hvd_torch.new_full(&tensor, &model, (Ints){&count, 1}, SCALAR(value), optional_type, 0, 0, 0);
+    return tensor;
+}
+
 Tensor hvd_tensor_converted(Tensor tensor, int type)
 {
     NO_GRAD;

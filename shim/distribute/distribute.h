@@ -327,8 +327,14 @@ int hvd_loss_weigh(HvdLoss *loss);
 /* Replaces the mean and biased variance of `count` values by those of all ranks. Returns the total count. */
 double hvd_norm_moments(const HvdArray *mean, const HvdArray *variance, int64_t count);
 
-/* For moments that stay on a GPU. Returns the total count, and replaces `count` by this rank's weight. */
-int64_t hvd_norm_weigh(int64_t *count);
+/* The allreduce of batch norm's backward. Returns 0 if this rank repeats a batch. Its values have no part in
+ * the statistics then, so the adapter must go on with zeros for the sums. */
+int hvd_norm_sum(const HvdArray *sums);
+
+/* Gathers moments that stay on a GPU. `table` has a row for each rank, with zeros in the other ranks' rows,
+ * and this rank's is of `count` values. Returns the total count, and each rank's in `counts`. The row of a
+ * rank whose count is 0 there must be left out. */
+int64_t hvd_norm_gather(const HvdArray *table, int64_t count, int64_t *counts);
 
 /* ---- Gradients (reducer.c, names.c, gpu.c, adasum.c). Tensors are numbered alike on all ranks. */
 
