@@ -20,7 +20,8 @@ enum { NOBODY = -1 };
 
 static LoaderState *loader_states;
 static int64_t loader_state_count, loader_state_capacity, *fresh_ones, fresh_count;
-static int64_t owner = NOBODY; /* the loader state whose batches set the share */
+static int64_t owner = NOBODY;  /* the loader state whose batches set the share */
+static int64_t latest = NOBODY; /* the one that delivered last */
 static HvdLoaders loaders = {.steps = 1};
 const HvdLoaders *const hvd_loaders = &loaders;
 
@@ -111,6 +112,7 @@ int hvd_loader_state_deliver(int64_t loader_state, int64_t training, const HvdBa
 {
     LoaderState *state = &loader_states[loader_state];
     state->running = true;
+    latest = loader_state;
     if (training && !state->fresh) {
         state->fresh = true;
         fresh_ones[fresh_count++] = loader_state;
@@ -135,8 +137,11 @@ int hvd_loader_state_continues(int64_t loader_state, int64_t training, int64_t h
 void hvd_loader_state_pause(int64_t loader_state, int64_t exhausted)
 {
     loader_states[loader_state].running = false;
-    /* Only an exhausted loader is forgotten. A loop ends at the same point on all ranks, but where an
-     * iterator is dropped depends on the garbage collector. */
+    /* A repeated batch has no weight, and the batches that follow the loop must not inherit that. */
+    if (loader_state == latest && !hvd_step_is_active() && !hvd_current->forwarded)
+        hvd_current_set_batch((HvdBatch){0});
+    /* Otherwise only an exhausted loader is forgotten. A loop ends at the same point on all ranks, but where
+     * an iterator is dropped depends on the garbage collector. */
     if (!exhausted)
         return;
     loader_states[loader_state].fed_step = 0;

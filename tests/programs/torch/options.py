@@ -99,6 +99,9 @@ def own_shards():
     shards = [list(shard(rank)) for rank in range(RANKS)]
     together = [[batches[at] for batches in shards if at < len(batches)] for at in range(6)]
     steps(([batch] for batch in shard(RANK)) if SHIM else together)
+    # This loop is left while some ranks repeat a batch. The next batch, from no loader, counts on all.
+    steps(([batch] for _, batch in zip(range(5), shard(RANK))) if SHIM else together[:5])
+    steps([[dataset[12 * rank : 12 * rank + 12] for rank in ([RANK] if SHIM else range(RANKS))]])
 
 
 def own_loops():
