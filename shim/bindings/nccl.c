@@ -15,6 +15,7 @@ static bool look_up(void)
     Dl_info library;
     if (!(hvd_nccl.ncclGetErrorString = hvd_symbol_next("ncclGetErrorString")))
         return false;
+    hvd_nccl.ncclGetLastError = hvd_symbol_next("ncclGetLastError");
     HVD_NCCL_CALLED(LOOK_UP)
     HVD_NCCL_PASSED(LOOK_UP)
     HVD_NCCL_RECENT(LOOK_UP)

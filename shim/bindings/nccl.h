@@ -86,6 +86,7 @@ typedef struct {
     HVD_NCCL_PASSED(HVD_NCCL_FIELD)
     HVD_NCCL_RECENT(HVD_NCCL_FIELD)
     const char *(*ncclGetErrorString)(NcclResult);
+    const char *(*ncclGetLastError)(NcclComm); /* NULL before NCCL 2.13 */
 } HvdNccl;
 
 /* The real functions. */

@@ -1,4 +1,5 @@
-/* Sums of arrays on the rank's GPU. The ranks connect their GPUs at the first such sum. */
+/* Sums of arrays on the rank's GPU. The ranks connect their GPUs when the adapter asks, or else at the first
+ * such sum. */
 #include "shim/kernel/gpu.h"
 #include "shim/distribute/internal.h"
 #include "shim/engine/gpu/buckets.h"
@@ -39,14 +40,34 @@ bool hvd_gpu_is_connected(void)
     return device;
 }
 
+/* Ranks that were lost while the job trained on the CPU are left out. */
+static HvdDevice *open_device(void)
+{
+    int rank = 0, size = 0;
+    for (int other = 0; other < hvd_connection->size; other++) {
+        bool is_alive = hvd_sync->calls[other].kind != HVD_SYNC_NONE;
+        size += is_alive;
+        rank += is_alive && other < hvd_connection->rank;
+    }
+    return hvd_device_open(hvd_connection->config, hvd_connection->group, rank, size, ordinal);
+}
+
+/* After a consistency check. */
 static int connect(void)
 {
     if (!device && hvd_distribute_check(HVD_OK) == 0 &&
-        (ordinal >= 0 || hvd_distribute_use_gpu(0, NULL) == 0) &&
-        !(device = hvd_device_open(hvd_connection->config, hvd_connection->group, hvd_connection->rank,
-                                   hvd_connection->size, ordinal)))
+        (ordinal >= 0 || hvd_distribute_use_gpu(0, NULL) == 0) && !(device = open_device()))
         return hvd_distribute_refuse("cannot connect this rank's GPU to the others");
     return hvd_distribute_check(HVD_OK);
+}
+
+int hvd_distribute_connect_gpu(void)
+{
+    if (device || hvd_shards_are_interrupted())
+        return device != NULL;
+    const char question[] = "connect the GPUs";
+    int all_ask = hvd_distribute_agree_if_all_ask(hvd_digest(0, question, sizeof question));
+    return all_ask <= 0 ? all_ask : connect() < 0 ? -1 : 1;
 }
 
 static HvdDeviceTensor tensor_of(const HvdArray *array, CuStream written_on)

@@ -11,14 +11,16 @@ enum {
     HVD_LAUNCH_SEGMENTS = 250, /* a kernel's arguments may take 4 KiB */
 };
 
-/* How a value is converted between tensor and buffer. The last two store f32 tensors as 16-bit values. */
+/* How a value is converted between tensor and buffer. */
 typedef enum {
     HVD_FORM_COPY,
     HVD_FORM_SCALE_F16,
     HVD_FORM_SCALE_BF16,
     HVD_FORM_SCALE_F32,
     HVD_FORM_SCALE_F64,
-    HVD_FORM_AS_F16,
+    HVD_FORM_FROM_F16, /* these two store 16-bit tensors as f32 */
+    HVD_FORM_FROM_BF16,
+    HVD_FORM_AS_F16, /* these two store f32 tensors as 16-bit values */
     HVD_FORM_AS_BF16,
 } HvdForm;
 

@@ -67,6 +67,17 @@ PART bool narrows(uint32_t form)
     return form >= HVD_FORM_AS_F16;
 }
 
+PART bool widens(uint32_t form)
+{
+    return form == HVD_FORM_FROM_F16 || form == HVD_FORM_FROM_BF16;
+}
+
+/* The bytes of a tensor that make one unit of the buffer. */
+PART uint32_t stride_of(uint32_t form)
+{
+    return narrows(form) ? 2 * HVD_UNIT_BYTES : widens(form) ? HVD_UNIT_BYTES / 2 : HVD_UNIT_BYTES;
+}
+
 PART Unit scale(Unit unit, uint32_t form, double factor)
 {
     bool bf16 = form == HVD_FORM_SCALE_BF16;
@@ -126,8 +137,27 @@ PART void store(char *to, int left, Unit unit)
     }
 }
 
+PART int up_to_half_a_unit(int left)
+{
+    return left < HVD_UNIT_BYTES / 2 ? left : HVD_UNIT_BYTES / 2;
+}
+
+/* Turns the first or second four 16-bit values of a unit into a unit of f32. */
+PART Unit widen_part(Unit unit, int part, bool from_bf16, float factor)
+{
+    Unit wide;
+    UNROLL
+    for (int i = 0; i < WORDS; i++)
+        wide.words[i] =
+            bits_of(widen(unit.words[2 * part + i / 2] >> i % 2 * 16 & 0xffff, from_bf16) * factor);
+    return wide;
+}
+
 PART Unit take(const HvdLaunch *launch, const char *from, int left)
 {
+    if (widens(launch->form))
+        return widen_part(load(from, up_to_half_a_unit(left)), 0, launch->form == HVD_FORM_FROM_BF16,
+                          (float)launch->factor);
     Unit first = load(from, left), unit;
     if (!narrows(launch->form))
         return scale(first, launch->form, launch->factor);
@@ -146,20 +176,25 @@ PART Unit take(const HvdLaunch *launch, const char *from, int left)
 
 PART void give(const HvdLaunch *launch, char *to, int left, Unit unit)
 {
+    float factor = (float)launch->factor;
+    if (widens(launch->form)) {
+        Unit halves = {{0}};
+        UNROLL
+        for (int i = 0; i < WORDS; i += 2)
+            halves.words[i / 2] =
+                narrow_pair(float_of(unit.words[i]) * factor, float_of(unit.words[i + 1]) * factor,
+                            launch->form == HVD_FORM_FROM_BF16);
+        store(to, up_to_half_a_unit(left), halves);
+        return;
+    }
     if (!narrows(launch->form)) {
         store(to, left, scale(unit, launch->form, launch->factor));
         return;
     }
     UNROLL
     for (int part = 0; part < 2; part++) {
-        Unit wide;
-        UNROLL
-        for (int i = 0; i < WORDS; i++) {
-            uint32_t half = unit.words[2 * part + i / 2] >> i % 2 * 16 & 0xffff;
-            wide.words[i] = bits_of(widen(half, launch->form == HVD_FORM_AS_BF16) * (float)launch->factor);
-        }
         int at = part * HVD_UNIT_BYTES;
-        store(to + at, left - at, wide);
+        store(to + at, left - at, widen_part(unit, part, launch->form == HVD_FORM_AS_BF16, factor));
     }
 }
 
@@ -181,7 +216,7 @@ PART uint32_t find(const HvdLaunch *launch, uint32_t low, uint32_t unit)
 PART void run_thread(const HvdLaunch *launch, bool packs, uint32_t block, uint32_t thread)
 {
     uint32_t start = block * HVD_BLOCK_UNITS, segment = find(launch, 0, start);
-    uint32_t stride = narrows(launch->form) ? 2 * HVD_UNIT_BYTES : HVD_UNIT_BYTES;
+    uint32_t stride = stride_of(launch->form);
     Unit *buffer = (Unit *)launch->buffer + start + thread, units[HVD_THREAD_UNITS];
     char *places[HVD_THREAD_UNITS];
     int lefts[HVD_THREAD_UNITS];

@@ -48,8 +48,7 @@ HvdStage *hvd_stage_take(int ordinal, size_t bytes)
     if (stage->memory)
         hvd_cuda.free_pinned(stage->memory);
     stage->bytes = size_for(bytes);
-    if ((stage->stream || HVD_CUDA(stream_create, &stage->stream, 0, 0)) &&
-        HVD_CUDA(allocate_pinned, (void **)&stage->memory, stage->bytes, 0))
+    if (HVD_CUDA(allocate_pinned, (void **)&stage->memory, stage->bytes, 0))
         return stage;
     free(stage);
     return NULL;
@@ -67,4 +66,11 @@ bool hvd_stage_copy(const HvdStage *stage, void *to, const void *from, size_t by
 {
     HVD_IN_CONTEXT(stage->context);
     return HVD_CUDA(copy, (CuAddress)to, (CuAddress)from, bytes, stream) && HVD_CUDA(stream_finish, stream);
+}
+
+bool hvd_stage_copy_on_own_stream(HvdStage *stage, void *to, const void *from, size_t bytes)
+{
+    HVD_IN_CONTEXT(stage->context);
+    return (stage->stream || HVD_CUDA(stream_create, &stage->stream, 0, 0)) &&
+           hvd_stage_copy(stage, to, from, bytes, stage->stream);
 }

@@ -7,7 +7,7 @@ typedef struct HvdStage {
     char *memory;
     size_t bytes;
     CuContext context;
-    CuStream stream; /* for this buffer alone; it waits for the default stream, as Open MPI's does */
+    CuStream stream; /* made when it is first needed */
     struct HvdStage *next;
 } HvdStage;
 
@@ -17,3 +17,6 @@ void hvd_stage_return(HvdStage *stage);
 
 /* Copies in either direction, after the work now queued on `stream`, and waits for the copy to end. */
 bool hvd_stage_copy(const HvdStage *stage, void *to, const void *from, size_t bytes, CuStream stream);
+
+/* For a caller that has no stream. The buffer's own stream waits for the default one, as Open MPI's does. */
+bool hvd_stage_copy_on_own_stream(HvdStage *stage, void *to, const void *from, size_t bytes);

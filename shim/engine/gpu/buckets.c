@@ -27,10 +27,27 @@ static HvdDeviceTensor as_real(HvdDeviceTensor tensor)
                              tensor.stream};
 }
 
-/* Without NCCL, the group's allreduce does the compressing, and only between hosts. */
+/* NCCL rounds a partial sum at each hop, so 16-bit floats travel as f32, and are rounded once when they are
+ * unpacked. Two ranks make only one addition, and need not pay twice the bytes. */
+static HvdType exact_type(const HvdDevice *device, HvdType type)
+{
+    return hvd_type_is_half(type) && device->size > 2 ? HVD_F32 : type;
+}
+
+/* Without NCCL, the group's allreduce treats the values as it does those on the CPU. */
 static HvdType packed_type(const HvdDevice *device, HvdType type)
 {
-    return device->comm ? hvd_compressed_type(type, device->config->engine_compression) : type;
+    int64_t compression = device->config->engine_compression;
+    if (!device->comm)
+        return type;
+    return compression == HVD_COMPRESSION_NONE ? exact_type(device, type)
+                                               : hvd_compressed_type(type, compression);
+}
+
+/* How many values of a tensor go through the buffer at a time. */
+static size_t most_in_piece(HvdType type, HvdType packed)
+{
+    return MIN(hvd_type_count(type, HVD_BUCKET_BYTES), hvd_type_count(packed, HVD_BUCKET_BYTES));
 }
 
 static size_t fused_bytes(const HvdDevice *device)
@@ -93,18 +110,31 @@ static bool reduce(HvdDevice *device, void *data, size_t count, HvdType type)
 }
 
 /* Factors may differ between ranks, so skipping the buffer must not change what NCCL is told. */
-static bool send(HvdDevice *device, Bucket bucket)
+static bool sum_by_nccl(HvdDevice *device, Bucket bucket, double before, double after)
 {
     const HvdPacking *packing = &bucket.packing;
-    if (!catch_up(device))
-        return false;
-    device->totals.tensors += packing->length;
-    if (packing->length == 1 && packing->packed_type == packing->type && device->before == 1 &&
-        device->after == 1)
+    if (packing->length == 1 && packing->packed_type == packing->type && before == 1 && after == 1)
         return reduce(device, packing->pieces->output, bucket.count, packing->type);
-    return hvd_gpu_pack(device->gpu, packing, device->before, device->side) &&
+    return hvd_gpu_pack(device->gpu, packing, before, device->side) &&
            reduce(device, packing->buffer, bucket.count, packing->packed_type) &&
-           hvd_gpu_unpack(device->gpu, packing, device->after, device->side);
+           hvd_gpu_unpack(device->gpu, packing, after, device->side);
+}
+
+static bool send(HvdDevice *device, Bucket bucket)
+{
+    device->totals.tensors += bucket.packing.length;
+    return catch_up(device) && sum_by_nccl(device, bucket, device->before, device->after);
+}
+
+static Bucket bucket_of(const HvdDevice *device, const HvdPiece *piece, HvdType type, HvdType packed)
+{
+    return (Bucket){{piece, 1, type, packed, hvd_cuda_pointer(device->buffer)}, piece->count};
+}
+
+static HvdPiece piece_of(HvdDeviceTensor tensor, size_t first, size_t most)
+{
+    char *data = (char *)tensor.data + first * hvd_type_size(tensor.type);
+    return (HvdPiece){data, data, MIN(most, tensor.count - first)};
 }
 
 static bool post_piece(HvdDevice *device, HvdPiece piece, HvdType type)
@@ -112,8 +142,7 @@ static bool post_piece(HvdDevice *device, HvdPiece piece, HvdType type)
     HvdPieces *queue = &device->queues[type];
     HvdType packed = packed_type(device, type);
     if (device->comm && piece.count >= hvd_type_count(type, ALONE_BYTES))
-        return send(device,
-                    (Bucket){{&piece, 1, type, packed, hvd_cuda_pointer(device->buffer)}, piece.count});
+        return send(device, bucket_of(device, &piece, type, packed));
     bool posted = enqueue(queue, piece, packed);
     while (posted && device->comm && queue->bytes && queue->bytes >= fused_bytes(device))
         posted = send(device, cut(device, type));
@@ -126,14 +155,12 @@ HvdStatus hvd_device_post(HvdDevice *device, HvdDeviceTensor given, double befor
     device->after = after;
     HVD_IN_CONTEXT(device->gpu->context);
     HvdDeviceTensor tensor = as_real(given);
-    size_t most = hvd_type_count(tensor.type, HVD_BUCKET_BYTES);
+    size_t most = most_in_piece(tensor.type, packed_type(device, tensor.type));
     bool posted = tensor.stream == device->source || catch_up(device);
     device->source = tensor.stream;
     device->behind_source = true;
-    for (size_t at = 0; posted && at < tensor.count; at += most) {
-        char *data = (char *)tensor.data + at * hvd_type_size(tensor.type);
-        posted = post_piece(device, (HvdPiece){data, data, MIN(most, tensor.count - at)}, tensor.type);
-    }
+    for (size_t at = 0; posted && at < tensor.count; at += most)
+        posted = post_piece(device, piece_of(tensor, at, most), tensor.type);
     return status_of(posted);
 }
 
@@ -200,15 +227,22 @@ static bool sum_through_host(HvdDevice *device, HvdDeviceTensor tensor)
     return summed;
 }
 
+/* The sum queues behind the buckets. A second communicator would not let it pass them: NCCL is free of
+ * deadlock only if the kernels of all its communicators start in the same order on every GPU. */
 HvdStatus hvd_device_sum(HvdDevice *device, HvdDeviceTensor given, bool in_step)
 {
     HVD_IN_CONTEXT(device->gpu->context);
     HvdDeviceTensor tensor = as_real(given);
     if (!device->comm || !in_step)
         return status_of(sum_through_host(device, tensor));
-    return status_of(hvd_cuda_order(tensor.stream, device->side, device->link) &&
-                     reduce(device, tensor.data, tensor.count, tensor.type) &&
-                     hvd_cuda_order(device->side, tensor.stream, device->link));
+    HvdType packed = exact_type(device, tensor.type);
+    size_t most = packed == tensor.type ? tensor.count : most_in_piece(tensor.type, packed);
+    bool sent = hvd_cuda_order(tensor.stream, device->side, device->link);
+    for (size_t at = 0; sent && at < tensor.count; at += most) {
+        HvdPiece piece = piece_of(tensor, at, most);
+        sent = sum_by_nccl(device, bucket_of(device, &piece, tensor.type, packed), 1, 1);
+    }
+    return status_of(sent && hvd_cuda_order(device->side, tensor.stream, device->link));
 }
 
 HvdTotals hvd_device_totals(const HvdDevice *device)

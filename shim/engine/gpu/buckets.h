@@ -14,7 +14,8 @@ typedef struct {
     CuStream stream; /* the stream that writes the tensor */
 } HvdDeviceTensor;
 
-/* Collective. Chooses between NCCL and host memory, and makes the communicator. NULL on failure. */
+/* Collective. Chooses between NCCL and host memory, and takes all the GPU memory that sums will need.
+ * NULL on failure. */
 HvdDevice *hvd_device_open(const HvdConfig *config, HvdGroup *group, int rank, int size, int ordinal);
 
 /* Call before the group closes. With `orderly`, all ranks must call it, and the work in flight ends first. */

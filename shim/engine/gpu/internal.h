@@ -10,7 +10,7 @@
 
 /* Large enough for NCCL's full rate, and small enough that most gradients are sent during backward. */
 enum { HVD_BUCKET_BYTES = 32 << 20 };
-enum { HVD_SUM_STAGE_BYTES = 1 << 20 };
+enum { HVD_SUM_STAGE_BYTES = 1 << 20, HVD_CAUSE_BYTES = 512 };
 
 typedef struct {
     HvdPiece *items;
@@ -21,7 +21,7 @@ typedef struct {
 struct HvdDevice {
     const HvdConfig *config;
     HvdGroup *group;
-    int ordinal;
+    int size, ordinal;
     const HvdGpu *gpu;
     NcclComm comm; /* NULL where sums go through the host */
 
@@ -45,6 +45,16 @@ struct HvdDevice {
     sem_t closing;
     CuEvent marker;
 };
+
+/* An allgather by summing: each rank has filled in its own part, and left the rest zero. */
+static inline bool hvd_device_merge(HvdDevice *device, void *data, size_t bytes)
+{
+    return hvd_allreduce_array(device->group, data, bytes, HVD_U8, HVD_SUM) == HVD_OK;
+}
+
+/* nccl_connect.c. Collective. Sets `comm`, `side`, `link` and `buffer`. If NCCL fails on any rank, it returns
+ * HVD_DECLINED and the same cause on all. */
+HvdStatus hvd_device_connect_nccl(HvdDevice *device, int rank, char cause[HVD_CAUSE_BYTES]);
 
 /* watchdog.c. Our code never waits for NCCL, so a thread checks that NCCL still makes progress. */
 bool hvd_device_watchdog_start(HvdDevice *device);

@@ -63,6 +63,15 @@ static long double combine(ncclRedOp_t op, long double a, long double b)
     return op == ncclProd ? a * b : op == ncclMax ? fmaxl(a, b) : op == ncclMin ? fminl(a, b) : a + b;
 }
 
+/* A partial sum travels from rank to rank in the call's type. */
+static long double after_a_hop(long double value, ncclDataType_t type)
+{
+    int fraction_bits = type == ncclFloat16 ? 10 : 7;
+    return type == ncclFloat16 || type == ncclBfloat16
+               ? decode(encode((double)value, fraction_bits), fraction_bits)
+               : value;
+}
+
 static void reduce(const Collective *call, char *output, size_t count)
 {
     const struct ncclComm *comm = call->comm;
@@ -74,7 +83,7 @@ static void reduce(const Collective *call, char *output, size_t count)
     for (size_t i = 0; i < count; i++) {
         long double total = get(ranks->chunk, i, call->type);
         for (int rank = 1; rank < comm->size; rank++)
-            total = combine(call->op, total, get(ranks[rank].chunk, i, call->type));
+            total = combine(call->op, after_a_hop(total, call->type), get(ranks[rank].chunk, i, call->type));
         total = call->op == ncclAvg  ? total / comm->size
                 : call->op > ncclAvg ? total * comm->multiplier
                                      : total;

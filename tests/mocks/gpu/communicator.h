@@ -32,6 +32,7 @@ typedef struct {
 
 typedef struct {
     _Atomic int present;
+    _Atomic bool has_failed; /* some rank has left the set-up with an error */
     RankState ranks[MOST_RANKS];
 } SharedState;
 
@@ -40,6 +41,7 @@ struct ncclComm {
     SharedState *shared;
     int rank, size;
     CUcontext context;
+    CUdeviceptr memory; /* what NCCL takes on the device for its channels */
     bool blocking, ended;
     int polls_left;          /* until a non-blocking call takes effect */
     struct Group *postponed; /* that call's */

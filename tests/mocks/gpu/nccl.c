@@ -1,4 +1,11 @@
-/* Communicators and groups. Like some versions of NCCL, it calls its own exported functions. */
+/* Communicators and groups. Like some versions of NCCL, it calls its own exported functions.
+ *
+ * MOCK_NCCL_FAULT makes the set-up fail in one of the ways that NCCL's init.cc and transport.cc can:
+ *   interface   ncclGetUniqueId fails
+ *   bus_id      ranks 0 and 1 are MIG instances of one card. They get an error, and the others block
+ *   peer_access rank 1 fails in its first collective. Rank 2 blocks in that call, and the others' kernels
+ * wait firewall    all ranks block A rank that is out of device memory gets an error too, and the others
+ * block. MOCK_NCCL_LOG prints how much is in use when a rank connects. */
 #include "tests/mocks/gpu/communicator.h"
 
 #include <fcntl.h>
@@ -10,7 +17,9 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { POLLS = 3 };
+size_t mock_allocated(void);
+
+enum { POLLS = 3, DEVICE_BYTES = 512 << 10 };
 
 typedef struct Group {
     Collective *calls;
@@ -24,6 +33,7 @@ static _Thread_local Group group;
 static _Thread_local int depth;
 static ncclComm_t comms;
 static _Atomic long collectives;
+static const char *_Atomic last_error = "";
 
 /* How many allreduces have been queued. */
 long mock_collectives(void);
@@ -47,13 +57,51 @@ const char *ncclGetErrorString(ncclResult_t result)
     return result == ncclRemoteError ? "remote process exited or there was a network error" : "an error";
 }
 
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    (void)comm;
+    return last_error;
+}
+
+static ncclResult_t fail(ncclResult_t result, const char *text)
+{
+    last_error = text;
+    return result;
+}
+
+static bool has_fault(const char *name)
+{
+    const char *fault = getenv("MOCK_NCCL_FAULT");
+    return fault && !strcmp(fault, name);
+}
+
+static _Noreturn void block(void)
+{
+    for (;;)
+        pause();
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
+    if (has_fault("interface"))
+        return fail(ncclInternalError, "no socket interface");
     unsigned long number = 0;
     *id = (ncclUniqueId){0};
     snprintf(id->internal, sizeof id->internal, "/dev/shm/nccl-mock-%lx",
              getrandom(&number, sizeof number, 0) > 0 ? number : 0);
     return ncclSuccess;
+}
+
+static ncclResult_t set_up(ncclComm_t comm)
+{
+    if (getenv("MOCK_NCCL_LOG"))
+        fprintf(stderr, "the mock: NCCL connects with %zu bytes in use\n", mock_allocated());
+    if (has_fault("bus_id") && comm->rank < 2)
+        return fail(ncclInvalidUsage, "two ranks have one bus id");
+    cuCtxPushCurrent(comm->context);
+    CUresult result = cuMemAlloc(&comm->memory, DEVICE_BYTES);
+    cuCtxPopCurrent(&(CUcontext){NULL});
+    return result ? fail(ncclUnhandledCudaError, "out of memory") : ncclSuccess;
 }
 
 static ncclComm_t create(const char *name, int size, int rank, CUcontext context, bool blocking)
@@ -66,8 +114,17 @@ static ncclComm_t create(const char *name, int size, int rank, CUcontext context
         mock_fail("cannot make %s", name);
     comm->shared = mmap(NULL, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
+    ncclResult_t result = set_up(comm);
+    if (result) {
+        group.error = result;
+        comm->shared->has_failed = true;
+    }
     if (++comm->shared->present == size)
         unlink(name);
+    if (result) {
+        free(comm);
+        return NULL;
+    }
     LOCKED;
     if (!comms)
         pthread_create(&(pthread_t){0}, NULL, serve, NULL);
@@ -143,9 +200,11 @@ static ncclComm_t live(ncclComm_t comm)
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    LOCKED;
-    live(comm)->ended = true;
-    return ncclSuccess;
+    {
+        LOCKED;
+        live(comm)->ended = true;
+    }
+    return cuMemFree(comm->memory) ? ncclUnhandledCudaError : ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
@@ -226,9 +285,12 @@ static void launch_for(ncclComm_t comm, const Collective *first, const Collectiv
 
 static void launch(const Group *ended)
 {
-    for (int i = 0; i < ended->newcomer_count; i++)
+    for (int i = 0; i < ended->newcomer_count; i++) {
         while (ended->newcomers[i]->shared->present < ended->newcomers[i]->size)
             mock_pause();
+        if (ended->newcomers[i]->shared->has_failed || has_fault("firewall"))
+            block();
+    }
     LOCKED;
     for (const Collective *call = ended->calls; call < ended->calls + ended->count; call++) {
         const Collective *first = ended->calls;
@@ -279,7 +341,8 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *estimate)
     return end_group(false);
 }
 
-/* MOCK_BREAK names a file. Once it exists, the network is broken. */
+/* Polling counts as waiting for the communicator's stream. MOCK_BREAK names a file. Once it exists, the
+ * network is broken. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
     const char *sign = getenv("MOCK_BREAK");
@@ -291,6 +354,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
     *state = comm->postponed                   ? ncclInProgress
              : sign && access(sign, F_OK) == 0 ? ncclRemoteError
                                                : ncclSuccess;
+    LOCKED;
+    if (comm->blocking && comm->latest.stream)
+        mock_advance(mock_end_of(comm->latest.stream));
     return ncclSuccess;
 }
 
@@ -298,6 +364,10 @@ static ncclResult_t add(Collective call)
 {
     if (call.comm && live(call.comm)->postponed)
         mock_fail("a non-blocking communicator is used before it is ready");
+    if (call.comm && call.comm->rank == 1 && has_fault("peer_access"))
+        return fail(ncclUnhandledCudaError, "a peer's memory cannot be mapped");
+    if (call.comm && call.comm->rank == 2 && has_fault("peer_access"))
+        block();
     ncclGroupStart();
     bool is_valid = call.comm && call.type <= ncclBfloat16;
     if (!is_valid) {

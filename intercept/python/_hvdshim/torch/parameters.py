@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from _hvdshim.gradient_round import name_gradients
 from _hvdshim.native import all_agree, c, ok, refuse
+from _hvdshim.patching import replace
 from _hvdshim.plain_step_state import plain
+from _hvdshim.step_state import job
 from _hvdshim.torch import cuda_setup, tensors
 from _hvdshim.weak_tables import forgetting
 
@@ -41,6 +45,29 @@ def make_equal(state: Sequence[Tensor]) -> None:
             tensors.broadcast(tensor)
 
 
+def connect_gpu(candidates: Iterable[Tensor]) -> bool:
+    """Connects the ranks' GPUs before a forward pass takes the memory, if all have a parameter there."""
+    on_gpu = next((tensor for tensor in candidates if tensor.is_cuda), None)
+    if on_gpu is None:
+        return False
+    tensors.use_gpu(on_gpu)
+    return bool(ok(c.distribute_connect_gpu()))
+
+
+def move(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Replaces Module._apply, which `to` and `cuda` call, to notice a model that leaves the CPU."""
+    moved = original(module, *args, **kwargs)
+    may_ask = not cuda_setup.in_use and job.is_here() and not (job.nested or job.in_backward)
+    if may_ask and connect_gpu(filter(is_registered, module.parameters(recurse=False))):
+        cuda_setup.begin_use()
+    return moved
+
+
+@functools.lru_cache(None)
+def watch_moves() -> None:
+    replace(nn.Module, "_apply", move)
+
+
 def register(candidates: Iterable[Tensor], loose: bool = False, names: dict[int, str] | None = None) -> None:
     """Registers new parameters. `loose` means found outside a module. `names` is keyed by a tensor's id."""
     global shapes_digest
@@ -67,6 +94,8 @@ def register(candidates: Iterable[Tensor], loose: bool = False, names: dict[int,
     if not new:
         return
     make_equal(list(new.values()))
+    if not connect_gpu(new.values()):
+        watch_moves()
     # Name the gradients for reports. A repeated name, such as two models' "0.weight", gets a number.
     wanted = [(names or {}).get(key, "") for key in new]
     unique = [f"{name} #{at}" if name in _names else name for at, name in enumerate(wanted, len(references))]
