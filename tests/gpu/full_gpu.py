@@ -15,7 +15,7 @@ cuda_library.mock_allocated.restype = ctypes.c_size_t
 
 def take_the_rest():
     free = int(os.environ["MOCK_MEMORY"]) - cuda_library.mock_allocated()
-    return made(cu.MemAlloc_v2, free - SPARE_BYTES)
+    return made(cu.MemAlloc_v2, max(free - SPARE_BYTES, 1))
 
 
 class Greedy(nn.Module):

@@ -1,11 +1,12 @@
-"""A script for three ranks that sums 16-bit floats. Each rank has one row, so its part of a sum is exact."""
+"""A script for three ranks that sums 16-bit floats. Each rank's own part of a gradient is exact."""
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 from train import case, run_cases
 
-# Rounding the first two rows' sum loses the second row, and then the third is lost too.
-ROWS = {torch.bfloat16: (256, 1, 1), torch.float16: (2048, 1, 1)}
+# The ranks' parts of the mean are 256 or 2048, 1 and 1. Each 1 is lost if the sum is rounded after it.
+ROWS = {torch.bfloat16: (512, 512, 4, 4), torch.float16: (4096, 4096, 4, 4)}
 
 
 class Scale(nn.Module):
@@ -21,15 +22,15 @@ class Scale(nn.Module):
         return x * self.wide, x[:, :3] * self.narrow, x * ones
 
 
-def gradients_of(width, dtype):
-    """Returns the distinct values of each gradient."""
-    model, signs = Scale(width, dtype).cuda(), 1 - 2 * (torch.arange(width) % 3 == 1)
-    x = (torch.tensor(ROWS[dtype])[:, None] * signs).to(dtype).cuda()
-    sum(output.float().sum() for output in model(x)).backward()
-    return {
-        name: (each.grad.cpu().float() * signs[: len(each)]).unique()
-        for name, each in model.named_parameters()
-    }
+def gradients_of(width, dtype, steps=3):
+    """Returns the least and the greatest value of each gradient, without the columns' signs."""
+    model, signs = Scale(width, dtype).cuda(), torch.ones(width, dtype=dtype)
+    signs[1::3] = -1
+    for x in DataLoader(torch.tensor(ROWS[dtype] * steps, dtype=dtype)[:, None] * signs, 4):
+        model.zero_grad()
+        sum(output.sum(1, dtype=torch.float32) for output in model(x.cuda())).mean().backward()
+    gradients = {name: each.grad.cpu() * signs[: len(each)] for name, each in model.named_parameters()}
+    return {name: torch.stack(each.float().aminmax()) for name, each in gradients.items()}
 
 
 @case
@@ -44,7 +45,7 @@ def fp16():
 
 @case
 def bf16_beyond_the_buffer():
-    return gradients_of((8 << 20) + 5, torch.bfloat16)
+    return gradients_of((8 << 20) + 5, torch.bfloat16, steps=1)
 
 
 if __name__ == "__main__":

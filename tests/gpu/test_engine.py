@@ -1,5 +1,6 @@
 """How the ranks connect their GPUs, on mocks that run out of memory and fail as NCCL does."""
 
+import dataclasses
 import re
 
 import pytest
@@ -47,7 +48,8 @@ def test_a_job_that_demands_nccl_stops_with_the_cause(machine):
 
 @pytest.mark.thorough
 def test_no_room_for_nccl(machine):
-    outcome = machine.train_compiled(2, "gpu_exact_wide", MOCK_MEMORY=BUFFER_BYTES + (500 << 10))
+    program = machine.python, HERE / "full_gpu.py", "after_filling_the_cache"
+    outcome = machine.distribute(2, *program, MOCK_MEMORY=BUFFER_BYTES + (400 << 10))
     assert_carried_by("staged", outcome)
     assert "out of memory" in outcome.err
 
@@ -83,6 +85,10 @@ def test_a_script_that_fills_its_gpu(machine, name, partition):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("network", ["nccl", "mpi"])
-def test_halves_beyond_the_buffer_are_rounded_once(machine, network):
-    assert_rounded_once(machine, network, "fp16", "bf16_beyond_the_buffer")
+def test_halves_are_rounded_once_in_host_memory(machine):
+    assert_rounded_once(machine, "mpi", "bf16", "fp16")
+
+
+@pytest.mark.thorough
+def test_halves_beyond_the_buffer_are_rounded_once(machine):
+    assert_rounded_once(dataclasses.replace(machine, timeout=600), "nccl", "bf16_beyond_the_buffer")

@@ -11,7 +11,7 @@ def assert_rounded_once(machine, network, *cases):
     assert len(outcome.results) == 3
     for result in outcome.results:
         for name in cases:
-            assert list(result[name]["values"].values()) == [[EXACT[name]]] * 3, (name, result[name])
+            assert list(result[name]["values"].values()) == [[EXACT[name]] * 2] * 3, (name, result[name])
 
 
 @check

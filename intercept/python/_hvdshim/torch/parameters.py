@@ -58,7 +58,7 @@ def move(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Replaces Module._apply, which `to` and `cuda` call, to notice a model that leaves the CPU."""
     moved = original(module, *args, **kwargs)
     may_ask = not cuda_setup.in_use and job.is_here() and not (job.nested or job.in_backward)
-    if may_ask and connect_gpu(filter(is_registered, module.parameters(recurse=False))):
+    if may_ask and connect_gpu(filter(is_registered, module._parameters.values())):
         cuda_setup.begin_use()
     return moved
 
