@@ -53,6 +53,18 @@ static bool is_new(const HvdKnown *known)
     return known->role != HVD_LEAF && !known->made_equal;
 }
 
+static void connect_gpu(void)
+{
+    static bool is_connected;
+    EACH_KNOWN (known) {
+        if (!is_connected && known->role == HVD_PARAMETER && hvd_tensor_is_on_gpu(known->tensor)) {
+            hvd_tensor_use_gpu(known->tensor);
+            is_connected = hvd_ok(hvd_distribute_connect_gpu());
+            return;
+        }
+    }
+}
+
 void hvd_known_make_equal(bool final)
 {
     uint64_t digests[HVD_PARAMETER + 1] = {0};
@@ -73,6 +85,7 @@ void hvd_known_make_equal(bool final)
             hvd_tensor_broadcast(known->tensor);
         known->made_equal |= final && known->role != HVD_LEAF;
     }
+    connect_gpu();
 }
 
 uint64_t hvd_known_prepare(void)

@@ -3,9 +3,9 @@
  * or is being written on the default stream, and the output must be ready when the call completes. */
 #include "intercept/mpi/internal.h"
 
-static void copy(const HvdStage *stage, void *to, const void *from, size_t bytes)
+static void copy(HvdStage *stage, void *to, const void *from, size_t bytes)
 {
-    if (!hvd_stage_copy(stage, to, from, bytes, stage->stream))
+    if (!hvd_stage_copy_on_own_stream(stage, to, from, bytes))
         hvd_mpi_abort();
 }
 

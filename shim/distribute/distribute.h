@@ -93,6 +93,11 @@ uint64_t hvd_distribute_seed(uint64_t shared);
 /* gpu.c. Names the CUDA stream that writes the GPU arrays given from now on, and that reads their sums. */
 int hvd_distribute_use_gpu(int64_t index, void *stream);
 
+/* Call once a parameter is on that GPU, so that NCCL gets its memory before the framework's cache does. A
+ * rank need not make this call. Returns 1 if the GPUs are connected; otherwise the first sum connects them.
+ */
+int hvd_distribute_connect_gpu(void);
+
 /* ---- Programs that cannot be distributed (refusals.c) */
 
 /* `deed` follows "the program", as in "uses Horovod". */
@@ -134,8 +139,7 @@ int hvd_whole_decide(void);
 
 /* 1 if the digest is the same on all ranks. */
 int hvd_distribute_agree(uint64_t digest);
-/* Like hvd_distribute_agree, for a thread that is to take over the training. A rank need not make this call,
- * and then the answer is 0. */
+/* Like hvd_distribute_agree, but a rank need not make this call, and then the answer is 0. */
 int hvd_distribute_agree_if_all_ask(uint64_t digest);
 int hvd_distribute_broadcast(void *data, int64_t bytes);
 int hvd_distribute_sum(const HvdArray *array);

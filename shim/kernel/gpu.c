@@ -75,6 +75,8 @@ static HvdForm form_of(const HvdPacking *packing, double factor)
                                                     [HVD_BF16] = HVD_FORM_SCALE_BF16,
                                                     [HVD_F32] = HVD_FORM_SCALE_F32,
                                                     [HVD_F64] = HVD_FORM_SCALE_F64};
+    if (packing->packed_type == HVD_F32 && hvd_type_is_half(packing->type))
+        return packing->type == HVD_F16 ? HVD_FORM_FROM_F16 : HVD_FORM_FROM_BF16;
     if (packing->packed_type != packing->type)
         return packing->packed_type == HVD_F16 ? HVD_FORM_AS_F16 : HVD_FORM_AS_BF16;
     return factor == 1 ? HVD_FORM_COPY : scaling[packing->type];

@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     const HvdPiece *pieces;
     size_t length;
-    HvdType type, packed_type; /* they differ only where f32 travels in 16 bits */
+    HvdType type, packed_type; /* if they differ, one is f32 and the other a 16-bit float */
     char *buffer;              /* aligned to 16 bytes */
 } HvdPacking;
 

@@ -45,6 +45,7 @@ HVD_NCCL_RECENT(LIBRARY)
 
 _Static_assert(SAME(__typeof__(&ncclGetErrorString), __typeof__(hvd_nccl.ncclGetErrorString)),
                "error strings");
+_Static_assert(SAME(__typeof__(&ncclGetLastError), __typeof__(hvd_nccl.ncclGetLastError)), "last error");
 _Static_assert(sizeof(CUuuid) == HVD_UUID_BYTES, "CUuuid");
 _Static_assert(sizeof(HvdNcclId) == sizeof(ncclUniqueId) && _Alignof(HvdNcclId) == _Alignof(ncclUniqueId),
                "ncclUniqueId");

@@ -13,6 +13,7 @@ library.mock_torch_use_generator(ctypes.c_void_p(generator._cdata))
 
 vars(torch.cuda).update(
     _lazy_init=lambda: None,
+    empty_cache=lambda: None,
     is_initialized=lambda: True,
     current_stream=lambda device: SimpleNamespace(cuda_stream=library.mock_torch_stream()),
     default_generators=(generator,),

@@ -15,10 +15,10 @@ typedef struct {
     double factor;
 } Form;
 
-static const Form forms[] = {{HVD_U8, HVD_U8, 1},     {HVD_F16, HVD_F16, 1},   {HVD_F32, HVD_F32, 1},
-                             {HVD_I64, HVD_I64, 1},   {HVD_F16, HVD_F16, 0.3}, {HVD_BF16, HVD_BF16, 0.3},
-                             {HVD_F32, HVD_F32, 0.3}, {HVD_F64, HVD_F64, 0.3}, {HVD_F32, HVD_F16, 0.3},
-                             {HVD_F32, HVD_BF16, 0.3}};
+static const Form forms[] = {{HVD_U8, HVD_U8, 1},      {HVD_F16, HVD_F16, 1},   {HVD_F32, HVD_F32, 1},
+                             {HVD_I64, HVD_I64, 1},    {HVD_F16, HVD_F16, 0.3}, {HVD_BF16, HVD_BF16, 0.3},
+                             {HVD_F32, HVD_F32, 0.3},  {HVD_F64, HVD_F64, 0.3}, {HVD_F32, HVD_F16, 0.3},
+                             {HVD_F32, HVD_BF16, 0.3}, {HVD_F16, HVD_F32, 0.3}, {HVD_BF16, HVD_F32, 0.3}};
 #define EACH_FORM(form) for (const Form *form = forms; form < forms + COUNT_OF(forms); form++)
 
 static char packer, unpacker;

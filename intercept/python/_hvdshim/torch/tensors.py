@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -55,8 +56,15 @@ def stream_of(tensor: Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.get_device()).cuda_stream) if tensor.is_cuda else 0
 
 
+@functools.lru_cache(None)
+def make_room() -> None:
+    """Called once, before the GPUs connect. NCCL cannot allocate what PyTorch keeps in its cache."""
+    torch.cuda.empty_cache()
+
+
 def use_gpu(tensor: Tensor) -> None:
     ok(c.distribute_use_gpu(tensor.get_device(), stream_of(tensor)))
+    make_room()
 
 
 def type_of(tensor: Tensor) -> int:
