@@ -39,6 +39,7 @@ def on_stream(stream):
 
 vars(torch.cuda).update(
     _lazy_init=lambda: None,
+    empty_cache=lambda: None,
     is_initialized=lambda: True,
     Stream=Stream,
     stream=on_stream,
