@@ -26,7 +26,7 @@ UNIT_BYTES, BLOCK_THREADS, BLOCK_UNITS, SEGMENTS, FORM_COPY, FORM_SCALE_F32, FOR
     250,
     0,
     3,
-    6,
+    8,
 )
 # The form, its factor, and how far a tensor lies from a boundary of 16 bytes.
 VARIANTS = {

@@ -67,7 +67,6 @@ static int exchange(HvdSyncRecord call)
     state.is_gathering &=
         call.kind == HVD_SYNC_SPAN || call.kind == HVD_SYNC_SUM || call.kind == HVD_SYNC_AGREE;
     call.line = hvd_site(hvd_site_current())->digest;
-    call.gpu_collectives = hvd_gpu_collectives();
     call.operands = hvd_operands;
     call.data_digest = data_digest;
     call.hyperparameters_digest = hyperparameters_digest;

@@ -79,25 +79,17 @@ static HvdDeviceTensor tensor_of(const HvdArray *array, CuStream written_on)
 
 static int count(HvdStatus status)
 {
-    hvd_training_set_gpu_collectives(hvd_gpu_collectives());
+    hvd_training_set_gpu_collectives(hvd_device_totals(device).collectives);
     return hvd_distribute_check(status);
-}
-
-uint64_t hvd_gpu_collectives(void)
-{
-    return device ? hvd_device_totals(device).collectives : 0;
 }
 
 int hvd_gpu_sum(const HvdArray *array)
 {
-    bool in_step = true;
-    for (int rank = 0; rank < hvd_connection->size; rank++)
-        in_step &= hvd_sync->calls[rank].gpu_collectives == hvd_sync->calls->gpu_collectives;
     if (!array->count || connect() < 0)
         return hvd_distribute_check(HVD_OK);
-    if (in_step && hvd_device_has_nccl(device))
+    if (hvd_device_has_nccl(device))
         hvd_training_add((HvdTraining){.unseen = {.tensors = 1, .bytes = hvd_array_bytes(array)}});
-    return count(hvd_device_sum(device, tensor_of(array, stream), in_step));
+    return count(hvd_device_sum(device, tensor_of(array, stream)));
 }
 
 void hvd_gradients_scale(double before, double after)

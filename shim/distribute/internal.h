@@ -32,10 +32,10 @@ typedef enum {
  * diverged stop with a message instead of adding up unrelated numbers. */
 typedef struct {
     uint64_t kind;
-    uint64_t data_digest, hyperparameters_digest, gpu_collectives; /* filled in by the consistency check */
-    uint64_t file_calls;  /* likewise: how many rank 0 has recorded */
-    uint64_t line;        /* likewise: the digest of its site, or of none */
-    uint64_t count, type; /* of the sum that follows, if one does */
+    uint64_t data_digest, hyperparameters_digest; /* filled in by the consistency check */
+    uint64_t file_calls;                          /* likewise: how many rank 0 has recorded */
+    uint64_t line;                                /* likewise: the digest of its site, or of none */
+    uint64_t count, type;                         /* of the sum that follows, if one does */
     uint64_t digest, weights_digest, site;
     union {
         struct {
@@ -176,7 +176,6 @@ int hvd_distribute_allreduce(void *data, size_t count, HvdType type, HvdOp op);
 
 /* gpu.c */
 bool hvd_gpu_is_connected(void);
-uint64_t hvd_gpu_collectives(void);
 /* After a consistency check. */
 int hvd_gpu_sum(const HvdArray *array);
 void *hvd_gpu_stream(void); /* the one that hvd_distribute_use_gpu named last */

@@ -205,6 +205,17 @@ def accumulation():
 
 
 @case
+def accumulation_in_16_bits():
+    """In bf16, 256 + 1 is 256, so the ranks' halves of each gradient must be summed first."""
+    model = nn.Linear(1, 1, bias=False).to("cuda", torch.bfloat16)
+    model.weight.grad = torch.full_like(model.weight, 256)
+    rows = 1 if os.environ.get("HVDSHIM_DATA_PARTITION") == "off" else 2
+    for _ in range(4):
+        model(torch.ones(rows, 1).to(model.weight)).sum().backward()
+    return {"gap": abs(model.weight.grad.item() - 264)}
+
+
+@case
 def one_tensor_for_two_gradients():
     def passes(device):
         model = layers(2).to(device)

@@ -15,7 +15,7 @@ FAULTS = {
     "interface": "ncclGetUniqueId has failed on rank 0: .*no socket interface",
     "bus_id": "ncclCommInitRank has failed on rank [01]: .*two ranks have one bus id",
     "peer_access": "ncclAllReduce has failed on rank 1: .*a peer's memory cannot be mapped",
-    "firewall": "NCCL has not connected rank . in 30 s, which is 10 times start_timeout",
+    "firewall": "NCCL has not connected rank . in 50 s, which is 10 times start_timeout",
 }
 
 
@@ -32,7 +32,7 @@ def alone(machine):
 
 @pytest.mark.parametrize("fault", thorough(FAULTS, "interface", "bus_id", "firewall"))
 def test_all_ranks_fall_back_if_nccl_fails(machine, alone, fault):
-    hurry = {"launch_start_timeout": "3s"} if fault == "firewall" else {}
+    hurry = {"launch_start_timeout": "5s"} if fault == "firewall" else {}
     outcome = machine.train_compiled(3, "gpu_exact_wide", MOCK_NCCL_FAULT=fault, **hurry)
     assert_same_models(alone, outcome)
     assert_carried_by("staged", outcome)

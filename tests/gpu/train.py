@@ -62,7 +62,7 @@ class Rare(nn.Module):
 
 @case
 def unused_and_batch_norm():
-    """A rank without the rare layers' gradients has started fewer sums when batch norm needs one."""
+    """A rank lacks the rare layers' gradients when batch norm needs a sum."""
     return train(Rare(), epochs=1)
 
 

@@ -197,8 +197,10 @@ int hvd_fault_tolerance_reduce(const HvdArray *table, size_t count, HvdOp op)
 
 void hvd_fault_tolerance_end_pass(void)
 {
-    if (agreement && hvd_gpu_is_connected())
+    if (agreement && hvd_gpu_is_connected()) {
         decline("its model is on a GPU");
+        hvd_policy_set_early_bytes(hvd_policy.large_bytes);
+    }
     if (!agreement)
         return;
     if (!is_armed) {

@@ -23,9 +23,13 @@ static bool overlap(HvdArray *arrays, size_t count)
 int hvd_gradients_may_fold(HvdArray *earlier, int64_t tensors)
 {
     uint64_t digest = 0;
-    for (int64_t i = 0; i < tensors; i++)
+    /* In 16 bits, rank 0's part would be rounded against the running total on its own, and could vanish. */
+    bool has_halves = hvd_connection->config->engine_compression != HVD_COMPRESSION_NONE;
+    for (int64_t i = 0; i < tensors; i++) {
         digest = hvd_mix(digest, earlier[i].count != 0);
-    if (overlap(earlier, (size_t)tensors))
+        has_halves |= earlier[i].count && hvd_type_is_half(hvd_array_type(&earlier[i]));
+    }
+    if (has_halves || overlap(earlier, (size_t)tensors))
         return 0;
     /* The reducer's offers have no digest. A rank that has ended adds zeros either way. */
     if (hvd_sync_gather((HvdSyncRecord){.kind = HVD_SYNC_OFFER, .digest = digest | 1}) < 0)

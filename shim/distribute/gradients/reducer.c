@@ -119,7 +119,8 @@ static int offer(void)
     size_t common = next_in_plan;
     for (int rank = 0; rank < hvd_connection->size; rank++) {
         const HvdSyncRecord *call = &hvd_sync->calls[rank];
-        common = MIN(common, call->kind == HVD_SYNC_OFFER ? call->count : 0);
+        if (call->kind != HVD_SYNC_NONE)
+            common = MIN(common, call->kind == HVD_SYNC_OFFER ? call->count : 0);
     }
     for (; next_on_gpu < common; next_on_gpu++) {
         Slot *slot = &slots[plan->order[next_on_gpu]];

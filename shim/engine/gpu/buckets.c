@@ -210,8 +210,6 @@ HvdStatus hvd_device_finish(HvdDevice *device, CuStream stream)
     return status_of(sent && hvd_cuda_order(device->side, stream, device->link));
 }
 
-/* Uses a buffer that is already pinned. Pinning could wait for NCCL, which may be waiting for a peer that
- * waits for this sum. */
 static bool sum_through_host(HvdDevice *device, HvdDeviceTensor tensor)
 {
     const HvdStage *stage = device->sum_stage;
@@ -229,11 +227,11 @@ static bool sum_through_host(HvdDevice *device, HvdDeviceTensor tensor)
 
 /* The sum queues behind the buckets. A second communicator would not let it pass them: NCCL is free of
  * deadlock only if the kernels of all its communicators start in the same order on every GPU. */
-HvdStatus hvd_device_sum(HvdDevice *device, HvdDeviceTensor given, bool in_step)
+HvdStatus hvd_device_sum(HvdDevice *device, HvdDeviceTensor given)
 {
     HVD_IN_CONTEXT(device->gpu->context);
     HvdDeviceTensor tensor = as_real(given);
-    if (!device->comm || !in_step)
+    if (!device->comm)
         return status_of(sum_through_host(device, tensor));
     HvdType packed = exact_type(device, tensor.type);
     size_t most = packed == tensor.type ? tensor.count : most_in_piece(tensor.type, packed);

@@ -31,10 +31,8 @@ HvdStatus hvd_device_post(HvdDevice *device, HvdDeviceTensor tensor, double befo
 /* Makes later work on `stream` wait for the sums of all posted tensors. */
 HvdStatus hvd_device_finish(HvdDevice *device, CuStream stream);
 
-/* Sums one tensor, in the order of its stream. NCCL matches calls by their order, so it can be used only if
- * all ranks have started equally many calls. If not, pass `in_step` as false, and the sum goes through the
- * host. */
-HvdStatus hvd_device_sum(HvdDevice *device, HvdDeviceTensor tensor, bool in_step);
+/* Sums one tensor, in the order of its stream. */
+HvdStatus hvd_device_sum(HvdDevice *device, HvdDeviceTensor tensor);
 
 /* `collectives` counts only NCCL calls. The group's engine counts sums through the host. */
 HvdTotals hvd_device_totals(const HvdDevice *device);

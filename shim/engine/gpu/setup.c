@@ -68,15 +68,14 @@ static bool prepare_for_host(HvdDevice *device)
         if (!(device->stages[i] = hvd_stage_take(device->ordinal, HVD_BUCKET_BYTES)) ||
             !HVD_CUDA(event_create, &device->arrived[i], CUDA_UNTIMED))
             return false;
-    return hvd_cuda_side_stream(&device->side) && HVD_CUDA(event_create, &device->link, CUDA_UNTIMED) &&
+    return (device->sum_stage = hvd_stage_take(device->ordinal, HVD_SUM_STAGE_BYTES)) &&
+           hvd_cuda_side_stream(&device->side) && HVD_CUDA(event_create, &device->link, CUDA_UNTIMED) &&
            HVD_CUDA(allocate, &device->buffer, HVD_BUCKET_BYTES);
 }
 
 static bool set_up(HvdDevice *device, int rank)
 {
     HVD_IN_CONTEXT(device->gpu->context);
-    if (!(device->sum_stage = hvd_stage_take(device->ordinal, HVD_SUM_STAGE_BYTES)))
-        return false;
     HvdStatus by_nccl = try_nccl(device, rank);
     return by_nccl == HVD_OK ? hvd_device_watchdog_start(device)
                              : by_nccl == HVD_DECLINED && prepare_for_host(device);

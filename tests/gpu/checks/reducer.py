@@ -30,7 +30,7 @@ def run_cases(machine, *cases, **settings):
 @check
 def reducer_with_sharded_tensors(machine):
     """Every rank takes the rare branch if any row does, so the kinds of branch need not all be tried."""
-    run_cases(machine, "rare_branch", "freed_on_a_side_stream", "accumulation")
+    run_cases(machine, "rare_branch", "freed_on_a_side_stream", "accumulation", "accumulation_in_16_bits")
 
 
 @check
