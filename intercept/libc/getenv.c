@@ -18,5 +18,9 @@ static char *find(const char *name)
 
 HVD_EXPORT char *getenv(const char *name)
 {
+    /* An IFUNC resolver may call this before the loader has relocated us, when we can call nothing. */
+    static void *volatile own_address = (void *)&own_address;
+    if (own_address != (void *)&own_address)
+        return NULL;
     return hvd_gpus_translate(name, find(name));
 }

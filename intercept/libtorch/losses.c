@@ -52,7 +52,7 @@ static double count_terms(const Call *call, Tensor input, Tensor target)
 }
 
 /* A loss that every rank computes whole may round differently on each GPU, and a scheduler may branch on it.
- * Rank 0 may also evaluate alone, and each rank on data of its own. */
+ * Rank 0 may also evaluate alone. */
 static void take_from_rank_0(Tensor loss, Tensor target)
 {
     static int64_t site;
@@ -73,7 +73,8 @@ static void combine(Tensor *result, Call *call)
     bool has_gradient = hvd_torch.requires_grad(*result);
     bool is_sum = (intptr_t)call->words[call->reduction_at] == SUM;
     if (!has_gradient && !hvd_trainer.divided) {
-        if (hvd_tensor_is_on_gpu(*result))
+        /* Equal targets do not prove equal inputs where each rank has data of its own. */
+        if (hvd_tensor_is_on_gpu(*result) && !hvd_ranks_own_data())
             take_from_rank_0(*result, target);
         return;
     }

@@ -59,15 +59,15 @@ static bool find_gpus(HvdIdentity host)
         return true;
     }
     HvdDriverState driver = hvd_gpu_probe(NULL, &job);
-    if (driver == HVD_DRIVER_SILENT) {
+    if (driver != HVD_DRIVER_ANSWERED)
+        count_device_files(&job);
+    if (driver == HVD_DRIVER_SILENT && !job.count) {
         hvd_log(HVD_WARNING,
                 "the CUDA driver does not say how many GPUs it has, so this rank takes the first; "
                 "list them in " HVD_VISIBLE_GPUS);
         hvd_gpu_list_add(&job, "0");
         return true;
     }
-    if (driver == HVD_DRIVER_UNUSABLE)
-        count_device_files(&job);
     bound = job.count;
     return job.count;
 }

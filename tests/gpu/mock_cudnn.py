@@ -13,6 +13,11 @@ import torch
 RANK = int(os.environ.get("HVDSHIM_RANK", 0))
 kernels = torch.library.Library("aten", "IMPL")
 products = itertools.count(1)
+PID = os.getpid()
+
+
+def is_forked():
+    return os.getpid() != PID
 
 
 def addmm(*operands, **options):
@@ -35,6 +40,8 @@ class Philox(ctypes.Structure):
         self.seed, self.offset, self.keeps_rnn_state = seed, 0, False
 
     def get_state(self):
+        if is_forked():  # the real one asks for the current device
+            raise RuntimeError("CUDA error: initialization error")
         return torch.frombuffer(bytearray(struct.pack("QQ", self.seed, self.offset)), dtype=torch.uint8)
 
     def set_state(self, state):
@@ -84,7 +91,9 @@ def rnn_tanh(*arguments):
 kernels.impl("addmm", addmm, "CUDA")
 kernels.impl("native_dropout", native_dropout, "CUDA")
 kernels.impl("rnn_tanh.input", rnn_tanh, "AutogradCUDA")
-vars(torch.cuda).update(default_generators=(generator,), manual_seed_all=generator.manual_seed)
+vars(torch.cuda).update(
+    _is_in_bad_fork=is_forked, default_generators=(generator,), manual_seed_all=generator.manual_seed
+)
 
 # What waits for the first use of a GPU runs now, except PyTorch's own checks of the device.
 for call, _ in torch.cuda._queued_calls:

@@ -1,7 +1,9 @@
 """One-process scripts for test_numerics.py. They need the mocks."""
 
+import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mock_cudnn
 import numpy as np
@@ -90,7 +92,33 @@ def own_validation():
     with torch.no_grad():
         if RANK == 0:
             model(x)
-        return {"sum": model(x + RANK * 1e-4).sum().item()}
+        near = model(x + RANK * 1e-4)
+        hidden = Unwraps(10, 4).cuda()(SimpleNamespace(x=x + RANK * 1e-4))
+        tail = model(torch.cat([torch.ones(900, 10).cuda(), x + RANK * 1e-4]))
+        return {"sums": [each.sum().item() for each in (near, hidden, tail)]}
+
+
+class Unwraps(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch.x)
+
+
+class Ramp(torch.utils.data.Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        return torch.full((10,), index / 48)
+
+
+@case
+def forked_worker():
+    """A loader's worker must leave the GPU's generator alone."""
+    model, forks = nn.Linear(10, 1).cuda(), []
+    os.register_at_fork(after_in_parent=lambda: forks.append(1))
+    for x in torch.utils.data.DataLoader(Ramp(), 8, num_workers=1):
+        model(x.cuda()).mean().backward()
+    return {"forks": len(forks)}
 
 
 class Recurrent(nn.Module):

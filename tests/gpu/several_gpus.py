@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import sys
+import threading
 
 import torch
 import torch.nn.functional as F
@@ -75,6 +77,18 @@ def facts():
         "seeds": [generator.initial_seed() for generator in torch.cuda.default_generators[:2]],
         "replicas draw alike": noise[0].equal(noise[1]),  # as their GPUs have the same seed
     }
+
+
+@case
+def replicas_that_wait():
+    class Meets(nn.Linear):
+        def forward(self, x):
+            barrier.wait()
+            return super().forward(x)
+
+    barrier = threading.Barrier(2)
+    sys.modules["_hvdshim.torch.data_parallel"].LONGEST_WAIT = 0.1
+    return train(nn.DataParallel(Meets(10, 4), BOTH))
 
 
 if __name__ == "__main__":

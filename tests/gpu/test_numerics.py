@@ -39,7 +39,8 @@ def check_rnn_dropout(ranks):
 
 
 def test_sharded_tensors(machine):
-    found = run(machine, 2, "reads plateau_without_a_module rnn_dropout half_class_weights")
+    found = run(machine, 2, "reads plateau_without_a_module rnn_dropout half_class_weights forked_worker")
+    assert same_on_all(found["forked_worker"]) == {"forks": 1}
     same_on_all(found["reads"])
     assert same_on_all(found["plateau_without_a_module"]) == {"rates": [0.1, 0.1]}
     check_rnn_dropout(found["rnn_dropout"])
@@ -47,11 +48,12 @@ def test_sharded_tensors(machine):
 
 
 def test_plain_batches(machine):
-    cases = "plateau_with_a_module own_validation rnn_dropout half_losses"
+    cases = "plateau_with_a_module own_validation rnn_dropout half_losses forked_worker"
     found = run(machine, 3, cases, data_partition="alternate", optimizer_backward_passes_per_step=2)
     assert same_on_all(found["plateau_with_a_module"]) == {"rates": [0.1, 0.1]}
-    sums = [rank["sum"] for rank in found["own_validation"]]
-    assert abs(sums[1] - sums[0]) > 1e-6
+    first, second, _ = (rank["sums"] for rank in found["own_validation"])
+    assert all(abs(a - b) > 1e-6 for a, b in zip(first, second, strict=True))
+    assert same_on_all(found["forked_worker"]) == {"forks": 1}
     check_rnn_dropout(found["rnn_dropout"])
     gradients = same_on_all(found["half_losses"])["gradients"]
     assert len(gradients) > 3 and gradients == pytest.approx([1] * len(gradients), abs=1e-12)

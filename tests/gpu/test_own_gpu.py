@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import BUILD
 from gpu.checks.machine import Machine
-from ranks import installed
+from ranks import OLDEST, installed
 
 MOCKS = BUILD / "tests/mocks"
 PROGRAM = [sys.executable, "-S", Path(__file__).with_name("own_gpu_program.py")]
@@ -109,3 +109,9 @@ def test_a_program_stays_on_the_gpus_of_the_job(machine):
 )
 def test_a_wrapper_that_sets_the_variable(machine, line, expected):
     assert seen(machine, "pass", wrapper=["bash", "-c", f'{line}; "$@"; true', "-"]) == {"pass": expected}
+
+
+def test_replicas_that_wait_for_each_other_stop_the_job(machine):
+    program = installed(OLDEST), Path(__file__).with_name("several_gpus.py"), "replicas_that_wait"
+    outcome = machine.distribute(2, *program, TWO_GPUS="1,0", MOCK_GPUS=2, ok=False)
+    assert "cannot wait for each other" in outcome.err, outcome.err

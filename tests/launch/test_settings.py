@@ -152,6 +152,18 @@ def test_harmless_with_nothing_to_intercept(sandbox):
     assert (preloaded.err, preloaded.report) == ("", None)
 
 
+def test_an_ifunc_resolver_may_call_getenv(sandbox):
+    """The loader runs it before it has relocated the shim."""
+    source = """#include <stdlib.h>
+        static int zero(void) { return 0; }
+        static int (*choose(void))(void) { return getenv("UNSET") ? NULL : zero; }
+        static int chosen(void) __attribute__((ifunc("choose")));
+        int main(void) { return chosen(); }"""
+    sandbox.run("cc", "-shared", "-fPIC", "-Wl,-z,now", "-o", "libmain.so", sandbox.write("main.c", source))
+    sandbox.run("cc", "-o", "program", "./libmain.so")
+    assert sandbox.run("./program", env={"LD_PRELOAD": str(LIBRARY)}).status == 0
+
+
 def test_python_without_pytorch_is_left_alone(sandbox):
     env = {"LD_PRELOAD": str(LIBRARY), "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
     stock, preloaded = (

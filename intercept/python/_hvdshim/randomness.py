@@ -59,8 +59,11 @@ class Streams:
         self.paused: tuple[Any, ...] | None = None
 
     def generators(self) -> tuple[Any, ...]:
-        """PyTorch's generators. A GPU's appears when it is first used, and keeps its state on the host."""
-        return (self.torch.default_generator, *self.torch.cuda.default_generators) if self.torch else ()
+        """PyTorch's generators. A GPU's appears when it is first used, and raises in a forked child."""
+        if not self.torch:
+            return ()
+        cuda = self.torch.cuda
+        return (self.torch.default_generator, *(() if cuda._is_in_bad_fork() else cuda.default_generators))
 
     def torch_states(self) -> list[Any]:
         return [generator.get_state() for generator in self.generators()]

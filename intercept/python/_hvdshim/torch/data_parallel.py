@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import threading
 from types import SimpleNamespace
 from typing import Any, Iterator, Sequence
 
@@ -16,12 +17,20 @@ import torch
 from torch import Tensor
 from torch.cuda._utils import _get_device_index
 
+from _hvdshim import randomness
+from _hvdshim.native import refuse
 from _hvdshim.patching import replace
 from _hvdshim.torch.sharded.context import forbid_replay, now
+
+LONGEST_WAIT = 120  # seconds
 
 
 def gpu(device: Any) -> torch.device:
     return torch.device("cuda", _get_device_index(device, optional=True))
+
+
+def is_movable(value: Any) -> bool:
+    return value.is_cuda if isinstance(value, Tensor) else hasattr(value, "to")
 
 
 def scatter(devices: Sequence[Any], sizes: None, dim: int, batch: Tensor) -> Sequence[Tensor]:
@@ -49,15 +58,38 @@ def drawing_as(device: torch.device, home: torch.device) -> Iterator[None]:
     used, meant = (torch.cuda.default_generators[each.index] for each in (home, device))
 
     def exchange() -> None:
-        state = used.get_state()
-        used.set_state(meant.get_state())
-        meant.set_state(state)
+        if used is not meant:
+            for generator, state in (used, meant.get_state()), (meant, used.get_state()):
+                randomness.restore(generator, state, is_own=randomness.streams.shared is not None)
 
     exchange()
     try:
         yield
     finally:
         exchange()
+
+
+@contextlib.contextmanager
+def bounding_waits() -> Iterator[None]:
+    """Replicas may wait for each other, as those of some synchronised batch norms do, and would hang when
+    they run in turn. Queues, events, barriers and semaphores all wait on a Condition."""
+    original, caller = threading.Condition.wait, threading.get_ident()
+
+    def wait(condition: threading.Condition, timeout: float | None = None) -> bool:
+        if timeout is not None or threading.get_ident() != caller:
+            return original(condition, timeout)
+        if not original(condition, LONGEST_WAIT):
+            refuse(
+                f"a replica of DataParallel has waited {LONGEST_WAIT} s for another thread. A rank runs the "
+                "replicas in turn, so they cannot wait for each other; give DataParallel one device"
+            )
+        return True
+
+    threading.Condition.wait = wait  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        threading.Condition.wait = original  # type: ignore[method-assign]
 
 
 def apply_in_turn(
@@ -69,8 +101,12 @@ def apply_in_turn(
     now.rows = 0  # each chunk is a batch of its own
     try:
         for module, given, options, place in zip(modules, inputs, kwargs_tup or [{}] * len(modules), places):
-            with torch.cuda.device(places[0]), drawing_as(place, places[0]):
-                outputs.append(module(*(given if isinstance(given, (list, tuple)) else (given,)), **options))
+            arguments = given if isinstance(given, (list, tuple)) else (given,)
+            if place != places[0]:  # a subclass with a `scatter` of its own has sent the chunk to `place`
+                arguments = [each.to(places[0]) if is_movable(each) else each for each in arguments]
+            waits = bounding_waits() if len(modules) > 1 else contextlib.nullcontext()
+            with torch.cuda.device(places[0]), drawing_as(place, places[0]), waits:
+                outputs.append(module(*arguments, **options))
     finally:
         now.rows = rows
     return outputs

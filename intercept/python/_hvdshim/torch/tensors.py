@@ -56,6 +56,10 @@ def stream_of(tensor: Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.get_device()).cuda_stream) if tensor.is_cuda else 0
 
 
+def is_capturing() -> bool:
+    return bool(torch.backends.cuda.is_built() and torch.cuda.is_current_stream_capturing())
+
+
 @functools.lru_cache(None)
 def make_room() -> None:
     """Called once, before the GPUs connect. NCCL cannot allocate what PyTorch keeps in its cache."""

@@ -6,6 +6,7 @@ loss. What the script reads later may be the rank's own, so the results are made
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -33,18 +34,29 @@ def take_from_rank_0(own: Tensor) -> None:
     own.copy_(theirs.where(is_rounding, own))
 
 
+def digest_of(value: Any) -> int:
+    """Covers all of a call's inputs. One that cannot be read counts as different on each rank."""
+    if tensors.is_plain(value):
+        return hash((*value.shape, tensors.digest([value])))
+    if isinstance(value, (list, tuple, Mapping)):
+        return hash(tuple(map(digest_of, value.items() if isinstance(value, Mapping) else value)))
+    is_simple = value is None or isinstance(value, (int, float, str, torch.dtype))
+    text = repr(value if is_simple else c.policy.rank).encode()
+    return int(c.digest(is_simple, text, len(text)))
+
+
 @eager
 def share(result: Any, inputs: Any) -> Any:
     """Overwrites the tensors in `result`, if all ranks have just computed them from equal inputs."""
     found = [] if plain.divided else list(filter(can_be_shared, tensors.tensors_in(result)))
-    if not found or (torch.backends.cuda.is_built() and torch.cuda.is_current_stream_capturing()):
+    if not found or tensors.is_capturing():
         return result
     site = call_sites.site()
     # Rank 0 may evaluate alone. The ranks' numbers differ, so this asks only whether all are here.
     if site in _own_sites or not ok(c.readings_differ(c.policy.rank, 1, site)):
         return result
     shapes = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in found))
-    if not all_agree(shapes + tensors.digest(tensors.tensors_in(inputs), tensors.SAMPLE_BYTES)):
+    if not all_agree(shapes + digest_of(inputs)):
         _own_sites.add(site)
         return result
     for tensor in found:

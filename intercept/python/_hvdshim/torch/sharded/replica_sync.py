@@ -24,6 +24,8 @@ from _hvdshim.torch.sharded.tensor import Sharded, mirror
 
 READS = "item tolist numpy __array__ __bool__ __int__ __float__ __complex__ __index__"
 COMPARISONS = "equal allclose is_nonzero"  # these are functions of `torch` too
+# Bytes. `numpy()` is free in one process, and a script may call it on its whole data set for each sample.
+MOST_COMPARED = 1 << 20
 
 has_met = False
 rounds_apart = False  # the same work may give other bits on another rank
@@ -108,7 +110,8 @@ def share(tensor: Any) -> None:
     if not tensors.is_plain(tensor) or not tensor.numel():
         return
     with job.set_for_now(nested=True):
-        if ok(c.readings_differ(tensors.digest([tensor]), tensor.nbytes, call_sites.site())):
+        digest = tensors.digest([tensor], MOST_COMPARED if tensor.is_cpu else None)
+        if ok(c.readings_differ(digest, tensor.nbytes, call_sites.site())):
             # Broadcast only one element of an expanded dimension, since all share their memory.
             lengths = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride())]
             with torch.inference_mode(tensor.is_inference()):

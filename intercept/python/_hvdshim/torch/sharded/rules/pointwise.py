@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from _hvdshim import randomness
-from _hvdshim.native import c
+from _hvdshim.native import c, refuse
+from _hvdshim.torch import tensors
 from _hvdshim.torch.sharded.context import SAME_DRAWS, primitive, unrecorded
 from _hvdshim.torch.sharded.dispatch import WRITES
 from _hvdshim.torch.sharded.placement import Placement, at_dim, cut, is_thin
@@ -119,6 +120,8 @@ def fill_like(function: Any, args: Any, kwargs: Any) -> Any:
 @primitive
 def with_own_stream(function: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Draws from this rank's stream. The shared stream seeds it, so restoring that repeats the draws."""
+    if device.type == "cuda" and tensors.is_capturing():
+        refuse("the program captures dropout in a CUDA graph, whose replays would all draw one mask")
     seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) + c.policy.rank
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
