@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -30,7 +31,11 @@ void hvd_mpi_tell_launcher(void)
     struct stat status;
     if (!launcher.inode || fstat(launcher.socket, &status) != 0 || status.st_ino != launcher.inode)
         return;
-    /* mpiexec exits at once, so our last lines need time to reach it. */
+    /* mpiexec exits at once, so our last lines need time to reach it. Its proxy reads them from a pipe. */
+    bool is_pipe = fstat(STDERR_FILENO, &status) == 0 && S_ISFIFO(status.st_mode);
+    for (int unread, turn = 0;
+         is_pipe && turn < 500 && ioctl(STDERR_FILENO, FIONREAD, &unread) == 0 && unread; turn++)
+        nanosleep(&(struct timespec){0, 10 * HVD_MILLISECOND}, NULL);
     nanosleep(&(struct timespec){0, 200 * HVD_MILLISECOND}, NULL);
     send(launcher.socket, command, sizeof command - 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }

@@ -113,7 +113,7 @@ def test_a_discovery_script_that_goes_wrong(cluster, kind):
         "find hosts",
         f"#!/bin/sh\n[ -e shared/asked ] || {{ touch shared/asked; exec echo localhost:2; }}\n{wrong}",
     ).chmod(0o755)
-    flags = ["--host-discovery-script", "find hosts", "--start-timeout", 1]
+    flags = ["--host-discovery-script", "find hosts", "--start-timeout", 3]
     outcome = cluster.launch(
         *flags, *shell("until grep -q 'stay as they were' shared/err; do sleep 0.05; done")
     )

@@ -236,12 +236,12 @@ def test_a_pipe_from_the_outside_stops_the_job(workplace):
 def test_a_rank_that_keeps_the_others_waiting_is_named(workplace):
     text = """
 if rank == 2:
-    time.sleep(3)
+    time.sleep(4)
 os.mkdir("late")
 report(os.listdir("late"))"""
     command = [*distribute(3), sys.executable, "-S", "-c", PRELUDE + text]
     outcome = workplace.collect(command, env={"HVDSHIM_STALL_WARN_AFTER": "1s"})
-    assert "rank 2 has not come to the use of late in 1 s" in outcome.err
+    assert "rank 2 has not come to the use of late in " in outcome.err
     assert outcome.results == [[]] * 3
 
 

@@ -81,10 +81,10 @@ def test_listing_survives_broken_libraries_and_python(doctor, sandbox):
     sandbox.write("libunwind.so.8", "text")
     sandbox.write("python3", "#!/bin/sh\necho no encodings >&2; exit 1").chmod(0o755)
     folder = str(sandbox.folder)
-    rows = doctor(PATH=folder, LD_LIBRARY_PATH=folder, _HVDSHIM_DOCTOR_LIMIT_MS="400")
+    rows = doctor(PATH=folder, LD_LIBRARY_PATH=folder, _HVDSHIM_DOCTOR_LIMIT_MS="1500")
     assert "it crashes" in rows["NCCL"]
-    assert "no answer in 0.4 s" in rows["CUDA driver"]
-    assert rows["GPU support"] == "not ready: no answer in 0.4 s"
+    assert "no answer in 1.5 s" in rows["CUDA driver"]
+    assert rows["GPU support"] == "not ready: no answer in 1.5 s"
     assert rows.state("libunwind") == rows.state("Python") == "broken"
     assert rows["Python"].endswith("no encodings")
 

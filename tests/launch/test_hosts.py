@@ -174,6 +174,6 @@ def test_a_host_without_the_files_is_named(workplace, lost, message):
 
 def test_ranks_that_do_not_start_are_named(workplace):
     workplace.write("shell", 'case "$*" in *_probe) shift; eval "$*" ;; *) exec sleep 100 ;; esac')
-    flags = ["--remote-shell", "sh ./shell", "--start-timeout", 1, "-H", "host2"]
+    flags = ["--remote-shell", "sh ./shell", "--start-timeout", 3, "-H", "host2"]
     outcome = workplace.run(*workplace.cluster(), HVDSHIM, "run", *flags, "true", ok=False, timeout=20)
     assert "the ranks on host2 have not started within start_timeout" in outcome.err

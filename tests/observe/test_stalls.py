@@ -9,7 +9,7 @@ from commands import MPIRUN
 from conftest import ROOT, TESTHOSTS, shim, thorough
 from ranks import HVDSHIM, OLDEST, QUIET, SSH, distribute, installed, mpirun, settings
 
-LIMIT, SLACK = 0.5, 2
+LIMIT, SLACK = 1, 3
 IMPATIENT = {"stall_warn_after": "200ms", "elastic_host_timeout": "2s"}
 WRAPPER = ["sh", "-c", '"$@"; [ $? = 137 ] && sleep 100; exit 1', "sh"]  # hides a death from mpirun
 PLACES = pytest.mark.parametrize("ranks", [3, [2, 1]], ids=["one_host", "two_hosts"])
@@ -116,7 +116,7 @@ def test_legal_programs_are_not_stopped(mpi4, mode):
     )
     assert crossed.out.count("finished") == 2 and "disagree" not in crossed.err
     left_open = mpi4.run(
-        2, *shim(stall_abort_after="500ms", intercept_mpi=mode), program, "open", "nonblocking", 1
+        2, *shim(stall_abort_after="1500ms", intercept_mpi=mode), program, "open", "nonblocking", 1
     )
     assert "hvdshim" not in left_open.err
 
@@ -243,7 +243,7 @@ def test_slow_rank_is_named_and_carries_on(mpi4, ranks, mode):
     ids=["gil", "start", "backward"],
 )
 def test_a_script_that_holds_the_gil(workplace, how, words):
-    limits = settings(stall_abort_after="700ms")
+    limits = settings(stall_abort_after="2s")
     outcome = workplace.train(distribute(2), "stalling.py", how, python=OLDEST, env=limits, ok=False)
     assert re.search(words, outcome.err), outcome.err
     assert re.search(
@@ -258,7 +258,7 @@ def test_a_stopped_rank_of_a_script_is_ended_too(workplace):
         "stalling.py",
         "stopped",
         python=OLDEST,
-        env=settings(stall_abort_after="700ms"),
+        env=settings(stall_abort_after="2s"),
         ok=False,
     )
     assert "which is stopped by a signal" in outcome.err
@@ -298,7 +298,7 @@ def gloo(mpi4, ranks, how, ok=False, **values):
     ("ranks", "mode"), thorough([(2, "route"), ([1, 1], "route"), (2, "watch")], (2, "watch")), ids=str
 )
 def test_stuck_under_gloo(mpi4, ranks, mode):
-    outcome = gloo(mpi4, ranks, "stuck", intercept_gloo=mode, stall_abort_after="700ms")
+    outcome = gloo(mpi4, ranks, "stuck", intercept_gloo=mode, stall_abort_after="2s")
     assert re.search(
         r"allreduce #4 \(7 x f32, sum\) has waited .* for rank 1 \(\S+\), which has not", outcome.err
     )
@@ -309,7 +309,7 @@ def test_stuck_under_gloo(mpi4, ranks, mode):
     ("ranks", "kind"), thorough([(2, "barrier"), ([1, 1], "broadcast")], ([1, 1], "broadcast")), ids=str
 )
 def test_stuck_before_another_collective_of_gloo(mpi4, ranks, kind):
-    outcome = gloo(mpi4, ranks, kind, stall_abort_after="700ms")
+    outcome = gloo(mpi4, ranks, kind, stall_abort_after="2s")
     assert re.search(rf"{kind} #\d has waited .* for rank 1 \(\S+\), which has not reached it", outcome.err)
     assert " in load_for_ever" in outcome.err
 

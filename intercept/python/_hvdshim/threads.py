@@ -20,7 +20,7 @@ from _hvdshim.native import c, ok
 from _hvdshim.patching import replace
 from _hvdshim.step_state import job
 
-JOIN_WAIT_SECONDS = 1
+JOIN_WAIT_SECONDS = 3
 
 
 class Wait(NamedTuple):

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* A change is counted when it begins, so it may need this much longer to show. */
+/* On a shared file system, a change may need this much longer than its count to show. */
 #define TIME_FOR_A_CHANGE (10 * HVD_MILLISECOND)
 
 typedef struct {

@@ -10,7 +10,7 @@
 
 typedef struct {
     uint64_t key;
-    bool is_together;
+    bool is_together, is_unordered;
     HvdAnswer answer; /* rank 0's, on the other ranks */
     int lock;
 } Turn;
@@ -31,7 +31,7 @@ static Turn begin(uint64_t key, const char *what, const char *name)
     hvd_rank_files->changes++;
     if (!hvd_replay_is_ordered()) {
         hvd_own_progress()->unordered_changes++;
-        hvd_own_progress()->recent_changes++;
+        turn.is_unordered = true;
     } else if (hvd_view_is_real()) {
         hvd_stream_cursor(hvd_replay_stream(), 0)->is_ahead = true;
     }
@@ -42,6 +42,8 @@ static Turn begin(uint64_t key, const char *what, const char *name)
 static int end(const Turn *turn, int result, const struct stat *status)
 {
     hvd_layer_unlock(turn->lock);
+    if (turn->is_unordered) /* only now, since ranks that wait for this count then list the folder */
+        hvd_own_progress()->recent_changes++;
     if (turn->is_together && hvd_view_is_real())
         hvd_replay_record(HVD_RECORD_TOGETHER, turn->key, hvd_answer(result, status));
     return result;

@@ -245,9 +245,9 @@ ssize_t hvd_files_read(int fd, void *buffer, size_t bytes)
     if (hvd_view_is_real()) {
         ssize_t count = read(fd, buffer, bytes);
         bool is_at_end = count >= 0 && (size_t)count < bytes,
-             is_small = is_at_end && at + count <= SMALL_BYTES;
+             is_small = count >= 0 && at + count <= SMALL_BYTES && (is_at_end || file.size <= SMALL_BYTES);
         hvd_replay_record(HVD_RECORD_QUERY, key,
-                          (HvdAnswer){.mode = is_small, .size = is_at_end ? count : INT64_MAX});
+                          (HvdAnswer){.mode = is_small, .size = is_at_end || is_small ? count : INT64_MAX});
         hvd_replay_send(buffer, is_small ? (size_t)count : 0);
         return count;
     }

@@ -13,6 +13,8 @@
 /* The other members wait this much longer than the first, so that usually only the first asks. */
 #define HEAD_START (300 * HVD_MILLISECOND)
 #define SPREAD (100 * HVD_MILLISECOND)
+/* A rank may die or fail after the warning, so a stall is queried again, at most this often. */
+#define REPEAT_TIME (5 * HVD_SECOND)
 
 static HvdStallQuery query;
 static HvdStallResult result;
@@ -90,11 +92,13 @@ static void silence_same_members(const HvdWatchedLog *asked, int64_t now, int64_
 }
 
 /* Opens a stall query. Its memory comes from mmap, because the program may be stuck in malloc. */
-static void ask(HvdWatchedLog *log, int64_t since, bool is_final, int64_t now)
+static void ask(HvdWatchedLog *log, int64_t since, bool is_final, bool is_repeat, int64_t now)
 {
     static uint64_t serial;
-    query = (HvdStallQuery){
-        log, {log->key, ++serial, .is_final = is_final}, .stalled_since = since, .asked_at = now};
+    query = (HvdStallQuery){log,
+                            {log->key, ++serial, .is_final = is_final, .is_repeat = is_repeat},
+                            .stalled_since = since,
+                            .asked_at = now};
     query.replies = mmap(NULL, replies_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (query.replies == MAP_FAILED) {
         query.log = NULL;
@@ -128,8 +132,11 @@ static void consider(HvdWatchedLog *log, int64_t now)
         const HvdStallTimer *timer = &log->stall_timer[series];
         int64_t waited = timer->since && now >= timer->quiet_until ? now - timer->since - delay : 0;
         bool is_final = config->stall_abort_after && waited >= config->stall_abort_after;
-        if (is_final || (config->stall_warn_after && waited >= config->stall_warn_after && !timer->warned_at))
-            ask(log, timer->since, is_final, now);
+        bool is_due = config->stall_warn_after && waited >= config->stall_warn_after &&
+                      (!timer->warned_at ||
+                       now - timer->warned_at - delay >= MAX(config->stall_warn_after, REPEAT_TIME));
+        if (is_final || is_due)
+            ask(log, timer->since, is_final, !is_final && timer->warned_at, now);
     }
 }
 
@@ -263,7 +270,7 @@ void hvd_stall_query_answer(HvdWatchGroup *group, const HvdOobMessage *message)
         question->key + answer.begun[HVD_BLOCKING] + answer.begun[HVD_NONBLOCKING] + answer.begun[HVD_OTHERS];
     answer.is_at_prompt = late >= 0 && is_at_prompt();
     /* Several ranks may ask at once. */
-    answer.is_printing = late >= 0 && !answer.is_at_prompt &&
+    answer.is_printing = late >= 0 && !answer.is_at_prompt && !question->is_repeat &&
                          (printed_for != position || hvd_now() - printed_at > PRINTING_TIME);
     hvd_watch_group_send(group, message->from, HVD_ANSWER, &answer, sizeof answer, &(pid_t){0});
     if (!answer.is_printing)

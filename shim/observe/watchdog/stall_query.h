@@ -10,6 +10,7 @@ typedef struct {
     uint64_t numbers[HVD_SERIES_COUNT]; /* the calls that the asker waits in, or 0 */
     char calls[HVD_SERIES_COUNT][HVD_CALL_TEXT_BYTES];
     bool is_final;      /* the asker will stop the job */
+    bool is_repeat;     /* the stall has been reported, so only a rank that is lost by now is news */
     bool needs_callers; /* the nonblocking call moves only while the ranks call MPI */
 } HvdQuestion;
 

@@ -148,8 +148,10 @@ HvdStallResult hvd_stall_query_judge(const HvdStallQuery *query, int64_t now)
     hvd_call_describe(&log->call_log, series, number, call);
     bool needs_all = log->group->plan.is_mortal && !log->group->allows_exits;
     bool stops = query->question.is_final || (findings.has_lost_one && needs_all);
-    hvd_log(stops ? HVD_FATAL : HVD_WARNING, "%s has waited %.1f s for %s%s", call,
-            hvd_seconds(now - query->stalled_since), findings.text,
+    hvd_log(stops                       ? HVD_FATAL
+            : query->question.is_repeat ? HVD_DEBUG
+                                        : HVD_WARNING,
+            "%s has waited %.1f s for %s%s", call, hvd_seconds(now - query->stalled_since), findings.text,
             query->question.is_final ? "; stopping, as abort_after in [stall] asks" : "");
     return stops ? HVD_HOPELESS : HVD_STALLED;
 }

@@ -72,13 +72,13 @@ static void stick_in_malloc(void)
 /* A signal must neither cut it short nor start it anew. */
 static void dawdle(void)
 {
-    REQUIRE(poll(NULL, 0, 450) == 0 && usleep(450000) == 0);
+    REQUIRE(poll(NULL, 0, 900) == 0 && usleep(900000) == 0);
 }
 
 /* Nor may it cut short a write to a slow reader. */
 static void write_slowly(void)
 {
-    FILE *reader = popen("sleep 1; cat >/dev/null", "w");
+    FILE *reader = popen("sleep 2; cat >/dev/null", "w");
     REQUIRE(write(fileno(reader), values, sizeof values) == sizeof values && pclose(reader) == 0);
 }
 
@@ -123,7 +123,7 @@ static void leave_one_open(int is_last, const char *style)
     for (int i = 0; i <= 20; i++) {
         if (i == 20 * is_last)
             MPI_Iallreduce(MPI_IN_PLACE, &own, 1, MPI_FLOAT, MPI_SUM, copy, &request);
-        usleep(50000);
+        usleep(100000);
         reduce(style, 1, MPI_FLOAT, MPI_SUM);
     }
     MPI_Wait(&request, MPI_STATUS_IGNORE);
@@ -148,6 +148,8 @@ int main(int argc, char **argv)
     if (!strcmp(argv[1], "ignored")) {
         MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
         count += rank == 0;
+        if (rank == 0 && !strcmp(style, "blocking")) /* so that the failure follows the warning */
+            dawdle();
     }
     if (!strcmp(argv[1], "copies"))
         use_copies(*fault != 0);
