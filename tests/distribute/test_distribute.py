@@ -19,6 +19,16 @@ from ranks import (
 )
 
 EXACT = cases_in(SCRIPTS.glob("exact_*.py"))
+VARIED = (
+    "adam",
+    "tied_frozen_unused",
+    "aliased_gradients",
+    "sparse_embeddings",
+    "gan",
+    "workers_fork",
+    "resuming",
+)
+VERSIONS = pytest.mark.parametrize("python", thorough([CURRENT, OLDEST], OLDEST), ids=["current", "torch2.1"])
 
 
 @pytest.fixture(scope="module")
@@ -28,18 +38,25 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize("python", [CURRENT, OLDEST], ids=["current", "torch2.1"])
+@VERSIONS
 def test_same_weights_on_3_ranks(run, python, name):
     assert_same_model(run(0, python, "exact.py"), run(3, python, "exact.py"), name)
 
 
+@pytest.mark.parametrize("name", VARIED)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_some_cases_on_2_and_4_ranks(run, ranks, name):
+    assert_same_model(run(0, OLDEST, "exact.py"), run(ranks, OLDEST, "exact.py", *VARIED), name)
+
+
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.thorough
 def test_same_weights_on_2_and_4_ranks(run, ranks, name):
     assert_same_model(run(0, CURRENT, "exact.py"), run(ranks, CURRENT, "exact.py"), name)
 
 
-@pytest.mark.parametrize("python", [CURRENT, OLDEST], ids=["current", "torch2.1"])
+@VERSIONS
 def test_gradients_are_summed_in_place(run, python):
     report = run(3, python, "exact.py").report
     assert (report["mode"], report["ranks"], report["passed_through"]) == ("distribute", 3, 0)
@@ -108,9 +125,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", thorough(OPTIONS, "warm_up", "hand_written_sum", "own_shards", "different_starts")
-)
+@pytest.mark.parametrize("name", thorough(OPTIONS, "warm_up", "hand_written_sum", "different_starts"))
 def test_options(run, workplace, name):
     ranks = workplace.train(distribute(3), "options.py", name, 3, python=OLDEST, env=OPTIONS[name])
     assert_same_model(run(0, OLDEST, "options.py", name, 3), ranks, name, slack=0.1)
@@ -171,24 +186,15 @@ def test_mpirun_on_two_hosts(run, workplace, launcher):
     if launcher != MPIRUN and not launcher.exists():
         unavailable("Open MPI 5 is not installed")
     del workplace.env["OMPI_MCA_rmaps_base_oversubscribe"]
-    names = (
-        "adam",
-        "tied_frozen_unused",
-        "aliased_gradients",
-        "sparse_embeddings",
-        "gan",
-        "workers_fork",
-        "resuming",
-    )
     ranks = workplace.train(
         [TESTHOSTS, 2, *mpirun(launcher, "-H", "host1:2,host2:1", "-np", 3)],
         "exact.py",
-        *names,
+        *VARIED,
         python=OLDEST,
     )
     assert (ranks.report["hosts"], len(ranks.results)) == (2, 3)
     assert ranks.report["gradients_overlapped"] > 100
-    for name in names:
+    for name in VARIED:
         assert_same_model(run(0, OLDEST, "exact.py"), ranks, name)
 
 

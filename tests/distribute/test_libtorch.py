@@ -1,7 +1,7 @@
 """A stripped C++ program in `distribute`, against the same program in one process."""
 
 import pytest
-from conftest import BUILD, LIBRARY, MPIRUN, TESTHOSTS
+from conftest import BUILD, LIBRARY, MPIRUN, TESTHOSTS, thorough
 from ranks import Workplace, assert_same_model, distance, distribute, installed, mpirun, settings
 
 VERSIONS = {"current": BUILD / "tests/torch/trainer", "oldest": BUILD / "tests/torch21/trainer"}
@@ -32,7 +32,7 @@ def assert_exact(alone, outcome):
     assert "hvdshim" not in outcome.err
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", thorough([2, 3], 2))
 def test_preloading_alone_trains_the_same_models(workplace, trainer, alone, ranks):
     workplace.write("hvdshim.ini", f"[job]\nmode = distribute\n[launch]\nnp = {ranks}\nprogram = trainer\n")
     outcome = workplace.collect([trainer, "exact"], env={"LD_PRELOAD": str(LIBRARY)})

@@ -21,7 +21,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", PRINTING)
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", thorough([2, 3], 2))
 def test_a_script_prints_what_it_prints_alone(run, ranks, name):
     (alone,), shared = (run(count, CURRENT, "run_scripts.py", *PRINTING).results for count in (0, ranks))
     assert alone[name]["printed"] and all(rank[name]["printed"] == alone[name]["printed"] for rank in shared)
@@ -43,7 +43,7 @@ def test_looking_across_the_batch(run, python, name):
         assert bool(ranks.results[0][name]["replays"]) == name.startswith("native")
 
 
-@VERSIONS
+@pytest.mark.parametrize("python", thorough([CURRENT, OLDEST], OLDEST), ids=["current", "torch2.1"])
 def test_dropout_with_the_draws_of_one_process(run, workplace, python):
     ranks = workplace.train(distribute(3), "whole.py", *WITH_DROPOUT, python=python, env=SAME_DRAWS)
     for name in WITH_DROPOUT:
@@ -61,7 +61,9 @@ def test_a_checkpoint_repeats_a_ranks_own_dropout(run, python):
     assert distance(weights[0], weights[2]) < 1e-9 and distance(weights[1], weights[2]) < 1e-9
 
 
-@pytest.mark.parametrize(("python", "ranks"), [(CURRENT, 3), (OLDEST, 2)], ids=["current", "torch2.1"])
+@pytest.mark.parametrize(
+    ("python", "ranks"), thorough([(CURRENT, 3), (OLDEST, 2)], (OLDEST, 2)), ids=["current", "torch2.1"]
+)
 @pytest.mark.parametrize("count", thorough([120, 500], 500))
 def test_random_programs(workplace, python, ranks, count):
     """HVD_TEST_SEED picks others."""
@@ -76,7 +78,7 @@ def test_random_programs(workplace, python, ranks, count):
 
 
 @pytest.mark.parametrize(
-    ("python", "samples"), thorough([(CURRENT, 4), (OLDEST, 3), (CURRENT, 150)], (CURRENT, 150))
+    ("python", "samples"), thorough([(CURRENT, 4), (OLDEST, 3), (CURRENT, 150)], (OLDEST, 3), (CURRENT, 150))
 )
 def test_the_rules_on_pytorchs_own_samples(workplace, python, samples):
     outcome = workplace.train(

@@ -25,7 +25,7 @@ def assert_survived(outcome, ranks):
     assert sum(first["losses"][-5:]) < sum(first["losses"][:5]) / 2
 
 
-@pytest.mark.parametrize("seed", thorough(range(50), *range(2, 50)))
+@pytest.mark.parametrize("seed", thorough(range(50), *range(1, 50)))
 @pytest.mark.parametrize("place", PLACES)
 def test_a_random_rank_dies_at_a_random_moment(cluster, place, seed):
     outcome = cluster.launch(*place_on(cluster, place), *program("mortal.py", seed, 1), on_failure="continue")

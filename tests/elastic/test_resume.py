@@ -26,7 +26,7 @@ def test_pytorch_after_kills(cluster, assert_undisturbed, python):
     assert not cluster.leftovers()
 
 
-@pytest.mark.parametrize("major", [4, 5])
+@pytest.mark.parametrize("major", thorough([4, 5], 4))
 def test_pytorch_on_changing_hosts(cluster, assert_undisturbed, major):
     cluster.use_open_mpi(major)
     command = program("checkpointed.py")

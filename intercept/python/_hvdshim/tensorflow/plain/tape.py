@@ -43,7 +43,9 @@ class Backward:
             ok(c.step_forward(ref(plain.batch), ref(described)))
         if self.is_eager:
             reducer.look_at_weights()
-        self.plan = Pass(0, self.shapes, reducer.take_weights(), 0, self.from_scalar, float(loss))
+        self.plan = Pass(
+            0, self.shapes, reducer.take_weights(), from_scalar=self.from_scalar, loss=float(loss)
+        )
         ok(c.step_derive(ref(self.plan)))
         return [self.plan.root]
 
