@@ -21,6 +21,7 @@ from ranks import (
 EXACT = cases_in(SCRIPTS.glob("exact_*.py"))
 VARIED = (
     "adam",
+    "batch_norm",
     "tied_frozen_unused",
     "aliased_gradients",
     "sparse_embeddings",

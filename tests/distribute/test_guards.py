@@ -67,7 +67,7 @@ def run_faulty(workplace, name, ok=True, **values):
     return workplace.train(distribute(2), "faulty.py", name, python=python, ok=ok, env=settings(**values))
 
 
-@pytest.mark.parametrize("name", thorough(STOPS, "fsdp"))
+@pytest.mark.parametrize("name", thorough(STOPS, "fsdp", "scaling_the_rows", "weighing_classes"))
 def test_stops(workplace, name):
     outcome = run_faulty(workplace, name, ok=False)
     assert re.search(STOPS[name], outcome.err)

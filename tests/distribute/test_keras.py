@@ -75,7 +75,7 @@ def test_programs_that_look_across_the_batch(run, name, ranks):
     assert_same_model(run(0, TENSORFLOW, EXACT, *WHOLE), run(ranks, TENSORFLOW, EXACT, *WHOLE), name)
 
 
-@pytest.mark.parametrize("count", thorough([40, 600], 600))
+@pytest.mark.parametrize("count", thorough([24, 600], 600))
 def test_random_graphs(run, count):
     alone, ranks = (run(size, TENSORFLOW, SCRIPTS / "random_graphs.py", count) for size in (0, 3))
     assert len(alone.results[0]) == count

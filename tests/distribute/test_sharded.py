@@ -64,7 +64,7 @@ def test_a_checkpoint_repeats_a_ranks_own_dropout(run, python):
 @pytest.mark.parametrize(
     ("python", "ranks"), thorough([(CURRENT, 3), (OLDEST, 2)], (OLDEST, 2)), ids=["current", "torch2.1"]
 )
-@pytest.mark.parametrize("count", thorough([120, 500], 500))
+@pytest.mark.parametrize("count", thorough([80, 500], 500))
 def test_random_programs(workplace, python, ranks, count):
     """HVD_TEST_SEED picks others."""
     seeds = 1000 * int(os.environ.get("HVD_TEST_SEED", "0")) + 500 * (python == OLDEST), count
@@ -78,7 +78,7 @@ def test_random_programs(workplace, python, ranks, count):
 
 
 @pytest.mark.parametrize(
-    ("python", "samples"), thorough([(CURRENT, 4), (OLDEST, 3), (CURRENT, 150)], (OLDEST, 3), (CURRENT, 150))
+    ("python", "samples"), thorough([(CURRENT, 3), (OLDEST, 3), (CURRENT, 150)], (OLDEST, 3), (CURRENT, 150))
 )
 def test_the_rules_on_pytorchs_own_samples(workplace, python, samples):
     outcome = workplace.train(
