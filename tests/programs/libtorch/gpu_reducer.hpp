@@ -93,6 +93,7 @@ CASE(reducer_side_stream)
         layers.optimizer->zero_grad(true);
         // The gradients' memory is the side stream's again, and their sums must not land in it.
         std::vector<Tensor> sevens;
+        sevens.reserve(2UL * Layers::COUNT);
         c10::StreamGuard guard(side);
         for (int i = 0; i < 2 * Layers::COUNT; i++)
             sevens.push_back(torch::full({Layers::WIDTH, Layers::WIDTH}, 7.0).to(gpu));

@@ -33,7 +33,7 @@ CASE(numerics_half_loss)
         optimizer.step();
     }
     record("gradient", model->bias.grad()[0]);
-    Samples many(3 * 257);
+    Samples many(3L * 257);
     Tensor scores = torch::full({FEATURES, CLASSES}, 0.0).requires_grad_();
     record("loss", torch::nll_loss((many.inputs.mm(scores) - 1.5).to(torch::kBFloat16), many.labels));
 }
