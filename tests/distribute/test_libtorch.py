@@ -7,7 +7,8 @@ from ranks import Workplace, assert_same_model, distance, distribute, installed,
 VERSIONS = {"current": BUILD / "tests/torch/trainer", "oldest": BUILD / "tests/torch21/trainer"}
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
+# In CI, the oldest version trains in tests/gpu and tests/verify.
+@pytest.fixture(scope="module", params=thorough(VERSIONS, "oldest"))
 def trainer(request):
     return installed(VERSIONS[request.param])
 

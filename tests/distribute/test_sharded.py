@@ -6,7 +6,7 @@ import pytest
 from conftest import thorough
 from ranks import CURRENT, OLDEST, SCRIPTS, Workplace, cases_in, distance, distribute, settings, shared_runs
 
-VERSIONS = pytest.mark.parametrize("python", [CURRENT, OLDEST], ids=["current", "torch2.1"])
+VERSIONS = pytest.mark.parametrize("python", thorough([CURRENT, OLDEST], OLDEST), ids=["current", "torch2.1"])
 SAME_DRAWS = {"_HVDSHIM_SAME_DRAWS": "1"}
 WHOLE = cases_in(SCRIPTS.glob("whole_*.py"))
 WITH_DROPOUT = [name for name in WHOLE if name.startswith(("checkpoint", "dropout", "language"))]
@@ -43,7 +43,7 @@ def test_looking_across_the_batch(run, python, name):
         assert bool(ranks.results[0][name]["replays"]) == name.startswith("native")
 
 
-@pytest.mark.parametrize("python", thorough([CURRENT, OLDEST], OLDEST), ids=["current", "torch2.1"])
+@VERSIONS
 def test_dropout_with_the_draws_of_one_process(run, workplace, python):
     ranks = workplace.train(distribute(3), "whole.py", *WITH_DROPOUT, python=python, env=SAME_DRAWS)
     for name in WITH_DROPOUT:
@@ -136,5 +136,5 @@ def test_own_samples_with_a_collate_function(run, workplace):
     ranks = workplace.train(
         distribute(3), "whole.py", name, python=OLDEST, env=settings(data_slice_by="indices")
     )
-    assert_alike(run(0, OLDEST, "whole.py"), ranks, name)
+    assert_alike(run(0, OLDEST, "whole.py", name), ranks, name)
     assert ranks.report["divided_work"] == ranks.report["work"]
