@@ -35,6 +35,9 @@ typedef struct {
     int8_t type, index;
 } TorchDevice;
 
+/* c10::DeviceType */
+enum { TORCH_CUDA = 1 };
+
 /* c10::ScalarType */
 enum { TORCH_INT = 3, TORCH_LONG, TORCH_HALF, TORCH_FLOAT, TORCH_DOUBLE, TORCH_BFLOAT16 = 15, TORCH_TYPES };
 

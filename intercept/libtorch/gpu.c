@@ -1,7 +1,6 @@
 /* Tensors on a GPU. A libtorch without CUDA lacks these functions, so they are looked up when needed. */
 #include "intercept/libtorch/internal.h"
 
-enum { CUDA = 1 }; /* c10::DeviceType */
 /* The bits of c10::AutogradState. */
 enum { GRAD_MODE = 1, MULTITHREADING = 8, SEARCHED_BYTES = 32 };
 
@@ -14,7 +13,7 @@ static bool in_use;
 
 bool hvd_tensor_is_on_gpu(Tensor tensor)
 {
-    return hvd_torch.device(tensor).type == CUDA;
+    return hvd_torch.device(tensor).type == TORCH_CUDA;
 }
 
 static TorchStream current_stream(Tensor tensor)

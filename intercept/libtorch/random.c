@@ -9,8 +9,6 @@
 
 typedef void *Generator;
 
-enum { CUDA = 1 }; /* c10::DeviceType */
-
 /* A loader's workers draw at the same time as the main thread, so they have a third generator, `helpers`. */
 static Generator shared, own, helpers, shared_on_gpu, own_on_gpu;
 static bool uses_own, drew_shared; /* since the rank's own was in use */
@@ -64,7 +62,7 @@ static void prepare_rnn_dropout(const Tensor *input)
         return;
     TorchDevice (*device_of)(Tensor) = hvd_symbol_real(&cache, "_ZNK3c1010TensorImpl13device_customEv");
     TorchDevice device = device_of(*input);
-    if (device.type != CUDA)
+    if (device.type != TORCH_CUDA)
         return;
     hvd_philox_reset_rnn_state(*hvd_gpu_generator(device.index));
     state_is_own = is_own;
